@@ -13,9 +13,9 @@ from collections import Counter
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from kills import VICTIMS, run_with_kills
-from runs import read_log
-from tiny import write_model
+from support.kills import VICTIMS, run_with_kills
+from support.runs import read_log
+from support.tiny import write_model
 
 STEPS = 80
 KILLS_PER_RUN = 13

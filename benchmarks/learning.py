@@ -28,9 +28,9 @@ from rljob.driver.buffer import passes
 from rljob.producer.engines import start_engine
 from rljob.producer.producer import Producer
 from rljob_api.job import Spec
-from runs import LETTERS
-from tiny import spec_fields, write_model
-from versions import CopyingStore
+from support.runs import LETTERS
+from support.tiny import spec_fields, write_model
+from support.weight_versions import CopyingStore
 
 CPU = torch.device("cpu")
 GROUPS = SAMPLES = 8

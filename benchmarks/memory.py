@@ -13,8 +13,8 @@ from pathlib import Path
 import psutil
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from runs import Command, write_job
-from tiny import write_model
+from support.runs import Command, write_job
+from support.tiny import write_model
 
 ALLOWED_GROWTH = 1.05
 ALLOWED_NOISE = 2 * 2**20  # two versions of this model's weights

@@ -11,8 +11,8 @@ import tempfile
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from runs import Command, read_log, write_job
-from tiny import write_model
+from support.runs import Command, read_log, write_job
+from support.tiny import write_model
 
 TARGETS = {4: 2.5, 8: 3.5}
 REWARD = """

@@ -17,8 +17,8 @@ from rljob.profiler.units import gib
 from rljob_api.manifest import load_job
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from runs import Command, read_log, write_job
-from tiny import write_model
+from support.runs import Command, read_log, write_job
+from support.tiny import write_model
 
 TARGETS = {"choice": 0.10, "step time": 0.25, "memory": 0.25}
 ACTORS = {"producer": "ray::ProducerActor", "consumer": "ray::ConsumerActor"}

@@ -17,24 +17,23 @@ from pathlib import Path
 import numpy as np
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-import simulated
 from rljob.core.episode import Task
 from rljob.driver.attempts import train
 from rljob.driver.folder import RunFolder
 from rljob.driver.monitor import Monitor
-from tiny import make_spec
+from support.tiny import make_spec
 
 TARGET_SECONDS, TARGET_GROWTH = 2, 1.25
 SAMPLES, TOKENS, STEPS = 16, 8000, 7
 
 
-class Producer(simulated.Producer):
+class Producer(simulated_workers.Producer):
     async def result(self, key):
         await asyncio.sleep(0)
         return replace(pickle.loads(self.cluster.sent(self.version)), prompt=self.tasks[key].prompt)
 
 
-class Consumers(simulated.Consumers):
+class Consumers(simulated_workers.Consumers):
     async def call(self, method, arguments):
         for own in arguments:
             buffers = []
@@ -49,8 +48,8 @@ def seconds_a_step(producers: int) -> float:
 
     def sent(version: int) -> bytes:
         if version not in groups:
-            task = Task(simulated.prompt_at(0), SAMPLES, 1, 0)
-            groups[version] = pickle.dumps(simulated.group_of(task, np.full(TOKENS, version)), protocol=5)
+            task = Task(simulated_workers.prompt_at(0), SAMPLES, 1, 0)
+            groups[version] = pickle.dumps(simulated_workers.group_of(task, np.full(TOKENS, version)), protocol=5)
         return groups[version]
 
     async def on_step(step, consumers) -> None:
@@ -61,9 +60,9 @@ def seconds_a_step(producers: int) -> float:
         training={"steps": STEPS, "promptsPerStep": producers},
         consumers={"replicas": producers // 64, "gpus": 8},
     )
-    cluster = simulated.Cluster(producers, sent=sent, on_step=on_step, kinds=(Producer, Consumers))
+    cluster = simulated_workers.Cluster(producers, sent=sent, on_step=on_step, kinds=(Producer, Consumers))
     with tempfile.TemporaryDirectory() as folder:
-        plan = simulated.plan_of(spec, rows=10**6)
+        plan = simulated_workers.plan_of(spec, rows=10**6)
         asyncio.run(train(plan, RunFolder(folder), cluster, Monitor("", "scale"), asyncio.Event(), 0))
     return statistics.median(after - before for before, after in pairwise(clock[1:-1]))
 

@@ -31,7 +31,7 @@ from rljob.driver.monitor import Monitor
 from rljob.stats.summary import Stats
 from rljob.stats.tracker import collect
 from rljob_api.job import Spec
-from tiny import make_spec
+from support.tiny import make_spec
 
 GROUPS, SAMPLES, PROMPT, ANSWER = 4, 8, 64, 32  # a step about as small as the quickstart's
 USERS_STATS = 10  # in each call of a reward and of the loss

@@ -18,7 +18,7 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from rljob.consumer.trainer import Trainer
 from rljob.core.batching import share_out
 from rljob.core.episode import Episode, Group, Prompt, StopReason
-from tiny import make_spec, write_model
+from support.tiny import make_spec, write_model
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 CONSUMERS = {"gpus": int(DEVICE.type == "cuda")}

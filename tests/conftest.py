@@ -63,7 +63,7 @@ def program(missing):
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """The folder of a random two-layer Llama."""
-    from tiny import write_model
+    from support.tiny import write_model
 
     return write_model(tmp_path_factory.mktemp("tiny"))
 

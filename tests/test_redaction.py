@@ -6,7 +6,7 @@ import pytest
 
 from rljob.redaction import public_spec, redact, remember_secrets
 from rljob_api.job import Spec
-from tiny import make_spec, spec_fields
+from support.tiny import make_spec, spec_fields
 
 SIGNED = "https://bucket.example/a.jsonl?X-Amz-Credential=SECRET_ID/2026/aws4_request&X-Amz-Signature=SECRET_SIG"
 CLIENT = {"extra_headers": {"A": "SECRET_J"}, "env": {"A": "SECRET_K"}, "credentials": "SECRET_L", "passwd": "SECRET_M"}

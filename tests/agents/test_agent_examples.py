@@ -5,7 +5,7 @@ import torch
 
 from rljob.producer.engines import start_engine
 from rljob_api.manifest import load_job
-from scripted import ScriptedEngine, producing, tool_call
+from support.scripted_engine import ScriptedEngine, producing, tool_call
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 # What a model that has learnt the first row would say, what it would hear, and what it would earn.

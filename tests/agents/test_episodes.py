@@ -5,8 +5,8 @@ import pytest
 from rljob.core.episode import StopReason
 from rljob.errors import GroupFailed, UserError, WorkerLost
 from rljob.producer.engine import Completion
-from scripted import ScriptedEngine, checked_data, producing, tool_call
-from tiny import make_spec
+from support.scripted_engine import ScriptedEngine, checked_data, producing, tool_call
+from support.tiny import make_spec
 
 TOOLS = '''
 import asyncio, os, time

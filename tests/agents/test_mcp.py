@@ -10,7 +10,7 @@ from rljob.errors import UserError
 from rljob.models.tool_calls import ToolCall
 from rljob.producer.tools import Toolbox, ToolFailed
 from rljob_api.agent import Tool
-from scripted import ends
+from support.scripted_engine import ends
 
 STOCK_SERVER = Path(__file__).parents[2] / "examples/mcp/stock_server.py"
 FRAGILE_SERVER = '''

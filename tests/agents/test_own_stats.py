@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from rljob.errors import GroupFailed
-from scripted import ScriptedEngine, producing, tool_call
-from tiny import make_spec
+from support.scripted_engine import ScriptedEngine, producing, tool_call
+from support.tiny import make_spec
 
 CODE = '''
 import asyncio

@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 from rljob_api.manifest import load_job
-from scripted import ScriptedEngine, checked_data, producing, tool_call
-from tiny import spec_fields
+from support.scripted_engine import ScriptedEngine, checked_data, producing, tool_call
+from support.tiny import spec_fields
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGES = {name: (DOCS / f"{name}.md").read_text() for name in ("data", "rewards", "agents")}

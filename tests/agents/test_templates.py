@@ -22,8 +22,8 @@ from rljob.producer.engine import Request
 from rljob.producer.engines import start_engine
 from rljob.storage import Folder
 from rljob_api.model import Model
-from scripted import ScriptedEngine, producing
-from tiny import make_spec
+from support.scripted_engine import ScriptedEngine, producing
+from support.tiny import make_spec
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 TEMPLATES = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))

@@ -7,13 +7,13 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-import ranks
 from rljob.data.lengths import Lengths
 from rljob.errors import UserError
 from rljob.models.chat import Chat
 from rljob.producer.engines import start_engine
-from scripted import ScriptedEngine, checked_data, producing, tool_call
-from tiny import make_spec, write_model
+from support import ranks
+from support.scripted_engine import ScriptedEngine, checked_data, producing, tool_call
+from support.tiny import make_spec, write_model
 
 # Drops the reasoning of turns before the last question, and puts tools' results in a user's message.
 QWEN3_STYLE = """

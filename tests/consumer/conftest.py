@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from tiny import write_model, write_vision_model
+from support.tiny import write_model, write_vision_model
 
 SMALL = {"hidden_size": 32, "intermediate_size": 48, "head_dim": 8, "initializer_range": 0.1}
 EXPERTS = {"num_experts_per_tok": 2, "router_aux_loss_coef": 0.1}

@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from ranks import assert_close, make_groups, run, save, saved_tensors, train
-from tiny import make_spec
+from support.ranks import assert_close, make_groups, run, save, saved_tensors, train
+from support.tiny import make_spec
 
 CASES = {
     "grpo": {"loss_type": "grpo"},

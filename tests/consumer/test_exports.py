@@ -8,12 +8,24 @@ import safetensors.torch
 import torch
 import transformers
 
-import ranks
-from ranks import assert_close, assert_same, export, layout, make_groups, run, save, stored, train, weights, with_model
 from rljob.consumer.export import export_checkpoint
 from rljob.models.resolve import resolve_model
 from rljob.models.support import check_trainable
-from tiny import make_spec, write_model, write_whole_model
+from support import ranks
+from support.ranks import (
+    assert_close,
+    assert_same,
+    export,
+    layout,
+    make_groups,
+    run,
+    save,
+    stored,
+    train,
+    weights,
+    with_model,
+)
+from support.tiny import make_spec, write_model, write_whole_model
 
 SMALL = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 8}
 DECAY = {"optimizer": {"weightDecay": 0.1}}

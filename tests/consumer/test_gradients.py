@@ -2,8 +2,8 @@
 
 import pytest
 
-from oracle import Oracle
-from ranks import (
+from support.oracle import Oracle
+from support.ranks import (
     assert_close,
     assert_same,
     bypass_an_mlp,
@@ -21,7 +21,7 @@ from ranks import (
     weights,
     with_model,
 )
-from tiny import make_spec
+from support.tiny import make_spec
 
 
 def check(folder, tmp_path, *, steps=1, groups=4, before=(), lora=None, training=None, **sections):

@@ -7,7 +7,16 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from ranks import (
+from rljob.consumer.export import export_checkpoint
+from rljob.consumer.publisher import Publisher
+from rljob.errors import UserError
+from rljob.models.resolve import resolve_model
+from rljob.models.support import check_trainable
+from rljob.producer.engine import Request
+from rljob.producer.engines import start_engine
+from rljob.producer.engines.adapter import MergingLineage
+from rljob.producer.engines.mirror import Mirror, read
+from support.ranks import (
     assert_close,
     assert_same,
     export,
@@ -24,17 +33,8 @@ from ranks import (
     weights,
     with_model,
 )
-from rljob.consumer.export import export_checkpoint
-from rljob.consumer.publisher import Publisher
-from rljob.errors import UserError
-from rljob.models.resolve import resolve_model
-from rljob.models.support import check_trainable
-from rljob.producer.engine import Request
-from rljob.producer.engines import start_engine
-from rljob.producer.engines.adapter import MergingLineage
-from rljob.producer.engines.mirror import Mirror, read
-from tiny import make_spec
-from versions import CopyingStore, Policy
+from support.tiny import make_spec
+from support.weight_versions import CopyingStore, Policy
 
 
 @pytest.fixture(scope="module")

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from oracle import Oracle
-from ranks import (
+from support.oracle import Oracle
+from support.ranks import (
     all_roles,
     assert_close,
     assert_same,
@@ -26,7 +26,7 @@ from ranks import (
     with_images,
     with_model,
 )
-from tiny import make_spec, write_model
+from support.tiny import make_spec, write_model
 
 pytestmark = pytest.mark.gpu
 

@@ -1,7 +1,7 @@
 """A user's own advantage and loss, from the manifest to the gradient."""
 
-from ranks import assert_close, install_code, make_groups, run, save, saved_tensors, train
-from tiny import make_spec
+from support.ranks import assert_close, install_code, make_groups, run, save, saved_tensors, train
+from support.tiny import make_spec
 
 PARTS = """
 def centered(rewards, lengths):

@@ -9,11 +9,11 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
-from ranks import all_roles, install_code, layout, make_groups, run, save, saved_tensors, step, stored, train
 from rljob import usercode
 from rljob.consumer.flops import peak_flops
 from rljob.stats.catalogue import look_up
-from tiny import make_spec
+from support.ranks import all_roles, install_code, layout, make_groups, run, save, saved_tensors, step, stored, train
+from support.tiny import make_spec
 
 PARTS = """
 from rljob import stats

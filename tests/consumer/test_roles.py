@@ -2,7 +2,7 @@
 
 import pytest
 
-from ranks import (
+from support.ranks import (
     all_roles,
     assert_close,
     layout,
@@ -13,7 +13,7 @@ from ranks import (
     step,
     with_model,
 )
-from tiny import make_spec
+from support.tiny import make_spec
 
 FIRST, SECOND = make_groups(0), make_groups(1)
 TRAINING = {"updatesPerStep": 2, "maxTokensPerMicrobatch": 48, "learningRate": 1e-4}

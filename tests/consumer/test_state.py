@@ -7,8 +7,11 @@ import pytest
 import safetensors.torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import ranks
-from ranks import (
+from rljob.consumer.export import export_checkpoint
+from rljob.errors import UserError
+from rljob.storage import Folder
+from support import ranks
+from support.ranks import (
     assert_close,
     assert_same,
     export,
@@ -25,11 +28,8 @@ from ranks import (
     weights,
     with_model,
 )
-from rljob.consumer.export import export_checkpoint
-from rljob.errors import UserError
-from rljob.storage import Folder
-from tiny import make_spec
-from versions import Policy
+from support.tiny import make_spec
+from support.weight_versions import Policy
 
 FIRST, SECOND = make_groups(0), make_groups(1)
 ADAPTIVE_PPO = {"name": "ppo", "kl": {"target": 1.0}}

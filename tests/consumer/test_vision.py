@@ -3,8 +3,11 @@
 import pytest
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from oracle import Oracle
-from ranks import (
+from rljob.consumer.export import export_checkpoint
+from rljob.errors import UserError
+from rljob.models.support import check_trainable
+from support.oracle import Oracle
+from support.ranks import (
     all_roles,
     assert_close,
     assert_same,
@@ -23,10 +26,7 @@ from ranks import (
     with_images,
     with_model,
 )
-from rljob.consumer.export import export_checkpoint
-from rljob.errors import UserError
-from rljob.models.support import check_trainable
-from tiny import VISION_TEMPLATE, make_spec
+from support.tiny import VISION_TEMPLATE, make_spec
 
 APART = {"algorithm": {"name": "ppo"}, "critic": {"role": layout(1)}, "visionEncoder": {"role": {"replicas": 2}}}
 

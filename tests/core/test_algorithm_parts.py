@@ -15,7 +15,7 @@ from rljob.core.recipe import AdvantageRecipe, KLRecipe, LossRecipe, check_recip
 from rljob.errors import UserError
 from rljob_api.algorithm import Filter, LengthPenalty
 from rljob_api.training import Schedule
-from tiny import make_spec
+from support.tiny import make_spec
 
 
 def advantages(rewards, **recipe):

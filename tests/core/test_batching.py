@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from rljob.core.batching import share_out
 from rljob.core.episode import Episode, Group, Prompt, StopReason
 from rljob.core.packing import Branch, Tree, pack
-from tiny import make_spec
+from support.tiny import make_spec
 
 
 def tree(prompt, lengths):

@@ -19,7 +19,7 @@ from rljob import usercode
 from rljob.data import load_data, text_formats
 from rljob.errors import UserError
 from rljob.storage import Folder
-from tiny import make_spec
+from support.tiny import make_spec
 
 ROWS = [
     {"prompt": "Combien coûte un café, à 2 € pièce?", "answer": "007"},

@@ -15,7 +15,7 @@ from rljob import usercode
 from rljob.data import fingerprint_difference, load_data
 from rljob.driver.ledger import Bookmark, Ledger
 from rljob.errors import UserError
-from tiny import make_spec
+from support.tiny import make_spec
 
 CODE = """
 import rljob

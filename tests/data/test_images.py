@@ -14,7 +14,7 @@ from rljob import usercode
 from rljob.core import images
 from rljob.data import load_data
 from rljob.errors import UserError
-from tiny import make_spec
+from support.tiny import make_spec
 
 
 def png(colour="red", size=(6, 4)):

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from rljob.data import load_data
 from rljob.errors import UserError
 from rljob.models.chat import Chat
-from scripted import ScriptedEngine, producing, tool_call
-from tiny import make_spec
+from support.scripted_engine import ScriptedEngine, producing, tool_call
+from support.tiny import make_spec
 
 
 def tool(name, **properties):

@@ -8,7 +8,7 @@ from rljob import usercode
 from rljob.data import load_data
 from rljob.errors import UserError
 from rljob.models.chat import Chat
-from tiny import make_spec
+from support.tiny import make_spec
 
 CODE = """
 def tidy(row):

@@ -16,7 +16,7 @@ from rljob.data import load_data
 from rljob.errors import UserError
 from rljob_api.data import Data
 from rljob_api.manifest import is_hub_id
-from tiny import make_spec
+from support.tiny import make_spec
 
 ROWS = [{"prompt": str(number), "answer": "1"} for number in range(10)]
 LINES = "".join(json.dumps(row) + "\n" for row in ROWS)

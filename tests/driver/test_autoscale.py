@@ -15,9 +15,9 @@ from rljob.driver.folder import RunFolder
 from rljob.driver.monitor import Monitor
 from rljob_api.driver import AUTOSCALE_ENV
 from rljob_api.roles import Autoscale
-from runs import assert_each_once, read_log
-from simulated import Cluster, plan_of
-from tiny import make_spec
+from support.runs import assert_each_once, read_log
+from support.simulated_workers import Cluster, plan_of
+from support.tiny import make_spec
 
 TRAINING_SECONDS = 30
 

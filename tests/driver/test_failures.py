@@ -14,8 +14,8 @@ from rljob.driver.failures import MAX_CAUSES, FailureLog
 from rljob.driver.folder import RunFolder
 from rljob.driver.monitor import Monitor
 from rljob.errors import GroupFailed, ProducerCrashed, UserError, WorkerLost
-from simulated import Cluster, plan_of
-from tiny import make_spec
+from support.simulated_workers import Cluster, plan_of
+from support.tiny import make_spec
 
 pytestmark = pytest.mark.timeout(60)
 

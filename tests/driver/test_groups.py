@@ -9,7 +9,7 @@ from rljob.core.episode import Episode, Group, StopReason, Task
 from rljob.core.recipe import PRESETS
 from rljob.driver.buffer import passes
 from rljob.driver.measures import measure_evaluation
-from simulated import group_of, prompt_at
+from support.simulated_workers import group_of, prompt_at
 
 
 def episode_of(*versions):

@@ -14,8 +14,8 @@ import pytest
 from rljob.driver.folder import RunFolder
 from rljob.driver.lease import Holder, Lease
 from rljob.errors import Superseded, UserError
-from simulated_runs import contents
-from tiny import make_spec
+from support.simulated_runs import contents
+from support.tiny import make_spec
 
 pytestmark = pytest.mark.timeout(120)
 

@@ -13,8 +13,17 @@ from rljob.driver.monitor import Monitor
 from rljob.driver.preflight import is_finished
 from rljob.errors import GroupFailed, Superseded, UserError, WorkerLost
 from rljob.storage import Folder
-from simulated import Cluster
-from simulated_runs import assert_reads_as_one_run, at_step, interrupted, job, kill, lines, run, steps_with_files
+from support.simulated_runs import (
+    assert_reads_as_one_run,
+    at_step,
+    interrupted,
+    job,
+    kill,
+    lines,
+    run,
+    steps_with_files,
+)
+from support.simulated_workers import Cluster
 
 pytestmark = pytest.mark.timeout(60)
 

@@ -12,8 +12,18 @@ from rljob.driver.folder import RunFolder
 from rljob.driver.resuming import check_resumable, check_same_run
 from rljob.errors import GroupFailed, UserError, WorkerLost
 from rljob.report.run import read_run
-from simulated import Cluster
-from simulated_runs import assert_reads_as_one_run, at_step, contents, interrupted, job, kill, lines, record, run
+from support.simulated_runs import (
+    assert_reads_as_one_run,
+    at_step,
+    contents,
+    interrupted,
+    job,
+    kill,
+    lines,
+    record,
+    run,
+)
+from support.simulated_workers import Cluster
 
 pytestmark = pytest.mark.timeout(60)
 

@@ -8,8 +8,8 @@ import pytest
 
 from rljob.errors import GroupFailed, Interrupted, UserError
 from rljob.storage import Folder
-from simulated import Cluster
-from simulated_runs import assert_reads_as_one_run, at_step, job, record, run
+from support.simulated_runs import assert_reads_as_one_run, at_step, job, record, run
+from support.simulated_workers import Cluster
 
 pytestmark = pytest.mark.timeout(60)
 

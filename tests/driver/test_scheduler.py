@@ -14,8 +14,8 @@ from rljob.driver.versions import MAX_CHAIN, Versions
 from rljob.errors import GroupFailed, UserError, WorkerLost
 from rljob.stats.summary import Stats
 from rljob_api.algorithm import Filter
-from simulated import group_of, prompt_at
-from tiny import make_spec
+from support.simulated_workers import group_of, prompt_at
+from support.tiny import make_spec
 
 ROWS = 7
 EVAL_SETS = {"test": [prompt_at(row, source="test") for row in range(3)]}

@@ -9,8 +9,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from kube import ROOT, Kube, until
 from rljob_operator.kinds import EVENT, JOB_LABEL, OWNERS, POD, RAYCLUSTER, RLJOB
+from support.kube import ROOT, Kube, until
 
 IMAGES = os.environ.get("RLJOB_E2E_IMAGES", "")
 PRIVATE = bool(os.environ.get("RLJOB_E2E_PRIVATE"))

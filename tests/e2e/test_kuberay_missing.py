@@ -2,8 +2,8 @@
 
 import pytest
 
-from kube import CONTROL_PLANE, control_plane, install_crds, operator, rljob, until
 from rljob_operator.kinds import POD
+from support.kube import CONTROL_PLANE, control_plane, install_crds, operator, rljob, until
 
 pytestmark = pytest.mark.e2e
 

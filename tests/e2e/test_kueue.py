@@ -4,9 +4,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from kube import kueue, until
 from rljob_operator.kinds import RAYCLUSTER, WORKLOADS
-from stand_in import stand_in
+from support.kube import kueue, until
+from support.stand_in_jobs import stand_in
 
 pytestmark = pytest.mark.e2e
 

@@ -5,9 +5,9 @@ from datetime import datetime
 
 import pytest
 
-from kube import rljob, until
 from rljob_operator.kinds import CLAIM, JOB, RAYCLUSTER, RLJOB, SECRET, Kind
-from stand_in import stand_in
+from support.kube import rljob, until
+from support.stand_in_jobs import stand_in
 
 pytestmark = pytest.mark.e2e
 

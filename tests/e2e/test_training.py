@@ -8,8 +8,8 @@ from statistics import median
 import pytest
 import yaml
 
-from kube import ROOT, rljob, until
 from rljob_operator.kinds import CONFIGMAP, RAYCLUSTER
+from support.kube import ROOT, rljob, until
 
 pytestmark = [pytest.mark.e2e, pytest.mark.timeout(1200)]
 

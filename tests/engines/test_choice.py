@@ -8,7 +8,7 @@ import pytest
 from rljob.errors import UserError
 from rljob.producer import engines
 from rljob.producer.engines.lifeline import Lifeline
-from tiny import make_spec
+from support.tiny import make_spec
 
 TENSOR_2 = {"gpus": 2, "parallelism": {"tensor": 2}}
 

@@ -19,8 +19,8 @@ from rljob.errors import GroupFailed, ProducerCrashed, UserError, WorkerLost
 from rljob.producer.engine import Request
 from rljob.producer.engines import mirror, start_engine
 from rljob.producer.engines.crashes import record_errors, recorded_errors
-from tiny import make_spec, write_model
-from versions import Policy, gaps_to_trainer
+from support.tiny import make_spec, write_model
+from support.weight_versions import Policy, gaps_to_trainer
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

@@ -12,8 +12,8 @@ from rljob.producer.engine import Request
 from rljob.producer.engines import start_engine
 from rljob.producer.engines.batch import sample
 from rljob_api.model import Model
-from tiny import make_spec, write_model
-from versions import Policy, gaps_to_trainer
+from support.tiny import make_spec, write_model
+from support.weight_versions import Policy, gaps_to_trainer
 
 MOE = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
 BATCHED = {

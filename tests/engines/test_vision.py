@@ -15,7 +15,6 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from own_modules import own_modules  # noqa: F401
 from rljob.consumer.publisher import Publisher
 from rljob.core.episode import StopReason
 from rljob.errors import GroupFailed, UserError
@@ -25,9 +24,10 @@ from rljob.producer.engines import start_engine
 from rljob.producer.engines.decoder import BatchedDecoder
 from rljob.producer.engines.lineage import start_lineage
 from rljob_api.manifest import load_job
-from scripted import ScriptedEngine, checked_data, producing
-from tiny import make_spec, write_vision_model
-from versions import CopyingStore
+from support.scripted_engine import ScriptedEngine, checked_data, producing
+from support.tiny import make_spec, write_vision_model
+from support.user_modules import own_modules  # noqa: F401
+from support.weight_versions import CopyingStore
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

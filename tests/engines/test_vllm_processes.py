@@ -28,8 +28,8 @@ async def produce(folder, overridden):
 
     from rljob.producer.engine import Request
     from rljob.producer.engines import start_engine
-    from tiny import make_spec
-    from versions import Policy
+    from support.tiny import make_spec
+    from support.weight_versions import Policy
 
     spec = make_spec(folder, rollout={"engine": "vllm"}, producers={"gpus": 2, "parallelism": {"tensor": 2}})
     spec = spec.model_copy(update={"model": spec.model.model_copy(update={"config_overrides": {"rope_theta": THETA}})})
@@ -46,7 +46,7 @@ def write_models(root):
     """The job's model, and the same with the job's overrides in its config."""
     from safetensors.torch import load_file, save_file
 
-    from tiny import write_model
+    from support.tiny import write_model
 
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
     model = Path(write_model(root / "model", "qwen3_moe", **experts))

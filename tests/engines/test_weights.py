@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from rljob.consumer.publisher import Publisher
 from rljob.core.weights import Lineage
 from rljob.producer.engines import mirror
-from versions import CopyingStore
+from support.weight_versions import CopyingStore
 
 SHAPES = {"big": (300, 500), "small": (7,), "scalar": ()}
 

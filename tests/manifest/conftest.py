@@ -1,1 +1,1 @@
-from own_modules import own_modules  # noqa: F401
+from support.user_modules import own_modules  # noqa: F401

@@ -7,7 +7,7 @@ from rljob import usercode
 from rljob.errors import UserError
 from rljob.inlining import local_modules, user_sources
 from rljob_api.rewards import Code
-from tiny import make_spec
+from support.tiny import make_spec
 
 
 def write(folder, files):

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from rljob.errors import UserError
 from rljob.models.fingerprint import local_fingerprints, model_fingerprint
 from rljob_api.model import Model
-from tiny import make_spec
+from support.tiny import make_spec
 
 
 @pytest.fixture

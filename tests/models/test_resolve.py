@@ -20,7 +20,7 @@ from rljob.models.support import check_trainable
 from rljob.producer.engines.arguments import check_vllm_model
 from rljob_api.job import Spec
 from rljob_api.model import Model
-from tiny import spec_fields, write_model, write_whole_model
+from support.tiny import spec_fields, write_model, write_whole_model
 
 COMMIT = "c" * 40
 

@@ -14,8 +14,8 @@ from rljob.producer.engines import start_engine
 from rljob.producer.engines.arguments import check_vllm_model
 from rljob_api.job import Spec
 from rljob_api.model import Model
-from tiny import spec_fields, write_model
-from versions import Policy
+from support.tiny import spec_fields, write_model
+from support.weight_versions import Policy
 
 ORIGINAL = 64
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [8.0] * 16}

@@ -16,14 +16,24 @@ import pytest
 import urllib3
 import yaml
 
-from kube import CONTROL_PLANE, control_plane, free_port, install_crds, operator, rljob, running, shipped_with, until
 from rljob.cli.report import write_report
 from rljob.stats.catalogue import STATS
 from rljob_api.driver import DRIVER_PORT, OUTCOME_ENV
 from rljob_api.errors import ExitCode
 from rljob_api.status import Phase
 from rljob_operator.kinds import CONFIGMAP, NETWORKPOLICY, POD, Kind
-from runs import LETTERS, Command, read_log, write_job
+from support.kube import (
+    CONTROL_PLANE,
+    control_plane,
+    free_port,
+    install_crds,
+    operator,
+    rljob,
+    running,
+    shipped_with,
+    until,
+)
+from support.runs import LETTERS, Command, read_log, write_job
 
 PODMONITOR = Kind("PodMonitor", "monitoring.coreos.com", "v1", "podmonitors")
 RULE = Kind("PrometheusRule", "monitoring.coreos.com", "v1", "prometheusrules")

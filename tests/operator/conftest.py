@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from kube import CONTROL_PLANE, control_plane, wait_for_crds
+from support.kube import CONTROL_PLANE, control_plane, wait_for_crds
 
 POOLS = [{"name": "h100", "nodeSelector": {"gpu": "h100"}}, {"name": "spot", "spot": True}]
 numbers = itertools.count()

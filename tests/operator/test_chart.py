@@ -4,10 +4,10 @@ import shutil
 import pytest
 import yaml
 
-from kube import CHART, rljob, until
 from rljob_operator.api import ApiError
 from rljob_operator.kinds import POD, RLJOB
 from rljob_operator.settings import Settings
+from support.kube import CHART, rljob, until
 
 OPERATOR = "system:serviceaccount:rljob:rljob-operator"
 

@@ -7,7 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from kube import rljob, rlprofile
 from rljob_api import manifest_yaml
 from rljob_api.driver import QUIET_ENV
 from rljob_api.errors import UserError
@@ -19,6 +18,7 @@ from rljob_operator.cli import app
 from rljob_operator.job import read_job
 from rljob_operator.kinds import CONFIGMAP, JOB, NETWORKPOLICY, POD, SECRET
 from rljob_operator.settings import Settings
+from support.kube import rljob, rlprofile
 
 POOLS = [
     {"name": "h100", "nodeSelector": {"type": "h100"}, "tolerations": [{"key": "team", "operator": "Exists"}]},

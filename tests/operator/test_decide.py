@@ -6,7 +6,6 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from prometheus_client import generate_latest
 
-from kube import ROOT
 from rljob_api.driver import Outcome, Progress
 from rljob_api.lifecycle import Lifecycle
 from rljob_api.recommendation import Recommendation
@@ -21,7 +20,8 @@ from rljob_operator.kinds import Key
 from rljob_operator.metrics import Metrics
 from rljob_operator.observe import Cluster, DriverJob, Exit, Note, Observed, Pod
 from rljob_operator.settings import Settings
-from tiny import make_spec
+from support.kube import ROOT
+from support.tiny import make_spec
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 TROUBLESHOOTING = (ROOT / "docs/troubleshooting.md").read_text()

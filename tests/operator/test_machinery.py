@@ -7,7 +7,6 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from kube import free_port
 from rljob_operator import progress
 from rljob_operator.cache import Cache
 from rljob_operator.kinds import JOB_LABEL, POD, UID_LABEL, Key
@@ -15,6 +14,7 @@ from rljob_operator.observe import Pod, read_pod
 from rljob_operator.serve import STUCK_SECONDS, Operator
 from rljob_operator.settings import Settings
 from rljob_operator.workqueue import WorkQueue
+from support.kube import free_port
 
 KEY = Key("team", "job")
 

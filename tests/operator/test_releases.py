@@ -6,7 +6,6 @@ from datetime import UTC, datetime
 import pytest
 import yaml
 
-from kube import ROOT
 from rljob_api.manifest import validate
 from rljob_operator.children.render import all_children
 from rljob_operator.decide import decide
@@ -14,6 +13,7 @@ from rljob_operator.job import read_job
 from rljob_operator.kinds import OWNERS
 from rljob_operator.observe import Observed
 from rljob_operator.settings import Settings, load_settings
+from support.kube import ROOT
 
 RELEASES = ROOT / "tests/releases"
 

@@ -4,12 +4,12 @@ import pytest
 import urllib3
 from kubernetes.aio import client, config
 
-from kube import operator, rljob, rlprofile, until
 from rljob_operator.act import Actor
 from rljob_operator.api import Api
 from rljob_operator.decision import Delete
 from rljob_operator.kinds import JOB, POD, RLJOB
 from rljob_operator.observe import read_pod
+from support.kube import operator, rljob, rlprofile, until
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,6 @@ import typing
 import pytest
 from pydantic import ValidationError
 
-from kube import ROOT, rljob, rlprofile, until
 from rljob_api import manifest_yaml
 from rljob_api.job import Spec
 from rljob_api.profile import ProfileSpec
@@ -19,6 +18,7 @@ from rljob_api.schema import DEFINITIONS, crd
 from rljob_api.section import Section, rules_of
 from rljob_operator.api import ApiError
 from rljob_operator.kinds import RLJOB, RLPROFILE
+from support.kube import ROOT, rljob, rlprofile, until
 
 
 def verdict(kube, job):

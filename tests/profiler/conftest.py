@@ -1,8 +1,8 @@
 import pytest
 
-from own_modules import own_modules  # noqa: F401
 from rljob_api.profile import ProfileSpec
-from tiny import spec_fields
+from support.tiny import spec_fields
+from support.user_modules import own_modules  # noqa: F401
 
 
 @pytest.fixture(scope="session")

@@ -12,8 +12,8 @@ from rljob.profiler.memory import Shape, estimate_rank
 from rljob.profiler.units import GIB
 from rljob_api.model import Model
 from rljob_api.pods import ACCELERATOR_MEMORY_ENV, bytes_of
-from runs import write_job
-from tiny import make_spec
+from support.runs import write_job
+from support.tiny import make_spec
 
 # The sizes of Llama 3 8B, which the tiny model's config takes as overrides.
 LARGE = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}

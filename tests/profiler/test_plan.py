@@ -15,7 +15,7 @@ from rljob.profiler.prepare import prepare
 from rljob_api.job import Spec
 from rljob_api.manifest import load_job, load_manifest
 from rljob_api.recommendation import Recommendation
-from tiny import spec_fields
+from support.tiny import spec_fields
 
 sizes = st.lists(st.integers(1, 500), min_size=1, max_size=2, unique=True)
 

@@ -8,7 +8,7 @@ from rljob.profiler.plan import Workload
 from rljob.profiler.planner import Engines, rank, recommended_job, step_seconds
 from rljob_api.job import Spec
 from rljob_api.recommendation import Layout
-from tiny import make_spec
+from support.tiny import make_spec
 
 WORKLOAD = Workload("m", "d", "grpo", 48)
 

@@ -8,8 +8,8 @@ from rljob.cli.ending import Ending
 from rljob.cli.profile import run_profile
 from rljob_api.driver import OUTCOME_ENV, Outcome
 from rljob_api.manifest import load_job
-from runs import Command, read_log, survivors, write_job
-from tiny import write_model
+from support.runs import Command, read_log, survivors, write_job
+from support.tiny import write_model
 
 LIMIT = 1600 * 2**20
 REWARD = """

@@ -6,7 +6,7 @@ import pytest
 from rljob.driver.folder import RunFolder
 from rljob.stats.spans import Spans
 from rljob.stats.timeline import TRACE, Timeline
-from tiny import make_spec
+from support.tiny import make_spec
 
 
 def jsonl(lines):

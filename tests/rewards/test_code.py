@@ -18,7 +18,7 @@ from rljob.rewards.scorer import Scorer
 from rljob.sandbox import Sandbox
 from rljob.sandbox.values import Packer, Unpacker
 from rljob.stats.summary import Stats
-from tiny import make_spec
+from support.tiny import make_spec
 
 quickly = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 

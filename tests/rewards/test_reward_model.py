@@ -11,8 +11,8 @@ from rljob.errors import GroupFailed, UserError
 from rljob.models.reward_model import RewardModel, resolve_reward_models
 from rljob.producer.engines.memory import vllm_memory_settings
 from rljob_api.model import Model
-from scripted import ScriptedEngine, producing
-from tiny import make_spec, spec_fields
+from support.scripted_engine import ScriptedEngine, producing
+from support.tiny import make_spec, spec_fields
 
 GIB = 2**30
 TEMPLATE = "{% for m in messages %}[{{ m.role }}] {{ m.content }}<|im_end|>{% endfor %}"  # unlike the policy's

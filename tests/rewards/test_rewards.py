@@ -17,8 +17,8 @@ from rljob.rewards.answers import answer_check
 from rljob.rewards.scorer import Scorer
 from rljob.sandbox import Sandbox
 from rljob.stats.summary import Stats
-from scripted import ends
-from tiny import make_spec
+from support.scripted_engine import ends
+from support.tiny import make_spec
 
 MODULE = """
 import asyncio, os, subprocess, time

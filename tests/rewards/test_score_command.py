@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from rljob.driver.logs import _episode_lines
-from tiny import spec_fields
+from support.tiny import spec_fields
 
 REWARD = """
 print("importing")

@@ -15,7 +15,7 @@ from rljob.redaction import remember_secrets
 from rljob.rewards.scorer import Scorer
 from rljob.sandbox import Sandbox
 from rljob.stats.summary import Stats
-from tiny import make_spec
+from support.tiny import make_spec
 
 MODULE = """
 def one(completion): return 1

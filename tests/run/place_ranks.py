@@ -11,7 +11,7 @@ from rljob.cluster import placement
 from rljob.cluster.ranks import RankGroup
 from rljob.cluster.startup import _wait_for_head
 from rljob.errors import UserError
-from tiny import make_spec
+from support.tiny import make_spec
 
 
 async def main():

@@ -16,11 +16,11 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import rljob
-from kills import VICTIMS, run_with_kills
 from rljob.driver.disk import saved_bytes
 from rljob.errors import UserError
 from rljob_api.manifest import load_job
-from runs import LETTERS, Command, assert_each_once, last_step, read_log, survivors, write_job
+from support.kills import VICTIMS, run_with_kills
+from support.runs import LETTERS, Command, assert_each_once, last_step, read_log, survivors, write_job
 
 STEPS = 12
 # The run stands still at its last row for as long as the file `hold` exists, so that a test can look at it.

@@ -7,10 +7,10 @@ import urllib.request
 
 import pytest
 
-from ray_nodes import ray_nodes
 from rljob.storage import Folder
 from rljob_api.driver import MANAGED_ENV, OUTCOME_ENV, Outcome, role_resource
-from runs import Command, read_log, write_job
+from support.ray_nodes import ray_nodes
+from support.runs import Command, read_log, write_job
 
 
 @pytest.fixture

@@ -19,9 +19,9 @@ from rljob.driver.lease import Holder, Lease
 from rljob.driver.preflight import preflight
 from rljob_api.driver import MANAGED_ENV, OUTCOME_ENV, Outcome
 from rljob_api.manifest import load_job
-from runs import LETTERS, write_job
-from simulated_runs import contents
-from tiny import make_spec, write_model
+from support.runs import LETTERS, write_job
+from support.simulated_runs import contents
+from support.tiny import make_spec, write_model
 
 
 @pytest.fixture

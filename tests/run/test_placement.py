@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from ray_nodes import ray_nodes
 from rljob.cluster.placement import packing
-from tiny import make_spec
+from support.ray_nodes import ray_nodes
+from support.tiny import make_spec
 
 
 @pytest.mark.parametrize(

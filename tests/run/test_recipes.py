@@ -4,8 +4,8 @@ import json
 import math
 from pathlib import Path
 
-from runs import LETTERS, Command, assert_each_once, read_log
-from tiny import write_vision_model
+from support.runs import LETTERS, Command, assert_each_once, read_log
+from support.tiny import write_vision_model
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 ROWS = [

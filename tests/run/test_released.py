@@ -6,12 +6,12 @@ import shutil
 import pytest
 from safetensors.numpy import load_file
 
-from released import RELEASES, own_hub, public_names
 from rljob.cli.export import export_step
 from rljob.cli.report import write_report
 from rljob.profiler.folder import SweepFolder
 from rljob_api.manifest import load_manifest
-from runs import Command, assert_each_once, read_log
+from support.released import RELEASES, own_hub, public_names
+from support.runs import Command, assert_each_once, read_log
 
 pytestmark = pytest.mark.parametrize("release", sorted(RELEASES.iterdir()), ids=lambda path: path.name)
 

@@ -9,8 +9,8 @@ from rljob.driver.attempts import train
 from rljob.driver.folder import RunFolder
 from rljob.driver.monitor import Monitor
 from rljob.errors import WorkerLost
-from simulated import Cluster, plan_of
-from tiny import make_spec
+from support.simulated_workers import Cluster, plan_of
+from support.tiny import make_spec
 
 
 class Sleeper:

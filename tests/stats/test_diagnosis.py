@@ -12,7 +12,7 @@ from rljob.cli.display import _progress_line
 from rljob.driver.monitor import QUIET_STEPS, Monitor
 from rljob.stats.diagnosis import CAUSES, CHECKS, diagnose
 from rljob_api.schema import crd
-from tiny import make_spec
+from support.tiny import make_spec
 
 HEALTHY = {
     "time/step": 10,

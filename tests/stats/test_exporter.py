@@ -11,7 +11,7 @@ from rljob.driver.ledger import Entry
 from rljob.driver.monitor import Monitor
 from rljob.stats.catalogue import STATS, look_up
 from rljob.stats.prometheus import MOST_NAMES, RUN_METRICS
-from tiny import make_spec
+from support.tiny import make_spec
 
 STEP = {"reward/avg": 0.5, "length/avg": 4, "grad_norm": 1, "time/step": 2, "tokens/generated": 10}
 

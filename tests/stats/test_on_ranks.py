@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from ranks import install_code, make_groups, merged, run, train
 from rljob.stats.catalogue import look_up
-from tiny import make_spec
+from support.ranks import install_code, make_groups, merged, run, train
+from support.tiny import make_spec
 
 LOSS = """
 import torch.distributed as dist

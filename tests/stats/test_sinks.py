@@ -23,9 +23,9 @@ from rljob.stats.catalogue import look_up
 from rljob.stats.timeline import read_trace
 from rljob.storage import Folder
 from rljob_api.outputs import Tracking
-from runs import read_log
-from simulated import Cluster, plan_of
-from tiny import make_spec
+from support.runs import read_log
+from support.simulated_workers import Cluster, plan_of
+from support.tiny import make_spec
 
 SECRET = "hunter2"
 

@@ -12,7 +12,7 @@ import psutil
 
 from rljob.stats.catalogue import look_up
 from rljob.storage import Folder
-from tiny import spec_fields
+from support.tiny import spec_fields
 
 # A random two-layer model writes no answers, but it can learn this.
 LETTERS = """

@@ -1,4 +1,4 @@
-"""What a release promises. `python tests/released.py` stores it under tests/releases, for later versions to honour."""
+"""What a release promises. `PYTHONPATH=tests python -m support.released` stores it under tests/releases."""
 
 import json
 import os
@@ -12,9 +12,9 @@ import typer
 
 import rljob
 from rljob.cli import app
-from runs import Command, write_job
+from support.runs import Command, write_job
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 RELEASES = ROOT / "tests/releases"
 USER_CODE = '''\
 import rljob
@@ -61,7 +61,7 @@ def own_hub(folder):
 
 
 def _write_folders(folder):
-    from tiny import write_model
+    from support.tiny import write_model
 
     model, commit = folder / "hub/models--example--tiny", "0" * 40
     write_model(model / "snapshots" / commit, hidden_size=8, intermediate_size=8, head_dim=2)

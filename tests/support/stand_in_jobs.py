@@ -1,6 +1,6 @@
 """Jobs for cluster tests that need real pods but no training, which would take a minute to start."""
 
-from kube import rljob
+from support.kube import rljob
 
 READY = """
 import http.server, json, pathlib, signal, sys, time

@@ -5,7 +5,7 @@ import time
 
 import psutil
 
-from runs import Command, assert_each_once, last_step, read_log, survivors, write_job
+from support.runs import Command, assert_each_once, last_step, read_log, survivors, write_job
 
 TITLES = {"producer": "ray::ProducerActor", "consumer": "ray::ConsumerActor", "reward": "rljob.processes.child"}
 VICTIMS = (*TITLES, "run")

@@ -10,8 +10,8 @@ from rljob.driver.folder import RunFolder
 from rljob.driver.monitor import Monitor
 from rljob.errors import Interrupted
 from rljob.storage import Folder
-from simulated import Cluster, plan_of
-from tiny import make_spec
+from support.simulated_workers import Cluster, plan_of
+from support.tiny import make_spec
 
 
 def job(steps=6, eval_rows=0, **sections):

@@ -19,9 +19,9 @@ from kubernetes import client, config
 
 from rljob_operator.api import ApiError
 from rljob_operator.kinds import CLAIM, EVENT, JOB_LABEL, OWNERS, POD, RLJOB, RLPROFILE, ROLE_LABEL
-from tiny import spec_fields
+from support.tiny import spec_fields
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 CHART = ROOT / "charts/rljob"
 
 

@@ -15,7 +15,7 @@ from rljob.consumer.publisher import Publisher
 from rljob.core.batching import share_out
 from rljob.core.episode import Episode, Group, Prompt
 from rljob.producer.engine import Request
-from tiny import make_spec
+from support.tiny import make_spec
 
 
 class CopyingStore:

@@ -1,4 +1,4 @@
-"""Two-layer models with a byte tokenizer, made without a download. `python tests/tiny.py FOLDER` writes one."""
+"""Two-layer models with a byte tokenizer, made without a download. `python tests/support/tiny.py FOLDER` writes one."""
 
 import sys
 

@@ -1,0 +1,1 @@
+"""What tests and benchmarks share: tiny models, the oracle, simulated workers and real clusters."""
