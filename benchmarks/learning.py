@@ -19,14 +19,14 @@ import torch.distributed as dist
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from rljob import usercode
-from rljob.consumer.publisher import Publisher
 from rljob.consumer.trainer import Trainer
 from rljob.core.episode import Prompt, Task
 from rljob.core.recipe import PRESETS, recipe_of
-from rljob.core.step import Workers, train_step
 from rljob.driver.buffer import passes
+from rljob.driver.train_step import Workers, train_step
 from rljob.producer.engines import start_engine
 from rljob.producer.producer import Producer
+from rljob.weights.sender import Publisher
 from rljob_api.job import Spec
 from support.runs import LETTERS
 from support.tiny import spec_fields, write_model

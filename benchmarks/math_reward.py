@@ -24,7 +24,7 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from rljob.rewards.maths import score
+from rljob.rewards.math import score
 
 GSM8K_FORMS = {
     "as written": "{steps}#### {result}",

@@ -12,8 +12,7 @@ import tempfile
 from pathlib import Path
 
 from rljob.driver.preflight import preflight
-from rljob.profiler.capacity import needs
-from rljob.profiler.units import gib
+from rljob.profiler.estimate import gib, needs
 from rljob_api.manifest import load_job
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))

@@ -19,8 +19,9 @@ import numpy as np
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from rljob.core.episode import Task
 from rljob.driver.attempts import train
-from rljob.driver.folder import RunFolder
-from rljob.driver.monitor import Monitor
+from rljob.driver.run_folder import RunFolder
+from rljob.driver.status import Monitor
+from support import simulated_workers
 from support.tiny import make_spec
 
 TARGET_SECONDS, TARGET_GROWTH = 2, 1.25

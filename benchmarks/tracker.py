@@ -24,10 +24,10 @@ from rljob import stats
 from rljob.consumer.trainer import Trainer
 from rljob.core.batching import share_out
 from rljob.core.episode import Group
-from rljob.driver.folder import RunFolder
 from rljob.driver.logs import TRACE_SHARE, Logs
 from rljob.driver.measures import measure_groups, step_values
-from rljob.driver.monitor import Monitor
+from rljob.driver.run_folder import RunFolder
+from rljob.driver.status import Monitor
 from rljob.stats.summary import Stats
 from rljob.stats.tracker import collect
 from rljob_api.job import Spec

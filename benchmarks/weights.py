@@ -20,14 +20,14 @@ import torch
 import torch.distributed as dist
 from transformers import AutoTokenizer
 
-from rljob.consumer.publisher import Publisher
 from rljob.consumer.trainer import Trainer
 from rljob.core.batching import share_out
 from rljob.core.episode import Episode, Group, Prompt
-from rljob.core.weights import Chunk
 from rljob.models.resolve import model_folder
 from rljob.producer.engine import Engine, Request
-from rljob.producer.engines.transformers_engine import TransformersEngine
+from rljob.producer.engines.transformers.engine import TransformersEngine
+from rljob.weights.format import Chunk
+from rljob.weights.sender import Publisher
 from rljob_api.job import Spec
 
 TARGET = 0.1

@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from rljob.consumer.export import export_checkpoint
+from rljob.models.families import check_trainable
 from rljob.models.resolve import resolve_model
-from rljob.models.support import check_trainable
 from support import ranks
 from support.ranks import (
     assert_close,

@@ -8,14 +8,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rljob.consumer.export import export_checkpoint
-from rljob.consumer.publisher import Publisher
 from rljob.errors import UserError
+from rljob.models.families import check_trainable
 from rljob.models.resolve import resolve_model
-from rljob.models.support import check_trainable
 from rljob.producer.engine import Request
 from rljob.producer.engines import start_engine
-from rljob.producer.engines.adapter import MergingLineage
-from rljob.producer.engines.mirror import Mirror, read
+from rljob.weights.receiver import MergingLineage, Mirror, read
+from rljob.weights.sender import Publisher
 from support.ranks import (
     assert_close,
     assert_same,

@@ -5,9 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rljob.core.batching import share_out
+from rljob.core.batching import Branch, Tree, pack, share_out
 from rljob.core.episode import Episode, Group, Prompt, StopReason
-from rljob.core.packing import Branch, Tree, pack
 from support.tiny import make_spec
 
 

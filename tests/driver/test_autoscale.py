@@ -11,8 +11,8 @@ import pytest
 from rljob.driver import autoscaler
 from rljob.driver.attempts import train
 from rljob.driver.autoscaler import Autoscaler, Pace
-from rljob.driver.folder import RunFolder
-from rljob.driver.monitor import Monitor
+from rljob.driver.run_folder import RunFolder
+from rljob.driver.status import Monitor
 from rljob_api.driver import AUTOSCALE_ENV
 from rljob_api.roles import Autoscale
 from support.runs import assert_each_once, read_log
@@ -93,7 +93,7 @@ def test_it_keeps_to_the_bounds_and_waits_for_pods_that_do_not_come():
 
 async def test_idle_time_is_that_of_the_average_producer(tmp_path, monkeypatch):
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
-    monkeypatch.setattr("rljob.driver.rollouts.time", clock)
+    monkeypatch.setattr("rljob.driver.dispatcher.time", clock)
 
     async def one_of_two_works(task, producer):
         clock.now += 4

@@ -8,11 +8,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from rljob.cluster.ranks import RankGroup
+from rljob.cluster.trainers import RankGroup
 from rljob.driver.attempts import evaluate, train
 from rljob.driver.failures import MAX_CAUSES, FailureLog
-from rljob.driver.folder import RunFolder
-from rljob.driver.monitor import Monitor
+from rljob.driver.run_folder import RunFolder
+from rljob.driver.status import Monitor
 from rljob.errors import GroupFailed, ProducerCrashed, UserError, WorkerLost
 from support.simulated_workers import Cluster, plan_of
 from support.tiny import make_spec

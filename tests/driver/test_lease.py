@@ -11,8 +11,8 @@ from dataclasses import asdict
 import psutil
 import pytest
 
-from rljob.driver.folder import RunFolder
 from rljob.driver.lease import Holder, Lease
+from rljob.driver.run_folder import RunFolder
 from rljob.errors import Superseded, UserError
 from support.simulated_runs import contents
 from support.tiny import make_spec

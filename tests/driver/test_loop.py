@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from rljob.driver.attempts import evaluate
-from rljob.driver.folder import RunFolder
-from rljob.driver.monitor import Monitor
 from rljob.driver.preflight import is_finished
+from rljob.driver.run_folder import RunFolder
+from rljob.driver.status import Monitor
 from rljob.errors import GroupFailed, Superseded, UserError, WorkerLost
 from rljob.storage import Folder
 from support.simulated_runs import (

@@ -8,8 +8,8 @@ import pytest
 
 from rljob.cli.display import summary
 from rljob.driver.changes import Provenance
-from rljob.driver.folder import RunFolder
 from rljob.driver.resuming import check_resumable, check_same_run
+from rljob.driver.run_folder import RunFolder
 from rljob.errors import GroupFailed, UserError, WorkerLost
 from rljob.report.run import read_run
 from support.simulated_runs import (

@@ -5,14 +5,14 @@ from functools import cache
 import pytest
 
 from rljob.core.episode import Group, Task
-from rljob.core.weights import Part
 from rljob.driver.buffer import Buffer, passes
 from rljob.driver.evaluation import Evaluation
 from rljob.driver.ledger import Bookmark, Ledger
 from rljob.driver.scheduler import FIRST_WAVE, Generate, Load, Scheduler
-from rljob.driver.versions import MAX_CHAIN, Versions
 from rljob.errors import GroupFailed, UserError, WorkerLost
 from rljob.stats.summary import Stats
+from rljob.weights.format import Part
+from rljob.weights.store import MAX_CHAIN, Versions
 from rljob_api.algorithm import Filter
 from support.simulated_workers import group_of, prompt_at
 from support.tiny import make_spec

@@ -17,8 +17,9 @@ from transformers import AutoTokenizer, GenerationConfig
 from rljob.core.episode import StopReason
 from rljob.errors import GroupFailed, ProducerCrashed, UserError, WorkerLost
 from rljob.producer.engine import Request
-from rljob.producer.engines import mirror, start_engine
+from rljob.producer.engines import start_engine
 from rljob.producer.engines.crashes import record_errors, recorded_errors
+from rljob.weights import receiver
 from support.tiny import make_spec, write_model
 from support.weight_versions import Policy, gaps_to_trainer
 
@@ -72,7 +73,7 @@ async def publish(engine, policy, **options):
 def holds(engine, policy):
     """Whether the engine's weights are the policy's, bit for bit. vLLM's own are packed, so this reads their source."""
     if hasattr(engine, "mirror"):
-        held = dict(mirror.read(engine.mirror.memory, engine.mirror.layout))
+        held = dict(receiver.read(engine.mirror.memory, engine.mirror.layout))
     else:
         held = dict(engine.model.named_parameters())
     return all(torch.equal(held[name], tensor) for name, tensor in policy.weights().items())
@@ -178,7 +179,7 @@ async def test_length_limits(engine, policy):
 async def test_vllm_says_when_its_cache_holds_less_than_an_episode(caplog, missing):
     if not find_spec("vllm"):
         missing("vLLM", "run `make install`")
-    from rljob.producer.engines.vllm_launch import check_room
+    from rljob.producer.engines.vllm.launch import check_room
 
     check_room(make_spec(rollout={"maxEpisodeTokens": 9000}), fitted=4096, context=4096)
     with pytest.raises(UserError, match=r"maxEpisodeTokens is 2048, but .* only 1,024"):
@@ -240,7 +241,7 @@ async def test_a_tensor_that_the_model_has_no_place_for_is_noticed(engine, polic
 async def test_vllm_is_told_the_longrope_scale_that_transformers_uses(tmp_path, missing):
     if not find_spec("vllm"):
         missing("vLLM", "run `make install`")
-    from rljob.producer.engines.vllm_launch import _config_changes
+    from rljob.producer.engines.vllm.launch import _config_changes
 
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [8.0] * 16, "attention_factor": 1.5}
     model = make_spec(write_model(tmp_path, rope_parameters=rope | {"original_max_position_embeddings": 64})).model

@@ -15,14 +15,14 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from rljob.consumer.publisher import Publisher
 from rljob.core.episode import StopReason
 from rljob.errors import GroupFailed, UserError
 from rljob.models.chat import Chat
 from rljob.producer.engine import ImageSet, Request
 from rljob.producer.engines import start_engine
-from rljob.producer.engines.decoder import BatchedDecoder
-from rljob.producer.engines.lineage import start_lineage
+from rljob.producer.engines.transformers.decoder import BatchedDecoder
+from rljob.weights.receiver import start_lineage
+from rljob.weights.sender import Publisher
 from rljob_api.manifest import load_job
 from support.scripted_engine import ScriptedEngine, checked_data, producing
 from support.tiny import make_spec, write_vision_model

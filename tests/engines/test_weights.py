@@ -10,9 +10,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rljob.consumer.publisher import Publisher
-from rljob.core.weights import Lineage
-from rljob.producer.engines import mirror
+from rljob.weights import receiver
+from rljob.weights.format import Lineage
+from rljob.weights.sender import Publisher
 from support.weight_versions import CopyingStore
 
 SHAPES = {"big": (300, 500), "small": (7,), "scalar": ()}
@@ -33,13 +33,13 @@ def bits(tensor):
 
 class Receiver:
     def __init__(self):
-        self.lineage, self.mirror = Lineage(SHAPES, SHAPES), mirror.Mirror()
+        self.lineage, self.mirror = Lineage(SHAPES, SHAPES), receiver.Mirror()
 
     def update(self, version, chunks):
         self.mirror.write(self.lineage.advance(version, chunks))
 
     def holds(self, weights):
-        held = dict(mirror.read(self.mirror.memory, self.mirror.layout))
+        held = dict(receiver.read(self.mirror.memory, self.mirror.layout))
         return all(torch.equal(bits(held[name]), bits(tensor)) for name, tensor in weights.items())
 
 

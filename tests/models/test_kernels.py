@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rljob.models import attention, linear, vocabulary
+from rljob.models import attention, cpu, logprobs
 
 trees = st.lists(st.tuples(st.integers(1, 9), st.lists(st.integers(1, 12), max_size=3)), min_size=1, max_size=3)
 
@@ -67,21 +67,21 @@ def test_what_attention_keeps_for_the_backward_pass_is_linear_in_the_tokens(prom
 @pytest.mark.parametrize("rows", [1, 4, 100])
 @pytest.mark.parametrize("used", [slice(0, 1), slice(1, 2), slice(0, 2)])
 def test_the_projection_in_chunks(monkeypatch, rows, used):
-    monkeypatch.setitem(vocabulary._CHUNK_LOGITS, "cpu", rows * 50)
+    monkeypatch.setitem(logprobs._CHUNK_LOGITS, "cpu", rows * 50)
     inputs = [torch.randn(count, 8, requires_grad=True) for count in (10, 50)]
     targets = torch.randint(50, (10,))
     whole = torch.distributions.Categorical(logits=inputs[0] @ inputs[1].T / 0.7)
-    found, expected = vocabulary.project(*inputs, targets, 0.7), (whole.log_prob(targets), whole.entropy())
+    found, expected = logprobs.project(*inputs, targets, 0.7), (whole.log_prob(targets), whole.entropy())
     assert_same_values_and_gradients(found[used], expected[used], inputs)
-    from_logits = vocabulary.score_logits(inputs[0] @ inputs[1].T, targets, 0.7)
-    assert_same_values_and_gradients(from_logits[used], vocabulary.project(*inputs, targets, 0.7)[used], inputs)
+    from_logits = logprobs.score_logits(inputs[0] @ inputs[1].T, targets, 0.7)
+    assert_same_values_and_gradients(from_logits[used], logprobs.project(*inputs, targets, 0.7)[used], inputs)
 
 
 @pytest.mark.parametrize("bias", [False, True])
 def test_linear_layers_through_onednn(bias, monkeypatch):
-    monkeypatch.setattr(linear, "_SUITS", torch.backends.mkldnn.is_available())
+    monkeypatch.setattr(cpu, "_SUITS", torch.backends.mkldnn.is_available())
     layer, inputs = torch.nn.Linear(300, 500, bias), torch.randn(1, 301, 300, requires_grad=True)
-    assert inputs.numel() * 500 >= linear._WORTHWHILE
+    assert inputs.numel() * 500 >= cpu._WORTHWHILE
     expected = layer(inputs)
-    linear.speed_up_linear_layers(layer)
+    cpu.speed_up_linear_layers(layer)
     assert_same_values_and_gradients([layer(inputs)], [expected], [inputs, *layer.parameters()])

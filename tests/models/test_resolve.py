@@ -14,9 +14,9 @@ import safetensors.torch
 import torch
 
 from rljob.errors import UserError
+from rljob.models.families import check_trainable
 from rljob.models.loading import ModelFiles, empty_model
 from rljob.models.resolve import load_config, model_folder, resolve_model
-from rljob.models.support import check_trainable
 from rljob.producer.engines.arguments import check_vllm_model
 from rljob_api.job import Spec
 from rljob_api.model import Model

@@ -6,10 +6,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from rljob.cli.check import check_job
 from rljob.driver.preflight import preflight
-from rljob.profiler.capacity import needs
+from rljob.profiler.estimate import GIB, Shape, estimate_rank, needs
 from rljob.profiler.gauge import Gauge
-from rljob.profiler.memory import Shape, estimate_rank
-from rljob.profiler.units import GIB
 from rljob_api.model import Model
 from rljob_api.pods import ACCELERATOR_MEMORY_ENV, bytes_of
 from support.runs import write_job

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rljob.profiler.plan import Workload
-from rljob.profiler.planner import Engines, rank, recommended_job, step_seconds
+from rljob.profiler.recommend import Engines, rank, recommended_job, step_seconds
 from rljob_api.job import Spec
 from rljob_api.recommendation import Layout
 from support.tiny import make_spec

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from rljob.cli.ending import Ending
+from rljob.cli.errors import Ending
 from rljob.cli.profile import run_profile
 from rljob_api.driver import OUTCOME_ENV, Outcome
 from rljob_api.manifest import load_job

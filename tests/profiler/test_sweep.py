@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from rljob.core.step import Workers
-from rljob.driver.monitor import Monitor
+from rljob.driver.status import Monitor
+from rljob.driver.train_step import Workers
 from rljob.errors import GroupFailed, UserError, WorkerLost
 from rljob.profiler.folder import SweepFolder
 from rljob.profiler.prepare import prepare

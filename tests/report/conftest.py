@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from rljob.driver.folder import RunFolder
+from rljob.driver.run_folder import RunFolder
 from rljob.stats.spans import Spans
 from rljob.stats.timeline import TRACE, Timeline
 from support.tiny import make_spec

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from rljob.data import load_data
 from rljob.errors import GroupFailed, UserError
-from rljob.rewards import programs
+from rljob.rewards import code
 from rljob.rewards.answers import answer_check
 from rljob.rewards.blocks import source_in
 from rljob.rewards.cases import cases_in, first_difference, same_result
@@ -40,7 +40,7 @@ async def scoring(*rewards):
 
 async def misjudged(sandbox, want, *pairs):
     """Those of the programs, each with its tests, that do not get this reward."""
-    results = await asyncio.gather(*(programs.score(sandbox, text, tests, 10, False) for text, tests in pairs))
+    results = await asyncio.gather(*(code.score(sandbox, text, tests, 10, False) for text, tests in pairs))
     return [(text, result["why"]) for (text, _), result in zip(pairs, results, strict=True) if result["reward"] != want]
 
 

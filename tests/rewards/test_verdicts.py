@@ -8,8 +8,8 @@ import pytest
 from aiohttp import web
 
 from rljob import usercode
-from rljob.driver.folder import RunFolder
 from rljob.driver.preflight import preflight
+from rljob.driver.run_folder import RunFolder
 from rljob.errors import GroupFailed, UserError
 from rljob.redaction import remember_secrets
 from rljob.rewards.scorer import Scorer

@@ -4,10 +4,10 @@ import asyncio
 from contextlib import asynccontextmanager
 
 from rljob.cluster.placement import Whereabouts, colocated_seats
-from rljob.cluster.turns import Turns
+from rljob.cluster.trainers import Turns
 from rljob.driver.attempts import train
-from rljob.driver.folder import RunFolder
-from rljob.driver.monitor import Monitor
+from rljob.driver.run_folder import RunFolder
+from rljob.driver.status import Monitor
 from rljob.errors import WorkerLost
 from support.simulated_workers import Cluster, plan_of
 from support.tiny import make_spec
@@ -35,7 +35,7 @@ async def settled(task):
 
 
 async def test_a_producer_starts_only_in_its_turn_and_the_consumers_wait_for_it(monkeypatch):
-    monkeypatch.setattr("rljob.cluster.turns.DYING_SECONDS", 0)
+    monkeypatch.setattr("rljob.cluster.trainers.DYING_SECONDS", 0)
     turns, started, producer, broken = Turns(), asyncio.Event(), Sleeper(), Sleeper(broken=True)
 
     async def start():

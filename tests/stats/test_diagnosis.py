@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.spinner import Spinner
 
 from rljob.cli.display import _progress_line
-from rljob.driver.monitor import QUIET_STEPS, Monitor
+from rljob.driver.status import QUIET_STEPS, Monitor
 from rljob.stats.diagnosis import CAUSES, CHECKS, diagnose
 from rljob_api.schema import crd
 from support.tiny import make_spec

@@ -8,7 +8,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from rljob.driver.ledger import Entry
-from rljob.driver.monitor import Monitor
+from rljob.driver.status import Monitor
 from rljob.stats.catalogue import STATS, look_up
 from rljob.stats.prometheus import MOST_NAMES, RUN_METRICS
 from support.tiny import make_spec

@@ -15,8 +15,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from rljob.cli.display import summary
 from rljob.driver.attempts import train
-from rljob.driver.folder import RunFolder
-from rljob.driver.monitor import Monitor
+from rljob.driver.run_folder import RunFolder
+from rljob.driver.status import Monitor
 from rljob.errors import UserError, WorkerLost
 from rljob.stats import sinks, writers
 from rljob.stats.catalogue import look_up

@@ -9,8 +9,8 @@ from PIL import Image
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
 from rljob.core.recipe import recipe_of
-from rljob.models.adapter import add_adapter, initial_adapter
 from rljob.models.loading import empty_model
+from rljob.models.lora import add_adapter, initial_adapter
 
 
 class Oracle:

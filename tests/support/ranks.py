@@ -28,14 +28,14 @@ from PIL import Image
 from transformers import AutoProcessor
 
 from rljob import usercode
-from rljob.consumer.layout import local_part
-from rljob.consumer.shards import SavedShards, Shard
+from rljob.consumer.checkpoint import SavedShards, Shard
+from rljob.consumer.parallel.dims import local_part
 from rljob.consumer.trainer import Trainer
 from rljob.consumer.vision import ImageEncoder
 from rljob.core.batching import share_out
 from rljob.core.episode import Episode, Group, Prompt, StopReason
-from rljob.core.parts import own_pods
-from rljob.core.step import Workers, train_step
+from rljob.core.roles import own_pods
+from rljob.driver.train_step import Workers, train_step
 from rljob.stats.summary import Stats
 
 _FORKS = multiprocessing.get_context("forkserver")

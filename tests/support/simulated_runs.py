@@ -6,8 +6,8 @@ import json
 import pytest
 
 from rljob.driver.attempts import train
-from rljob.driver.folder import RunFolder
-from rljob.driver.monitor import Monitor
+from rljob.driver.run_folder import RunFolder
+from rljob.driver.status import Monitor
 from rljob.errors import Interrupted
 from rljob.storage import Folder
 from support.simulated_workers import Cluster, plan_of

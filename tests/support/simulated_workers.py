@@ -9,12 +9,12 @@ from types import SimpleNamespace
 import numpy as np
 
 from rljob.core.episode import Episode, Group, Prompt, StopReason
-from rljob.core.step import Workers
-from rljob.core.weights import Part
 from rljob.driver.preflight import Plan
+from rljob.driver.train_step import Workers
 from rljob.errors import DamagedCheckpoint, UnfitCheckpoint, WorkerLost
 from rljob.stats.summary import Stats
 from rljob.storage import Folder
+from rljob.weights.format import Part
 
 
 def prompt_at(position, rows=10, source="train"):

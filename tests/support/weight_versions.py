@@ -11,10 +11,10 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
-from rljob.consumer.publisher import Publisher
 from rljob.core.batching import share_out
 from rljob.core.episode import Episode, Group, Prompt
 from rljob.producer.engine import Request
+from rljob.weights.sender import Publisher
 from support.tiny import make_spec
 
 

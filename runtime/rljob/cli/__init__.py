@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from rljob.cli.ending import told_once
+from rljob.cli.errors import told_once
 from rljob.processes import GC_THRESHOLD
 from rljob_api.driver import QUIET_ENV
 

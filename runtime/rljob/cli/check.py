@@ -32,7 +32,7 @@ def check_job(manifest: Path, overrides: Sequence[str], show: int) -> None:
 
 def _job(spec: Spec, folder: str) -> tuple["Plan", str]:
     from rljob.driver.preflight import preflight
-    from rljob.profiler.capacity import needs
+    from rljob.profiler.estimate import needs
 
     plan = preflight(spec, folder)
     roles = needs(plan, local=True)

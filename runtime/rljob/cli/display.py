@@ -13,9 +13,9 @@ from rich.table import Table
 from rich.text import Text
 
 from rljob.driver.changes import breaks
-from rljob.driver.folder import RunFolder
 from rljob.driver.logs import METRICS
-from rljob.driver.monitor import Monitor
+from rljob.driver.run_folder import RunFolder
+from rljob.driver.status import Monitor
 from rljob.stats.diagnosis import diagnose
 from rljob.stats.evaluations import set_scores
 from rljob_api.driver import Progress

@@ -23,8 +23,8 @@ def evaluate_job(manifest: Path, overrides: Sequence[str], model: str | None, fi
     if not job.spec.data.eval:
         raise UserError("data.eval is empty, so there is nothing to evaluate on. Add a source to it.")
     from rljob.driver.attempts import evaluate
-    from rljob.driver.monitor import Monitor
     from rljob.driver.preflight import preflight
+    from rljob.driver.status import Monitor
     from rljob.stats.evaluations import set_scores
 
     spec = only_producing(job.spec)

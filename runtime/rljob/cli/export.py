@@ -4,7 +4,7 @@ import logging
 import sys
 
 from rljob.driver.checkpoints import latest_checkpoint, read_checkpoint, whole_steps
-from rljob.driver.folder import RunFolder
+from rljob.driver.run_folder import RunFolder
 from rljob.errors import DamagedCheckpoint, UserError
 from rljob.storage import Folder
 from rljob_api.job import Spec

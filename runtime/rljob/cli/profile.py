@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rljob.cli.ending import Ending
+from rljob.cli.errors import Ending
 from rljob.cli.machine import connected, fitted
 from rljob.cli.manifest import as_yaml
 from rljob.cli.watched import handling_signals, is_managed, monitored
@@ -18,7 +18,7 @@ from rljob_api.manifest import load_manifest
 from rljob_api.profile import RLProfile
 
 if TYPE_CHECKING:
-    from rljob.driver.monitor import Monitor
+    from rljob.driver.status import Monitor
     from rljob.profiler.advice import Advice
     from rljob.profiler.folder import SweepFolder
     from rljob.profiler.measure import Bench

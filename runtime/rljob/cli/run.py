@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rljob.cli.ending import Ending
+from rljob.cli.errors import Ending
 from rljob.cli.machine import connected, fitted
 from rljob.cli.watched import handling_signals, is_managed, monitored
 from rljob_api.driver import JOB_UID_ENV
@@ -17,10 +17,10 @@ from rljob_api.errors import ExitCode
 from rljob_api.manifest import load_job
 
 if TYPE_CHECKING:
-    from rljob.driver.folder import RunFolder
-    from rljob.driver.monitor import Monitor
     from rljob.driver.preflight import Plan
-    from rljob.driver.workers import Cluster
+    from rljob.driver.protocols import Cluster
+    from rljob.driver.run_folder import RunFolder
+    from rljob.driver.status import Monitor
 
 log = logging.getLogger(__name__)
 
@@ -39,11 +39,11 @@ def run_job(
         # Imported only now, so that a mistake in the manifest is told at once.
         from rljob.cli.display import live_progress, summary
         from rljob.driver.disk import check_room
-        from rljob.driver.folder import RunFolder
         from rljob.driver.lease import Holder, Lease
         from rljob.driver.preflight import is_finished, preflight
         from rljob.driver.resuming import check_model_is_there, check_resumable, check_same_run
-        from rljob.profiler.capacity import warn_of_memory
+        from rljob.driver.run_folder import RunFolder
+        from rljob.profiler.estimate import warn_of_memory
 
         cluster_job = f"{job.metadata.get('namespace')}/{job.name}" if managed else None
         run = RunFolder(output or os.path.join("runs", job.name), cluster_job)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from rljob import usercode
 from rljob.core import reasoning
 from rljob.core.episode import CUT_OFF
-from rljob.data.loading import answer_needed_by
+from rljob.data.dataset import answer_needed_by
 from rljob.data.prompts import RowShape, look_up
 from rljob.data.sources import read_rows
 from rljob.errors import GroupFailed, UserError

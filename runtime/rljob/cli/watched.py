@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from typing import TYPE_CHECKING
 
-from rljob.cli.ending import SIGNALS, Ending
+from rljob.cli.errors import SIGNALS, Ending
 from rljob_api.driver import MANAGED_ENV
 
 if TYPE_CHECKING:
-    from rljob.driver.monitor import Monitor
+    from rljob.driver.status import Monitor
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +26,7 @@ def is_managed() -> bool:
 @contextmanager
 def monitored(namespace: str | None, name: str, metrics_port: int | None, ending: Ending) -> Iterator["Monitor"]:
     """Meanwhile, whatever users' code prints goes to stderr."""
-    from rljob.driver.monitor import Monitor
-    from rljob.driver.server import serving
+    from rljob.driver.status import Monitor, serving
 
     monitor = Monitor(namespace or "", name)
     ending.progress = lambda: monitor.progress

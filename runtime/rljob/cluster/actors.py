@@ -24,11 +24,11 @@ from rljob import usercode
 from rljob.cluster.calls import answer
 from rljob.cluster.placement import Whereabouts
 from rljob.core.episode import Group, Message, Task
-from rljob.core.parts import PARTS
-from rljob.core.weights import Chunk, Part
+from rljob.core.roles import PARTS
 from rljob.errors import GroupFailed, WorkerLost
 from rljob.processes import GC_THRESHOLD
 from rljob.processes.allocator import let_children_hoard, trim_now_and_then
+from rljob.weights.format import Chunk, Part
 from rljob_api.driver import QUIET_ENV
 from rljob_api.job import Spec
 from rljob_api.roles import reward_role
@@ -239,8 +239,8 @@ class ConsumerActor(Worker):
         import torch
         import torch.distributed as dist
 
-        from rljob.consumer.publisher import Publisher
         from rljob.consumer.trainer import Trainer
+        from rljob.weights.sender import Publisher
 
         # Gloo would go by the host's name, which often resolves to loopback.
         for interface, addresses in psutil.net_if_addrs().items():

@@ -14,8 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from rljob.cluster.actors import ProducerActor, Setup
 from rljob.cluster.calls import answer, spawn
 from rljob.cluster.placement import Placement, Seat
-from rljob.cluster.ranks import RankGroup, place_all
-from rljob.cluster.turns import Turns
+from rljob.cluster.trainers import RankGroup, Turns, place_all
 from rljob.core.episode import Group, Task
 from rljob.errors import ProducerCrashed, UserError, WorkerLost
 

@@ -12,10 +12,10 @@ from rljob.cluster import actors
 from rljob.cluster.calls import spawn
 from rljob.cluster.placement import Placement
 from rljob.cluster.profile_actors import MeasuredProducer, MeasuredRank
-from rljob.cluster.ranks import RankGroup, place_all
-from rljob.core.parts import PARTS
-from rljob.core.step import Workers
+from rljob.cluster.trainers import RankGroup, place_all
+from rljob.core.roles import PARTS
 from rljob.driver.preflight import Plan
+from rljob.driver.train_step import Workers
 from rljob.profiler.plan import Setup
 from rljob_api.driver import role_resource
 from rljob_api.pods import bytes_of
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 _MODULES = {
     "trainer": ["rljob.consumer.trainer"],
-    "transformers": ["rljob.producer.producer", "rljob.producer.engines.transformers_engine"],
+    "transformers": ["rljob.producer.producer", "rljob.producer.engines.transformers.engine"],
     "vllm": ["rljob.producer.producer"],  # vLLM reads its settings as the engine imports it
 }
 

@@ -10,7 +10,7 @@ from ray._common.utils import get_system_memory  # which knows a container's lim
 
 from rljob.cluster.actors import ConsumerActor, ProducerActor, RayStore, Setup, Worker
 from rljob.core.episode import Task
-from rljob.core.parts import PARTS
+from rljob.core.roles import PARTS
 from rljob.errors import GroupFailed
 from rljob.producer.engine import Request
 from rljob.profiler.batches import Lengths, lengths_of
@@ -87,8 +87,8 @@ class MeasuredRank(Gauged, ConsumerActor):
     def _start(self, setup: Setup, role: str, rank: int, meeting: tuple[str, int], shards: str | None) -> list[str]:
         if not hasattr(self, "_trainer"):
             return super()._start(setup, role, rank, meeting, shards)
-        from rljob.consumer.publisher import Publisher
         from rljob.consumer.trainer import Trainer
+        from rljob.weights.sender import Publisher
 
         del self._trainer, self._publisher
         self._gauge.reset()

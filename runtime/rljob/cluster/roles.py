@@ -6,13 +6,11 @@ from contextlib import aclosing, asynccontextmanager, closing
 from functools import partial
 
 from rljob.cluster.actors import Setup
-from rljob.cluster.consumers import RayConsumers
 from rljob.cluster.placement import Placement, colocated_seats
 from rljob.cluster.producers import ProducerPool, RayProducer
-from rljob.cluster.ranks import RankGroup
-from rljob.cluster.turns import Turns
+from rljob.cluster.trainers import RankGroup, RayConsumers, Turns
 from rljob.driver.preflight import Plan
-from rljob.driver.workers import Consumers, Producer
+from rljob.driver.protocols import Consumers, Producer
 from rljob_api.roles import CONSUMER, CRITIC, REFERENCE, VISION, reward_role
 
 

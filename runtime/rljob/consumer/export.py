@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from transformers import AutoProcessor, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
-from rljob.consumer.shards import SavedShards, Shard
-from rljob.models.adapter import adapter_files, add_adapter, merged
+from rljob.consumer.checkpoint import SavedShards, Shard
 from rljob.models.chat import Chat
 from rljob.models.loading import ModelFiles, empty_model, named_tensors
+from rljob.models.lora import adapter_files, add_adapter, merged
 from rljob.models.overrides import overridden_values
 from rljob.models.resolve import WEIGHTS, WEIGHTS_INDEX, compute_dtype, load_config, model_folder, sees_images
 from rljob.storage import Folder

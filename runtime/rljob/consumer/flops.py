@@ -3,8 +3,8 @@
 import torch
 from transformers import PreTrainedModel
 
-from rljob.consumer.layout import Layout
 from rljob.consumer.microbatch import Microbatch
+from rljob.consumer.parallel.dims import Layout
 from rljob.models.loading import layers_of
 
 # Dense bfloat16 TFLOP/s. The first whose words are all in the device's name counts.

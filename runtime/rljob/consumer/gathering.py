@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from rljob.consumer.export import Written, file_content, plan_files, write_adapter, write_description, write_weights
-from rljob.consumer.network import Network
-from rljob.models.adapter import merged
+from rljob.consumer.model import Network
+from rljob.models.lora import merged
 from rljob.storage import Folder
 from rljob_api.model import Model
 

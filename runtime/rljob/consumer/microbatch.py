@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rljob.consumer.layout import Layout
-from rljob.core.packing import Pack, Tree
-from rljob.core.step import Scores
+from rljob.consumer.parallel.dims import Layout
+from rljob.core.batching import Pack, Scores, Tree
 from rljob.models.attention import Segments
 
 _FILLER = Tree(np.zeros(1, np.int32), [])

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rljob.consumer.layout import Layout
 from rljob.consumer.microbatch import Microbatch
-from rljob.consumer.network import Output
+from rljob.consumer.model import Output
+from rljob.consumer.parallel.dims import Layout
 from rljob.core import losses
 from rljob.core.advantages import token_advantages
 from rljob.core.recipe import Recipe

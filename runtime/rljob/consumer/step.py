@@ -7,16 +7,15 @@ from functools import partial
 from itertools import chain
 
 from rljob.consumer.microbatch import Microbatch, collate
-from rljob.consumer.network import Network
+from rljob.consumer.model import Network
 from rljob.consumer.objective import Objective
 from rljob.consumer.optimizer import Optimizer, schedule_factor
-from rljob.consumer.passes import LossFunction, accumulate_gradients, measure
-from rljob.consumer.recorder import Recorder
-from rljob.core.batching import Share
-from rljob.core.parts import Part, own_pods
+from rljob.consumer.parallel.pipeline import LossFunction, accumulate_gradients, measure
+from rljob.consumer.profiling import Recorder
+from rljob.core.batching import Scores, Share
 from rljob.core.recipe import recipe_of
-from rljob.core.step import Scores
-from rljob.models.adapter import adapter_off
+from rljob.core.roles import Part, own_pods
+from rljob.models.lora import adapter_off
 from rljob.stats.summary import Stats, Summary
 from rljob_api.algorithm import Critic
 from rljob_api.job import Spec

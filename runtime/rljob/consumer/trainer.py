@@ -10,19 +10,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rljob.consumer.comparison import why_not_tuned
+from rljob.consumer.checkpoint import SavedShards, write_shards
 from rljob.consumer.gathering import export_policy, published_weights
-from rljob.consumer.layout import Layout
-from rljob.consumer.network import Network
-from rljob.consumer.optimizer import Optimizer
-from rljob.consumer.parking import Parking
-from rljob.consumer.shards import SavedShards, write_shards
+from rljob.consumer.model import Network
+from rljob.consumer.optimizer import Optimizer, Parking
+from rljob.consumer.parallel.dims import Layout
+from rljob.consumer.self_check import why_not_tuned
 from rljob.consumer.step import Step
 from rljob.consumer.vision import ImageEncoder
-from rljob.core.batching import Share
-from rljob.core.parts import Part, host_of, models_in, own_pods
+from rljob.core.batching import Scores, Share
 from rljob.core.recipe import recipe_of
-from rljob.core.step import Scores
+from rljob.core.roles import Part, host_of, models_in, own_pods
 from rljob.models.peft_folder import resolve_lora
 from rljob.stats.summary import Stats
 from rljob_api.job import Spec

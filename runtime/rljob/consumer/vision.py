@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from numpy.typing import NDArray
 
-from rljob.consumer.sharding import materialize
+from rljob.consumer.parallel.parallelize import materialize
+from rljob.models.cpu import speed_up_linear_layers
 from rljob.models.images import Images, image_features
-from rljob.models.linear import speed_up_linear_layers
 from rljob.models.loading import ModelFiles, empty_model, vision_parts
 from rljob.models.resolve import compute_dtype
 from rljob_api.job import Spec

@@ -1,6 +1,6 @@
 """Datasets as messages."""
 
-from rljob.data.loading import Datasets, load_data
+from rljob.data.dataset import Datasets, load_data
 from rljob.data.mixture import fingerprint_difference
 
 __all__ = ["Datasets", "fingerprint_difference", "load_data"]

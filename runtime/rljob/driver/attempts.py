@@ -11,15 +11,15 @@ from rljob.driver import resuming
 from rljob.driver.buffer import Buffer
 from rljob.driver.checkpoints import Checkpoint, latest_checkpoint
 from rljob.driver.context import Context
+from rljob.driver.dispatcher import Rollouts
 from rljob.driver.evaluation import Evaluation
-from rljob.driver.folder import RunFolder
 from rljob.driver.ledger import Bookmark, Ledger
 from rljob.driver.logs import Logs
 from rljob.driver.loop import Loop
-from rljob.driver.monitor import Monitor
 from rljob.driver.preflight import Plan
-from rljob.driver.rollouts import Rollouts
-from rljob.driver.workers import Cluster
+from rljob.driver.protocols import Cluster
+from rljob.driver.run_folder import RunFolder
+from rljob.driver.status import Monitor
 from rljob.errors import DamagedCheckpoint, Interrupted, ProducerCrashed, UserError, WorkerLost
 from rljob.inlining import user_sources
 from rljob.processes import GC_THRESHOLD

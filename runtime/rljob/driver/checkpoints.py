@@ -10,9 +10,9 @@ import re
 from dataclasses import dataclass
 
 from rljob.core.formats import check_version, versioned
-from rljob.driver.folder import RunFolder
 from rljob.driver.ledger import Bookmark
 from rljob.driver.logs import LEDGER, METRICS
+from rljob.driver.run_folder import RunFolder
 from rljob.storage import Folder
 
 log = logging.getLogger(__name__)

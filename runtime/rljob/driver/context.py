@@ -4,12 +4,12 @@ import asyncio
 from dataclasses import dataclass, field
 
 from rljob.driver.buffer import Buffer
-from rljob.driver.folder import RunFolder
+from rljob.driver.dispatcher import Rollouts
 from rljob.driver.logs import Logs
-from rljob.driver.monitor import Monitor
 from rljob.driver.preflight import Plan
-from rljob.driver.rollouts import Rollouts
-from rljob.driver.workers import Consumers
+from rljob.driver.protocols import Consumers
+from rljob.driver.run_folder import RunFolder
+from rljob.driver.status import Monitor
 from rljob.stats.summary import Stats
 from rljob_api.job import Spec
 

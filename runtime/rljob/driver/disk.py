@@ -6,14 +6,14 @@ import shutil
 import torch
 from rich.filesize import decimal
 
-from rljob.core.parts import models_in, own_pods
+from rljob.core.roles import models_in, own_pods
 from rljob.driver.checkpoints import MANIFEST, Checkpoint, saved_steps, whole_steps
-from rljob.driver.folder import RunFolder
 from rljob.driver.preflight import Plan
 from rljob.driver.resuming import is_own
+from rljob.driver.run_folder import RunFolder
 from rljob.errors import UserError
-from rljob.models.adapter import add_adapter
 from rljob.models.loading import decoder_of, empty_model, vision_parts
+from rljob.models.lora import add_adapter
 from rljob.models.resolve import compute_dtype
 from rljob_api.job import Spec
 

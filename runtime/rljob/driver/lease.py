@@ -19,7 +19,7 @@ from pathlib import Path
 
 import psutil
 
-from rljob.driver.folder import RunFolder
+from rljob.driver.run_folder import RunFolder
 from rljob.errors import Superseded, UserError
 
 log = logging.getLogger(__name__)

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from rljob.core.episode import Group
-from rljob.driver.folder import RunFolder
 from rljob.driver.ledger import Entry
+from rljob.driver.run_folder import RunFolder
 from rljob.errors import Superseded
 from rljob.stats.sinks import Sinks
 from rljob.stats.timeline import TRACE, Timeline, Tracks, read_trace

@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
-from rljob.core.step import train_step
 from rljob.driver.buffer import Step
 from rljob.driver.checkpoints import Checkpoint
 from rljob.driver.context import Context
@@ -15,6 +14,7 @@ from rljob.driver.evaluator import Evaluator
 from rljob.driver.publisher import Publisher
 from rljob.driver.recorder import Recorder
 from rljob.driver.saver import Saver
+from rljob.driver.train_step import train_step
 from rljob.errors import Interrupted
 
 log = logging.getLogger(__name__)

@@ -11,14 +11,14 @@ from dataclasses import dataclass, field
 from rljob import usercode
 from rljob.data import Datasets, load_data
 from rljob.driver.changes import Provenance
-from rljob.driver.folder import RunFolder
+from rljob.driver.run_folder import RunFolder
 from rljob.errors import UserError
 from rljob.inlining import user_sources
 from rljob.models.chat import Chat
+from rljob.models.families import check_trainable, exact_context
 from rljob.models.fingerprint import local_fingerprints
 from rljob.models.resolve import resolve_model
 from rljob.models.reward_model import resolve_reward_models
-from rljob.models.support import check_trainable, exact_context
 from rljob.producer.agent import check_agents
 from rljob.producer.engines import check_engine_runs, engine_name
 from rljob.redaction import remember_secrets

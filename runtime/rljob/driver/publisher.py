@@ -4,8 +4,8 @@ import asyncio
 import time
 from collections.abc import Awaitable
 
-from rljob.core.weights import Part
 from rljob.driver.context import Context
+from rljob.weights.format import Part
 
 
 class Publisher:

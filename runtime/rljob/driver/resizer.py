@@ -8,8 +8,8 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from rljob.driver.autoscaler import Autoscaler, Pace
-from rljob.driver.monitor import Monitor
-from rljob.driver.rollouts import Rollouts
+from rljob.driver.dispatcher import Rollouts
+from rljob.driver.status import Monitor
 from rljob_api.driver import AUTOSCALE_ENV, PRODUCER_PODS_ENV
 from rljob_api.job import Spec
 from rljob_api.roles import Autoscale

@@ -6,10 +6,10 @@ from contextlib import suppress
 
 from rljob.driver.changes import by_the_user, in_words, of_the_result
 from rljob.driver.checkpoints import MANIFEST, Checkpoint, loadable_checkpoint, saved_steps, whole_steps
-from rljob.driver.folder import RunFolder
 from rljob.driver.ledger import Bookmark
 from rljob.driver.logs import LEDGER, METRICS
 from rljob.driver.preflight import Plan, is_finished, locate_fork
+from rljob.driver.run_folder import RunFolder
 from rljob.errors import DamagedCheckpoint, UnfitCheckpoint, UserError
 
 log = logging.getLogger(__name__)

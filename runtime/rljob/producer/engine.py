@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from rljob.core.episode import StopReason
-from rljob.core.weights import Chunk
+from rljob.weights.format import Chunk
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,8 +7,8 @@ from typing import Any
 from rljob.inlining import local_modules
 from rljob.profiler.folder import Line
 from rljob.profiler.plan import Workload, job_for
-from rljob.profiler.planner import rank, recommended_job
 from rljob.profiler.prepare import SweepPlan
+from rljob.profiler.recommend import rank, recommended_job
 from rljob_api.pods import bytes_of
 from rljob_api.recommendation import Recommendation
 

@@ -11,7 +11,7 @@ import psutil
 
 from rljob.errors import WorkerLost
 from rljob.processes.allocator import trim
-from rljob.profiler.units import gib
+from rljob.profiler.estimate import gib
 
 if TYPE_CHECKING:
     import torch

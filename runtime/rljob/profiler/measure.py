@@ -10,14 +10,13 @@ import numpy as np
 
 from rljob.core.batching import share_out
 from rljob.core.episode import Group, Task
-from rljob.core.step import Ranks, Workers, train_step
 from rljob.driver.preflight import Plan
+from rljob.driver.train_step import Ranks, Workers, train_step
 from rljob.errors import GroupFailed
 from rljob.models.resolve import load_config
 from rljob.producer.engine import Request
 from rljob.profiler.batches import Lengths, random_group, uniform
-from rljob.profiler.capacity import episode_tokens
-from rljob.profiler.memory import estimate_rank
+from rljob.profiler.estimate import episode_tokens, estimate_rank
 from rljob.profiler.plan import Setup
 from rljob_api.profile import Sweep
 

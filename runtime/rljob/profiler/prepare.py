@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from rljob.driver.preflight import Plan, preflight
 from rljob.errors import UserError
 from rljob.inlining import local_modules
+from rljob.models.families import check_trainable
 from rljob.models.resolve import load_config
-from rljob.models.support import check_trainable
 from rljob.producer.engines import engine_name
 from rljob.profiler.axes import Axes, axes_of
 from rljob.profiler.plan import Setup, Workload, digest, job_for, laid_out, plan_setups

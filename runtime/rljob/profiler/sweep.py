@@ -6,13 +6,13 @@ import re
 import time
 from collections.abc import Callable
 
-from rljob.driver.monitor import Monitor
+from rljob.driver.status import Monitor
 from rljob.errors import ProducerCrashed, UserError, WorkerLost
+from rljob.profiler.estimate import gib
 from rljob.profiler.folder import Line, SweepFolder
 from rljob.profiler.measure import Bench, Measurement
 from rljob.profiler.plan import Failure, Setup, digest, must_fail
 from rljob.profiler.prepare import SweepPlan
-from rljob.profiler.units import gib
 
 log = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ from rich.table import Table
 from rich.text import Text
 
 from rljob.profiler.advice import Advice
+from rljob.profiler.estimate import gib
 from rljob.profiler.folder import Line
 from rljob.profiler.plan import Workload
 from rljob.profiler.prepare import SweepPlan
-from rljob.profiler.units import gib
 from rljob_api.recommendation import Allocation, Layout, Recommendation
 
 _RANKS_SHOWN = 10

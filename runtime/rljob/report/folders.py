@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 
 from rljob.core.formats import check_version
-from rljob.driver.folder import RunFolder
+from rljob.driver.run_folder import RunFolder
 from rljob.errors import UserError
 from rljob.report.run import Run, read_run
 from rljob.report.sweep import Sweep, read_sweep

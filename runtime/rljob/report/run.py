@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rljob.driver.changes import breaks, by_path
-from rljob.driver.folder import RunFolder
+from rljob.driver.run_folder import RunFolder
 from rljob.errors import UserError
 from rljob.report.curves import Curve, curves_of
 from rljob.report.episodes import Sample, read_samples

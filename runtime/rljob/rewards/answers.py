@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rljob.errors import UserError
-from rljob.rewards import final_answer, programs, text
+from rljob.rewards import code, final_answer, text
 from rljob_api.job import Spec
 
 _LIST_AS_TEXT = re.compile(r"""\s*\[\s*["']""")
@@ -23,7 +23,7 @@ def answer_check(spec: Spec, source: str) -> Callable[[Any], str | None]:
     def check(answer: Any) -> str | None:
         try:
             if "code" in types:
-                programs.cases_in(answer)
+                code.cases_in(answer)
             if is_compared and not isinstance(answer, str):
                 text.answers(answer)
             if "math" in types:

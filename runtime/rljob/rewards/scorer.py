@@ -10,7 +10,7 @@ from rljob.core.episode import Message
 from rljob.errors import GroupFailed
 from rljob.processes.pool import CallFailed, Pool, all_or_none, stats_to
 from rljob.redaction import redact
-from rljob.rewards import functions, programs, text
+from rljob.rewards import code, functions, text
 from rljob.rewards.correctness import is_correct
 from rljob.rewards.functions import LARGEST_REWARD, Verdict, as_verdict
 from rljob.rewards.settings import arguments_of
@@ -33,10 +33,10 @@ _Function = Callable[[Offer], Awaitable[Verdict]]
 _CALL_SECONDS = 60
 _MOST_CALLS = 1024
 _IN_PROCESSES = {
-    "math": "rljob.rewards.maths:score",
+    "math": "rljob.rewards.math:score",
     "exact": "rljob.rewards.text:exact",
     "regex": "rljob.rewards.text:regex",
-    "http": "rljob.rewards.service:score",
+    "http": "rljob.rewards.http:score",
 }
 
 
@@ -120,7 +120,7 @@ class Scorer:
 
         async def test(offer: Offer) -> Verdict:
             async with places:
-                result = await programs.score(
+                result = await code.score(
                     self._sandbox, offer["completion"], offer["answer"], seconds, row=offer["row"], **args
                 )
             return as_verdict(result)

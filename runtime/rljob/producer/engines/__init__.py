@@ -51,9 +51,9 @@ def _import_engine(name: str, device: "torch.device") -> Any:
         # Both are read on import. On a CPU, vLLM warns of every GPU feature that it turns off.
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR" if device.type == "cpu" else "WARNING")
         os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
-        from rljob.producer.engines.vllm_engine import VllmEngine
+        from rljob.producer.engines.vllm.engine import VllmEngine
 
         return VllmEngine
-    from rljob.producer.engines.transformers_engine import TransformersEngine
+    from rljob.producer.engines.transformers.engine import TransformersEngine
 
     return TransformersEngine

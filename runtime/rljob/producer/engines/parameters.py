@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers.core_model_loading import revert_weight_conversion
 
-from rljob.core.weights import Piece
+from rljob.weights.format import Piece
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""How a model is divided among a role's ranks."""

@@ -1,0 +1,111 @@
+"""What a rank writes down about one step: time, arithmetic and memory, and on traced steps much more."""
+
+import json
+import logging
+import resource
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from rljob.consumer.flops import peak_flops
+from rljob.consumer.model import Network
+from rljob.consumer.parallel.dims import Layout, local_part
+from rljob.core.batching import Trace
+from rljob.core.roles import Part
+from rljob.stats.summary import Stats
+from rljob.storage import Folder
+
+log = logging.getLogger(__name__)
+
+
+class Recorder:
+    def __init__(self, part: Part, layout: Layout, trace: Trace | None) -> None:
+        self.stats = Stats()
+        self._part, self._layout, self._trace = part, layout, trace
+        self._role = "consumer" if part == "policy" else part
+        self._updates: Counter[Part] = Counter()
+        self._lines: list[dict] = []
+        self._profiler = None
+        if trace and trace.profile and layout.rank % layout.stage_size == 0:  # a stage's ranks move in step
+            self._profiler = torch.profiler.profile(record_shapes=True)
+            self._profiler.start()
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """Roles with pods of their own work at the same time as the consumers, so only their spans are kept."""
+        timed = self.stats.phase if self._part == "policy" else self.stats.spans.span
+        with timed(name), torch.profiler.record_function(name):
+            yield
+            if self._layout.device.type != "cpu":  # or queued work would be put down to the next phase
+                torch.accelerator.synchronize()
+
+    def inspect(self, network: Network) -> None:
+        """A collective. Notes each whole tensor and its gradient, as they are before an update."""
+        if not (self._trace and self._trace.tensors):
+            return
+        self._updates[network.role] += 1
+        own = {
+            name: torch.cat([_health(each), _health(each.grad)])
+            for name, each in network.trained_parameters().items()
+            if each.grad is not None and network.is_primary(name, each)
+        }
+        totals: dict[str, Tensor] = {}
+        for part in self._layout.from_all({name: numbers.cpu() for name, numbers in own.items()}):
+            for name, numbers in part.items():
+                totals[name] = totals.get(name, 0) + numbers
+        for name, numbers in totals.items():
+            line = {"network": network.role, "update": self._updates[network.role], "name": name.removeprefix("lm.")}
+            for kind, (squares, bad) in zip(("weight", "gradient"), numbers.view(2, 2).tolist(), strict=True):
+                line |= {f"{kind}_norm": squares**0.5, f"{kind}_non_finite": int(bad)}
+            self._lines.append(line)
+
+    def finish(self, networks: Iterable[Network]) -> Stats:
+        stats, layout = self.stats, self._layout
+        flops, dtypes = zip(*((network.flops.take(), network.dtype) for network in networks), strict=True)
+        if self._part == "policy":
+            stats.total("flops/step", sum(flops))
+            is_rated = layout.device.type == "cuda" and set(dtypes) == {torch.bfloat16}
+            if is_rated and (peak := peak_flops(torch.cuda.get_device_name(layout.device))):
+                stats.total("flops/peak", peak)
+        stats.maximum(f"memory/{self._role}_peak_bytes", _take_peak_bytes(layout.device))
+        stats.spans.claim(f"{self._role} {layout.rank}")
+        try:
+            self._write_trace()
+        except OSError as error:
+            log.warning("Cannot write this step's trace: %s", error)
+        return stats
+
+    def _write_trace(self) -> None:
+        if not self._trace:
+            return
+        if self._profiler:
+            self._profiler.stop()
+            with tempfile.TemporaryDirectory() as scratch:
+                file = Path(scratch, f"{self._role}-{self._layout.rank}.pt.trace.json.gz")
+                self._profiler.export_chrome_trace(str(file))
+                Folder(self._trace.url).write(file.name, file.read_bytes())
+        if self._lines and self._layout.rank == 0:
+            text = "".join(json.dumps(line) + "\n" for line in self._lines)
+            Folder(self._trace.url).write(f"{self._role}-tensors.jsonl", text.encode())
+
+
+def _health(tensor: Tensor) -> Tensor:
+    """Of this rank's part: the sum of the finite values' squares, and how many values are not finite."""
+    values = local_part(tensor)
+    norm = torch.linalg.vector_norm(values.nan_to_num(0, 0, 0), dtype=torch.float64)
+    return torch.stack([norm.square(), (~values.isfinite()).sum().double()])
+
+
+def _take_peak_bytes(device: torch.device) -> int:
+    """On an accelerator since the last call, and on a CPU since the process began."""
+    if device.type == "cpu":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = torch.accelerator.max_memory_allocated()
+    torch.accelerator.reset_peak_memory_stats()
+    return peak

@@ -1,0 +1,59 @@
+"""The start-up check that a network gives the same numbers on the tuned path as on plain rows."""
+
+import numpy as np
+import torch
+
+from rljob.consumer.microbatch import Microbatch, collate
+from rljob.consumer.model import Network
+from rljob.consumer.parallel.dims import local_part
+from rljob.consumer.parallel.pipeline import measure
+from rljob.core.batching import Branch, Pack, Tree
+
+# On the mean difference. In bfloat16 a logit of 16 is rounded to an eighth, and wrong attention is off by over 1.
+_TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.25}
+
+
+def why_not_tuned(network: Network) -> str | None:
+    """A collective. All ranks get the same answer."""
+    _set_value_head(network, network.config.hidden_size**-0.5)  # its zeros would hide any difference
+    objection = _objection(network)
+    _set_value_head(network, 0)
+    network.flops.take()  # no step's
+    return next(filter(None, network.layout.from_all(objection)), None)
+
+
+def _set_value_head(network: Network, weight: float) -> None:
+    if head := getattr(network, "value", None):
+        local_part(head.weight).fill_(weight)
+
+
+def _objection(network: Network) -> str | None:
+    if not network.lm._supports_attention_backend:
+        return "its attention cannot be replaced"
+    if network.role != "critic" and getattr(network.lm.get_output_embeddings(), "bias", None) is not None:
+        return "its head has a bias"
+    trees = _sample(network.config.vocab_size)
+    plain = torch.cat([output.scores for output in measure(network, collate([trees], network.layout, plain=True))])
+    batch = Microbatch(trees, network.layout)
+    try:
+        (tuned,) = measure(network, [batch])
+    except Exception as error:
+        if network.layout.stages > 1:  # the other stages are waiting for this one
+            raise
+        network.release()
+        return f"it fails there ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
+    if batch.segments and batch.segments.objection:
+        return batch.segments.objection
+    gap = (tuned.scores - plain).abs().mean().item()
+    return None if gap <= _TOLERANCE[network.dtype] else f"its outputs there differ by {gap:.2g}"
+
+
+def _sample(vocabulary: int) -> Pack:
+    """Episodes shorter and longer than their prompt."""
+    random = np.random.default_rng(0)
+
+    def tokens(count: int) -> np.ndarray:
+        return random.integers(vocabulary, size=count, dtype=np.int32)
+
+    branches = [Branch(tokens(count), np.ones(count, bool), np.zeros(count, np.float32), 0, 0) for count in (5, 10)]
+    return [Tree(tokens(7), branches)]

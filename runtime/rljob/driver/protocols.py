@@ -1,0 +1,64 @@
+"""What the driver needs of a cluster. Every call raises WorkerLost once its worker is gone."""
+
+from collections.abc import AsyncIterator, Awaitable, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Protocol
+
+from rljob.core.episode import Group, Task
+from rljob.driver.train_step import Workers
+from rljob.weights.format import Part
+
+
+class Producer(Protocol):
+    """One engine with its rewards. It starts with the base model's weights, which are version 0."""
+
+    name: str  # never used twice
+    pod: str  # empty where there are no pods
+
+    def submit(self, tasks: Sequence[Task]) -> Sequence[int]:
+        """Starts the tasks together, and returns a key for each."""
+
+    async def result(self, key: int) -> Group:
+        """May raise GroupFailed. Cancelling it ends the task."""
+
+    async def load(self, version: int, handles: Sequence[Any]) -> None:
+        """Fetches and applies these chunks, in order."""
+
+    async def watch(self) -> None:
+        """Never returns."""
+
+    def dismiss(self) -> None:
+        """Ends it. The cluster starts another in its place."""
+
+
+class Consumers(Protocol):
+    """All ranks. The driver awaits one call before it makes the next, which keeps their collectives in order."""
+
+    workers: Workers  # what a step is trained on
+
+    async def start(self, shards: str | None) -> list[str]:
+        """Loads the model, and then these shards. Returns what the user should be told."""
+
+    def turn(self) -> AbstractAsyncContextManager[None]:
+        """Holds the accelerators, if producers share them. Every call but `save` needs it, and no group may be out."""
+
+    async def publish(self, version: int, whole: bool) -> Awaitable[list[Part]]:
+        """Returns once the weights are copied. The rest goes on in the background."""
+
+    async def save(self, url: str) -> Awaitable[None]:
+        """Returns once the state is copied. The background part raises OSError if it cannot be written."""
+
+    async def export(self, url: str, adapter_url: str) -> None:
+        """Writes the model, and the adapter if LoRA is trained. Raises OSError if they cannot be written."""
+
+    async def watch(self) -> None:
+        """Never returns."""
+
+
+class Cluster(Protocol):
+    """Leaving either context ends its workers."""
+
+    def producers(self) -> AbstractAsyncContextManager[AsyncIterator[Sequence[Producer]]]:
+        """Yields producers whenever some come up."""
+
+    def consumers(self) -> AbstractAsyncContextManager[Consumers]: ...

@@ -1,0 +1,192 @@
+"""How far the run has come and how it is doing, for `/status`, `/metrics`, the log and the terminal."""
+
+import logging
+import socket
+import statistics
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any, get_args
+from urllib.parse import urlsplit
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from rljob.driver.ledger import Entry
+from rljob.errors import UserError
+from rljob.stats.diagnosis import CAUSES, CHECKS, Diagnosis, Line, diagnose, relevant
+from rljob.stats.prometheus import Exporter, Series
+from rljob_api.driver import Progress, Stage
+from rljob_api.job import Spec
+
+log = logging.getLogger(__name__)
+
+RECENT_STEPS = 20  # that the time remaining is estimated from
+QUIET_STEPS = 10  # that a finding must be absent for before it is logged as gone, or again
+
+
+class Monitor:
+    """Written by the driver's loop, and read from other threads."""
+
+    def __init__(self, namespace: str, name: str) -> None:
+        self.name = name
+        self.exporter = Exporter(namespace, name)
+        self._progress = Progress()
+        self._moved = time.monotonic()
+        self._spec: Spec | None = None
+        self._steps: list[Line] = []
+        self._diagnosis = Diagnosis()
+        self._logged: dict[str, int] = {}  # findings by title, with the last step that had them
+        self._gauges: dict[str, float | None] = {}
+        self.update()
+
+    @property
+    def progress(self) -> Progress:
+        return self._progress.model_copy(update={"idle_seconds": round(time.monotonic() - self._moved, 1)})
+
+    def begin(self, spec: Spec, lines: Sequence[Line]) -> None:
+        """An attempt starts, after these lines of `metrics.jsonl`."""
+        self._spec, self._steps = spec, relevant(lines)
+        self._gauges = {
+            "checkpoint_interval_seconds": spec.checkpoint.every_seconds,
+            "checkpoint_timestamp_seconds": time.time(),
+            "step_timestamp_seconds": time.time(),
+        }
+        self.exporter.forget_steps()
+        # Their evaluation may be hours old, and the next one hours away.
+        if line := next((line for line in reversed(lines) if any(key.startswith("eval/") for key in line)), None):
+            self._gauges["evaluated_step"] = line["step"]
+            self.exporter.add_evaluation({k: v for k, v in line.items() if k.startswith("eval/") and v is not None})
+        self.update(**self._diagnose())
+
+    def update(self, **fields: Any) -> None:
+        """Notes that something moved, and any new values of `Progress`."""
+        self._moved = time.monotonic()
+        self._gauges["progress_timestamp_seconds"] = time.time()
+        if fields.get("last_checkpoint"):
+            self._gauges["checkpoint_timestamp_seconds"] = time.time()
+        if fields:
+            self._progress = self._progress.model_copy(update=fields)
+        self.exporter.show(self._series())
+
+    def try_ended(self, failed: bool) -> None:
+        """A try at a group. Only one that succeeded is progress."""
+        self.exporter.add_try(failed)
+        if failed:
+            self.exporter.show(self._series())
+        else:
+            self.update()
+
+    def step_done(self, step: int, total: int, values: dict[str, float], entries: Sequence[Entry]) -> None:
+        self._steps = relevant([*self._steps, values])
+        self._gauges["step_timestamp_seconds"] = time.time()
+        self.exporter.add_step(values, [entry.outcome for entry in entries])
+        pace = statistics.fmean(line["time/step"] or 0 for line in self._steps[-RECENT_STEPS:])
+        self.update(
+            step=step,
+            total_steps=total,
+            reward=values["reward/avg"],
+            tokens_per_second=round(values["tokens/generated"] / values["time/step"], 1),
+            remaining_seconds=round((total - step) * pace),
+            **self._diagnose(),
+        )
+        log.info(
+            "Step %d/%d: reward %.3f, length %.0f, gradient norm %.3g, %.1f s",
+            *(step, total, *(values[key] for key in ("reward/avg", "length/avg", "grad_norm", "time/step"))),
+        )
+        self._log_changes(step)
+
+    def finish(self, step: int, model_path: str) -> None:
+        self.update(stage="Done", step=step, total_steps=step, remaining_seconds=0, model_path=model_path)
+
+    def evaluation_done(self, step: int, values: dict[str, float]) -> None:
+        self._gauges["evaluated_step"] = step
+        self.exporter.add_evaluation(values)
+        self.update()
+
+    def _diagnose(self) -> dict[str, Any]:
+        self._diagnosis = found = diagnose(self._steps, self._spec)
+        return {"bottleneck": found.bottleneck, "warnings": list(found.warnings.values())}
+
+    def _log_changes(self, step: int) -> None:
+        findings = dict.fromkeys(self._diagnosis.warnings.values(), logging.WARNING)
+        if len(self._steps) > 2:  # before that, it is mostly start-up
+            findings[f"Bottleneck - {self._diagnosis.bottleneck}"] = logging.INFO
+        for text, level in findings.items():
+            title = text.partition(":")[0]
+            if title not in self._logged:
+                log.log(level, "%s", text)
+            self._logged[title] = step
+        for title in [title for title, last in self._logged.items() if step - last >= QUIET_STEPS]:
+            del self._logged[title]
+            if not title.startswith("Bottleneck"):
+                log.info('The warning "%s" has not applied for %d steps.', title, QUIET_STEPS)
+
+    def _series(self) -> Series:
+        progress, found = self._progress, self._diagnosis
+        plain = self._gauges | {
+            "step": progress.step,
+            "total_steps": progress.total_steps,
+            "remaining_seconds": progress.remaining_seconds,
+            "checkpoint_step": progress.last_checkpoint,
+            "producers": progress.producers,
+        }
+        return {
+            **{(name,): value for name, value in plain.items() if value is not None},
+            **{("stage", stage): stage == progress.stage for stage in get_args(Stage)},
+            **{("bottleneck", cause): cause == found.cause for cause in CAUSES},
+            **{("warning", check): check in found.warnings for check in CHECKS},
+        }
+
+
+def respond(path: str, monitor: Monitor) -> tuple[HTTPStatus, str, bytes]:
+    match urlsplit(path).path:
+        case "/status":
+            return HTTPStatus.OK, "application/json", monitor.progress.model_dump_json().encode()
+        case "/metrics":
+            return HTTPStatus.OK, CONTENT_TYPE_PLAIN_0_0_4, monitor.exporter.render()
+        case "/ready":
+            stage = monitor.progress.stage
+            status = HTTPStatus.SERVICE_UNAVAILABLE if stage == "Checking" else HTTPStatus.OK
+            return status, "text/plain", f"{stage}\n".encode()
+    return HTTPStatus.NOT_FOUND, "text/plain", b"Try /status or /metrics.\n"
+
+
+@contextmanager
+def serving(monitor: Monitor, port: int, everywhere: bool) -> Iterator[int]:
+    """Listens on loopback, or on every address. Yields the port."""
+    dual_stack = everywhere and socket.has_dualstack_ipv6()
+
+    class Handler(BaseHTTPRequestHandler):
+        timeout = 10
+
+        def do_GET(self) -> None:
+            status, kind, body = respond(self.path, monitor)
+            self.send_response(status)
+            self.send_header("Content-Type", kind)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+        def log_message(self, format: str, *args: object) -> None:
+            """Probes and scrapes would drown the run's log."""
+
+    # The socket is made here because HTTPServer looks its own name up in the DNS, and knows one address family.
+    server = ThreadingHTTPServer(("", port), Handler, bind_and_activate=False)
+    server.socket.close()
+    try:
+        server.socket = socket.create_server(
+            ("" if everywhere else "127.0.0.1", port),
+            family=socket.AF_INET6 if dual_stack else socket.AF_INET,
+            dualstack_ipv6=dual_stack,
+        )
+    except OSError as error:
+        raise UserError(f"--metrics-port {port} cannot be used ({error.strerror}). Choose another.") from error
+    with server:
+        threading.Thread(target=server.serve_forever, args=(0.1,), daemon=True).start()
+        try:
+            yield server.socket.getsockname()[1]
+        finally:
+            server.shutdown()

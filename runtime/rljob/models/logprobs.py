@@ -1,0 +1,79 @@
+"""The projection onto the vocabulary, in chunks, so that a micro-batch's logits never exist all at once."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from rljob.models.cpu import product
+
+_CHUNK_LOGITS = {"cpu": 2**26}
+_ACCELERATOR_CHUNK_LOGITS = 2**28  # 1 GiB in float32
+
+
+def project(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    """The targets' log-probabilities and the entropies, in float32. `hidden` is [tokens, width]."""
+    return _Projection.apply(hidden, weight, targets, temperature, _rows(hidden.device, len(weight)))
+
+
+def score_logits(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    """The same from a model's own logits, which are [tokens, vocabulary]. Only a chunk is float32 at a time."""
+
+    def score(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        logs = (logits.float() / temperature).log_softmax(-1)
+        return logs.gather(1, targets[:, None]).squeeze(1), -(logs.exp() * logs).sum(-1)
+
+    rows = _rows(logits.device, logits.shape[1])
+    chunks = zip(logits.split(rows), targets.split(rows), strict=True)
+    logprobs, entropy = zip(*(checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks), strict=True)
+    return torch.cat(logprobs), torch.cat(entropy)
+
+
+def _rows(device: torch.device, vocabulary: int) -> int:
+    return max(1, _CHUNK_LOGITS.get(device.type, _ACCELERATOR_CHUNK_LOGITS) // vocabulary)
+
+
+def _log_softmax(hidden: Tensor, weight: Tensor, temperature: float) -> Tensor:
+    logits = product(hidden, weight).float()
+    return (logits if temperature == 1 else logits.div_(temperature)).log_softmax(-1)
+
+
+class _Projection(torch.autograd.Function):
+    """Keeps the first chunk for the backward pass and computes the others again, so a small batch costs no extra."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, rows: int
+    ) -> tuple[Tensor, Tensor]:
+        logprobs, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
+        ctx.chunks = [slice(start, start + rows) for start in range(0, len(hidden), rows)]
+        for chunk in reversed(ctx.chunks):
+            ctx.kept = None  # frees the last one first
+            ctx.kept = _log_softmax(hidden[chunk], weight, temperature)
+            logprobs[chunk] = ctx.kept.gather(1, targets[chunk, None]).squeeze(1)
+            entropy[chunk] = -ctx.kept.exp().mul_(ctx.kept).sum(-1)
+        ctx.temperature = temperature
+        ctx.save_for_backward(hidden, weight, targets, entropy)
+        ctx.set_materialize_grads(False)
+        return logprobs, entropy
+
+    @staticmethod
+    def backward(ctx: Any, d_logprobs: Tensor | None, d_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+        hidden, weight, targets, entropy = ctx.saved_tensors
+        d_chosen = (torch.zeros_like(entropy) if d_logprobs is None else d_logprobs)[:, None] / ctx.temperature
+        d_hidden = torch.empty_like(hidden)
+        d_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] and not ctx.chunks else None
+        for chunk in ctx.chunks:
+            logs = _log_softmax(hidden[chunk], weight, ctx.temperature) if ctx.kept is None else ctx.kept
+            ctx.kept = None
+            # d logprob / d logit = chosen - p, and d entropy / d logit = -p (log p + entropy).
+            factor = d_chosen[chunk]
+            if d_entropy is not None:
+                factor = (logs + entropy[chunk, None]).mul_(d_entropy[chunk, None] / ctx.temperature).add_(factor)
+            d_logits = logs.exp_().mul_(-factor).scatter_add_(1, targets[chunk, None], d_chosen[chunk]).to(weight.dtype)
+            d_hidden[chunk] = product(d_logits, weight.T)
+            if ctx.needs_input_grad[1]:
+                term = product(d_logits.T, hidden[chunk].T)
+                d_weight = term if d_weight is None else d_weight.add_(term)
+        return d_hidden, d_weight, None, None, None

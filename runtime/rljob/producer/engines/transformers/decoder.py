@@ -1,0 +1,349 @@
+"""Continuous batching for a transformers model: one token at a time, over rows that join and leave."""
+
+import copy
+import itertools
+import logging
+import math
+import random
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+from rljob.core.episode import StopReason
+from rljob.errors import UserError
+from rljob.models.resolve import sees_images
+from rljob.producer.engine import ImageSet, Request
+from rljob.producer.engines.limits import Limits
+
+log = logging.getLogger(__name__)
+
+_ATTENTION = "rljob_decode"
+_BLOCK = 64  # the cache grows by this many tokens at a time
+
+
+def padded(length: int) -> int:
+    """The tokens of cache that a row of this length takes."""
+    return -(-length // _BLOCK) * _BLOCK
+
+
+class Decoder(Protocol):
+    """Keeps what the model remembers of each row."""
+
+    token_bytes: int  # of cache, for one token of one row
+
+    def reserve(self, rows: int, length: int) -> None:
+        """Says how large the batch is about to become."""
+
+    def prefill(self, prompt: Sequence[int], copies: int, features: torch.Tensor | None = None) -> torch.Tensor:
+        """Appends that many rows. Returns the logits after the prompt, [1, vocabulary].
+
+        `features` take the places of the prompt's image placeholders.
+        """
+
+    def decode(self, tokens: Sequence[int]) -> torch.Tensor:
+        """Extends each row by its token. Returns [rows, vocabulary]."""
+
+    def remove(self, row: int) -> None:
+        """The last row takes its place."""
+
+
+class BatchedDecoder:
+    """Decodes all rows in one pass. It stands in for the model's attention, and owns the keys and values."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._lengths: list[int] = []
+        self._capacity = (0, 0)  # rows, tokens
+        # By the order of the calls in a pass: keys and values, each [rows, heads, tokens, head size].
+        self._layers: list[list[torch.Tensor]] = []
+        self.token_bytes = 0
+        # Of the pass under way:
+        self._layer = 0
+        self._joining: slice | None = None
+        self._masks: dict[int | None, torch.Tensor] = {}
+        self._rows = self._positions = torch.empty(0)
+
+    def reserve(self, rows: int, length: int) -> None:
+        if rows > self._capacity[0] or length > self._capacity[1]:
+            self._capacity = (rows, padded(length))
+            for layer in self._layers:
+                layer[:] = map(self._allocate, layer, layer)
+
+    def prefill(self, prompt: Sequence[int], copies: int, features: torch.Tensor | None = None) -> torch.Tensor:
+        self._joining = slice(len(self._lengths), len(self._lengths) + copies)
+        self._lengths += [len(prompt)] * copies
+        self.reserve(len(self._lengths), max(self._lengths))
+        return self._forward([list(prompt)], [list(range(len(prompt)))], features)
+
+    def decode(self, tokens: Sequence[int]) -> torch.Tensor:
+        positions = [[length] for length in self._lengths]
+        self._joining = None
+        self._lengths = [length + 1 for length in self._lengths]
+        self.reserve(len(self._lengths), max(self._lengths))
+        return self._forward([[token] for token in tokens], positions)
+
+    def remove(self, row: int) -> None:
+        freed, moved, last = self._lengths[row], self._lengths[-1], len(self._lengths) - 1
+        self._lengths[row] = moved
+        self._lengths.pop()
+        if not self._lengths:  # an idle engine holds no cache
+            self._layers, self._capacity = [], (0, 0)
+        for cache in itertools.chain(*self._layers):
+            cache[row, :, :freed] = 0  # a mask would not hide a NaN from the next row
+            if row < last:
+                cache[row, :, :moved] = cache[last, :, :moved]
+
+    def _forward(
+        self, tokens: list[list[int]], positions: list[list[int]], features: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        device = self._model.device
+        self._layer, self._masks = 0, {}
+        self._rows, self._positions = torch.arange(len(tokens), device=device), torch.tensor(positions, device=device)
+        inputs = _inputs(self._model, tokens, features) | {"position_ids": self._positions}
+        return self._model(**inputs, use_cache=False, logits_to_keep=1, rljob_decoder=self).logits[:, -1]
+
+    def _allocate(self, like: torch.Tensor, old: torch.Tensor | None = None) -> torch.Tensor:
+        # Zeros, since a masked position still multiplies its value by 0.
+        cache = like.new_zeros(self._capacity[0], like.shape[1], self._capacity[1], like.shape[3])
+        if old is not None:
+            rows, length = min(len(old), len(cache)), min(old.shape[2], cache.shape[2])
+            cache[:rows, :, :length] = old[:rows, :, :length]
+        return cache
+
+    def _mask(self, length: int, window: int | None, dtype: torch.dtype) -> torch.Tensor:
+        """[rows, 1, queries, length], to be added to the scores."""
+        if window not in self._masks:
+            distance = self._positions[:, None, :, None] - torch.arange(length, device=self._positions.device)
+            hidden = (distance < 0) | (distance >= (window or length))
+            self._masks[window] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+        return self._masks[window]
+
+    def attend(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None, window: int | None
+    ) -> torch.Tensor:
+        """Takes [rows, heads, new tokens, head size], and returns [rows, new tokens, heads, head size]."""
+        if self._layer == len(self._layers):
+            self._layers.append([self._allocate(key), self._allocate(value)])
+            self.token_bytes = sum(cache[0, :, 0].nbytes for layer in self._layers for cache in layer)
+        keys, values = self._layers[self._layer]
+        self._layer += 1
+        rows, heads, length, _ = query.shape
+        if self._joining is not None:
+            keys[self._joining, :, :length], values[self._joining, :, :length] = key, value
+            mask = self._mask(length, window, query.dtype) if window and window < length else None
+            if not query.is_cpu:  # where SDPA would often serve grouped heads by storing every score
+                key, value = (states.repeat_interleave(heads // states.shape[1], dim=1) for states in (key, value))
+            return scaled_dot_product_attention(
+                query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True
+            ).transpose(1, 2)
+        keys[self._rows, :, self._positions[:, 0]] = key[:, :, 0]
+        values[self._rows, :, self._positions[:, 0]] = value[:, :, 0]
+        length = max(self._lengths)
+        # The heads that share a key pose as that many queries of one head, so the cache is read once and never copied.
+        return scaled_dot_product_attention(
+            query.reshape(rows, key.shape[1], -1, query.shape[3]),
+            keys[:rows, :, :length],
+            values[:rows, :, :length],
+            self._mask(length, window, query.dtype),
+            scale=scale,
+        ).reshape(rows, 1, heads, -1)
+
+
+def _attention(
+    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any, **options: Any
+) -> tuple[torch.Tensor, None]:
+    extras = [name for name in ("softcap", "s_aux", "position_bias") if options.get(name) is not None]
+    if extras or attention_mask is not None:
+        raise NotImplementedError(f"its attention takes {extras[0] if extras else 'a mask of its own'}")
+    if "sliding_window" in options:
+        window = options["sliding_window"]
+    else:  # some models tell only their mask about the window
+        kinds = getattr(module.config, "layer_types", None)
+        slides = not kinds or kinds[module.layer_idx] == "sliding_attention"
+        window = getattr(module.config, "sliding_window", None) if slides else None
+    return options["rljob_decoder"].attend(query, key, value, options.get("scaling"), window).contiguous(), None
+
+
+AttentionInterface.register(_ATTENTION, _attention)
+
+
+class PlainDecoder:
+    """Decodes row by row, with the model's own attention and cache. It is slow, and assumes little."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._caches: list[Any] = []
+        config = model.config.get_text_config()
+        self.token_bytes = 2 * config.num_hidden_layers * config.hidden_size * model.dtype.itemsize
+
+    def reserve(self, rows: int, length: int) -> None:
+        pass
+
+    def prefill(self, prompt: Sequence[int], copies: int, features: torch.Tensor | None = None) -> torch.Tensor:
+        logits, cache = self._forward(prompt, None, features)
+        self._caches += [copy.deepcopy(cache) for _ in range(copies)]
+        return logits
+
+    def decode(self, tokens: Sequence[int]) -> torch.Tensor:
+        return torch.cat([self._forward([token], cache)[0] for token, cache in zip(tokens, self._caches, strict=True)])
+
+    def remove(self, row: int) -> None:
+        self._caches[row] = self._caches[-1]
+        self._caches.pop()
+
+    def _forward(
+        self, tokens: Sequence[int], cache: Any, features: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, Any]:
+        inputs = _inputs(self._model, [list(tokens)], features)
+        output = self._model(**inputs, past_key_values=cache, use_cache=True, logits_to_keep=1)
+        if output.get("past_key_values") is None:
+            raise UserError(
+                f"model.name: the transformers engine cannot decode a {type(self._model).__name__}, "
+                "which keeps no standard cache. Set rollout.engine to vllm."
+            )
+        return output.logits[:, -1], output.past_key_values
+
+
+def _inputs(model: Any, tokens: list[list[int]], features: torch.Tensor | None) -> dict[str, torch.Tensor]:
+    ids = torch.tensor(tokens, device=model.device)
+    if features is None:
+        return {"input_ids": ids}
+    embedded = model.get_input_embeddings()(ids)
+    embedded[ids == model.config.image_token_id] = features.to(embedded.dtype)
+    return {"inputs_embeds": embedded}
+
+
+def make_decoder(model: Any) -> Decoder:
+    """The batched decoder, if on a few tokens it agrees with the model as it came."""
+    expected = _probe(PlainDecoder(model))
+    config = model.config.get_text_config()
+    attention, text_model = config._attn_implementation, model.get_decoder() if sees_images(model.config) else model
+    try:
+        if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+            raise NotImplementedError(f"it has {min(others)} layers")
+        text_model.set_attn_implementation(_ATTENTION)
+        decoder = BatchedDecoder(model)
+        error = (_probe(decoder) - expected).norm() / expected.norm()
+        if not decoder.token_bytes or error > (1e-3 if model.dtype == torch.float32 else 0.1):
+            raise NotImplementedError("its results differ when batched")
+    except Exception as reason:  # a model that does things its own way can fail in any way
+        log.warning("Generating one sequence at a time, which is slow, because of this model: %s", reason)
+        text_model.set_attn_implementation(attention)
+        return PlainDecoder(model)
+    return decoder
+
+
+def _probe(decoder: Decoder) -> torch.Tensor:
+    logits = torch.cat([decoder.prefill(range(10, 18), 1), decoder.decode([18])]).float()
+    decoder.remove(0)
+    return logits - logits.mean(-1, keepdim=True)
+
+
+@dataclass(eq=False)
+class Row:
+    """A request, and what has been sampled for it."""
+
+    request: Request
+    max_length: int  # with the prompt
+    features: torch.Tensor | None = None  # of its images, [placeholders, hidden]
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    stop_reason: StopReason | None = None
+    abandoned: bool = False  # set by the event loop at any moment
+
+    def __post_init__(self) -> None:
+        self.random = random.Random(self.request.seed)
+
+    @property
+    def broken(self) -> bool:
+        return bool(self.logprobs) and not math.isfinite(self.logprobs[-1])
+
+
+class Batch:
+    """Admits requests in their order, within a bound on rows and on the cache, and advances them together."""
+
+    def __init__(self, decoder: Decoder, limits: Limits, max_rows: int, max_tokens: int) -> None:
+        self.version = 0
+        self._decoder = decoder
+        self._limits = limits
+        self._max_rows = max_rows
+        self._max_tokens = max_tokens
+        self._waiting: dict[tuple[ImageSet | None, tuple[int, ...]], list[Row]] = {}  # by prompt
+        self._running: list[Row] = []  # in the decoder's order
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._running or self._waiting)
+
+    @torch.inference_mode()
+    def step(self, arrivals: Iterable[Row]) -> list[Row]:
+        """Gives every running row one more token, and returns the rows that have left."""
+        for row in arrivals:
+            self._waiting.setdefault((row.request.images, tuple(row.request.tokens)), []).append(row)
+        left = []
+        logits = [self._decoder.decode([row.tokens[-1] for row in self._running])] if self._running else []
+        if joining := self._admit():
+            rows = self._running + [row for group in joining for row in group]
+            self._decoder.reserve(len(rows), max(len(row.request.tokens) + len(row.tokens) for row in rows))
+            for group in joining:
+                after_prompt = self._decoder.prefill(group[0].request.tokens, len(group), group[0].features)
+                logits.append(after_prompt.expand(len(group), -1))
+            self._running = rows
+        if logits:
+            self._extend(torch.cat(logits))
+        for index, row in reversed(list(enumerate(self._running))):
+            if row.stop_reason or row.abandoned or row.broken:
+                left.append(row)
+                self._decoder.remove(index)
+                self._running[index] = self._running[-1]
+                self._running.pop()
+        return left
+
+    def _admit(self) -> list[list[Row]]:
+        """Equal prompts wait until they all fit, so that they share one prefill."""
+        joining = []
+        taken = len(self._running)
+        longest = max((row.max_length for row in self._running), default=0)
+        while self._waiting:
+            prompt = next(iter(self._waiting))
+            group = [row for row in self._waiting[prompt] if not row.abandoned]
+            longest = max([longest, *(row.max_length for row in group)])
+            room = max(1, min(self._max_rows, self._max_tokens // padded(longest or 1))) - taken
+            if len(group) > room:
+                if not taken:  # they will never fit at once
+                    joining.append(group[:room])
+                    self._waiting[prompt] = group[room:]
+                break
+            del self._waiting[prompt]
+            joining += [group] if group else []
+            taken += len(group)
+        return joining
+
+    def _extend(self, logits: torch.Tensor) -> None:
+        rows = self._running
+        picks = sample(logits, [row.request.temperature for row in rows], [row.random.random() for row in rows])
+        for row, token, logprob in zip(rows, *picks, strict=True):
+            row.tokens.append(token)
+            row.logprobs.append(logprob)
+            row.versions.append(self.version)
+            row.stop_reason = self._limits.stop_reason(row.request, row.tokens)
+
+
+def sample(
+    logits: torch.Tensor, temperatures: Sequence[float], draws: Sequence[float]
+) -> tuple[list[int], list[float]]:
+    """A token and its log-probability for each row. With a uniform draw each, rows cannot affect one another."""
+    temperature = torch.tensor(temperatures, device=logits.device)[:, None]
+    greedy = temperature == 0
+    logprobs = (logits.float() / temperature.masked_fill(greedy, 1)).log_softmax(-1)
+    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)  # float32 would round rare tokens away
+    points = cumulative.new_tensor(draws)[:, None] * cumulative[:, -1:]
+    tokens = torch.searchsorted(cumulative, points, right=True).clamp_(max=logits.shape[1] - 1)
+    if 0 in temperatures:
+        tokens = torch.where(greedy, logits.argmax(-1, keepdim=True), tokens)
+    return tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist()

@@ -1,0 +1,174 @@
+"""The engine that needs only transformers. The model lives on one thread, and the event loop hands it work."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from rljob.errors import GroupFailed
+from rljob.models.cpu import pack_linear_layers
+from rljob.models.images import Images, image_features
+from rljob.models.resolve import attention_for, compute_dtype, load_config, model_class, model_folder, sees_images
+from rljob.producer.engine import Completion, Request
+from rljob.producer.engines.arguments import transformers_arguments
+from rljob.producer.engines.health import Health
+from rljob.producer.engines.limits import Limits
+from rljob.producer.engines.memory import reserved_bytes
+from rljob.producer.engines.once import OncePerGroup
+from rljob.producer.engines.parameters import Parameters
+from rljob.producer.engines.transformers.decoder import Batch, Row, make_decoder
+from rljob.weights.format import Chunk, Piece
+from rljob.weights.receiver import start_lineage
+from rljob_api.job import Spec
+
+log = logging.getLogger(__name__)
+
+_CPU_CACHE_BYTES = 2 << 30
+_FREE_MEMORY_SHARE = 0.6  # of an accelerator, for the cache. The rest is for activations and logits.
+
+
+class TransformersEngine:
+    worker_peak_bytes = 0
+
+    def __init__(self, spec: Spec, device: torch.device, thread: ThreadPoolExecutor) -> None:
+        """Call it on `thread`, as `start` does."""
+        if device.type != "cpu":
+            torch.accelerator.set_device_index(device.index or 0)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it would compile a plan for each new length
+        folder, config, trust = model_folder(spec.model), load_config(spec.model), spec.model.trust_remote_code
+        self.model = model_class(config).from_pretrained(
+            folder,
+            config=config,
+            dtype=compute_dtype(spec.model, device.type),
+            trust_remote_code=trust,
+            attn_implementation=attention_for(config),
+        )
+        self.model.to(device).requires_grad_(False)
+        self._device = device
+        self._parameters = Parameters(self.model)
+        self._lineage, pieces = start_lineage(spec.model, device)
+        self._parameters.write(pieces)
+        pack_linear_layers(self.model)
+        self._limits = Limits.load(folder, config, trust)
+        with torch.inference_mode():
+            decoder = make_decoder(self.model)
+        arguments = transformers_arguments(spec)
+        max_tokens = arguments.max_batch_tokens or _cache_bytes(spec, device) // decoder.token_bytes
+        self._batch = Batch(decoder, self._limits, arguments.max_batch_size, max_tokens)
+        self._thread = thread
+        self._images = Images(spec.model) if sees_images(config) else None
+        self._features = OncePerGroup(self._encode)
+        self._arrivals: list[Row] = []
+        self._unfinished: dict[Row, asyncio.Future[None]] = {}
+        self._runner: asyncio.Task[None] | None = None
+        self._health = Health(self._finish_all)
+
+    @classmethod
+    async def start(cls, spec: Spec, device: torch.device) -> "TransformersEngine":
+        thread = ThreadPoolExecutor(1, thread_name_prefix="engine")
+        return await asyncio.wrap_future(thread.submit(cls, spec, device, thread))
+
+    async def generate(self, request: Request) -> Completion:
+        self._health.require_awake()
+        row = Row(request, self._limits.max_length(request))
+        if request.images:
+            row.features = await self._features(request.images)
+            self._limits.check_placeholders(request, len(row.features))
+            self._health.require_awake()
+        self._arrivals.append(row)
+        finished = self._unfinished[row] = asyncio.get_running_loop().create_future()
+        # A new task first runs in the loop's next turn, so this turn's requests reach an idle batch together.
+        self._runner = self._runner or asyncio.create_task(self._run())
+        try:
+            await finished
+        finally:
+            row.abandoned = True
+            self._unfinished.pop(row, None)
+        self._health.require()
+        if row.broken or row.stop_reason is None:
+            raise GroupFailed("the model's logits are not finite")
+        return Completion(row.tokens, row.logprobs, row.versions, row.stop_reason)
+
+    async def update(self, version: int, chunks: Sequence[Chunk]) -> None:
+        self._health.require_awake()
+        with self._health.changing(f"the update to version {version}"):
+            pieces = await asyncio.to_thread(self._lineage.advance, version, chunks)
+            await self._on_thread(self._swap, version, pieces)
+
+    async def sleep(self) -> None:
+        if not self._health.asleep:
+            with self._health.changing("going to sleep"):
+                self._health.asleep = True
+                if self._runner:  # rows that were cancelled hold their cache for one more step
+                    await self._runner
+                await self._on_thread(self._leave_device)
+
+    async def wake(self) -> None:
+        if self._health.asleep:
+            with self._health.changing("waking"):
+                await self._on_thread(self._return_to_device)
+                self._health.asleep = False
+
+    async def close(self) -> None:
+        self._health.fail("the engine was closed")
+        await asyncio.to_thread(self._thread.shutdown)
+
+    def _swap(self, version: int, pieces: Sequence[Piece]) -> None:
+        """Runs between two steps. A row's cache serves that row alone, so there is none to clear."""
+        self._parameters.write(pieces)
+        pack_linear_layers(self.model)
+        self._batch.version = version
+
+    def _leave_device(self) -> None:
+        del self._parameters  # its views would keep the accelerator's copy alive
+        self.model.to("cpu")
+        if self._device.type != "cpu":
+            torch.accelerator.empty_cache()
+
+    def _return_to_device(self) -> None:
+        self._parameters = Parameters(self.model.to(self._device))
+
+    async def _encode(self, files: Sequence[bytes]) -> torch.Tensor:
+        """The encoder is frozen, so its features outlast updates."""
+        assert self._images
+        try:
+            inputs = await asyncio.to_thread(self._images.inputs, files)
+            self._health.require_awake()
+            return await self._on_thread(torch.inference_mode()(image_features), self.model, inputs)
+        except Exception as error:
+            self._health.require()
+            raise GroupFailed(f"the images could not be encoded: {error}") from None
+
+    async def _run(self) -> None:
+        try:
+            while not self._health.failure and (self._unfinished or self._batch.busy):
+                arrivals, self._arrivals = self._arrivals, []
+                for row in await self._on_thread(self._batch.step, arrivals):
+                    self._finish(row)
+        except Exception as error:
+            log.exception("The engine failed")
+            self._health.fail(f"the engine failed: {type(error).__name__}: {error}")
+        finally:
+            self._runner = None
+
+    def _on_thread(self, work: Callable[..., Any], *arguments: Any) -> asyncio.Future[Any]:
+        return asyncio.wrap_future(self._thread.submit(work, *arguments))
+
+    def _finish(self, row: Row) -> None:
+        finished = self._unfinished.pop(row, None)
+        if finished and not finished.done():
+            finished.set_result(None)
+
+    def _finish_all(self) -> None:
+        for row in list(self._unfinished):
+            self._finish(row)
+
+
+def _cache_bytes(spec: Spec, device: torch.device) -> int:
+    if device.type == "cpu":
+        return _CPU_CACHE_BYTES
+    free, _ = torch.accelerator.get_memory_info(device)
+    return int(max(0, free - reserved_bytes(spec, device.type)) * _FREE_MEMORY_SHARE)
