@@ -26,7 +26,7 @@ from rljob.driver.buffer import passes
 from rljob.driver.train_step import Workers, train_step
 from rljob.producer.engines import start_engine
 from rljob.producer.producer import Producer
-from rljob.weights.sender import Publisher
+from rljob.weights.sender import WeightSender
 from rljob_api.job import Spec
 from support.runs import LETTERS
 from support.tiny import spec_fields, write_model
@@ -63,7 +63,7 @@ def job(model: str, name: str) -> Spec:
 async def rewards(spec: Spec, steps: int) -> list[float]:
     """Each step's mean reward, before filtering."""
     usercode.install(spec.code, None)
-    engine, trainer, publisher = await start_engine(spec, CPU), Trainer(spec, CPU), Publisher(CopyingStore())
+    engine, trainer, publisher = await start_engine(spec, CPU), Trainer(spec, CPU), WeightSender(CopyingStore())
     producer, curve = Producer(spec, engine, context_length=1024), []
     prompts = (Prompt("train", n, [{"role": "user", "content": f"{n % 10} + 1?"}], None, {}) for n in itertools.count())
     for step in range(1, steps + 1):

@@ -27,7 +27,7 @@ from rljob.models.resolve import model_folder
 from rljob.producer.engine import Engine, Request
 from rljob.producer.engines.transformers.engine import TransformersEngine
 from rljob.weights.format import Chunk
-from rljob.weights.sender import Publisher
+from rljob.weights.sender import WeightSender
 from rljob_api.job import Spec
 
 TARGET = 0.1
@@ -57,7 +57,7 @@ def holds(engine: TransformersEngine, trainer: Trainer) -> bool:
 
 
 async def measure(spec: Spec, device: torch.device, steps: int) -> dict[str, Any]:
-    trainer, publisher = Trainer(spec, device), Publisher(LocalStore())
+    trainer, publisher = Trainer(spec, device), WeightSender(LocalStore())
     engine = await TransformersEngine.start(spec, device)
     tokenizer, draws = AutoTokenizer.from_pretrained(model_folder(spec.model)), random.Random(0)
     chain, sizes, seconds = [], [], []

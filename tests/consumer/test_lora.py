@@ -14,7 +14,7 @@ from rljob.models.resolve import resolve_model
 from rljob.producer.engine import Request
 from rljob.producer.engines import start_engine
 from rljob.weights.receiver import MergingLineage, Mirror, read
-from rljob.weights.sender import Publisher
+from rljob.weights.sender import WeightSender
 from support.ranks import (
     assert_close,
     assert_same,
@@ -122,7 +122,7 @@ def test_an_adapter_that_does_not_fit_is_refused(model, from_peft, tmp_path, fam
 
 
 def versions(adapters):
-    publisher = Publisher(CopyingStore(), chunk_bytes=300)
+    publisher = WeightSender(CopyingStore(), chunk_bytes=300)
     for version, adapter in enumerate(adapters, 1):
         yield version, publisher.capture(version, iter(adapter.items()), whole=False).result().handles
 

@@ -11,8 +11,8 @@ from rljob.driver.ledger import Bookmark, Ledger
 from rljob.driver.scheduler import FIRST_WAVE, Generate, Load, Scheduler
 from rljob.errors import GroupFailed, UserError, WorkerLost
 from rljob.stats.summary import Stats
-from rljob.weights.format import Part
-from rljob.weights.store import MAX_CHAIN, Versions
+from rljob.weights.format import WeightShard
+from rljob.weights.store import MAX_CHAIN, WeightStore
 from rljob_api.algorithm import Filter
 from support.simulated_workers import group_of, prompt_at
 from support.tiny import make_spec
@@ -68,7 +68,7 @@ class World:
         self.step, self.bookmark, entries = self.checkpoint
         self.entries = list(entries)
         self.scheduler, self.ledger = scheduler_of(self.spec, (), self.step, self.bookmark, self.lockstep)
-        self.versions, self.unpublished = Versions(), [self.step]
+        self.versions, self.unpublished = WeightStore(), [self.step]
         self.holds, self.loads, self.running, self.stale_results = {}, {}, {}, []
         self.training = None
         for _ in range(self.random.randint(1, 3)):
@@ -164,7 +164,7 @@ class World:
         whole = self.versions.wants_snapshot or self.random.random() < 0.3
         evaluation = self.scheduler.evaluation
         self.versions.add(
-            version, [Part([(version, whole)], 10 if whole else 3, whole)], evaluation and evaluation.version
+            version, [WeightShard([(version, whole)], 10 if whole else 3, whole)], evaluation and evaluation.version
         )
         self.scheduler.published(version)
 
@@ -317,10 +317,10 @@ def test_the_filter(rewards, rule, kept):
 
 @pytest.mark.parametrize(("difference", "longest"), [(1, MAX_CHAIN + 1), (40, 4)])
 def test_the_chain_for_a_late_joiner_is_bounded_in_length_and_bytes(difference, longest):
-    versions, lengths = Versions(), []
+    versions, lengths = WeightStore(), []
     for version in range(200):
         whole = versions.wants_snapshot
-        versions.add(version, [Part([version], 100 if whole else difference, whole)])
+        versions.add(version, [WeightShard([version], 100 if whole else difference, whole)])
         lengths.append(len(versions.route(0, version)))
         assert version < 2 or versions.route(version - 1, version) == [version]
     assert max(lengths) == longest

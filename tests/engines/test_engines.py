@@ -115,7 +115,7 @@ async def test_50_differences_end_at_the_published_weights_and_so_does_a_catch_u
     await engine.update(2, chain := policy.step(whole=True))
     for _ in range(50):
         chunks = policy.step(share=0.02)
-        assert all(piece.gaps is not None for chunk in chunks for piece in chunk.pieces)
+        assert all(piece.gaps is not None for chunk in chunks for piece in chunk.slices)
         await engine.update(policy.version, chunks)
         chain = chain + chunks
     request = Request(PROMPT, 8, 0.7, seed=0)

@@ -22,7 +22,7 @@ from rljob.producer.engine import ImageSet, Request
 from rljob.producer.engines import start_engine
 from rljob.producer.engines.transformers.decoder import BatchedDecoder
 from rljob.weights.receiver import start_lineage
-from rljob.weights.sender import Publisher
+from rljob.weights.sender import WeightSender
 from rljob_api.manifest import load_job
 from support.scripted_engine import ScriptedEngine, checked_data, producing
 from support.tiny import make_spec, write_vision_model
@@ -175,7 +175,7 @@ async def test_new_weights_see_images_too(started, tmp_path):
         parameter *= 1.5
     model.save_pretrained(shutil.copytree(folder, tmp_path / "next"))
     weights = load_file(tmp_path / "next/model.safetensors")
-    await engine.update(1, Publisher(CopyingStore()).capture(1, iter(weights.items()), True).result().handles)
+    await engine.update(1, WeightSender(CopyingStore()).capture(1, iter(weights.items()), True).result().handles)
     async with producing(job(folder), engine) as generate:
         group = await generate()
     assert largest_gap(tmp_path / "next", ROWS[0], group) < 1e-3 < largest_gap(folder, ROWS[0], group)
@@ -188,7 +188,7 @@ async def test_an_update_is_expected_under_the_checkpoints_own_prefixes(folders,
     older = {name.replace("vision_tower.", "vision_tower.vision_model."): each for name, each in weights.items()}
     save_file(older, folder / "model.safetensors")
     lineage, _ = start_lineage(job(str(folder)).model, torch.device("cpu"))
-    chunks = Publisher(CopyingStore()).capture(1, iter(older.items()), True).result().handles
+    chunks = WeightSender(CopyingStore()).capture(1, iter(older.items()), True).result().handles
     assert {piece.name for piece in lineage.advance(1, chunks)} == older.keys() != weights.keys()
 
 

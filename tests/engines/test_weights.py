@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from rljob.weights import receiver
 from rljob.weights.format import Lineage
-from rljob.weights.sender import Publisher
+from rljob.weights.sender import WeightSender
 from support.weight_versions import CopyingStore
 
 SHAPES = {"big": (300, 500), "small": (7,), "scalar": ()}
@@ -52,7 +52,7 @@ class Receiver:
 def test_followers_and_late_joiners_get_the_published_bits(dtype, limit, steps):
     weights, follower, chain = random_weights(dtype), Receiver(), []
     shares = [["big"], ["small", "scalar"]]
-    publishers = [Publisher(CopyingStore(), limit) for _ in shares]
+    publishers = [WeightSender(CopyingStore(), limit) for _ in shares]
     for version, (changing, whole) in enumerate(steps, 1):
         for tensor in weights.values():
             tensor[torch.rand(tensor.shape) < changing] += 1
@@ -64,10 +64,10 @@ def test_followers_and_late_joiners_get_the_published_bits(dtype, limit, steps):
         chunks = [chunk for part in parts for chunk in part.handles]
         assert max(chunk.size for chunk in chunks) <= limit
         assert parts[0].size == sum(chunk.size for chunk in parts[0].handles) <= weights["big"].nbytes
-        assert parts[0].whole == (whole or version == 1 or changing > {2: 1 / 2, 4: 2 / 3}[dtype.itemsize])
+        assert parts[0].is_snapshot == (whole or version == 1 or changing > {2: 1 / 2, 4: 2 / 3}[dtype.itemsize])
         follower.update(version, chunks)
         assert follower.holds(weights)
-        chain = chunks if all(part.whole for part in parts) else chain + chunks
+        chain = chunks if all(part.is_snapshot for part in parts) else chain + chunks
     (joiner := Receiver()).update(len(steps), chain)
     assert joiner.holds(weights)
 
@@ -75,7 +75,7 @@ def test_followers_and_late_joiners_get_the_published_bits(dtype, limit, steps):
 @pytest.fixture
 def versions():
     """The chunks of a snapshot and of two differences."""
-    weights, publisher = random_weights(), Publisher(CopyingStore(), 200_000)
+    weights, publisher = random_weights(), WeightSender(CopyingStore(), 200_000)
     chunks = {}
     for version in (1, 2, 3):
         weights["big"][version] += 1
@@ -84,10 +84,10 @@ def versions():
 
 
 def damaged(chunks, field):
-    first, *others = chunks[0].pieces
+    first, *others = chunks[0].slices
     array = getattr(first, field).copy()
     array[1] ^= 1
-    return [replace(chunks[0], pieces=(replace(first, **{field: array}), *others)), *chunks[1:]]
+    return [replace(chunks[0], slices=(replace(first, **{field: array}), *others)), *chunks[1:]]
 
 
 @pytest.mark.parametrize(
@@ -111,13 +111,13 @@ def test_a_wrong_update_is_refused(versions, version, chunks, message):
 
 def test_a_difference_is_refused_on_other_weights_with_the_same_version_number(versions):
     other = {name: tensor + 1 for name, tensor in random_weights().items()}
-    snapshot = capture(Publisher(CopyingStore(), 200_000), 1, other).handles
+    snapshot = capture(WeightSender(CopyingStore(), 200_000), 1, other).handles
     with pytest.raises(ValueError, match="difference from other weights"):
         Receiver().update(2, snapshot + versions[2])
 
 
 def test_a_chunk_arrives_as_views_of_out_of_band_buffers(versions):
-    for piece in versions[2][0].pieces:
+    for piece in versions[2][0].slices:
         assert all(type(array) is np.ndarray and not array.flags.writeable for array in (piece.values, piece.gaps))
 
 
@@ -135,7 +135,7 @@ def test_a_capture_copies_each_tensor_at_once_and_publishes_in_the_background(de
             yield name, (loan := tensor.clone())
             loan.zero_()
 
-    weights, publisher, receiver = random_weights(device=device), Publisher(SlowStore()), Receiver()
+    weights, publisher, receiver = random_weights(device=device), WeightSender(SlowStore()), Receiver()
     first = publisher.capture(1, lent(weights), False)
     assert not first.done()
     threading.Timer(0.05, opened.set).start()
@@ -148,17 +148,17 @@ def test_a_capture_copies_each_tensor_at_once_and_publishes_in_the_background(de
 
 def test_a_snapshot_follows_a_failed_publication():
     store, weights = CopyingStore(), random_weights()
-    publisher = Publisher(store)
+    publisher = WeightSender(store)
     capture(publisher, 1, weights)
     store.put = lambda chunk: 1 / 0
     with pytest.raises(ZeroDivisionError):
         capture(publisher, 2, weights)
     del store.put
-    assert capture(publisher, 3, weights).whole
+    assert capture(publisher, 3, weights).is_snapshot
 
 
 def test_the_publishers_memory_stays_flat():
-    weights, publisher = random_weights(), Publisher(CopyingStore())
+    weights, publisher = random_weights(), WeightSender(CopyingStore())
     tracemalloc.start()
     try:
         held = []

@@ -14,7 +14,7 @@ from rljob.driver.train_step import Workers
 from rljob.errors import DamagedCheckpoint, UnfitCheckpoint, WorkerLost
 from rljob.stats.summary import Stats
 from rljob.storage import Folder
-from rljob.weights.format import Part
+from rljob.weights.format import WeightShard
 
 
 def prompt_at(position, rows=10, source="train"):
@@ -131,7 +131,7 @@ class Consumers(Mortal):
         return [stats, *(Stats() for _ in arguments[1:])]
 
     async def publish(self, version, whole):
-        return asyncio.sleep(0, [Part([version], 100 if whole else 10, whole)])
+        return asyncio.sleep(0, [WeightShard([version], 100 if whole else 10, whole)])
 
     async def save(self, url):
         return self.cluster.write(url, json.dumps(self.steps).encode())

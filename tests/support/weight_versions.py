@@ -14,7 +14,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from rljob.core.batching import share_out
 from rljob.core.episode import Episode, Group, Prompt
 from rljob.producer.engine import Request
-from rljob.weights.sender import Publisher
+from rljob.weights.sender import WeightSender
 from support.tiny import make_spec
 
 
@@ -33,7 +33,7 @@ class Policy:
     def __init__(self, folder, dtype=torch.float32, device="cpu", **publisher_options):
         self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
         self.model.to(device).requires_grad_(False)
-        self.publisher = Publisher(CopyingStore(), **publisher_options)
+        self.publisher = WeightSender(CopyingStore(), **publisher_options)
         self.version = 0
 
     def weights(self):
@@ -68,7 +68,7 @@ async def gaps_to_trainer(engine, folder):
     with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         try:
-            trainer, publisher, gaps = Trainer(spec, torch.device("cpu")), Publisher(CopyingStore()), []
+            trainer, publisher, gaps = Trainer(spec, torch.device("cpu")), WeightSender(CopyingStore()), []
             for step in (1, 2, 3):
                 await engine.update(step, publisher.capture(step, trainer.weights(), False).result().handles)
                 (share,), _ = share_out([await _sample_group(engine, list(range(20, 60)))], spec)

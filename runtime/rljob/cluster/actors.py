@@ -28,7 +28,7 @@ from rljob.core.roles import PARTS
 from rljob.errors import GroupFailed, WorkerLost
 from rljob.processes import GC_THRESHOLD
 from rljob.processes.allocator import let_children_hoard, trim_now_and_then
-from rljob.weights.format import Chunk, Part
+from rljob.weights.format import Chunk, WeightShard
 from rljob_api.driver import QUIET_ENV
 from rljob_api.job import Spec
 from rljob_api.roles import reward_role
@@ -195,9 +195,9 @@ class ConsumerActor(Worker):
         return result
 
     async def capture(self, version: int, whole: bool) -> None:
-        self._publishing: Future[Part] = await self._run(self._capture, version, whole)
+        self._publishing: Future[WeightShard] = await self._run(self._capture, version, whole)
 
-    async def published(self) -> Part:
+    async def published(self) -> WeightShard:
         publishing = self._publishing
         del self._publishing  # its handles would keep the chunks in the store
         return await asyncio.wrap_future(publishing)
@@ -224,7 +224,7 @@ class ConsumerActor(Worker):
     async def _run(self, function: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.wrap_future(self._thread.submit(function, *arguments))
 
-    def _capture(self, version: int, whole: bool) -> Future[Part]:
+    def _capture(self, version: int, whole: bool) -> Future[WeightShard]:
         return self._publisher.capture(version, self._trainer.weights(), whole)
 
     def _prepare(self, setup: Setup) -> "torch.device":
@@ -240,7 +240,7 @@ class ConsumerActor(Worker):
         import torch.distributed as dist
 
         from rljob.consumer.trainer import Trainer
-        from rljob.weights.sender import Publisher
+        from rljob.weights.sender import WeightSender
 
         # Gloo would go by the host's name, which often resolves to loopback.
         for interface, addresses in psutil.net_if_addrs().items():
@@ -255,7 +255,7 @@ class ConsumerActor(Worker):
         store = dist.TCPStore(*meeting, ranks, rank == 0, COLLECTIVE_TIMEOUT, master_listen_fd=listener)
         dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=COLLECTIVE_TIMEOUT)
         self._trainer = Trainer(setup.spec, device, PARTS[role])
-        self._publisher = Publisher(RayStore())
+        self._publisher = WeightSender(RayStore())
         if shards:
             self._trainer.load(shards)
         return self._trainer.notices

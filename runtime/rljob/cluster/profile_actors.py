@@ -88,9 +88,9 @@ class MeasuredRank(Gauged, ConsumerActor):
         if not hasattr(self, "_trainer"):
             return super()._start(setup, role, rank, meeting, shards)
         from rljob.consumer.trainer import Trainer
-        from rljob.weights.sender import Publisher
+        from rljob.weights.sender import WeightSender
 
         del self._trainer, self._publisher
         self._gauge.reset()
-        self._trainer, self._publisher = Trainer(setup.spec, self._device, PARTS[role]), Publisher(RayStore())
+        self._trainer, self._publisher = Trainer(setup.spec, self._device, PARTS[role]), WeightSender(RayStore())
         return self._trainer.notices

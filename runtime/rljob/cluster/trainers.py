@@ -17,7 +17,7 @@ from rljob.core.roles import PARTS
 from rljob.driver.train_step import Workers
 from rljob.driver.waiting import waiting_for
 from rljob.errors import WorkerLost
-from rljob.weights.format import Part
+from rljob.weights.format import WeightShard
 from rljob_api.roles import CONSUMER, CRITIC, REFERENCE, VISION
 
 SWITCH_SECONDS = 600
@@ -224,7 +224,7 @@ class RayConsumers:
         await self.ranks.each("call", "offload")
         await self._turns.resume_producers()
 
-    async def publish(self, version: int, whole: bool) -> Awaitable[list[Part]]:
+    async def publish(self, version: int, whole: bool) -> Awaitable[list[WeightShard]]:
         await self.ranks.each("capture", version, whole)
         return self.ranks.each("published")
 

@@ -18,8 +18,8 @@ from rljob.driver.status import Monitor
 from rljob.driver.waiting import waiting_for
 from rljob.errors import GroupFailed, ProducerCrashed, WorkerLost
 from rljob.stats.summary import Stats
-from rljob.weights.format import Part
-from rljob.weights.store import Versions
+from rljob.weights.format import WeightShard
+from rljob.weights.store import WeightStore
 
 FAILED_PROMPTS = 8
 LATE_PROMPTS = 2
@@ -80,7 +80,7 @@ COUNT_SECONDS = 60  # between two counts of failed tries
 class Rollouts:
     def __init__(self, plan: Plan, buffer: Buffer | None, monitor: Monitor, tasks: asyncio.TaskGroup) -> None:
         """With no buffer it only evaluates."""
-        self.versions = Versions()
+        self.versions = WeightStore()
         is_repeatable = plan.engine == "transformers" and (buffer is None or plan.spec.staleness_bound == 0)
         self._scheduler = Scheduler(buffer, lockstep=is_repeatable)
         self._deadline = plan.spec.rollout.timeout_seconds
@@ -128,7 +128,7 @@ class Rollouts:
         self._announce()
         return step
 
-    def publish(self, version: int, parts: Sequence[Part]) -> None:
+    def publish(self, version: int, parts: Sequence[WeightShard]) -> None:
         evaluation = self._scheduler.evaluation
         self.versions.add(version, parts, keep=evaluation.version if evaluation else None)
         self._scheduler.published(version)

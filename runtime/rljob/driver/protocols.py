@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from rljob.core.episode import Group, Task
 from rljob.driver.train_step import Workers
-from rljob.weights.format import Part
+from rljob.weights.format import WeightShard
 
 
 class Producer(Protocol):
@@ -42,7 +42,7 @@ class Consumers(Protocol):
     def turn(self) -> AbstractAsyncContextManager[None]:
         """Holds the accelerators, if producers share them. Every call but `save` needs it, and no group may be out."""
 
-    async def publish(self, version: int, whole: bool) -> Awaitable[list[Part]]:
+    async def publish(self, version: int, whole: bool) -> Awaitable[list[WeightShard]]:
         """Returns once the weights are copied. The rest goes on in the background."""
 
     async def save(self, url: str) -> Awaitable[None]:

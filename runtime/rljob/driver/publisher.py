@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable
 
 from rljob.driver.context import Context
-from rljob.weights.format import Part
+from rljob.weights.format import WeightShard
 
 
 class Publisher:
@@ -26,7 +26,7 @@ class Publisher:
         parts = await self._context.consumers.publish(version, whole=self._context.rollouts.versions.wants_snapshot)
         self._offering = self._context.tasks.create_task(self._offer(version, parts, began))
 
-    async def _offer(self, version: int, publishing: Awaitable[list[Part]], began: float) -> None:
+    async def _offer(self, version: int, publishing: Awaitable[list[WeightShard]], began: float) -> None:
         parts = await publishing
         self._context.rollouts.publish(version, parts)
         self._context.stats.average("weights/bytes", sum(part.size for part in parts))

@@ -18,11 +18,11 @@ _GAP_BYTES = 2
 _MAX_GAP = 2**16 - 1
 
 Bits = NDArray[np.signedinteger]
-Key = tuple[str, int]  # a piece's name and start, which are the same in every version
+SliceKey = tuple[str, int]  # a piece's name and start, which are the same in every version
 
 
 @dataclass(frozen=True)
-class Piece:
+class TensorSlice:
     """A stretch of one flattened tensor: either all of it, or the elements that changed."""
 
     name: str  # the checkpoint's own
@@ -35,7 +35,7 @@ class Piece:
     checksum: int = 0  # covers `base`, so it names the stretch's whole history
 
     @property
-    def key(self) -> Key:
+    def key(self) -> SliceKey:
         return self.name, self.start
 
     @property
@@ -61,14 +61,14 @@ class Chunk:
     """Some pieces of one version."""
 
     version: int
-    pieces: tuple[Piece, ...]
+    slices: tuple[TensorSlice, ...]
 
     @property
     def size(self) -> int:
-        return sum(piece.size for piece in self.pieces)
+        return sum(piece.size for piece in self.slices)
 
 
-class Store(Protocol):
+class ChunkStore(Protocol):
     """Carries chunks from consumers to producers. A chunk lives as long as someone holds its handle."""
 
     def put(self, chunk: Chunk) -> Any:
@@ -76,22 +76,24 @@ class Store(Protocol):
 
 
 @dataclass(frozen=True)
-class Part:
+class WeightShard:
     """What one rank published of one version."""
 
     handles: list[Any]
     size: int  # in bytes
-    whole: bool  # True if it needs no earlier version
+    is_snapshot: bool  # True if it needs no earlier version
 
 
-def split(name: str, shape: tuple[int, ...], dtype: str, bits: Bits, limit: int) -> Iterator[Piece]:
+def split(name: str, shape: tuple[int, ...], dtype: str, bits: Bits, limit: int) -> Iterator[TensorSlice]:
     """A flattened tensor as pieces that are views of it. Neither they nor their differences exceed `limit` bytes."""
     length = limit // (bits.itemsize + _GAP_BYTES)
     for start in range(0, len(bits), length):
-        yield Piece(name, shape, dtype, start, bits[start : start + length])
+        yield TensorSlice(name, shape, dtype, start, bits[start : start + length])
 
 
-def differences(old: Sequence[Piece], new: Sequence[Piece], checksums: Mapping[Key, int]) -> list[Piece] | None:
+def deltas(
+    old: Sequence[TensorSlice], new: Sequence[TensorSlice], checksums: Mapping[SliceKey, int]
+) -> list[TensorSlice] | None:
     """What turns `old`, last published with these checksums, into `new`. None unless that is smaller than `new`."""
     # Counting first is cheap, and spares building a difference that would be thrown away.
     room = sum(piece.size for piece in new)
@@ -107,15 +109,15 @@ def differences(old: Sequence[Piece], new: Sequence[Piece], checksums: Mapping[K
     return pieces
 
 
-def _changed(before: Piece, after: Piece) -> NDArray[np.bool_]:
+def _changed(before: TensorSlice, after: TensorSlice) -> NDArray[np.bool_]:
     changed = before.values != after.values
     changed[::_MAX_GAP] = True  # sending a few unchanged elements lets every gap fit in two bytes
     return changed
 
 
-def pack(version: int, pieces: Iterable[Piece], limit: int) -> Iterator[Chunk]:
+def pack(version: int, pieces: Iterable[TensorSlice], limit: int) -> Iterator[Chunk]:
     """The pieces, with their checksums, in chunks of at most `limit` bytes."""
-    held: list[Piece] = []
+    held: list[TensorSlice] = []
     size = 0
     for piece in pieces:
         if held and size + piece.size > limit:
@@ -134,15 +136,15 @@ class Lineage:
         """Takes every tensor that the model has, and the names of those that each version must hold."""
         self._shapes = shapes
         self._required = set(required)
-        self._checksums: dict[Key, int] = {}
-        self._lengths: dict[Key, int] = {}
+        self._checksums: dict[SliceKey, int] = {}
+        self._lengths: dict[SliceKey, int] = {}
 
-    def advance(self, version: int, chunks: Sequence[Chunk]) -> list[Piece]:
+    def advance(self, version: int, chunks: Sequence[Chunk]) -> list[TensorSlice]:
         """The pieces to apply, in order, without those that later ones overwrite. ValueError if anything is amiss."""
-        chains: dict[Key, list[Piece]] = {}
-        reached: dict[Key, int] = {}
+        chains: dict[SliceKey, list[TensorSlice]] = {}
+        reached: dict[SliceKey, int] = {}
         for chunk in chunks:
-            for piece in chunk.pieces:
+            for piece in chunk.slices:
                 if self._shapes.get(piece.name) != piece.shape:
                     raise ValueError(f"the model has no {piece.name} of shape {piece.shape}")
                 if piece.gaps is None:
@@ -158,7 +160,7 @@ class Lineage:
                 raise ValueError(f"{piece.name} does not match its checksum")
         return pieces
 
-    def _require_all(self, version: int, keys: Iterable[Key]) -> None:
+    def _require_all(self, version: int, keys: Iterable[SliceKey]) -> None:
         elements: Counter[str] = Counter()
         for name, start in keys:
             elements[name] += self._lengths[name, start]

@@ -15,7 +15,7 @@ import torch
 from rljob.models.loading import ModelFiles, empty_model, named_tensors
 from rljob.models.lora import add_adapter, merged, saved_adapter
 from rljob.models.resolve import compute_dtype
-from rljob.weights.format import Chunk, Lineage, Piece
+from rljob.weights.format import Chunk, Lineage, TensorSlice
 from rljob_api.model import Model
 
 
@@ -33,13 +33,13 @@ class MergingLineage(Lineage):
             self._adapter = {name: each.contiguous().numpy().copy() for name, each in saved_adapter(model).items()}
         super().__init__(shapes, shapes)
 
-    def advance(self, version: int, chunks: Sequence[Chunk]) -> list[Piece]:
+    def advance(self, version: int, chunks: Sequence[Chunk]) -> list[TensorSlice]:
         """Takes the adapter's chunks, and returns the model's tensors that they change."""
         for piece in super().advance(version, chunks):
             self._adapter[piece.name].reshape(-1).view(np.int32)[piece.positions()] = piece.values
         return self.changes()
 
-    def changes(self) -> list[Piece]:
+    def changes(self) -> list[TensorSlice]:
         """Before any update, these make version 0 out of the base model and `lora.path`."""
         adapter = {name: torch.from_numpy(values).to(self._device) for name, values in self._adapter.items()}
         tensors = merged(self._files, self._due, adapter, self._scale, self._dtype)
@@ -48,12 +48,12 @@ class MergingLineage(Lineage):
         return pieces
 
 
-def _piece(name: str, tensor: torch.Tensor) -> Piece:
+def _piece(name: str, tensor: torch.Tensor) -> TensorSlice:
     bits = tensor.reshape(-1).view(getattr(torch, f"int{8 * tensor.element_size()}")).numpy()
-    return Piece(name, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), 0, bits)
+    return TensorSlice(name, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), 0, bits)
 
 
-def start_lineage(model: Model, device: torch.device) -> tuple[Lineage, list[Piece]]:
+def start_lineage(model: Model, device: torch.device) -> tuple[Lineage, list[TensorSlice]]:
     """The lineage, and the pieces that make version 0 out of the model's files: none, unless `lora.path` is set."""
     if model.lora:
         merging = MergingLineage(model, device)
@@ -78,7 +78,7 @@ class Mirror:
         self.path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
         self.layout: Layout = {}
 
-    def write(self, pieces: Sequence[Piece]) -> None:
+    def write(self, pieces: Sequence[TensorSlice]) -> None:
         """The first call must bring every tensor."""
         if self.memory is None:
             self.memory = self._allocate(pieces)
@@ -90,7 +90,7 @@ class Mirror:
         self._file.close()
         self.memory = None
 
-    def _allocate(self, pieces: Sequence[Piece]) -> mmap.mmap:
+    def _allocate(self, pieces: Sequence[TensorSlice]) -> mmap.mmap:
         size = 0
         for piece in pieces:
             if piece.name not in self.layout:

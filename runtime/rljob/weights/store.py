@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from rljob.weights.format import Part
+from rljob.weights.format import WeightShard
 
 MAX_CHAIN = 32
 
 
-class Versions:
+class WeightStore:
     def __init__(self) -> None:
-        self._parts: dict[int, Sequence[Part]] = {}
+        self._parts: dict[int, Sequence[WeightShard]] = {}
 
     @property
     def wants_snapshot(self) -> bool:
@@ -20,7 +20,7 @@ class Versions:
         snapshot, *chain = (sum(part.size for part in self._parts[v]) for v in self._chain(max(self._parts)))
         return len(chain) >= MAX_CHAIN or sum(chain) > snapshot
 
-    def add(self, version: int, parts: Sequence[Part], keep: int | None = None) -> None:
+    def add(self, version: int, parts: Sequence[WeightShard], keep: int | None = None) -> None:
         """Drops whatever is needed neither for the new version nor for `keep`."""
         self._parts[version] = parts
         needed = {*self._chain(version), *(self._chain(keep) if keep is not None and keep in self._parts else ())}
@@ -36,6 +36,6 @@ class Versions:
 
     def _chain(self, version: int) -> range:
         snapshot = version
-        while not all(part.whole for part in self._parts[snapshot]):
+        while not all(part.is_snapshot for part in self._parts[snapshot]):
             snapshot -= 1
         return range(snapshot, version + 1)

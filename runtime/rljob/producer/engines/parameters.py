@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers.core_model_loading import revert_weight_conversion
 
-from rljob.weights.format import Piece
+from rljob.weights.format import TensorSlice
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Parameters:
             tensor.data = tensor.data.contiguous()
             self._places |= _locate(model, name, tensor.data)
 
-    def write(self, pieces: Sequence[Piece]) -> None:
+    def write(self, pieces: Sequence[TensorSlice]) -> None:
         for piece in pieces:
             place = self._places[piece.name]
             positions: Any = piece.positions()

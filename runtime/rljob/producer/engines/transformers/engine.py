@@ -20,7 +20,7 @@ from rljob.producer.engines.memory import reserved_bytes
 from rljob.producer.engines.once import OncePerGroup
 from rljob.producer.engines.parameters import Parameters
 from rljob.producer.engines.transformers.decoder import Batch, Row, make_decoder
-from rljob.weights.format import Chunk, Piece
+from rljob.weights.format import Chunk, TensorSlice
 from rljob.weights.receiver import start_lineage
 from rljob_api.job import Spec
 
@@ -116,7 +116,7 @@ class TransformersEngine:
         self._health.fail("the engine was closed")
         await asyncio.to_thread(self._thread.shutdown)
 
-    def _swap(self, version: int, pieces: Sequence[Piece]) -> None:
+    def _swap(self, version: int, pieces: Sequence[TensorSlice]) -> None:
         """Runs between two steps. A row's cache serves that row alone, so there is none to clear."""
         self._parameters.write(pieces)
         pack_linear_layers(self.model)
