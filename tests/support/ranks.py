@@ -29,7 +29,7 @@ from transformers import AutoProcessor
 
 from rljob import usercode
 from rljob.consumer.checkpoint import SavedShards, Shard
-from rljob.consumer.parallel.dims import local_part
+from rljob.consumer.parallel.dims import local_shard
 from rljob.consumer.trainer import Trainer
 from rljob.consumer.vision import ImageEncoder
 from rljob.core.batching import share_out
@@ -258,7 +258,7 @@ def park(trainer):
     modules = [*trainer.networks.values(), *([trainer._encoder.lm] if trainer._encoder else [])]
     tensors = [parameter for module in modules for parameter in module.parameters()]
     tensors += [moment for each in trainer.optimizers.values() for pair in each.moments.values() for moment in pair]
-    storages = [local_part(tensor).untyped_storage() for tensor in tensors]
+    storages = [local_shard(tensor).untyped_storage() for tensor in tensors]
     before = sum(storage.nbytes() for storage in storages)
     trainer._park()
     return before, sum(storage.nbytes() for storage in storages)

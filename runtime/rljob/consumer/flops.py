@@ -4,7 +4,7 @@ import torch
 from transformers import PreTrainedModel
 
 from rljob.consumer.microbatch import Microbatch
-from rljob.consumer.parallel.dims import Layout
+from rljob.consumer.parallel.dims import ParallelDims
 from rljob.models.loading import layers_of
 
 # Dense bfloat16 TFLOP/s. The first whose words are all in the device's name counts.
@@ -42,7 +42,7 @@ def peak_flops(device_name: str) -> float | None:
 class Flops:
     """Matrix products only. What is computed twice to save memory counts once, and sliding windows count as whole."""
 
-    def __init__(self, lm: PreTrainedModel, layout: Layout, has_head: bool, is_frozen: bool) -> None:
+    def __init__(self, lm: PreTrainedModel, dims: ParallelDims, has_head: bool, is_frozen: bool) -> None:
         """`lm` holds this stage's layers, not yet divided any further."""
         config, layers = lm.config.get_text_config(), layers_of(lm)
         matrices = [each for layer in layers for each in layer.parameters() if each.ndim > 1]
@@ -50,9 +50,9 @@ class Flops:
         weights = sum(each[0].numel() * chosen if chosen and each.ndim == 3 else each.numel() for each in matrices)
         heads = getattr(config, "num_attention_heads", 0)
         width = heads * (getattr(config, "head_dim", None) or 0) or config.hidden_size * bool(heads)
-        self._per_token = 2 * weights / layout.tensor
-        self._per_sampled = 2 * config.hidden_size * config.vocab_size * (has_head and layout.is_last) / layout.tensor
-        self._per_pair = 4 * width * len(layers) / (layout.tensor * layout.sequence)
+        self._per_token = 2 * weights / dims.tensor
+        self._per_sampled = 2 * config.hidden_size * config.vocab_size * (has_head and dims.is_last_stage) / dims.tensor
+        self._per_pair = 4 * width * len(layers) / (dims.tensor * dims.sequence)
         self._backward = 1 if is_frozen else 2  # frozen weights get no gradient of their own
         self._total = 0.0
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rljob.consumer.parallel.dims import Layout
+from rljob.consumer.parallel.dims import ParallelDims
 from rljob.core.batching import Pack, Scores, Tree
 from rljob.models.attention import Segments
 
@@ -26,19 +26,19 @@ class Microbatch:
     old_values: Tensor
     returns: Tensor
 
-    def __init__(self, trees: Pack, layout: Layout, plain: bool = False) -> None:
+    def __init__(self, trees: Pack, dims: ParallelDims, plain: bool = False) -> None:
         def tensor(parts: list, dtype: torch.dtype = torch.int64) -> Tensor:
-            return torch.from_numpy(np.concatenate(parts) if parts else np.zeros(0)).to(layout.device, dtype)
+            return torch.from_numpy(np.concatenate(parts) if parts else np.zeros(0)).to(dims.device, dtype)
 
         row = _Row()
         for tree in trees or [_FILLER]:
             row.add_tree(tree)
-        stretches, stretch = (1, 0) if plain else (layout.sequence, layout.sequence_rank)
+        stretches, stretch = (1, 0) if plain else (dims.sequence, dims.sequence_rank)
         row.add_segment(np.zeros(-row.size % stretches, np.int32))
         own = slice(stretch * row.size // stretches, (stretch + 1) * row.size // stretches)
         self.tokens, self.positions = tensor(row.tokens)[own], tensor(row.positions)[own]
         lengths = [len(tokens) for tokens in row.tokens]
-        self.segments = None if plain else Segments(lengths, row.parents, layout.device, layout.sequence_group)
+        self.segments = None if plain else Segments(lengths, row.parents, dims.device, dims.sequence_group)
 
         self.trees, self.prompt_starts, self.stretch = trees, row.prompt_starts, own
         self.pairs = row.pairs
@@ -82,13 +82,13 @@ class Microbatch:
         setattr(self, name, torch.from_numpy(values).to(self.tokens.device))
 
 
-def collate(packs: list[Pack], layout: Layout, plain: bool) -> list[Microbatch]:
+def collate(packs: list[Pack], dims: ParallelDims, plain: bool) -> list[Microbatch]:
     """A collective. Every rank gets as many micro-batches as every other."""
     if plain:
         packs = [[replace(tree, branches=[each])] for trees in packs for tree in trees for each in tree.branches]
-        (most,) = layout.total(len(packs), op=torch.distributed.ReduceOp.MAX)
+        (most,) = dims.all_reduce(len(packs), op=torch.distributed.ReduceOp.MAX)
         packs += [[] for _ in range(int(most) - len(packs))]
-    return [Microbatch(trees, layout, plain) for trees in packs]
+    return [Microbatch(trees, dims, plain) for trees in packs]
 
 
 class _Row:

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule
 from rljob.consumer.flops import Flops
 from rljob.consumer.microbatch import Microbatch
 from rljob.consumer.parallel import parallelize
-from rljob.consumer.parallel.dims import Layout, is_tensor_split, local_part, shared, summed
+from rljob.consumer.parallel.dims import ParallelDims, is_tensor_parallel, local_shard, shared, summed
 from rljob.core.roles import Part
 from rljob.models.attention import BRANCHING
 from rljob.models.cpu import speed_up_linear_layers
@@ -23,78 +23,80 @@ from rljob_api.job import Spec
 from rljob_api.model import Model
 
 
-class Output(NamedTuple):
+class ModelOutput(NamedTuple):
     scores: Tensor  # for each sampled token, its log-probability or the critic's value; zeros before the last stage
     entropy: Tensor
-    imbalance: Tensor  # the routers' auxiliary loss, for this rank's layers and stretch of the row
+    load_balancing_loss: Tensor  # the routers' auxiliary loss, for this rank's layers and stretch of the row
     hidden: Tensor | None = None  # for the next stage
 
 
-class Network(nn.Module):
-    def __init__(self, role: Part, model: Model, spec: Spec, layout: Layout) -> None:
+class ShardedModel(nn.Module):
+    def __init__(self, name: Part, model: Model, spec: Spec, dims: ParallelDims) -> None:
         super().__init__()
-        self.role, self.layout, self.temperature = role, layout, spec.rollout.temperature
-        self.dtype, self.lora = compute_dtype(model, layout.device.type), model.lora
-        self.lm = empty_model(model, self.dtype if role == "reference" or model.lora else torch.float32)
+        self.name, self.dims, self.temperature = name, dims, spec.rollout.temperature
+        self.dtype, self.lora = compute_dtype(model, dims.device.type), model.lora
+        self.lm = empty_model(model, self.dtype if name == "reference" or model.lora else torch.float32)
         self.files = ModelFiles(model, self.lm)
         for part in vision_parts(self.lm):  # images arrive as embeddings
             setattr(self.lm.base_model, part, None)
         self.config = self.lm.config.get_text_config()
-        self.imbalance_weight = (role == "policy" and getattr(self.config, "router_aux_loss_coef", None)) or 0.0
+        self.load_balancing_weight = (name == "policy" and getattr(self.config, "router_aux_loss_coef", None)) or 0.0
         self._plain_attention = self.lm.config._attn_implementation
         embedding = self.lm.get_input_embeddings().weight
         self._embedding = next(name for name, parameter in self.named_parameters() if parameter is embedding)
         tied = self.lm.get_output_embeddings().weight is embedding
         self._twin_stage: int | None = None  # the other stage that holds the tied embedding
-        if role == "critic":
+        if name == "critic":
             self.lm.set_output_embeddings(None)
-            self.value = nn.Linear(self.config.hidden_size, 1, device="meta") if layout.is_last else None
-        elif tied and layout.is_first != layout.is_last:
-            self._twin_stage = layout.stages - 1 - layout.stage
+            self.value = nn.Linear(self.config.hidden_size, 1, device="meta") if dims.is_last_stage else None
+        elif tied and dims.is_first_stage != dims.is_last_stage:
+            self._twin_stage = dims.stages - 1 - dims.stage
 
-        self.requires_grad_(role != "reference")
-        for name, parameter in self.lm.named_parameters():
-            if name in self.files.towers:  # text gives them no gradient, but weight decay would wear them down
+        self.requires_grad_(name != "reference")
+        for path, parameter in self.lm.named_parameters():
+            if path in self.files.towers:  # text gives them no gradient, but weight decay would wear them down
                 parameter.requires_grad_(False)
         if model.lora:
             add_adapter(self.lm, model.lora)
-        if layout.stages > 1:
-            parallelize.keep_stage(self.lm, layout)
-        self.flops = Flops(self.lm, layout, has_head=role != "critic", is_frozen=bool(model.lora))
-        if layout.tensor > 1:
-            parallelize.split_layers(self.lm, layout)
-        elif layout.device.type == "cpu" and self.dtype == torch.float32:
+        if dims.stages > 1:
+            parallelize.keep_stage(self.lm, dims)
+        self.flops = Flops(self.lm, dims, has_head=name != "critic", is_frozen=bool(model.lora))
+        if dims.tensor > 1:
+            parallelize.split_layers(self.lm, dims)
+        elif dims.device.type == "cpu" and self.dtype == torch.float32:
             speed_up_linear_layers(self.lm)
         recompute = spec.training.activation_checkpointing
-        if role != "reference" and (layout.device.type != "cpu" if recompute is None else recompute):
+        if name != "reference" and (dims.device.type != "cpu" if recompute is None else recompute):
             parallelize.recompute_layers(self.lm)
-        parallelize.shard(self, self.lm, layout, self.dtype)
+        parallelize.shard(self, self.lm, dims, self.dtype)
         own, adapter = named_tensors(self.lm), initial_adapter(self.lm, spec.training.seed)
         if model.lora and model.lora.path:
             adapter = ((name, tensor) for name, tensor in saved_adapter(model).items() if name in own)
-        parallelize.materialize(self, self.lm, chain(self.files.read(own), adapter), layout.device)
+        parallelize.materialize(self, self.lm, chain(self.files.read(own), adapter), dims.device)
 
-    def forward(self, batch: Microbatch, received: Tensor | None = None) -> Output:
+    def forward(self, batch: Microbatch, received: Tensor | None = None) -> ModelOutput:
         """`received` is the hidden states from the stage before."""
         self.flops.count(batch)
         self.lm.config._attn_implementation = BRANCHING if batch.segments else self._plain_attention
         inputs: dict = self._first_inputs(batch) if received is None else {"inputs_embeds": received}
         inputs |= {"position_ids": batch.positions[None], "segments": batch.segments} if batch.segments else {}
-        inputs |= {"output_router_logits": True} if self.imbalance_weight else {}
+        inputs |= {"output_router_logits": True} if self.load_balancing_weight else {}
         # A plain row goes through the model's own head, whatever that does to the logits.
-        own_head = not batch.segments and self.layout.is_last and self.role != "critic"
+        own_head = not batch.segments and self.dims.is_last_stage and self.name != "critic"
         if selects := own_head and "logits_to_keep" in inspect.signature(self.lm.forward).parameters:
             inputs["logits_to_keep"] = batch.own_sources
         result = (self.lm if own_head else decoder_of(self.lm))(**inputs, use_cache=False)
 
         imbalance = self._imbalance(batch, getattr(result, "router_logits", None) or ())
         zeros = torch.zeros_like(batch.weights)
-        if not self.layout.is_last:
-            return Output(zeros, zeros, imbalance, result.last_hidden_state)
+        if not self.dims.is_last_stage:
+            return ModelOutput(zeros, zeros, imbalance, result.last_hidden_state)
         if own_head:
             logits = result.logits.squeeze(0) if selects else result.logits[0].index_select(0, batch.own_sources)
-            return Output(*score_logits(logits, batch.targets, self.temperature), imbalance)
-        return Output(*self._head(batch, result.last_hidden_state[0].index_select(0, batch.own_sources)), imbalance)
+            return ModelOutput(*score_logits(logits, batch.targets, self.temperature), imbalance)
+        return ModelOutput(
+            *self._head(batch, result.last_hidden_state[0].index_select(0, batch.own_sources)), imbalance
+        )
 
     def hidden_like(self, batch: Microbatch) -> Tensor:
         """Room for what two stages exchange."""
@@ -107,7 +109,7 @@ class Network(nn.Module):
 
     def is_primary(self, name: str, tensor: Tensor) -> bool:
         """Whether this rank speaks for its part of a tensor, of which other ranks may hold copies."""
-        return not self.is_twin(name) and (self.layout.tensor_rank == 0 or is_tensor_split(tensor))
+        return not self.is_twin(name) and (self.dims.tensor_rank == 0 or is_tensor_parallel(tensor))
 
     def is_twin(self, name: str) -> bool:
         return name == self._embedding and self._twin_stage == 0
@@ -125,15 +127,15 @@ class Network(nn.Module):
         for name, parameter in self.trained_parameters().items():
             if parameter.grad is None:  # nothing was learned, but the optimiser's momentum goes on
                 parameter.grad = torch.zeros_like(parameter)
-            gradient = local_part(parameter.grad)
+            gradient = local_shard(parameter.grad)
             if not gradient.numel():
                 continue
-            if self.layout.tensor_group:  # each of its ranks counted the loss once
-                if not is_tensor_split(parameter):
-                    torch.distributed.all_reduce(gradient, group=self.layout.tensor_group)
-                gradient /= self.layout.tensor
+            if self.dims.tensor_group:  # each of its ranks counted the loss once
+                if not is_tensor_parallel(parameter):
+                    torch.distributed.all_reduce(gradient, group=self.dims.tensor_group)
+                gradient /= self.dims.tensor
             if name == self._embedding and self._twin_stage is not None:
-                self.layout.exchange(self._twin_stage, gradient, other := torch.empty_like(gradient))
+                self.dims.send_recv(self._twin_stage, gradient, other := torch.empty_like(gradient))
                 gradient += other
 
     def _first_inputs(self, batch: Microbatch) -> dict[str, Tensor]:
@@ -146,10 +148,10 @@ class Network(nn.Module):
 
     def _head(self, batch: Microbatch, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """The ranks that share a micro-batch each score some of its sampled tokens, and all get all the scores."""
-        layout = self.layout
-        turn = slice(layout.tensor_rank, None, layout.tensor)
-        hidden, own = shared(hidden, layout.tensor_group)[turn], batch.own[turn]
-        if self.role == "critic":
+        dims = self.dims
+        turn = slice(dims.tensor_rank, None, dims.tensor)
+        hidden, own = shared(hidden, dims.tensor_group)[turn], batch.own[turn]
+        if self.name == "critic":
             assert self.value is not None
             scores = nn.functional.linear(hidden.float(), self.value.weight.float(), self.value.bias.float()).squeeze(1)
             entropy = torch.zeros_like(scores)
@@ -158,7 +160,7 @@ class Network(nn.Module):
             scores, entropy = project(hidden, head.weight, batch.targets[own], self.temperature)
 
         def from_all(values: Tensor) -> Tensor:
-            whole = summed(torch.zeros_like(batch.weights).index_copy(0, own, values), layout.tensor_group)
+            whole = summed(torch.zeros_like(batch.weights).index_copy(0, own, values), dims.tensor_group)
             return summed(whole, batch.segments.ranks if batch.segments else None)
 
         return from_all(scores), from_all(entropy)
@@ -168,7 +170,7 @@ class Network(nn.Module):
         total = batch.weights.new_zeros(())
         ranks = batch.segments.ranks if batch.segments else None
         episode, weights = batch.episode[batch.own], batch.weights[batch.own]
-        for logits in router_logits if self.imbalance_weight else ():
+        for logits in router_logits if self.load_balancing_weight else ():
             preference = logits.flatten(0, -2).index_select(0, batch.own_sources).float().softmax(-1)  # [own, experts]
             top = preference.topk(self.config.num_experts_per_tok).indices
             chosen = torch.zeros_like(preference).scatter(1, top, 1.0)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from rljob.consumer.microbatch import Microbatch
-from rljob.consumer.model import Output
-from rljob.consumer.parallel.dims import Layout
+from rljob.consumer.model import ModelOutput
+from rljob.consumer.parallel.dims import ParallelDims
 from rljob.core import losses
 from rljob.core.advantages import token_advantages
 from rljob.core.recipe import Recipe
@@ -17,10 +17,10 @@ from rljob.stats.tracker import collect
 
 
 class Objective:
-    def __init__(self, recipe: Recipe, layout: Layout, kl_coefficient: float, updates: int, stats: Stats) -> None:
-        self.recipe, self.layout, self.kl_coefficient, self.updates = recipe, layout, kl_coefficient, updates
+    def __init__(self, recipe: Recipe, dims: ParallelDims, kl_coefficient: float, updates: int, stats: Stats) -> None:
+        self.recipe, self.dims, self.kl_coefficient, self.updates = recipe, dims, kl_coefficient, updates
         self._stats = stats
-        self._reported = stats if layout.reports else Stats()  # the others that work on a share would count it again
+        self._reported = stats if dims.is_logging_rank else Stats()  # the others would count it again
 
     def assign_advantages(self, batches: list[Microbatch]) -> None:
         """A collective. Turns each episode's advantage into its tokens' advantages."""
@@ -29,21 +29,23 @@ class Objective:
             for batch in batches:
                 self._spread_rewards(batch)
         if recipe.advantage.whiten and batches:
-            own = torch.cat([batch.advantages for batch in batches]).double()[: None if self.layout.reports else 0]
-            total, count = self.layout.total(own.sum(), len(own))
-            (squares,) = self.layout.total((own - total / count).square().sum())
+            own = torch.cat([batch.advantages for batch in batches]).double()[
+                : None if self.dims.is_logging_rank else 0
+            ]
+            total, count = self.dims.all_reduce(own.sum(), len(own))
+            (squares,) = self.dims.all_reduce((own - total / count).square().sum())
             for batch in batches:
                 centered = batch.advantages.double() - total / count
                 batch.advantages = (centered / math.sqrt(squares / max(1, count - 1) + 1e-8)).float()
 
-    def policy_loss(self, batch: Microbatch, output: Output, imbalance_weight: float) -> Tensor:
+    def policy_loss(self, batch: Microbatch, output: ModelOutput, load_balancing_weight: float) -> Tensor:
         """This rank's term of the update's loss."""
-        loss = output.imbalance * imbalance_weight
-        if imbalance_weight and self.layout.tensor_rank == 0:
-            part = 1 / (self.updates * self.layout.sequence)
-            self._stats.total("router/imbalance", output.imbalance * part)
+        loss = output.load_balancing_loss * load_balancing_weight
+        if load_balancing_weight and self.dims.tensor_rank == 0:
+            part = 1 / (self.updates * self.dims.sequence)
+            self._stats.total("router/imbalance", output.load_balancing_loss * part)
             self._stats.total("loss", loss * part)
-        if not self.layout.is_last or not batch.counts:
+        if not self.dims.is_last_stage or not batch.counts:
             return loss + output.scores.sum() * 0  # a rank with nothing to learn still joins the backward pass
 
         settings = self.recipe.loss
@@ -73,7 +75,7 @@ class Objective:
         self._reported.average("clip_fraction", clipped)
         return loss + own
 
-    def critic_loss(self, batch: Microbatch, output: Output, clip: float) -> Tensor:
+    def critic_loss(self, batch: Microbatch, output: ModelOutput, clip: float) -> Tensor:
         per_token = losses.value_loss(output.scores, batch.old_values, batch.returns, clip)
         loss = (per_token * batch.weights).sum()
         self._reported.total("critic/loss", loss / self.updates)

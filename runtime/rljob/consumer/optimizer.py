@@ -8,8 +8,8 @@ from torch import Tensor, UntypedStorage
 from torch.optim.adamw import adamw
 
 from rljob.consumer.checkpoint import Shard
-from rljob.consumer.model import Network
-from rljob.consumer.parallel.dims import corner_of, local_part
+from rljob.consumer.model import ShardedModel
+from rljob.consumer.parallel.dims import global_offset, local_shard
 from rljob_api.training import Schedule, Training
 
 
@@ -24,13 +24,13 @@ def schedule_factor(schedule: Schedule, step: int, total_steps: int) -> float:
 class Optimizer:
     """It works on plain local tensors, so that one fused kernel serves parameters on different meshes."""
 
-    def __init__(self, network: Network, training: Training) -> None:
+    def __init__(self, network: ShardedModel, training: Training) -> None:
         self.network, self.settings, self.offload = network, training.optimizer, training.offload
         self.updates = 0
-        device = torch.device("cpu") if self.offload else network.layout.device
-        pinned = self.offload and network.layout.device.type == "cuda"
+        device = torch.device("cpu") if self.offload else network.dims.device
+        pinned = self.offload and network.dims.device.type == "cuda"
         self.moments = {
-            name: [torch.zeros(local_part(parameter).shape, device=device, pin_memory=pinned) for _ in range(2)]
+            name: [torch.zeros(local_shard(parameter).shape, device=device, pin_memory=pinned) for _ in range(2)]
             for name, parameter in self.network.trained_parameters().items()
         }
 
@@ -38,20 +38,20 @@ class Optimizer:
         """A collective. It is not finite if any rank's gradient is not."""
         own = [p.grad for name, p in self.network.trained_parameters().items() if self.network.is_primary(name, p)]
         norms = [
-            torch.linalg.vector_norm(torch.linalg.vector_norm(local_part(g), dim=-1)) for g in own if g is not None
+            torch.linalg.vector_norm(torch.linalg.vector_norm(local_shard(g), dim=-1)) for g in own if g is not None
         ]
-        return math.sqrt(self.network.layout.total(torch.stack(norms).double().square().sum() if norms else 0)[0])
+        return math.sqrt(self.network.dims.all_reduce(torch.stack(norms).double().square().sum() if norms else 0)[0])
 
     def update(self, learning_rate: float, gradient_norm: float) -> None:
-        device, limit = self.network.layout.device, self.settings.max_grad_norm
+        device, limit = self.network.dims.device, self.settings.max_grad_norm
         divisor = torch.tensor(gradient_norm / limit, device=device) if 0 < limit < gradient_norm else None
-        parameters = {name: p for name, p in self.network.trained_parameters().items() if local_part(p).numel()}
+        parameters = {name: p for name, p in self.network.trained_parameters().items() if local_shard(p).numel()}
         # Offloaded state visits the device one parameter at a time.
         for names in [[name] for name in parameters] if self.offload else [list(parameters)]:
             first, second = ([self.moments[name][i].to(device, non_blocking=True) for name in names] for i in range(2))
             adamw(
-                [local_part(parameters[name]) for name in names],
-                [local_part(parameters[name].grad) for name in names],  # type: ignore[arg-type]
+                [local_shard(parameters[name]) for name in names],
+                [local_shard(parameters[name].grad) for name in names],  # type: ignore[arg-type]
                 first,
                 second,
                 [],
@@ -74,14 +74,16 @@ class Optimizer:
     def shards(self, primary_only: bool) -> Iterator[Shard]:
         """This rank's parts of the weights and moments, sharing their memory."""
         for name, tensor in self.network.tensors().items():
-            part = local_part(tensor)
+            part = local_shard(tensor)
             if part.numel() and (not primary_only or self.network.is_primary(name, tensor)):
                 parts = zip(("", "/exp_avg", "/exp_avg_sq"), [part, *self.moments.get(name, [])], strict=False)
                 for suffix, values in parts:
-                    yield Shard(f"{self.network.role}/{name}{suffix}", tuple(tensor.shape), corner_of(tensor), values)
+                    yield Shard(
+                        f"{self.network.name}/{name}{suffix}", tuple(tensor.shape), global_offset(tensor), values
+                    )
 
 
-class Parking:
+class CpuOffload:
     """It frees and refills the memory beneath the tensors, so FSDP's and the optimiser's views of them stay valid."""
 
     def __init__(self) -> None:
@@ -92,8 +94,8 @@ class Parking:
         """What is frozen is copied only the first time. None of the tensors may be used until `onload`."""
         if self._away:
             return
-        changes = {local_part(tensor).untyped_storage(): False for tensor in frozen}
-        changes |= {local_part(tensor).untyped_storage(): True for tensor in changing}
+        changes = {local_shard(tensor).untyped_storage(): False for tensor in frozen}
+        changes |= {local_shard(tensor).untyped_storage(): True for tensor in changing}
         # FSDP replaces some storages on first use, and a key here would keep the old ones alive.
         self._copies = {storage: copy for storage, copy in self._copies.items() if storage in changes}
         for storage in changes:

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from rljob.consumer.flops import peak_flops
-from rljob.consumer.model import Network
-from rljob.consumer.parallel.dims import Layout, local_part
+from rljob.consumer.model import ShardedModel
+from rljob.consumer.parallel.dims import ParallelDims, local_shard
 from rljob.core.batching import Trace
 from rljob.core.roles import Part
 from rljob.stats.summary import Stats
@@ -24,15 +24,15 @@ from rljob.storage import Folder
 log = logging.getLogger(__name__)
 
 
-class Recorder:
-    def __init__(self, part: Part, layout: Layout, trace: Trace | None) -> None:
+class StepProfiler:
+    def __init__(self, part: Part, dims: ParallelDims, trace: Trace | None) -> None:
         self.stats = Stats()
-        self._part, self._layout, self._trace = part, layout, trace
+        self._part, self._dims, self._trace = part, dims, trace
         self._role = "consumer" if part == "policy" else part
         self._updates: Counter[Part] = Counter()
         self._lines: list[dict] = []
         self._profiler = None
-        if trace and trace.profile and layout.rank % layout.stage_size == 0:  # a stage's ranks move in step
+        if trace and trace.profile and dims.rank % dims.ranks_per_stage == 0:  # a stage's ranks move in step
             self._profiler = torch.profiler.profile(record_shapes=True)
             self._profiler.start()
 
@@ -42,39 +42,39 @@ class Recorder:
         timed = self.stats.phase if self._part == "policy" else self.stats.spans.span
         with timed(name), torch.profiler.record_function(name):
             yield
-            if self._layout.device.type != "cpu":  # or queued work would be put down to the next phase
+            if self._dims.device.type != "cpu":  # or queued work would be put down to the next phase
                 torch.accelerator.synchronize()
 
-    def inspect(self, network: Network) -> None:
+    def inspect(self, network: ShardedModel) -> None:
         """A collective. Notes each whole tensor and its gradient, as they are before an update."""
         if not (self._trace and self._trace.tensors):
             return
-        self._updates[network.role] += 1
+        self._updates[network.name] += 1
         own = {
             name: torch.cat([_health(each), _health(each.grad)])
             for name, each in network.trained_parameters().items()
             if each.grad is not None and network.is_primary(name, each)
         }
         totals: dict[str, Tensor] = {}
-        for part in self._layout.from_all({name: numbers.cpu() for name, numbers in own.items()}):
+        for part in self._dims.all_gather({name: numbers.cpu() for name, numbers in own.items()}):
             for name, numbers in part.items():
                 totals[name] = totals.get(name, 0) + numbers
         for name, numbers in totals.items():
-            line = {"network": network.role, "update": self._updates[network.role], "name": name.removeprefix("lm.")}
+            line = {"network": network.name, "update": self._updates[network.name], "name": name.removeprefix("lm.")}
             for kind, (squares, bad) in zip(("weight", "gradient"), numbers.view(2, 2).tolist(), strict=True):
                 line |= {f"{kind}_norm": squares**0.5, f"{kind}_non_finite": int(bad)}
             self._lines.append(line)
 
-    def finish(self, networks: Iterable[Network]) -> Stats:
-        stats, layout = self.stats, self._layout
+    def finish(self, networks: Iterable[ShardedModel]) -> Stats:
+        stats, dims = self.stats, self._dims
         flops, dtypes = zip(*((network.flops.take(), network.dtype) for network in networks), strict=True)
         if self._part == "policy":
             stats.total("flops/step", sum(flops))
-            is_rated = layout.device.type == "cuda" and set(dtypes) == {torch.bfloat16}
-            if is_rated and (peak := peak_flops(torch.cuda.get_device_name(layout.device))):
+            is_rated = dims.device.type == "cuda" and set(dtypes) == {torch.bfloat16}
+            if is_rated and (peak := peak_flops(torch.cuda.get_device_name(dims.device))):
                 stats.total("flops/peak", peak)
-        stats.maximum(f"memory/{self._role}_peak_bytes", _take_peak_bytes(layout.device))
-        stats.spans.claim(f"{self._role} {layout.rank}")
+        stats.maximum(f"memory/{self._role}_peak_bytes", _take_peak_bytes(dims.device))
+        stats.spans.claim(f"{self._role} {dims.rank}")
         try:
             self._write_trace()
         except OSError as error:
@@ -87,17 +87,17 @@ class Recorder:
         if self._profiler:
             self._profiler.stop()
             with tempfile.TemporaryDirectory() as scratch:
-                file = Path(scratch, f"{self._role}-{self._layout.rank}.pt.trace.json.gz")
+                file = Path(scratch, f"{self._role}-{self._dims.rank}.pt.trace.json.gz")
                 self._profiler.export_chrome_trace(str(file))
                 Folder(self._trace.url).write(file.name, file.read_bytes())
-        if self._lines and self._layout.rank == 0:
+        if self._lines and self._dims.rank == 0:
             text = "".join(json.dumps(line) + "\n" for line in self._lines)
             Folder(self._trace.url).write(f"{self._role}-tensors.jsonl", text.encode())
 
 
 def _health(tensor: Tensor) -> Tensor:
     """Of this rank's part: the sum of the finite values' squares, and how many values are not finite."""
-    values = local_part(tensor)
+    values = local_shard(tensor)
     norm = torch.linalg.vector_norm(values.nan_to_num(0, 0, 0), dtype=torch.float64)
     return torch.stack([norm.square(), (~values.isfinite()).sum().double()])
 

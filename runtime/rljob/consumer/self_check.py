@@ -4,41 +4,41 @@ import numpy as np
 import torch
 
 from rljob.consumer.microbatch import Microbatch, collate
-from rljob.consumer.model import Network
-from rljob.consumer.parallel.dims import local_part
-from rljob.consumer.parallel.pipeline import measure
+from rljob.consumer.model import ShardedModel
+from rljob.consumer.parallel.dims import local_shard
+from rljob.consumer.parallel.pipeline import forward_only
 from rljob.core.batching import Branch, Pack, Tree
 
 # On the mean difference. In bfloat16 a logit of 16 is rounded to an eighth, and wrong attention is off by over 1.
 _TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.25}
 
 
-def why_not_tuned(network: Network) -> str | None:
+def packing_unsupported_reason(network: ShardedModel) -> str | None:
     """A collective. All ranks get the same answer."""
     _set_value_head(network, network.config.hidden_size**-0.5)  # its zeros would hide any difference
     objection = _objection(network)
     _set_value_head(network, 0)
     network.flops.take()  # no step's
-    return next(filter(None, network.layout.from_all(objection)), None)
+    return next(filter(None, network.dims.all_gather(objection)), None)
 
 
-def _set_value_head(network: Network, weight: float) -> None:
+def _set_value_head(network: ShardedModel, weight: float) -> None:
     if head := getattr(network, "value", None):
-        local_part(head.weight).fill_(weight)
+        local_shard(head.weight).fill_(weight)
 
 
-def _objection(network: Network) -> str | None:
+def _objection(network: ShardedModel) -> str | None:
     if not network.lm._supports_attention_backend:
         return "its attention cannot be replaced"
-    if network.role != "critic" and getattr(network.lm.get_output_embeddings(), "bias", None) is not None:
+    if network.name != "critic" and getattr(network.lm.get_output_embeddings(), "bias", None) is not None:
         return "its head has a bias"
     trees = _sample(network.config.vocab_size)
-    plain = torch.cat([output.scores for output in measure(network, collate([trees], network.layout, plain=True))])
-    batch = Microbatch(trees, network.layout)
+    plain = torch.cat([output.scores for output in forward_only(network, collate([trees], network.dims, plain=True))])
+    batch = Microbatch(trees, network.dims)
     try:
-        (tuned,) = measure(network, [batch])
+        (tuned,) = forward_only(network, [batch])
     except Exception as error:
-        if network.layout.stages > 1:  # the other stages are waiting for this one
+        if network.dims.stages > 1:  # the other stages are waiting for this one
             raise
         network.release()
         return f"it fails there ({type(error).__name__}: {str(error).partition(chr(10))[0]})"

@@ -7,11 +7,11 @@ from functools import partial
 from itertools import chain
 
 from rljob.consumer.microbatch import Microbatch, collate
-from rljob.consumer.model import Network
+from rljob.consumer.model import ShardedModel
 from rljob.consumer.objective import Objective
 from rljob.consumer.optimizer import Optimizer, schedule_factor
-from rljob.consumer.parallel.pipeline import LossFunction, accumulate_gradients, measure
-from rljob.consumer.profiling import Recorder
+from rljob.consumer.parallel.pipeline import LossFunction, accumulate_gradients, forward_only
+from rljob.consumer.profiling import StepProfiler
 from rljob.core.batching import Scores, Share
 from rljob.core.recipe import recipe_of
 from rljob.core.roles import Part, own_pods
@@ -27,7 +27,7 @@ class Step:
     def __init__(
         self,
         spec: Spec,
-        networks: Mapping[Part, Network],
+        networks: Mapping[Part, ShardedModel],
         optimizers: Mapping[Part, Optimizer],
         share: Share,
         plain: bool,
@@ -37,34 +37,34 @@ class Step:
         self._spec, self._recipe, self._critic = spec, recipe_of(spec), spec.critic or Critic()
         self._networks, self._optimizers = networks, optimizers
         self._host, own = next(iter(networks.items()))
-        self._layout, self.kl_scale = own.layout, kl_scale
-        self._recorder = Recorder(self._host, own.layout, share.trace)
+        self._dims, self.kl_scale = own.dims, kl_scale
+        self._profiler = StepProfiler(self._host, own.dims, share.trace)
         coefficient = self._recipe.kl.coefficient * (kl_scale if self._recipe.kl.target else 1)
-        self._objective = Objective(self._recipe, own.layout, coefficient, len(share.updates), self._recorder.stats)
+        self._objective = Objective(self._recipe, own.dims, coefficient, len(share.updates), self._profiler.stats)
 
-        if own.imbalance_weight:  # the routers learn from every episode
+        if own.load_balancing_weight:  # the routers learn from every episode
             learning, measuring = [update.learning + update.measuring for update in share.updates], []
         else:
             learning = [update.learning for update in share.updates]
             measuring = [trees for update in share.updates for trees in update.measuring]
-        self._updates = [collate(packs, own.layout, plain) for packs in learning]
+        self._updates = [collate(packs, own.dims, plain) for packs in learning]
         self._batches = list(chain(*self._updates))
-        self._only_measured = collate(measuring, own.layout, plain)
+        self._only_measured = collate(measuring, own.dims, plain)
 
     def infer(self) -> None:
         """In place of the step, the policy's forward passes and nothing else."""
-        measure(self._networks["policy"], self._batches + self._only_measured)
+        forward_only(self._networks["policy"], self._batches + self._only_measured)
         self._networks["policy"].flops.take()
 
     def measure(self) -> Scores:
         """The forward passes that must precede the first update. Returns what the policy lacks."""
-        with self._recorder.phase("inference"):
+        with self._profiler.phase("inference"):
             for part, network in self._networks.items():
                 batches = self._batches
                 if part == "policy" and not self._recipe.has_kl_reward:
                     batches = batches[len(self._updates[0]) :]  # the first update's own pass sees the same weights
                 with adapter_off(network.lm) if part == "reference" else nullcontext():
-                    for batch, output in zip(batches, measure(network, batches), strict=True):
+                    for batch, output in zip(batches, forward_only(network, batches), strict=True):
                         setattr(batch, _MEASURES[part], output.scores)
         return {} if self._host == "policy" else self._scores(_MEASURES[self._host])
 
@@ -87,34 +87,34 @@ class Step:
             for batch in self._batches if self._host == "critic" else ():
                 batch.fill("returns", returns)
             self._train_critic(self._critic.learning_rate * factor)
-        return self._recorder.finish(set(self._networks.values()))
+        return self._profiler.finish(set(self._networks.values()))
 
     def _count_work(self) -> None:
         """As collated, since a plain row is a micro-batch of its own and repeats its prompt."""
         batches = self._batches + self._only_measured
-        if self._layout.reports:
-            self._recorder.stats.total("tokens/packed", [tree.size for batch in batches for tree in batch.trees])
-        if self._layout.rank == 0:
-            self._recorder.stats.total("microbatches", len(batches))
+        if self._dims.is_logging_rank:
+            self._profiler.stats.total("tokens/packed", [tree.size for batch in batches for tree in batch.trees])
+        if self._dims.rank == 0:
+            self._profiler.stats.total("microbatches", len(batches))
 
     def _scores(self, name: str) -> Scores:
-        batches = self._batches if self._layout.reports else []
+        batches = self._batches if self._dims.is_logging_rank else []
         return {key: values for batch in batches for key, values in batch.scores(name).items()}
 
     def _train_policy(self, rate: float | None) -> None:
         """With no rate, it is only measured."""
-        policy, recipe, stats = self._networks["policy"], self._recipe, self._recorder.stats
-        loss_of = partial(self._objective.policy_loss, imbalance_weight=policy.imbalance_weight)
+        policy, recipe, stats = self._networks["policy"], self._recipe, self._profiler.stats
+        loss_of = partial(self._objective.policy_loss, load_balancing_weight=policy.load_balancing_weight)
         # These teach nothing, but the entropy would look healthy without them just when every group has become flat.
         unlearned = self._only_measured + (self._batches if rate is None else [])
-        with self._recorder.phase("inference"):
-            for batch, output in zip(unlearned, measure(policy, unlearned), strict=True):
+        with self._profiler.phase("inference"):
+            for batch, output in zip(unlearned, forward_only(policy, unlearned), strict=True):
                 loss_of(batch, output)
         norms = [0.0] if rate is None else [self._update("policy", each, loss_of, rate) for each in self._updates]
         skipped = not all(map(math.isfinite, norms))
         if recipe.has_reference and recipe.kl.target and not skipped:
             self._adapt_kl(stats.summaries.get("kl", Summary("spread")), recipe.kl.target)
-        if self._layout.rank == 0:
+        if self._dims.rank == 0:
             stats.total("steps/skipped", skipped)
             stats.average("learning_rate", rate or 0.0)
             stats.average("grad_norm", norms)
@@ -123,23 +123,23 @@ class Step:
     def _train_critic(self, rate: float) -> None:
         loss_of = partial(self._objective.critic_loss, clip=self._critic.value_clip)
         norms = [self._update("critic", batches, loss_of, rate) for batches in self._updates]
-        if self._layout.rank == 0:
-            self._recorder.stats.total("critic/skipped", not all(map(math.isfinite, norms)))
-            self._recorder.stats.average("critic/grad_norm", norms)
+        if self._dims.rank == 0:
+            self._profiler.stats.total("critic/skipped", not all(map(math.isfinite, norms)))
+            self._profiler.stats.average("critic/grad_norm", norms)
 
     def _update(self, part: Part, batches: list[Microbatch], loss_of: LossFunction, rate: float) -> float:
         """Returns the gradient's norm. Unless that is finite, nothing changes."""
         optimizer, network = self._optimizers[part], self._networks[part]
-        with self._recorder.phase("backward"):
+        with self._profiler.phase("backward"):
             accumulate_gradients(network, batches, loss_of)
             norm = optimizer.gradient_norm()
-        self._recorder.inspect(network)
-        with self._recorder.phase("optimizer"):
+        self._profiler.inspect(network)
+        with self._profiler.phase("optimizer"):
             if math.isfinite(norm):
                 optimizer.update(rate, norm)
             network.zero_grad()
         return norm
 
     def _adapt_kl(self, kl: Summary, target: float) -> None:
-        total, count = self._layout.total(kl.sum, kl.count)
+        total, count = self._dims.all_reduce(kl.sum, kl.count)
         self.kl_scale *= 1 + 0.1 * min(0.2, max(-0.2, total / max(1, count) / target - 1))

@@ -10,18 +10,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rljob.consumer.build import build_model
 from rljob.consumer.checkpoint import SavedShards, write_shards
 from rljob.consumer.gathering import export_policy, published_weights
-from rljob.consumer.model import Network
-from rljob.consumer.optimizer import Optimizer, Parking
-from rljob.consumer.parallel.dims import Layout
-from rljob.consumer.self_check import why_not_tuned
+from rljob.consumer.model import ShardedModel
+from rljob.consumer.optimizer import CpuOffload, Optimizer
+from rljob.consumer.parallel.dims import ParallelDims
+from rljob.consumer.self_check import packing_unsupported_reason
 from rljob.consumer.step import Step
 from rljob.consumer.vision import ImageEncoder
 from rljob.core.batching import Scores, Share
 from rljob.core.recipe import recipe_of
 from rljob.core.roles import Part, host_of, models_in, own_pods
-from rljob.models.peft_folder import resolve_lora
 from rljob.stats.summary import Stats
 from rljob_api.job import Spec
 from rljob_api.model import Model
@@ -35,14 +35,13 @@ class Trainer:
     """
 
     def __init__(self, spec: Spec, device: torch.device, part: Part = "policy") -> None:
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it would compile a plan for each new length
         self.spec, self.part = spec, part
-        self.layout = Layout(own_pods(spec)[part], device)
+        self.dims = ParallelDims(own_pods(spec)[part], device)
         self.notices: list[str] = []
         self.plain = False  # whether episodes go through the networks one by one, as plain rows
         self._kl_scale = 1.0  # what an adaptive coefficient has been multiplied by so far
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
-        self._parking = Parking()
+        self._offload = CpuOffload()
 
         self.networks = {each: self._network(each, model) for each, model in models_in(spec, part).items()}
         self.optimizers: dict[Part, Optimizer] = {
@@ -54,7 +53,7 @@ class Trainer:
         self._encoder = ImageEncoder(spec, device) if encodes else None
 
     @property
-    def policy(self) -> Network:
+    def policy(self) -> ShardedModel:
         return self.networks["policy"]
 
     def encode(self, prompts: Sequence[Sequence[bytes]]) -> list[NDArray]:
@@ -96,16 +95,16 @@ class Trainer:
         if not self.optimizers:
             return self._writer.submit(lambda: None)
         shards = [
-            replace(shard, values=self._parking.host_copy(shard.values))
+            replace(shard, values=self._offload.host_copy(shard.values))
             for optimizer in self.optimizers.values()
             for shard in optimizer.shards(primary_only=True)
         ]
         state: dict[str, Any] = {f"{part}Updates": optimizer.updates for part, optimizer in self.optimizers.items()}
         if "policy" in self.optimizers:
-            state |= {"klScale": self._kl_scale, "deviceType": self.layout.device.type}
+            state |= {"klScale": self._kl_scale, "deviceType": self.dims.device.type}
         if "critic" in self.optimizers:
             state["criticModel"] = self._critic_model()
-        stem = f"{'' if self.part == 'policy' else 'critic-'}rank-{self.layout.rank}"
+        stem = f"{'' if self.part == 'policy' else 'critic-'}rank-{self.dims.rank}"
         return self._writer.submit(write_shards, url, stem, shards, state)
 
     def load(self, url: str) -> None:
@@ -128,31 +127,30 @@ class Trainer:
 
     def offload(self) -> None:
         """Frees the accelerator for an engine. Between steps there are no gradients."""
-        if self.layout.device.type != "cpu":
+        if self.dims.device.type != "cpu":
             self._park()
             torch.accelerator.empty_cache()
 
     def onload(self) -> None:
         """Every method that computes with the tensors does this first."""
-        self._parking.onload()
+        self._offload.onload()
 
     def _park(self) -> None:
         modules = [*self.networks.values(), *([self._encoder.lm] if self._encoder else [])]
         moments = [each.moments.values() for each in self.optimizers.values() if not each.offload]
         parameters = [parameter for module in modules for parameter in module.parameters()]
-        self._parking.offload(
+        self._offload.offload(
             changing=[*(each for each in parameters if each.requires_grad), *chain(*chain(*moments))],
             frozen=[each for each in parameters if not each.requires_grad],
         )
 
-    def _network(self, part: Part, model: Model) -> Network:
-        resolved = model.model_copy(update={"lora": model.lora and resolve_lora(model.lora)})
-        network = Network(part, resolved, self.spec, self.layout)
+    def _network(self, part: Part, model: Model) -> ShardedModel:
+        network = build_model(part, model, self.spec, self.dims)
         if part != self.part and model == self.spec.model:  # what there is to say has been said of the policy
             return network
-        if self.layout.tensor > 1 and hasattr(network.config, "num_experts_per_tok"):
+        if self.dims.tensor > 1 and hasattr(network.config, "num_experts_per_tok"):
             self.notices.append("Tensor parallelism does not divide experts. Without it, they take less memory.")
-        if reason := why_not_tuned(network):
+        if reason := packing_unsupported_reason(network):
             self.plain = True
             self.notices.append(
                 f"Training on plain rows, which is slower: {model.name} cannot share prompts, because {reason}."

@@ -13,7 +13,7 @@ from torch.distributed.tensor._utils import compute_local_shape_and_global_offse
 from rljob_api.roles import Consumers
 
 
-class Layout:
+class ParallelDims:
     """Ranks form a grid of pipeline x data x sequence x tensor, so that those that talk most are neighbours."""
 
     def __init__(self, consumers: Consumers, device: torch.device) -> None:
@@ -21,13 +21,13 @@ class Layout:
         self.device, self.rank = device, dist.get_rank()
         self.stages, self.sequence, self.tensor = split.pipeline, split.sequence, split.tensor
         self.shards = consumers.data_parallel * split.sequence  # ranks with different tokens share out the weights
-        self.stage_size = self.shards * self.tensor
-        self.stage = self.rank // self.stage_size
+        self.ranks_per_stage = self.shards * self.tensor
+        self.stage = self.rank // self.ranks_per_stage
         self.sequence_rank = self.rank // self.tensor % self.sequence
         self.tensor_rank = self.rank % self.tensor
-        self.is_first, self.is_last = self.stage == 0, self.stage == self.stages - 1
+        self.is_first_stage, self.is_last_stage = self.stage == 0, self.stage == self.stages - 1
         # Of all the ranks that work on a share, one speaks for it.
-        self.reports = self.is_last and self.sequence_rank == self.tensor_rank == 0
+        self.is_logging_rank = self.is_last_stage and self.sequence_rank == self.tensor_rank == 0
 
         self.mesh = self._mesh(pipeline=self.stages, shard=self.shards, tensor=self.tensor)
         self.tensor_group = self.mesh.get_group("tensor") if self.tensor > 1 else None
@@ -38,20 +38,20 @@ class Layout:
         if self.stages > 1:  # NCCL needs all of a group's ranks in its first operation
             dist.all_reduce(torch.zeros(1, device=device), group=self.mesh.get_group("pipeline"))
 
-    def total(self, *numbers: float | Tensor, op: Any = dist.ReduceOp.SUM) -> list[float]:
+    def all_reduce(self, *numbers: float | Tensor, op: Any = dist.ReduceOp.SUM) -> list[float]:
         """Each number, summed over all ranks."""
         sums = torch.tensor([float(number) for number in numbers], dtype=torch.float64, device=self.device)
         dist.all_reduce(sums, op)
         return sums.tolist()
 
-    def from_all(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         values = [None] * dist.get_world_size()
         dist.all_gather_object(values, value)
         return values
 
-    def exchange(self, stage: int, send: Tensor | None = None, receive: Tensor | None = None) -> Tensor | None:
+    def send_recv(self, stage: int, send: Tensor | None = None, receive: Tensor | None = None) -> Tensor | None:
         """Sends to and receives from this rank's counterpart in another stage, at once, which cannot deadlock."""
-        peer, group = self.rank + (stage - self.stage) * self.stage_size, self.mesh.get_group("pipeline")
+        peer, group = self.rank + (stage - self.stage) * self.ranks_per_stage, self.mesh.get_group("pipeline")
         operations = [dist.P2POp(dist.isend, send.detach().contiguous(), peer, group)] if send is not None else []
         operations += [dist.P2POp(dist.irecv, receive, peer, group)] if receive is not None else []
         for work in dist.batch_isend_irecv(operations) if operations else []:
@@ -68,19 +68,19 @@ def _mesh_of(world: dist.ProcessGroup, device_type: str, **sizes: int) -> Device
     return init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
 
-def local_part(tensor: Tensor) -> Tensor:
+def local_shard(tensor: Tensor) -> Tensor:
     """This rank's part, sharing its memory."""
     return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
-def corner_of(tensor: Tensor) -> tuple[int, ...]:
+def global_offset(tensor: Tensor) -> tuple[int, ...]:
     """Where this rank's part begins in the whole tensor."""
     if not isinstance(tensor, DTensor):
         return (0,) * tensor.ndim
     return tuple(compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1])
 
 
-def is_tensor_split(tensor: Tensor) -> bool:
+def is_tensor_parallel(tensor: Tensor) -> bool:
     """Whether tensor parallelism divides it, as opposed to keeping a copy on each of its ranks."""
     return isinstance(tensor, DTensor) and "tensor" in (tensor.device_mesh.mesh_dim_names or ())
 
