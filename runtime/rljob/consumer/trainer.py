@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rljob.consumer.build import build_model
 from rljob.consumer.checkpoint import SavedShards, write_shards
-from rljob.consumer.gathering import export_policy, published_weights
+from rljob.consumer.export import export_policy, published_weights
 from rljob.consumer.model import ShardedModel
 from rljob.consumer.optimizer import CpuOffload, Optimizer
 from rljob.consumer.parallel.dims import ParallelDims
