@@ -118,3 +118,21 @@ class Consumers(Role):
     @property
     def data_parallel(self) -> int:
         return self.ranks // self.parallelism.ranks_per_copy
+
+    @property
+    def grid(self) -> dict[str, int]:
+        """The ranks along each axis. They are numbered with the last axis fastest, whose ranks talk the most."""
+        split = self.parallelism
+        return {
+            "pipeline": split.pipeline,
+            "data": self.data_parallel,
+            "sequence": split.sequence,
+            "tensor": split.tensor,
+        }
+
+    def coordinates(self, rank: int) -> dict[str, int]:
+        """A rank's place on each axis of the grid."""
+        places = {}
+        for axis, size in reversed(self.grid.items()):
+            rank, places[axis] = divmod(rank, size)
+        return places

@@ -190,8 +190,7 @@ def shares_for(updates: list[list[Tree]], spec: Spec, role: Consumers, trace: Tr
         for share, learned, measured in zip(shares, *packed, strict=True):
             share.updates.append(Update(learned, measured))
 
-    # Ranks are numbered by stage, then by copy, then by their place in a stage.
-    return [shares[rank // (split.sequence * split.tensor) % copies] for rank in range(role.ranks)]
+    return [shares[role.coordinates(rank)["data"]] for rank in range(role.ranks)]
 
 
 def microbatch_tokens(spec: Spec, role: Consumers | None = None) -> int:

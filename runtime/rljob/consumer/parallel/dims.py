@@ -14,27 +14,31 @@ from rljob_api.roles import Consumers
 
 
 class ParallelDims:
-    """Ranks form a grid of pipeline x data x sequence x tensor, so that those that talk most are neighbours."""
+    """This rank's place in a role's grid of pipeline x data x sequence x tensor, and the meshes over that grid."""
 
     def __init__(self, consumers: Consumers, device: torch.device) -> None:
-        split = consumers.parallelism
-        self.device, self.rank = device, dist.get_rank()
-        self.stages, self.sequence, self.tensor = split.pipeline, split.sequence, split.tensor
-        self.shards = consumers.data_parallel * split.sequence  # ranks with different tokens share out the weights
+        self.device = device
+        self.rank = dist.get_rank()
+        sizes = consumers.grid
+        self.stages = sizes["pipeline"]
+        self.data = sizes["data"]
+        self.sequence = sizes["sequence"]
+        self.tensor = sizes["tensor"]
+        self.shards = self.data * self.sequence  # FSDP shards the weights over all ranks that have different tokens
         self.ranks_per_stage = self.shards * self.tensor
-        self.stage = self.rank // self.ranks_per_stage
-        self.sequence_rank = self.rank // self.tensor % self.sequence
-        self.tensor_rank = self.rank % self.tensor
-        self.is_first_stage, self.is_last_stage = self.stage == 0, self.stage == self.stages - 1
-        # Of all the ranks that work on a share, one speaks for it.
-        self.is_logging_rank = self.is_last_stage and self.sequence_rank == self.tensor_rank == 0
+
+        place = consumers.coordinates(self.rank)
+        self.stage = place["pipeline"]
+        self.sequence_rank = place["sequence"]
+        self.tensor_rank = place["tensor"]
+        self.is_first_stage = self.stage == 0
+        self.is_last_stage = self.stage == self.stages - 1
+        # Of all the ranks that work on the same micro-batches, one reports their stats.
+        self.is_logging_rank = self.is_last_stage and self.sequence_rank == 0 and self.tensor_rank == 0
 
         self.mesh = self._mesh(pipeline=self.stages, shard=self.shards, tensor=self.tensor)
         self.tensor_group = self.mesh.get_group("tensor") if self.tensor > 1 else None
-        self.sequence_group = None
-        if self.sequence > 1:
-            finer = self._mesh(rest=self.stages * consumers.data_parallel, sequence=self.sequence, tensor=self.tensor)
-            self.sequence_group = finer.get_group("sequence")
+        self.sequence_group = self._mesh(**sizes).get_group("sequence") if self.sequence > 1 else None
         if self.stages > 1:  # NCCL needs all of a group's ranks in its first operation
             dist.all_reduce(torch.zeros(1, device=device), group=self.mesh.get_group("pipeline"))
 
