@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
 from rljob import usercode
-from rljob.consumer.flops import peak_flops
+from rljob.consumer.profiling import peak_flops
 from rljob.stats.catalogue import look_up
 from support.ranks import all_roles, install_code, layout, make_groups, run, save, saved_tensors, step, stored, train
 from support.tiny import make_spec

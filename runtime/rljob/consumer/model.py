@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from rljob.consumer.flops import Flops
 from rljob.consumer.microbatch import Microbatch
 from rljob.consumer.parallel import parallelize
 from rljob.consumer.parallel.dims import ParallelDims, is_tensor_parallel, local_shard, shared, summed
@@ -28,6 +27,15 @@ class ModelOutput(NamedTuple):
     entropy: Tensor
     load_balancing_loss: Tensor  # the routers' auxiliary loss, for this rank's layers and stretch of the row
     hidden: Tensor | None = None  # for the next stage
+
+
+class Pass(NamedTuple):
+    """The size of one forward pass on this rank, from which its arithmetic is counted."""
+
+    tokens: int
+    scored: int  # the tokens that reach the head
+    pairs: int  # of a query and a key that it attends to
+    has_backward: bool
 
 
 class ShardedModel(nn.Module):
@@ -60,7 +68,7 @@ class ShardedModel(nn.Module):
             add_adapter(self.lm, model.lora)
         if dims.stages > 1:
             parallelize.keep_stage(self.lm, dims)
-        self.flops = Flops(self.lm, dims, has_head=name != "critic", is_frozen=bool(model.lora))
+        self.passes: list[Pass] = []  # since the profiler last took them
         if dims.tensor > 1:
             parallelize.split_layers(self.lm, dims)
         elif dims.device.type == "cpu" and self.dtype == torch.float32:
@@ -76,7 +84,7 @@ class ShardedModel(nn.Module):
 
     def forward(self, batch: Microbatch, received: Tensor | None = None) -> ModelOutput:
         """`received` is the hidden states from the stage before."""
-        self.flops.count(batch)
+        self.passes.append(Pass(batch.tokens.numel(), len(batch.own), batch.pairs, torch.is_grad_enabled()))
         self.lm.config._attn_implementation = BRANCHING if batch.segments else self._plain_attention
         inputs: dict = self._first_inputs(batch) if received is None else {"inputs_embeds": received}
         inputs |= {"position_ids": batch.positions[None], "segments": batch.segments} if batch.segments else {}

@@ -1,4 +1,7 @@
-"""What a rank writes down about one step: time, arithmetic and memory, and on traced steps much more."""
+"""Counts the arithmetic that a rank's passes need, to be set against what its device could do.
+
+What a rank writes down about one step: time, arithmetic and memory, and on traced steps much more.
+"""
 
 import json
 import logging
@@ -13,13 +16,76 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from rljob.consumer.flops import peak_flops
 from rljob.consumer.model import ShardedModel
 from rljob.consumer.parallel.dims import ParallelDims, local_shard
 from rljob.core.batching import Trace
 from rljob.core.roles import Part
+from rljob.models.loading import layers_of
 from rljob.stats.summary import Stats
 from rljob.storage import Folder
+
+# Dense bfloat16 TFLOP/s. The first whose words are all in the device's name counts.
+_PEAKS = {
+    "GB200": 2500,
+    "B200": 2250,
+    "GH200": 989,
+    "H200 NVL": 835,
+    "H200": 989,
+    "H100 NVL": 835,
+    "H100 PCIe": 756,
+    "H100": 989,
+    "H800 PCIe": 756,
+    "H800": 989,
+    "H20": 148,
+    "A100": 312,
+    "A800": 312,
+    "L40S": 362,
+    "L40": 181,
+    "L20": 119.5,
+    "L4": 121,
+    "A40": 150,
+    "A30": 165,
+    "A10": 125,
+    "MI300X": 1307,
+}
+
+
+def peak_flops(device_name: str) -> float | None:
+    words = set(device_name.replace("-", " ").split())
+    known = (peak * 1e12 for name, peak in _PEAKS.items() if words.issuperset(name.split()))
+    return None if "MIG" in words else next(known, None)
+
+
+def take_flops(model: ShardedModel) -> float:
+    """This rank's arithmetic in the model's passes since the last call.
+
+    Only matrix products count. What is recomputed to save memory counts once, and sliding windows count as whole.
+    """
+    config, dims = model.config, model.dims
+    layers = layers_of(model.lm)
+    experts_per_token = getattr(config, "num_experts_per_tok", None)
+    weights = 0
+    for layer in layers:
+        for parameter in layer.parameters():
+            if experts_per_token and parameter.ndim == 3:  # [experts, outputs, inputs]
+                weights += parameter.shape[1:].numel() * experts_per_token
+            elif parameter.ndim > 1:
+                weights += parameter.numel()
+    heads = getattr(config, "num_attention_heads", 0)
+    width = heads * (getattr(config, "head_dim", None) or 0) or config.hidden_size * bool(heads)
+    has_head = model.name != "critic" and dims.is_last_stage
+    head_weights = config.hidden_size * config.vocab_size if has_head else 0
+
+    total = 0.0
+    for work in model.passes:
+        linear = 2 * (weights * work.tokens + head_weights * work.scored) / dims.tensor
+        attention = 4 * width * len(layers) * work.pairs / (dims.tensor * dims.sequence)
+        total += linear + attention
+        if work.has_backward:  # in which frozen weights get no gradient of their own
+            total += (1 if model.lora else 2) * linear + 2 * attention
+    model.passes.clear()
+    return total
+
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +133,7 @@ class StepProfiler:
 
     def finish(self, networks: Iterable[ShardedModel]) -> Stats:
         stats, dims = self.stats, self._dims
-        flops, dtypes = zip(*((network.flops.take(), network.dtype) for network in networks), strict=True)
+        flops, dtypes = zip(*((take_flops(network), network.dtype) for network in networks), strict=True)
         if self._part == "policy":
             stats.total("flops/step", sum(flops))
             is_rated = dims.device.type == "cuda" and set(dtypes) == {torch.bfloat16}

@@ -18,7 +18,7 @@ def packing_unsupported_reason(network: ShardedModel) -> str | None:
     _set_value_head(network, network.config.hidden_size**-0.5)  # its zeros would hide any difference
     objection = _objection(network)
     _set_value_head(network, 0)
-    network.flops.take()  # no step's
+    network.passes.clear()  # no step's
     return next(filter(None, network.dims.all_gather(objection)), None)
 
 

@@ -54,7 +54,7 @@ class Step:
     def infer(self) -> None:
         """In place of the step, the policy's forward passes and nothing else."""
         forward_only(self._networks["policy"], self._batches + self._only_measured)
-        self._networks["policy"].flops.take()
+        self._networks["policy"].passes.clear()
 
     def measure(self) -> Scores:
         """The forward passes that must precede the first update. Returns what the policy lacks."""
