@@ -11,7 +11,6 @@ import inspect
 import json
 import os
 import re
-import subprocess
 import sys
 import tempfile
 import traceback
@@ -20,6 +19,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rljob.errors import UserError
+from rljob.processes.lifetime import Watchdog
 
 if TYPE_CHECKING:  # reward processes import this module, and start faster without pydantic
     from rljob_api.rewards import Code
@@ -146,15 +146,7 @@ def _write_inline(files: dict[str, str]) -> str:
     if os.path.basename(inherited).startswith(prefix) and os.path.isdir(inherited):
         return inherited
     folder = os.environ[_INLINE_ENV] = tempfile.mkdtemp(prefix=prefix)
-    # The pipe closes when this process ends, even by SIGKILL, which no exit handler sees.
-    sweeper = subprocess.Popen(
-        ["/bin/sh", "-c", 'read line; rm -rf -- "$0"', folder],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
-    )
-    atexit.register(sweeper.communicate, b"\n")
+    atexit.register(Watchdog([folder]).close)
     for name, text in files.items():
         path = Path(folder, name)
         path.parent.mkdir(parents=True, exist_ok=True)

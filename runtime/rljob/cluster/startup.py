@@ -1,6 +1,5 @@
 """Starts an embedded Ray, or joins a cluster. Ray reads its settings when it is imported, so that happens here."""
 
-import ctypes
 import logging
 import os
 import secrets
@@ -13,21 +12,21 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO
 from urllib.parse import urlsplit
 
 from rljob.cluster.node import without_idle_processes
-from rljob.cluster.sweeper import swept_if_killed
 from rljob.errors import Interrupted, UserError, WorkerLost
 from rljob.processes.allocator import have_workers_hoard
+from rljob.processes.lifetime import Watchdog, die_with_parent
 from rljob_api.driver import RAY_ENV
 
 log = logging.getLogger(__name__)
 
 JOIN_SECONDS = 60
 JOIN_TRIES = 3  # Ray gives a node a fixed 30 s to start, which a busy machine can miss
-_PR_SET_PDEATHSIG = 1
 
 EMBEDDED_ENV = RAY_ENV | {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this keeps Ray on loopback on Linux too
@@ -47,13 +46,16 @@ def embedded_ray(on_cpus: bool) -> Iterator[None]:
     import ray
 
     with _ray_folder() as folder, without_idle_processes():
+        # Left to themselves, workers that were still starting would go on calling a dead head for a minute or more.
+        watchdog = Watchdog([folder])
         try:
-            # Ray opens its own folder to all users, so it gets one inside ours.
-            _init(address="local", include_dashboard=False, num_cpus=0, _temp_dir=os.path.join(folder, "ray"))
-            with swept_if_killed(folder):
-                yield
+            with watchdog.watching():
+                # Ray opens its own folder to all users, so it gets one inside ours.
+                _init(address="local", include_dashboard=False, num_cpus=0, _temp_dir=os.path.join(folder, "ray"))
+            yield
         finally:
             ray.shutdown()
+            watchdog.dismiss()
 
 
 @contextmanager
@@ -139,9 +141,8 @@ def _own_node(address: str) -> Iterator[None]:
 
 @contextmanager
 def _running(command: list[str], output: IO[bytes]) -> Iterator[subprocess.Popen[bytes]]:
-    process = subprocess.Popen(
-        command, stdout=output, stderr=output, start_new_session=True, preexec_fn=_end_with_parent
-    )
+    tie = partial(die_with_parent, signal.SIGTERM)  # at which `ray start` ends the node's processes
+    process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True, preexec_fn=tie)
     try:
         yield process
     finally:
@@ -150,8 +151,3 @@ def _running(command: list[str], output: IO[bytes]) -> Iterator[subprocess.Popen
             process.wait(5)
         except subprocess.TimeoutExpired:
             process.kill()
-
-
-def _end_with_parent() -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)

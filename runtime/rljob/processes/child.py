@@ -6,7 +6,6 @@ The template reads pickles and sockets from its control socket. A fork answers e
 
 import asyncio
 import contextlib
-import ctypes
 import gc
 import inspect
 import os
@@ -20,13 +19,12 @@ from collections.abc import Callable
 from typing import IO, Any
 
 from rljob import usercode
+from rljob.processes.lifetime import die_with_parent, kill_group
 from rljob.stats.summary import Stats
 from rljob.stats.tracker import collect
 
 LENGTH = struct.Struct("!Q")
 OUT_OF_MEMORY = "it ran out of memory"
-
-_PR_SET_PDEATHSIG = 1
 
 
 def framed(message: Any) -> bytes:
@@ -43,15 +41,10 @@ async def receive(reader: asyncio.StreamReader) -> Any:
     return pickle.loads(await reader.readexactly(length))
 
 
-def kill_group(leader: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(leader, signal.SIGKILL)
-
-
 def main(descriptor: int) -> None:
     control = socket.socket(fileno=descriptor)
     control.set_inheritable(False)
-    _signal_at_parents_death(signal.SIGKILL)  # nothing watches the control socket during the import
+    die_with_parent()  # nothing watches the control socket during the import
     try:
         folders, factory, arguments, memory_bytes = _read(control.makefile("rb"))
         usercode.search(folders)
@@ -59,7 +52,7 @@ def main(descriptor: int) -> None:
     except Exception as error:
         control.sendall(framed((usercode.describe(error), False)))
         return
-    _signal_at_parents_death(0)  # it would also come when only the thread that started us ends
+    die_with_parent(0)  # it would also come when only the thread that started us ends
     control.sendall(framed((None, inspect.iscoroutinefunction(function))))
     gc.freeze()  # or each fork's first collection would copy every page
     forks: set[int] = set()
@@ -92,7 +85,7 @@ def _fork(function: Callable[..., Any], connection: socket.socket, control: sock
         return pid
     try:
         os.setpgid(0, 0)  # so that what it starts is killed with it
-        _signal_at_parents_death(signal.SIGKILL)
+        die_with_parent()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         control.close()
         connection.set_inheritable(False)
@@ -152,11 +145,6 @@ def _failure(call: int, error: BaseException, stats: Stats) -> bytes:
 def _read(stream: IO[bytes]) -> Any:
     (length,) = LENGTH.unpack(stream.read(LENGTH.size))
     return pickle.loads(stream.read(length))
-
-
-def _signal_at_parents_death(number: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
 
 
 def _limit_memory(memory_bytes: int) -> None:

@@ -20,6 +20,7 @@ import psutil
 from rljob import usercode
 from rljob.errors import UserError
 from rljob.processes import child
+from rljob.processes.lifetime import kill_group
 from rljob.stats.summary import Stats
 
 T = TypeVar("T")
@@ -98,7 +99,7 @@ class Process:
     def kill(self) -> None:
         if self.alive:
             self.alive = False
-            child.kill_group(self.pid)
+            kill_group(self.pid)
             self._writer.transport.abort()
 
     def _stop(self, call: int) -> None:
@@ -177,7 +178,7 @@ class Pool:
             process.kill()
         self._control.close()  # at which the template kills its forks, and exits
         if not self._ready:
-            child.kill_group(self._template.pid)
+            kill_group(self._template.pid)
         await asyncio.to_thread(self._template.wait)
 
     def _start_template(self) -> None:
@@ -220,7 +221,7 @@ class Pool:
             async with asyncio.timeout(_IMPORT_SECONDS):
                 greeting = await asyncio.get_running_loop().sock_recv(self._control, 65536)
         except TimeoutError:
-            child.kill_group(self._template.pid)
+            kill_group(self._template.pid)
             await asyncio.to_thread(self._template.wait)
             raise CallFailed(_slow_import()) from None
         error, self._shared = child.unframed(greeting)
@@ -241,7 +242,7 @@ def check_import(reference: str, field: str) -> None:
     except TimeoutError:
         raise UserError(f"{field} is {reference!r}, but {_slow_import()}") from None
     finally:
-        child.kill_group(template.pid)
+        kill_group(template.pid)
         template.wait()
         control.close()
 

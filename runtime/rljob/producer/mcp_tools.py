@@ -11,16 +11,9 @@ from typing import Any
 
 from rljob import usercode
 from rljob.errors import UserError
+from rljob.processes.lifetime import dying_with_parent
 from rljob.producer.function_tools import clipped
 from rljob_api.agent import Mcp
-
-# The SDK starts a server in a session of its own, where killing our process group would miss it.
-_DIE_WITH_PARENT = """
-import ctypes, os, signal, sys
-if sys.platform == "linux":
-    ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
-os.execv(sys.argv[1], sys.argv[1:])
-"""
 
 
 def serve(server: Mcp, field: str, limit: int) -> Callable[..., Any]:
@@ -95,8 +88,9 @@ class _Connection:
                 http = await stack.enter_async_context(httpx2.AsyncClient(headers=headers, timeout=None))
                 transport: Any = streamable_http_client(server.url, http_client=http)
             else:
-                arguments = ["-I", "-c", _DIE_WITH_PARENT, *_located(server.command or [])]
-                transport = mcp.StdioServerParameters(command=sys.executable, args=arguments, env=dict(os.environ))
+                # The SDK starts a server in a session of its own, where killing our process group would miss it.
+                program, *arguments = dying_with_parent(_located(server.command or []))
+                transport = mcp.StdioServerParameters(command=program, args=arguments, env=dict(os.environ))
             yield await stack.enter_async_context(mcp.Client(transport))
 
 

@@ -18,6 +18,7 @@ import struct
 import sys
 import types
 
+from rljob.processes.lifetime import die_with_parent
 from rljob.sandbox.conventions import PROGRAM_FILE, STACK_BYTES, adopt, call, explain, load
 
 TYPE_CHECKING = False  # importing typing would slow every test
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 _ALLOW, _ERRNO = 0x7FFF0000, 0x00050000
 _MASKED_EQUAL, _NOT_EQUAL = 7, 1
 _CLONE_THREAD = 0x10000
-_PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_NO_NEW_PRIVS = 1, 4, 38
+_PR_SET_DUMPABLE, _PR_SET_NO_NEW_PRIVS = 4, 38
 _WRITE_FILE, _CHANGE_FOLDER, _MAKE_BLOCK_DEVICE = 0x2, 0x1FF0, 0x800  # Landlock's rights
 _DENIED = (
     # The network, which a sidecar shares with its pod.
@@ -100,7 +101,7 @@ def confine(order: dict[str, Any], may_signal: int) -> None:
     limits[resource.RLIMIT_NOFILE] = 256
     if sys.platform == "linux":
         limits[resource.RLIMIT_AS] = order["memory_bytes"]
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        die_with_parent()
         hard = resource.getrlimit(resource.RLIMIT_STACK)[1]
         resource.setrlimit(resource.RLIMIT_STACK, (STACK_BYTES if hard < 0 else hard, hard))
     for kind, limit in limits.items():

@@ -16,7 +16,7 @@ from pathlib import Path
 from types import CodeType
 from typing import IO, Any
 
-from rljob.processes.child import kill_group
+from rljob.processes.lifetime import kill_group
 
 MEMORY_BYTES = 2**30
 TEST_MEMORY_BYTES = 2**28  # of data, for the process in which checks run
@@ -121,8 +121,9 @@ async def run(program: Program, wrapper: Sequence[str] = (), folder: str = "/", 
 
 def _order(program: Program) -> dict[str, Any]:
     """What the program's process may know, which leaves out the checks."""
+    modules = _MODULES_WITH_CHECKS if program.checks else _MODULES
     return {
-        "modules": [_compiled(name) for name in (_MODULES_WITH_CHECKS if program.checks else _MODULES)],
+        "modules": [_compiled("processes", "lifetime"), *(_compiled("sandbox", name) for name in modules)],
         "packages": PACKAGES,
         "source": program.source,
         "call": program.call,
@@ -208,6 +209,6 @@ def _file_with(content: bytes) -> Iterator[IO[bytes]]:
 
 
 @functools.cache
-def _compiled(name: str) -> tuple[str, CodeType]:
-    path = Path(__file__).with_name(f"{name}.py")
-    return f"rljob.sandbox.{name}", compile(path.read_text(), path.name, "exec", optimize=2)
+def _compiled(package: str, name: str) -> tuple[str, CodeType]:
+    path = Path(__file__).parents[1] / package / f"{name}.py"
+    return f"rljob.{package}.{name}", compile(path.read_text(), path.name, "exec", optimize=2)

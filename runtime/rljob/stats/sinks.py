@@ -6,19 +6,18 @@ So the driver only ever appends to that file, and no failure, hang or signal han
 import json
 import logging
 import os
-import signal
 import subprocess
 import sys
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import asdict
 from importlib.util import find_spec
 from typing import IO
 
 from rljob.errors import UserError
+from rljob.processes.lifetime import Watchdog, kill_group
 from rljob.stats.writers import WRITERS, Run, Writer
 from rljob.storage import Folder
 from rljob_api.outputs import Tracking
@@ -46,6 +45,7 @@ class Sinks:
     def __init__(self, tracking: Tracking, run: Run, history: list[bytes]) -> None:
         self._followers: dict[str, tuple[subprocess.Popen[bytes], threading.Thread]] = {}
         self._spool: IO[bytes] | None = None
+        self._watchdog: Watchdog | None = None
         if not (names := [name for name in WRITERS if getattr(tracking, name)]):
             return
         try:
@@ -53,8 +53,11 @@ class Sinks:
             self._spool = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
             head = {"run": asdict(run), "tracking": tracking.model_dump(mode="json"), "history": len(history)}
             self.send(b"".join([json.dumps(head).encode() + b"\n", *history]))
-            for name in names if self._spool else ():
-                self._followers[name] = _start(name, self._spool.fileno())
+            # A driver that was killed cannot end a sink that hangs.
+            self._watchdog = Watchdog(grace_seconds=4 * CLOSE_SECONDS)
+            with self._watchdog.watching():
+                for name in names if self._spool else ():
+                    self._followers[name] = _start(name, self._spool.fileno())
         except OSError as error:
             log.warning("tracking.%s cannot start, and training goes on without: %s", " and ".join(names), error)
 
@@ -79,13 +82,14 @@ class Sinks:
             except subprocess.TimeoutExpired:
                 if wait:
                     log.warning("tracking.%s did not finish in %d s, so it may lack stats.", name, CLOSE_SECONDS)
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
+                kill_group(process.pid)
                 process.wait()
             assert process.stdin
             process.stdin.close()
             relay.join(POLL_SECONDS)
         self._followers.clear()
+        if self._watchdog:
+            self._watchdog.dismiss()
         self._close_spool()
 
     def _close_spool(self) -> None:
@@ -154,13 +158,11 @@ def _write_all(make_writer: Callable[[Run, Tracking], Writer], spool: int, ended
 def _main(name: str, spool: str) -> None:
     ended = threading.Event()
 
-    def watch_driver() -> None:
+    def await_end_of_input() -> None:
         os.read(0, 1)
         ended.set()
-        time.sleep(4 * CLOSE_SECONDS)  # a driver that was killed cannot end a sink that hangs
-        os.killpg(0, signal.SIGKILL)
 
-    threading.Thread(target=watch_driver, daemon=True).start()
+    threading.Thread(target=await_end_of_input, daemon=True).start()
     follow(WRITERS[name], int(spool), ended)
 
 
