@@ -13,7 +13,7 @@ from rljob.models.families import check_trainable
 from rljob.models.resolve import resolve_model
 from rljob.producer.engine import Request
 from rljob.producer.engines import start_engine
-from rljob.weights.receiver import MergingLineage, Mirror, read
+from rljob.weights.receiver import LoraReceiver, StagingBuffer, read_staged
 from rljob.weights.sender import WeightSender
 from support.ranks import (
     assert_close,
@@ -139,7 +139,7 @@ async def test_the_transformers_engine_samples_from_the_merged_model(trained):
 
 def test_what_vllm_reloads_from_is_the_merged_model(trained):
     spec, folder, adapters = trained
-    lineage, mirror = MergingLineage(spec.model, torch.device("cpu")), Mirror()
+    receiver, staging = LoraReceiver(spec.model, torch.device("cpu")), StagingBuffer()
     for update in versions(adapters):
-        mirror.write(lineage.advance(*update))
-    assert_same(dict(read(mirror.memory, mirror.layout)), stored(folder / "model"))
+        staging.write(receiver.receive(*update))
+    assert_same(dict(read_staged(staging.memory, staging.tensors)), stored(folder / "model"))

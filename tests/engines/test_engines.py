@@ -19,7 +19,7 @@ from rljob.errors import GroupFailed, ProducerCrashed, UserError, WorkerLost
 from rljob.producer.engine import Request
 from rljob.producer.engines import start_engine
 from rljob.producer.engines.crashes import record_errors, recorded_errors
-from rljob.weights import receiver
+from rljob.weights.receiver import read_staged
 from support.tiny import make_spec, write_model
 from support.weight_versions import Policy, gaps_to_trainer
 
@@ -72,8 +72,8 @@ async def publish(engine, policy, **options):
 
 def holds(engine, policy):
     """Whether the engine's weights are the policy's, bit for bit. vLLM's own are packed, so this reads their source."""
-    if hasattr(engine, "mirror"):
-        held = dict(receiver.read(engine.mirror.memory, engine.mirror.layout))
+    if hasattr(engine, "staging"):
+        held = dict(read_staged(engine.staging.memory, engine.staging.tensors))
     else:
         held = dict(engine.model.named_parameters())
     return all(torch.equal(held[name], tensor) for name, tensor in policy.weights().items())

@@ -21,7 +21,7 @@ from rljob.models.chat import Chat
 from rljob.producer.engine import ImageSet, Request
 from rljob.producer.engines import start_engine
 from rljob.producer.engines.transformers.decoder import BatchedDecoder
-from rljob.weights.receiver import start_lineage
+from rljob.weights.receiver import make_receiver
 from rljob.weights.sender import WeightSender
 from rljob_api.manifest import load_job
 from support.scripted_engine import ScriptedEngine, checked_data, producing
@@ -187,9 +187,9 @@ async def test_an_update_is_expected_under_the_checkpoints_own_prefixes(folders,
     weights = load_file(Path(folders["llava"], "model.safetensors"))
     older = {name.replace("vision_tower.", "vision_tower.vision_model."): each for name, each in weights.items()}
     save_file(older, folder / "model.safetensors")
-    lineage, _ = start_lineage(job(str(folder)).model, torch.device("cpu"))
+    receiver = make_receiver(job(str(folder)).model, torch.device("cpu"))
     chunks = WeightSender(CopyingStore()).capture(1, iter(older.items()), True).result().handles
-    assert {piece.name for piece in lineage.advance(1, chunks)} == older.keys() != weights.keys()
+    assert {piece.name for piece in receiver.receive(1, chunks)} == older.keys() != weights.keys()
 
 
 async def test_episodes_must_share_all_that_comes_before_their_images(folders):

@@ -10,8 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rljob.weights import receiver
-from rljob.weights.format import Lineage
+from rljob.weights.receiver import Receiver, StagingBuffer, read_staged
 from rljob.weights.sender import WeightSender
 from support.weight_versions import CopyingStore
 
@@ -31,15 +30,16 @@ def bits(tensor):
     return tensor.cpu().reshape(-1).view(torch.uint8)
 
 
-class Receiver:
+class Follower:
     def __init__(self):
-        self.lineage, self.mirror = Lineage(SHAPES, SHAPES), receiver.Mirror()
+        self.receiver = Receiver(SHAPES, SHAPES)
+        self.staging = StagingBuffer()
 
     def update(self, version, chunks):
-        self.mirror.write(self.lineage.advance(version, chunks))
+        self.staging.write(self.receiver.receive(version, chunks))
 
     def holds(self, weights):
-        held = dict(receiver.read(self.mirror.memory, self.mirror.layout))
+        held = dict(read_staged(self.staging.memory, self.staging.tensors))
         return all(torch.equal(bits(held[name]), bits(tensor)) for name, tensor in weights.items())
 
 
@@ -50,7 +50,7 @@ class Receiver:
     steps=st.lists(st.tuples(st.sampled_from([0, 1e-5, 0.01, 0.45, 0.6, 1]), st.booleans()), min_size=1, max_size=5),
 )
 def test_followers_and_late_joiners_get_the_published_bits(dtype, limit, steps):
-    weights, follower, chain = random_weights(dtype), Receiver(), []
+    weights, follower, chain = random_weights(dtype), Follower(), []
     shares = [["big"], ["small", "scalar"]]
     publishers = [WeightSender(CopyingStore(), limit) for _ in shares]
     for version, (changing, whole) in enumerate(steps, 1):
@@ -68,7 +68,7 @@ def test_followers_and_late_joiners_get_the_published_bits(dtype, limit, steps):
         follower.update(version, chunks)
         assert follower.holds(weights)
         chain = chunks if all(part.is_snapshot for part in parts) else chain + chunks
-    (joiner := Receiver()).update(len(steps), chain)
+    (joiner := Follower()).update(len(steps), chain)
     assert joiner.holds(weights)
 
 
@@ -106,14 +106,14 @@ def damaged(chunks, field):
 )
 def test_a_wrong_update_is_refused(versions, version, chunks, message):
     with pytest.raises(ValueError, match=message):
-        Receiver().update(version, chunks(versions))
+        Follower().update(version, chunks(versions))
 
 
 def test_a_difference_is_refused_on_other_weights_with_the_same_version_number(versions):
     other = {name: tensor + 1 for name, tensor in random_weights().items()}
     snapshot = capture(WeightSender(CopyingStore(), 200_000), 1, other).handles
     with pytest.raises(ValueError, match="difference from other weights"):
-        Receiver().update(2, snapshot + versions[2])
+        Follower().update(2, snapshot + versions[2])
 
 
 def test_a_chunk_arrives_as_views_of_out_of_band_buffers(versions):
@@ -135,7 +135,7 @@ def test_a_capture_copies_each_tensor_at_once_and_publishes_in_the_background(de
             yield name, (loan := tensor.clone())
             loan.zero_()
 
-    weights, publisher, receiver = random_weights(device=device), WeightSender(SlowStore()), Receiver()
+    weights, publisher, receiver = random_weights(device=device), WeightSender(SlowStore()), Follower()
     first = publisher.capture(1, lent(weights), False)
     assert not first.done()
     threading.Timer(0.05, opened.set).start()

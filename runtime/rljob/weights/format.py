@@ -3,8 +3,6 @@
 Weights travel as their bits, in integer arrays, so that nothing is rounded and NumPy can carry bfloat16.
 """
 
-import math
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -127,43 +125,3 @@ def pack(version: int, pieces: Iterable[TensorSlice], limit: int) -> Iterator[Ch
         size += piece.size
     if held:
         yield Chunk(version, tuple(held))
-
-
-class Lineage:
-    """Which published pieces an engine holds. It vouches for an update before any weight is touched."""
-
-    def __init__(self, shapes: Mapping[str, tuple[int, ...]], required: Iterable[str]) -> None:
-        """Takes every tensor that the model has, and the names of those that each version must hold."""
-        self._shapes = shapes
-        self._required = set(required)
-        self._checksums: dict[SliceKey, int] = {}
-        self._lengths: dict[SliceKey, int] = {}
-
-    def advance(self, version: int, chunks: Sequence[Chunk]) -> list[TensorSlice]:
-        """The pieces to apply, in order, without those that later ones overwrite. ValueError if anything is amiss."""
-        chains: dict[SliceKey, list[TensorSlice]] = {}
-        reached: dict[SliceKey, int] = {}
-        for chunk in chunks:
-            for piece in chunk.slices:
-                if self._shapes.get(piece.name) != piece.shape:
-                    raise ValueError(f"the model has no {piece.name} of shape {piece.shape}")
-                if piece.gaps is None:
-                    chains[piece.key], self._lengths[piece.key] = [], len(piece.values)
-                elif piece.base != self._checksums.get(piece.key):
-                    raise ValueError(f"version {chunk.version} of {piece.name} is a difference from other weights")
-                chains.setdefault(piece.key, []).append(piece)
-                self._checksums[piece.key], reached[piece.key] = piece.checksum, chunk.version
-        self._require_all(version, [key for key in reached if reached[key] == version])
-        pieces = [piece for key in sorted(chains) for piece in chains[key]]
-        for piece in pieces:
-            if piece.digest() != piece.checksum:
-                raise ValueError(f"{piece.name} does not match its checksum")
-        return pieces
-
-    def _require_all(self, version: int, keys: Iterable[SliceKey]) -> None:
-        elements: Counter[str] = Counter()
-        for name, start in keys:
-            elements[name] += self._lengths[name, start]
-        for name in sorted(self._required.union(name for name, _ in self._lengths)):
-            if elements[name] != math.prod(self._shapes[name]):
-                raise ValueError(f"version {version} lacks {name}")

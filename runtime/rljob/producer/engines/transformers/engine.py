@@ -18,10 +18,9 @@ from rljob.producer.engines.health import Health
 from rljob.producer.engines.limits import Limits
 from rljob.producer.engines.memory import reserved_bytes
 from rljob.producer.engines.once import OncePerGroup
-from rljob.producer.engines.parameters import Parameters
 from rljob.producer.engines.transformers.decoder import Batch, Row, make_decoder
 from rljob.weights.format import Chunk, TensorSlice
-from rljob.weights.receiver import start_lineage
+from rljob.weights.receiver import ParameterWriter, make_receiver
 from rljob_api.job import Spec
 
 log = logging.getLogger(__name__)
@@ -48,9 +47,9 @@ class TransformersEngine:
         )
         self.model.to(device).requires_grad_(False)
         self._device = device
-        self._parameters = Parameters(self.model)
-        self._lineage, pieces = start_lineage(spec.model, device)
-        self._parameters.write(pieces)
+        self._writer = ParameterWriter(self.model)
+        self._receiver = make_receiver(spec.model, device)
+        self._writer.write(self._receiver.initial_slices())
         pack_linear_layers(self.model)
         self._limits = Limits.load(folder, config, trust)
         with torch.inference_mode():
@@ -95,8 +94,8 @@ class TransformersEngine:
     async def update(self, version: int, chunks: Sequence[Chunk]) -> None:
         self._health.require_awake()
         with self._health.changing(f"the update to version {version}"):
-            pieces = await asyncio.to_thread(self._lineage.advance, version, chunks)
-            await self._on_thread(self._swap, version, pieces)
+            slices = await asyncio.to_thread(self._receiver.receive, version, chunks)
+            await self._on_thread(self._swap, version, slices)
 
     async def sleep(self) -> None:
         if not self._health.asleep:
@@ -116,20 +115,20 @@ class TransformersEngine:
         self._health.fail("the engine was closed")
         await asyncio.to_thread(self._thread.shutdown)
 
-    def _swap(self, version: int, pieces: Sequence[TensorSlice]) -> None:
+    def _swap(self, version: int, slices: Sequence[TensorSlice]) -> None:
         """Runs between two steps. A row's cache serves that row alone, so there is none to clear."""
-        self._parameters.write(pieces)
+        self._writer.write(slices)
         pack_linear_layers(self.model)
         self._batch.version = version
 
     def _leave_device(self) -> None:
-        del self._parameters  # its views would keep the accelerator's copy alive
+        del self._writer  # its views would keep the accelerator's copy alive
         self.model.to("cpu")
         if self._device.type != "cpu":
             torch.accelerator.empty_cache()
 
     def _return_to_device(self) -> None:
-        self._parameters = Parameters(self.model.to(self._device))
+        self._writer = ParameterWriter(self.model.to(self._device))
 
     async def _encode(self, files: Sequence[bytes]) -> torch.Tensor:
         """The encoder is frozen, so its features outlast updates."""

@@ -32,7 +32,7 @@ from rljob.producer.engines.limits import Limits
 from rljob.producer.engines.once import OncePerGroup
 from rljob.producer.engines.vllm.launch import check_room, launch
 from rljob.weights.format import Chunk
-from rljob.weights.receiver import Mirror, start_lineage
+from rljob.weights.receiver import StagingBuffer, make_receiver
 from rljob_api.job import Spec
 
 T = TypeVar("T")
@@ -47,7 +47,8 @@ class VllmEngine:
             self.llm = launch(spec, device, self._lifeline)
             self._limits = replace(limits, context=min(limits.context, self.llm.model_config.max_model_len))
             check_room(spec, self._limits.context, limits.context)
-            self._lineage, pieces = start_lineage(spec.model, device)
+            self._receiver = make_receiver(spec.model, device)
+            slices = self._receiver.initial_slices()
             self._trained_keys = ModelFiles(spec.model, empty_model(spec.model, torch.float32)).trained_keys()
         except BaseException as error:
             cause = recorded_errors(self._lifeline.folder)
@@ -58,9 +59,8 @@ class VllmEngine:
         self._core = self.llm.engine_core.resources.engine_manager.processes[0]
         core = psutil.Process(self._core.pid)
         self._shared_memory = [path for each in (core, *core.children()) for path in shared_memory_of(each.pid)]
-        self.mirror = Mirror()
-        if pieces:
-            self.mirror.write(pieces)
+        self.staging = StagingBuffer()
+        self.staging.write(slices)
         self._request_ids = itertools.count()
         self._updates = 0
         self.worker_peak_bytes = 0  # as of the latest update
@@ -95,7 +95,7 @@ class VllmEngine:
     async def update(self, version: int, chunks: Sequence[Chunk]) -> None:
         self._health.require_awake()
         with self._health.changing(f"the update to version {version}"):
-            await asyncio.to_thread(lambda: self.mirror.write(self._lineage.advance(version, chunks)))
+            await asyncio.to_thread(lambda: self.staging.write(self._receiver.receive(version, chunks)))
             await self._call(self._swap(version))
 
     async def sleep(self) -> None:
@@ -116,7 +116,7 @@ class VllmEngine:
         if self.llm.output_handler:
             self.llm.output_handler.cancel()  # or it would log the core's end as a failure
         await asyncio.to_thread(self.llm.shutdown)
-        self.mirror.close()
+        self.staging.close()
         self._lifeline.cut()
         for path in self._shared_memory:  # workers that are split over a CPU leave some behind
             path.unlink(missing_ok=True)
@@ -137,7 +137,7 @@ class VllmEngine:
         if ignored:
             others = f" and {len(ignored) - 1} more tensors" if len(ignored) > 1 else ""
             raise ignored_by_vllm(spec, f"{min(ignored)}{others}")
-        if self.mirror.layout:
+        if self.staging.tensors:
             with self._health.changing("loading model.lora.path"):
                 await self._call(self._swap(0))
 
@@ -207,7 +207,7 @@ class VllmEngine:
     async def _swap(self, version: int) -> None:
         await self.llm.pause_generation(mode="keep", clear_cache=False)
         self._updates += 1
-        await self.llm.collective_rpc("reload_from_mirror", args=(self.mirror.path, self.mirror.layout))
+        await self.llm.collective_rpc("reload_staged", args=(self.staging.path, self.staging.tensors))
         await self.llm.update_weight_version(str(version))
         await self.llm.resume_generation()
         self.worker_peak_bytes = max(await self.llm.collective_rpc("peak_bytes"))

@@ -15,7 +15,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from rljob.models.loading import read_tensors
 from rljob.producer.engines.memory import peak_bytes
-from rljob.weights.receiver import Layout, read
+from rljob.weights.receiver import StagedTensors, read_staged
 
 
 class ReadWatcher(TorchDispatchMode):
@@ -48,7 +48,7 @@ def _is_on_host(value: Any) -> bool:
 class WorkerExtension:
     """vLLM mixes this into each worker, whose loaders take their own slice of every tensor."""
 
-    _mirror: mmap.mmap | None = None
+    _staging: mmap.mmap | None = None
 
     def peak_bytes(self: Any) -> int:
         return peak_bytes(self.device)
@@ -68,11 +68,11 @@ class WorkerExtension:
 
         self.model_runner._bookkeeping_sync = without_generators
 
-    def reload_from_mirror(self: Any, path: str, layout: Layout) -> None:
-        if self._mirror is None:
+    def reload_staged(self: Any, path: str, tensors: StagedTensors) -> None:
+        if self._staging is None:
             with open(path, "r+b") as file:
-                self._mirror = mmap.mmap(file.fileno(), 0)
-        self._reload_in_place(read(self._mirror, layout))
+                self._staging = mmap.mmap(file.fileno(), 0)
+        self._reload_in_place(read_staged(self._staging, tensors))
 
     def unread_on_reload(self: Any, files: dict[str, str]) -> list[str]:
         """Reloads these tensors, each from its file. Returns those that this worker made no use of."""
@@ -81,7 +81,7 @@ class WorkerExtension:
         return sorted(files.keys() - watcher.read)
 
     def _reload_in_place(self: Any, tensors: Iterator[tuple[str, Tensor]]) -> None:
-        # At each update it would warn of layers with nothing to load. The lineage has seen that all is there.
+        # At each update it would warn of layers with nothing to load. The receiver has seen that all is there.
         logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").setLevel(logging.ERROR)
         # The CPU's kernels compute with packed weights, and a reload forgets to pack two kinds of layer again.
         layers = list(self.get_model().modules()) if self.device.type == "cpu" else []
