@@ -74,7 +74,7 @@ async def rewards(spec: Spec, steps: int) -> list[float]:
             kept = [group for group in made if passes(group, recipe_of(spec).filter)]
         curve.append(statistics.mean(episode.reward for group in made for episode in group.episodes))
         await train_step(kept, spec, Workers(OneRank(trainer)), step, steps)
-        await engine.update(step, publisher.capture(step, trainer.weights(), whole=False).result().handles)
+        await engine.update(step, publisher.capture(step, trainer.weights()).result().handles)
     await producer.close()
     await engine.close()
     return curve

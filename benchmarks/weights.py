@@ -57,7 +57,7 @@ def holds(engine: TransformersEngine, trainer: Trainer) -> bool:
 
 
 async def measure(spec: Spec, device: torch.device, steps: int) -> dict[str, Any]:
-    trainer, publisher = Trainer(spec, device), WeightSender(LocalStore())
+    trainer, publisher = Trainer(spec, device), WeightSender(LocalStore(), max_deltas=steps)
     engine = await TransformersEngine.start(spec, device)
     tokenizer, draws = AutoTokenizer.from_pretrained(model_folder(spec.model)), random.Random(0)
     chain, sizes, seconds = [], [], []
@@ -65,7 +65,7 @@ async def measure(spec: Spec, device: torch.device, steps: int) -> dict[str, Any
         (share,), _ = share_out([await sample_group(engine, tokenizer, draws)], spec)
         trainer.train(share, version, steps + 1)
         started = time.perf_counter()
-        published = publisher.capture(version, trainer.weights(), False)
+        published = publisher.capture(version, trainer.weights())
         captured = time.perf_counter()
         part = published.result()
         stored = time.perf_counter()

@@ -124,7 +124,7 @@ def test_an_adapter_that_does_not_fit_is_refused(model, from_peft, tmp_path, fam
 def versions(adapters):
     publisher = WeightSender(CopyingStore(), chunk_bytes=300)
     for version, adapter in enumerate(adapters, 1):
-        yield version, publisher.capture(version, iter(adapter.items()), whole=False).result().handles
+        yield version, publisher.capture(version, iter(adapter.items())).result().handles
 
 
 async def test_the_transformers_engine_samples_from_the_merged_model(trained):

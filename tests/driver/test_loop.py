@@ -141,7 +141,7 @@ async def test_weights_that_no_producer_can_load_end_the_run(tmp_path, monkeypat
     async def load(self, version, handles):
         raise WorkerLost("version 1 lacks lm_head.weight")
 
-    monkeypatch.setattr("simulated.Producer.load", load)
+    monkeypatch.setattr("support.simulated_workers.Producer.load", load)
     with pytest.raises(RuntimeError, match=r"No producer can load version .* lacks lm_head"):
         await run(job(), tmp_path)
 

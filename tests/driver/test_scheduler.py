@@ -12,7 +12,7 @@ from rljob.driver.scheduler import FIRST_WAVE, Generate, Load, Scheduler
 from rljob.errors import GroupFailed, UserError, WorkerLost
 from rljob.stats.summary import Stats
 from rljob.weights.format import WeightShard
-from rljob.weights.store import MAX_CHAIN, WeightStore
+from rljob.weights.store import WeightStore
 from rljob_api.algorithm import Filter
 from support.simulated_workers import group_of, prompt_at
 from support.tiny import make_spec
@@ -66,7 +66,7 @@ class World:
 
     def resume(self):
         self.step, self.bookmark, entries = self.checkpoint
-        self.entries = list(entries)
+        self.first_step, self.entries = self.step, list(entries)
         self.scheduler, self.ledger = scheduler_of(self.spec, (), self.step, self.bookmark, self.lockstep)
         self.versions, self.unpublished = WeightStore(), [self.step]
         self.holds, self.loads, self.running, self.stale_results = {}, {}, {}, []
@@ -161,7 +161,7 @@ class World:
 
     def publish(self):
         version = self.unpublished.pop(0)
-        whole = self.versions.wants_snapshot or self.random.random() < 0.3
+        whole = version == self.first_step or self.random.random() < 0.3
         evaluation = self.scheduler.evaluation
         self.versions.add(
             version, [WeightShard([(version, whole)], 10 if whole else 3, whole)], evaluation and evaluation.version
@@ -313,14 +313,3 @@ def test_a_run_in_which_nothing_is_usable_fails_with_the_cause(result, error, me
 def test_the_filter(rewards, rule, kept):
     task = Evaluation(make_spec(evaluation={"samplesPerPrompt": 3}), EVAL_SETS, 0).admit(0).task
     assert passes(group_of(task, [0], rewards), Filter.model_validate(rule)) == kept
-
-
-@pytest.mark.parametrize(("difference", "longest"), [(1, MAX_CHAIN + 1), (40, 4)])
-def test_the_chain_for_a_late_joiner_is_bounded_in_length_and_bytes(difference, longest):
-    versions, lengths = WeightStore(), []
-    for version in range(200):
-        whole = versions.wants_snapshot
-        versions.add(version, [WeightShard([version], 100 if whole else difference, whole)])
-        lengths.append(len(versions.route(0, version)))
-        assert version < 2 or versions.route(version - 1, version) == [version]
-    assert max(lengths) == longest

@@ -20,8 +20,9 @@ from rljob.producer.engine import Request
 from rljob.producer.engines import start_engine
 from rljob.producer.engines.crashes import record_errors, recorded_errors
 from rljob.weights.receiver import read_staged
+from rljob.weights.sender import WeightSender
 from support.tiny import make_spec, write_model
-from support.weight_versions import Policy, gaps_to_trainer
+from support.weight_versions import CopyingStore, Policy, gaps_to_trainer
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -112,9 +113,10 @@ async def test_an_update_reaches_the_tied_head_and_no_old_cache_outlives_it(engi
 
 
 async def test_50_differences_end_at_the_published_weights_and_so_does_a_catch_up(engine, policy):
-    await engine.update(2, chain := policy.step(whole=True))
+    policy.publisher = WeightSender(CopyingStore(), max_deltas=50)
+    await engine.update(2, chain := policy.step())
     for _ in range(50):
-        chunks = policy.step(share=0.02)
+        chunks = policy.step(share=0.01)
         assert all(piece.gaps is not None for chunk in chunks for piece in chunk.slices)
         await engine.update(policy.version, chunks)
         chain = chain + chunks

@@ -177,7 +177,7 @@ async def test_weights_of_another_model_are_refused_and_end_the_engine(start, ti
     engine, policy = await start(), Policy(tiny_model)
     change(weights := policy.weights())
     with pytest.raises(WorkerLost, match=message):
-        await engine.update(1, policy.publisher.capture(1, iter(weights.items()), True).result().handles)
+        await engine.update(1, policy.publisher.capture(1, iter(weights.items())).result().handles)
     with pytest.raises(WorkerLost):
         await engine.generate(Request([1], 1, 1.0, seed=0))
 

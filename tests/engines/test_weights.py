@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rljob.weights.receiver import Receiver, StagingBuffer, read_staged
-from rljob.weights.sender import WeightSender
+from rljob.weights.sender import MAX_DELTAS, WeightSender
+from rljob.weights.store import WeightStore
 from support.weight_versions import CopyingStore
 
 SHAPES = {"big": (300, 500), "small": (7,), "scalar": ()}
@@ -22,8 +23,8 @@ def random_weights(dtype=torch.bfloat16, device="cpu"):
     return {name: torch.randn(shape, dtype=dtype, device=device) for name, shape in SHAPES.items()}
 
 
-def capture(publisher, version, weights, whole=False):
-    return publisher.capture(version, iter(weights.items()), whole).result()
+def capture(publisher, version, weights):
+    return publisher.capture(version, iter(weights.items())).result()
 
 
 def bits(tensor):
@@ -50,26 +51,41 @@ class Follower:
     steps=st.lists(st.tuples(st.sampled_from([0, 1e-5, 0.01, 0.45, 0.6, 1]), st.booleans()), min_size=1, max_size=5),
 )
 def test_followers_and_late_joiners_get_the_published_bits(dtype, limit, steps):
-    weights, follower, chain = random_weights(dtype), Follower(), []
+    weights, follower, store, since_snapshot = random_weights(dtype), Follower(), WeightStore(), 0
     shares = [["big"], ["small", "scalar"]]
     publishers = [WeightSender(CopyingStore(), limit) for _ in shares]
-    for version, (changing, whole) in enumerate(steps, 1):
+    for version, (changing, restarted) in enumerate(steps, 1):
+        if restarted:
+            publishers[0] = WeightSender(CopyingStore(), limit)
         for tensor in weights.values():
             tensor[torch.rand(tensor.shape) < changing] += 1
         weights["small"][:3] = torch.tensor([0.0 if version % 2 else -0.0, torch.nan, torch.inf])
         parts = [
-            capture(publisher, version, {name: weights[name] for name in share}, whole)
+            capture(publisher, version, {name: weights[name] for name in share})
             for publisher, share in zip(publishers, shares, strict=True)
         ]
         chunks = [chunk for part in parts for chunk in part.handles]
         assert max(chunk.size for chunk in chunks) <= limit
         assert parts[0].size == sum(chunk.size for chunk in parts[0].handles) <= weights["big"].nbytes
-        assert parts[0].is_snapshot == (whole or version == 1 or changing > {2: 1 / 2, 4: 2 / 3}[dtype.itemsize])
+        too_large = changing > {2: 1 / 2, 4: 2 / 3}[dtype.itemsize] or since_snapshot > weights["big"].nbytes
+        assert parts[0].is_snapshot == (restarted or version == 1 or too_large)
+        since_snapshot = 0 if parts[0].is_snapshot else since_snapshot + parts[0].size
         follower.update(version, chunks)
         assert follower.holds(weights)
-        chain = chunks if all(part.is_snapshot for part in parts) else chain + chunks
-    (joiner := Follower()).update(len(steps), chain)
+        store.add(version, parts)
+    (joiner := Follower()).update(len(steps), store.route(0, len(steps)))
     assert joiner.holds(weights)
+
+
+@pytest.mark.parametrize(("changing", "longest"), [(0.001, MAX_DELTAS + 1), (0.2, 4)])
+def test_the_chain_for_a_late_joiner_is_bounded_in_length_and_bytes(changing, longest):
+    weights, sender, store, lengths = random_weights(), WeightSender(CopyingStore()), WeightStore(), []
+    for version in range(80):
+        weights["big"].view(torch.int16)[torch.rand(SHAPES["big"]) < changing] ^= 1
+        store.add(version, [capture(sender, version, weights)])
+        lengths.append(len(store.route(0, version)))
+        assert version < 2 or [chunk.version for chunk in store.route(version - 1, version)] == [version]
+    assert max(lengths) == longest
 
 
 @pytest.fixture
@@ -136,11 +152,11 @@ def test_a_capture_copies_each_tensor_at_once_and_publishes_in_the_background(de
             loan.zero_()
 
     weights, publisher, receiver = random_weights(device=device), WeightSender(SlowStore()), Follower()
-    first = publisher.capture(1, lent(weights), False)
+    first = publisher.capture(1, lent(weights))
     assert not first.done()
     threading.Timer(0.05, opened.set).start()
     weights["small"] += 1
-    second = publisher.capture(2, lent(weights), False)
+    second = publisher.capture(2, lent(weights))
     assert first.done()
     receiver.update(2, first.result().handles + second.result().handles)
     assert receiver.holds(weights)

@@ -107,6 +107,7 @@ class Consumers(Mortal):
         super().__init__("Consumer rank 0")
         self.cluster = cluster
         self.steps = []
+        self.has_published = False
         self.workers = Workers(self)
 
     async def start(self, shards):
@@ -130,8 +131,10 @@ class Consumers(Mortal):
         stats.average("grad_norm", 1)
         return [stats, *(Stats() for _ in arguments[1:])]
 
-    async def publish(self, version, whole):
-        return asyncio.sleep(0, [WeightShard([version], 100 if whole else 10, whole)])
+    async def publish(self, version):
+        is_snapshot = not self.has_published
+        self.has_published = True
+        return asyncio.sleep(0, [WeightShard([version], 100 if is_snapshot else 10, is_snapshot)])
 
     async def save(self, url):
         return self.cluster.write(url, json.dumps(self.steps).encode())
@@ -166,7 +169,7 @@ class Cluster:
         self.arrivals.put_nowait(self.started[-1])
 
     @asynccontextmanager
-    async def producers(self):
+    async def producers(self, alone=False):
         self.arrivals = asyncio.Queue()
         for _ in range(self.size):
             self.add_producer()

@@ -39,13 +39,13 @@ class Policy:
     def weights(self):
         return revert_weight_conversion(self.model, dict(self.model.named_parameters()))
 
-    def step(self, share=1.0, whole=False):
+    def step(self, share=1.0):
         """Moves that share of the elements, and returns the new version's chunks."""
         self.version += 1
         torch.manual_seed(self.version)
         for parameter in self.model.parameters():
             parameter += 0.02 * torch.randn_like(parameter) * (torch.rand_like(parameter, dtype=torch.float32) < share)
-        return self.publisher.capture(self.version, iter(self.weights().items()), whole).result().handles
+        return self.publisher.capture(self.version, iter(self.weights().items())).result().handles
 
     def logprobs(self, prompt, tokens, temperature):
         """[tokens, vocabulary]"""
@@ -70,7 +70,7 @@ async def gaps_to_trainer(engine, folder):
         try:
             trainer, publisher, gaps = Trainer(spec, torch.device("cpu")), WeightSender(CopyingStore()), []
             for step in (1, 2, 3):
-                await engine.update(step, publisher.capture(step, trainer.weights(), False).result().handles)
+                await engine.update(step, publisher.capture(step, trainer.weights()).result().handles)
                 (share,), _ = share_out([await _sample_group(engine, list(range(20, 60)))], spec)
                 stats = trainer.train(share, step, 3).flatten()
                 assert stats["grad_norm"] > 0

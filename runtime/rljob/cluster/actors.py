@@ -194,8 +194,8 @@ class ConsumerActor(Worker):
         trim_now_and_then()
         return result
 
-    async def capture(self, version: int, whole: bool) -> None:
-        self._publishing: Future[WeightShard] = await self._run(self._capture, version, whole)
+    async def capture(self, version: int) -> None:
+        self._publishing: Future[WeightShard] = await self._run(self._capture, version)
 
     async def published(self) -> WeightShard:
         publishing = self._publishing
@@ -224,8 +224,8 @@ class ConsumerActor(Worker):
     async def _run(self, function: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.wrap_future(self._thread.submit(function, *arguments))
 
-    def _capture(self, version: int, whole: bool) -> Future[WeightShard]:
-        return self._publisher.capture(version, self._trainer.weights(), whole)
+    def _capture(self, version: int) -> Future[WeightShard]:
+        return self._publisher.capture(version, self._trainer.weights())
 
     def _prepare(self, setup: Setup) -> "torch.device":
         # No two micro-batches have one shape, which would fragment the device. And pinned blocks would be rounded up

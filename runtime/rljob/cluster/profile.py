@@ -104,7 +104,7 @@ class RayBench:
         await asyncio.gather(*(group.each("reset_peak") for group in self._gauged()))
 
     async def publish(self, version: int) -> Awaitable[Any]:
-        await self._groups[CONSUMER].each("capture", version, False)
+        await self._groups[CONSUMER].each("capture", version)
         return self._groups[CONSUMER].each("published")
 
     async def memory(self) -> tuple[int, int]:

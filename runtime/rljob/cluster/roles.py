@@ -19,35 +19,38 @@ class RayRoles:
         self.placement = Placement(plan.spec, embedded, managed)
         self.setup = partial(Setup, plan.spec, plan.code_folder, plan.context_length)
         self._spec = plan.spec
-        self._consumers: RayConsumers | None = None
+        self._consumers: asyncio.Queue[RayConsumers] = asyncio.Queue()  # for the producers, which wait for their places
         self._turns: Turns | None = None
         self._nodes: dict[str, list[str]] = {}
 
     @asynccontextmanager
-    async def producers(self) -> AsyncIterator[AsyncIterator[Sequence[Producer]]]:
+    async def producers(self, alone: bool = False) -> AsyncIterator[AsyncIterator[Sequence[Producer]]]:
+        self._turns = Turns() if self._spec.producers.colocate and not alone else None
+        self._nodes = await asyncio.to_thread(self.placement.chosen_nodes)
+        self._consumers = asyncio.Queue()
         judges = self._groups([reward_role(index) for index in range(len(self._spec.rewards))])
         async with (
             aclosing(ProducerPool(self.placement, self.setup, judges, self._turns)) as pool,
-            aclosing(self._arrivals(pool)) as arrivals,
+            aclosing(self._arrivals(pool, alone)) as arrivals,
         ):
             yield arrivals
 
     @asynccontextmanager
     async def consumers(self) -> AsyncIterator[Consumers]:
-        self._turns = Turns() if self._spec.producers.colocate else None
-        self._nodes = await asyncio.to_thread(self.placement.chosen_nodes)
-        self._consumers = RayConsumers(self._groups((CONSUMER, REFERENCE, CRITIC, VISION)), self._turns, self._nodes)
-        with closing(self._consumers):
-            yield self._consumers
+        consumers = RayConsumers(self._groups((CONSUMER, REFERENCE, CRITIC, VISION)), self._turns, self._nodes)
+        self._consumers.put_nowait(consumers)
+        with closing(consumers):
+            yield consumers
 
-    async def _arrivals(self, pool: ProducerPool) -> AsyncGenerator[list[RayProducer], None]:
-        consumers, seats = self._consumers, None
+    async def _arrivals(self, pool: ProducerPool, alone: bool) -> AsyncGenerator[list[RayProducer], None]:
+        consumers = None if alone else await self._consumers.get()
+        seats = None
         # Where roles share nodes, scattered producers could leave no node with room for a consumer.
         if consumers and (self._turns or not self.placement.managed):
             await consumers.placed.wait()
         if consumers and self._turns:
             seats = colocated_seats(self._spec, await consumers.ranks.whereabouts(), consumers.ranks.threads)
-        await pool.start(seats, self._nodes if consumers else await asyncio.to_thread(self.placement.chosen_nodes))
+        await pool.start(seats, self._nodes)
         # Which producers share the first prompts must not depend on timing if a run is to repeat.
         yield await pool.next_arrivals(everyone=self.placement.embedded)
         while True:

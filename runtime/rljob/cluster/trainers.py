@@ -224,8 +224,8 @@ class RayConsumers:
         await self.ranks.each("call", "offload")
         await self._turns.resume_producers()
 
-    async def publish(self, version: int, whole: bool) -> Awaitable[list[WeightShard]]:
-        await self.ranks.each("capture", version, whole)
+    async def publish(self, version: int) -> Awaitable[list[WeightShard]]:
+        await self.ranks.each("capture", version)
         return self.ranks.each("published")
 
     async def save(self, url: str) -> Awaitable[None]:

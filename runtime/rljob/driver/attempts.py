@@ -55,7 +55,7 @@ async def train(
 async def evaluate(plan: Plan, cluster: Cluster, monitor: Monitor) -> dict[str, float]:
     """Evaluates the model as it is, with no consumers."""
     evaluation = Evaluation(plan.spec, plan.data.eval, version=0)
-    async with cluster.producers() as arrivals, _background() as tasks:
+    async with cluster.producers(alone=True) as arrivals, _background() as tasks:
         rollouts = Rollouts(plan, None, monitor, tasks)
         rollouts.start_evaluation(evaluation)
         tasks.create_task(rollouts.serve(arrivals))
@@ -105,7 +105,7 @@ async def _train_from(
         if run.has_begun:
             logs.open()
         monitor.begin(plan.spec, logs.history())
-        async with cluster.consumers() as consumers, cluster.producers() as arrivals, _background() as tasks:
+        async with cluster.producers() as arrivals, cluster.consumers() as consumers, _background() as tasks:
             rollouts = Rollouts(plan, buffer, monitor, tasks)
             tasks.create_task(rollouts.serve(arrivals))
             tasks.create_task(consumers.watch())

@@ -42,7 +42,7 @@ class Consumers(Protocol):
     def turn(self) -> AbstractAsyncContextManager[None]:
         """Holds the accelerators, if producers share them. Every call but `save` needs it, and no group may be out."""
 
-    async def publish(self, version: int, whole: bool) -> Awaitable[list[WeightShard]]:
+    async def publish(self, version: int) -> Awaitable[list[WeightShard]]:
         """Returns once the weights are copied. The rest goes on in the background."""
 
     async def save(self, url: str) -> Awaitable[None]:
@@ -58,7 +58,7 @@ class Consumers(Protocol):
 class Cluster(Protocol):
     """Leaving either context ends its workers."""
 
-    def producers(self) -> AbstractAsyncContextManager[AsyncIterator[Sequence[Producer]]]:
-        """Yields producers whenever some come up."""
+    def producers(self, alone: bool = False) -> AbstractAsyncContextManager[AsyncIterator[Sequence[Producer]]]:
+        """Yields producers whenever some come up. Unless `alone`, they leave room for `consumers`, entered inside."""
 
     def consumers(self) -> AbstractAsyncContextManager[Consumers]: ...

@@ -23,7 +23,7 @@ class Publisher:
     async def start(self, version: int) -> None:
         """Returns once the weights are copied. No earlier version may be under way."""
         began = time.monotonic()
-        parts = await self._context.consumers.publish(version, whole=self._context.rollouts.versions.wants_snapshot)
+        parts = await self._context.consumers.publish(version)
         self._offering = self._context.tasks.create_task(self._offer(version, parts, began))
 
     async def _offer(self, version: int, publishing: Awaitable[list[WeightShard]], began: float) -> None:

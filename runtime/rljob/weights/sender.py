@@ -1,4 +1,4 @@
-"""Publishes one rank's share of each weight version while the next step trains."""
+"""A trainer rank's end of a weight update: sends its shard of each version while the next step trains."""
 
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -7,52 +7,70 @@ import torch
 
 from rljob.weights.format import MAX_CHUNK_BYTES, ChunkStore, SliceKey, TensorSlice, WeightShard, deltas, pack, split
 
+MAX_DELTAS = 32  # in a row
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class WeightSender:
-    """Holds two host copies of the share, which take turns at being the latest capture and the one before."""
+    """Copies a rank's tensors to the host, and puts them in the chunk store from a thread of its own.
 
-    def __init__(self, store: ChunkStore, chunk_bytes: int = MAX_CHUNK_BYTES) -> None:
+    It is double-buffered: one host copy takes the new version, and the other holds the one before, for the delta.
+    """
+
+    def __init__(self, store: ChunkStore, chunk_bytes: int = MAX_CHUNK_BYTES, max_deltas: int = MAX_DELTAS) -> None:
         self._store = store
         self._chunk_bytes = chunk_bytes
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="publisher")
-        self._pending: Future[WeightShard] | None = None
+        self._max_deltas = max_deltas
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="weight-sender")
+        self._sending: Future[WeightShard] | None = None
         self._buffers: tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]] = ({}, {})
         self._previous: list[TensorSlice] = []
         self._checksums: dict[SliceKey, int] = {}
+        self._delta_sizes: list[int] = []  # since the last snapshot
 
-    def capture(self, version: int, tensors: Iterator[tuple[str, torch.Tensor]], whole: bool) -> Future[WeightShard]:
-        """Copies the tensors to the host and returns. With `whole`, the version is a snapshot whatever its size."""
-        if self._pending:
-            self._pending.exception()  # waits; a failure is for that future's holder to report
+    def capture(self, version: int, tensors: Iterator[tuple[str, torch.Tensor]]) -> Future[WeightShard]:
+        """Returns once the tensors are copied. The future is done when their chunks are in the store."""
+        if self._sending:
+            self._sending.exception()  # waits; a failure is for that future's holder to report
         buffers = self._buffers[0]
-        pieces: list[TensorSlice] = []
-        device = torch.device("cpu")
+        slices: list[TensorSlice] = []
+        accelerator = None
         for name, tensor in tensors:
-            device = device if tensor.is_cpu else tensor.device
+            if not tensor.is_cpu:
+                accelerator = tensor.device
             if name not in buffers:
                 buffers[name] = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=not tensor.is_cpu)
             # The copy is queued on the training stream, ahead of anything that could overwrite the tensor.
             buffers[name].copy_(tensor.detach(), non_blocking=True)
             bits = buffers[name].view(-1).view(_INTEGERS[tensor.element_size()]).numpy()
-            pieces += split(
-                name, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), bits, self._chunk_bytes
-            )
-        copied = None if device.type == "cpu" else torch.accelerator.current_stream(device).record_event()
+            dtype = str(tensor.dtype).removeprefix("torch.")
+            slices += split(name, tuple(tensor.shape), dtype, bits, self._chunk_bytes)
+        copied = torch.accelerator.current_stream(accelerator).record_event() if accelerator else None
         self._buffers = self._buffers[::-1]
-        self._pending = self._thread.submit(self._publish, version, pieces, whole, copied)
-        return self._pending
+        self._sending = self._thread.submit(self._send, version, slices, copied)
+        return self._sending
 
-    def _publish(self, version: int, pieces: list[TensorSlice], whole: bool, copied: torch.Event | None) -> WeightShard:
-        previous, self._previous = self._previous, []  # so that a snapshot follows a failure
+    def _send(self, version: int, slices: list[TensorSlice], copied: torch.Event | None) -> WeightShard:
+        previous = self._previous
+        self._previous = []  # so that a snapshot follows a failure
         if copied is not None:
             copied.synchronize()
-        sparse = deltas(previous, pieces, self._checksums) if previous and not whole else None
-        handles, size = [], 0
-        for chunk in pack(version, sparse or pieces, self._chunk_bytes):
+        delta = self._choose_delta(previous, slices)
+        handles = []
+        size = 0
+        for chunk in pack(version, delta or slices, self._chunk_bytes):
             handles.append(self._store.put(chunk))
             size += chunk.size
-            self._checksums.update((piece.key, piece.checksum) for piece in chunk.slices)
-        self._previous = pieces
-        return WeightShard(handles, size, is_snapshot=sparse is None)
+            self._checksums.update((each.key, each.checksum) for each in chunk.slices)
+        self._previous = slices
+        self._delta_sizes = [*self._delta_sizes, size] if delta else []
+        return WeightShard(handles, size, is_snapshot=not delta)
+
+    def _choose_delta(self, previous: list[TensorSlice], slices: list[TensorSlice]) -> list[TensorSlice] | None:
+        """Chooses between a delta and a snapshot, which is None. Each rank chooses for its own shard."""
+        # A producer that joins late fetches the last snapshot and every delta since, so those are bounded.
+        too_many = len(self._delta_sizes) >= self._max_deltas
+        too_large = sum(self._delta_sizes) > sum(each.size for each in slices)
+        if not previous or too_many or too_large:
+            return None
+        return deltas(previous, slices, self._checksums)
