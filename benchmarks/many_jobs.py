@@ -23,7 +23,7 @@ import urllib3
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
-from rljob_operator.kinds import JOB, RAYCLUSTER, RLJOB, Kind
+from rljob_operator.kube.kinds import JOB, RAYCLUSTER, RLJOB, Kind
 from support.kube import Kube, control_plane, install_crds, kuberay, operator, rljob, until
 
 RAYJOB = Kind("RayJob", "ray.io", "v1", "rayjobs")

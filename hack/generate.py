@@ -7,10 +7,9 @@ from pathlib import Path
 
 import yaml
 from dashboards import dashboard_files
+from metric_reference import metric_reference
 
-from rljob.stats.reference import metric_reference
 from rljob_api.schema import DEFINITIONS, Schema, crd, when_fields_change
-from rljob_operator import metrics
 from rljob_operator.settings import Settings
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -136,7 +135,7 @@ def values_schema() -> str:
 def generated_files() -> dict[Path, str]:
     crds = {kind: crd(kind) for kind in DEFINITIONS}
     files = {ROOT / "charts/rljob/values.schema.json": values_schema(), ROOT / "docs/fields.md": field_reference(crds)}
-    files[ROOT / "docs/metrics.md"] = f"<!-- {NOTICE} -->\n{metric_reference(metrics.reference())}"
+    files[ROOT / "docs/metrics.md"] = f"<!-- {NOTICE} -->\n{metric_reference()}"
     for definition in crds.values():
         text = f"# {NOTICE}\n" + yaml.dump(definition, Dumper=Dumper, sort_keys=False, width=120, allow_unicode=True)
         for folder in ("crds", "charts/rljob/files/crds"):

@@ -49,8 +49,8 @@ def render(
     overrides: Annotated[list[str] | None, typer.Option("--set", help="Such as training.steps=5.")] = None,
 ) -> None:
     """Prints the objects that the operator would create for a job or a profile."""
+    from rljob_operator.children import all_children
     from rljob_operator.children.blueprint import Blueprint, Fault
-    from rljob_operator.children.render import all_children
 
     # Paths stay as they were written, as they would under `kubectl apply`.
     job = validate(load_document(manifest, overrides or ()), str(manifest))

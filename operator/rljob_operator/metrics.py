@@ -11,10 +11,10 @@ from prometheus_client.registry import Collector
 
 from rljob_api.status import Phase, ProfileStatus, Status
 from rljob_operator.children.blueprint import Blueprint
-from rljob_operator.decision import Decision
-from rljob_operator.job import Job
-from rljob_operator.kinds import OWNERS, RLJOB, RLPROFILE, Key
-from rljob_operator.observe import Observed
+from rljob_operator.kube.kinds import OWNERS, RLJOB, RLPROFILE, Key
+from rljob_operator.kube.objects import Observed
+from rljob_operator.policy.decide import Decision
+from rljob_operator.policy.job import Job
 
 # These start at 0, since `increase` misses the first count of a series that appears with it.
 _CAUSES = [
@@ -23,7 +23,7 @@ _CAUSES = [
     *(f"{role}{how}" for role in ("Reference", "Critic", "Vision", "Reward") for how in ("Lost", "Crashed")),
 ]
 _JOB, _FINISHED = ("namespace", "rljob"), ("namespace", "rljob", "phase")
-_GAUGES = {
+GAUGES = {
     "operator_jobs": (("kind", "phase"), "Jobs and profiles in each phase."),
     "job_phase": ((*_JOB, "phase", "reason"), "1, with the job's phase and what it is doing or waiting for."),
     "job_restarts": (_JOB, "Attempts begun after a crash or a preemption."),
@@ -79,7 +79,7 @@ class Metrics(Collector):
         self._jobs.pop(key, None)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        gauges = {name: GaugeMetricFamily(f"rljob_{name}", text, labels=keys) for name, (keys, text) in _GAUGES.items()}
+        gauges = {name: GaugeMetricFamily(f"rljob_{name}", text, labels=keys) for name, (keys, text) in GAUGES.items()}
         for name, labels, value in self._samples():
             if value is not None:
                 gauges[name].add_metric(labels, value)
@@ -99,15 +99,3 @@ class Metrics(Collector):
                     yield f"finished_{field}", (*key, status.phase), getattr(status, field)
                 yield "finished_timestamp_seconds", (*key, status.phase), status.completion_time.timestamp()
         yield from (("operator_jobs", labels, count) for labels, count in counts.items())
-
-
-def reference() -> list[tuple[str, str, tuple[str, ...], str]]:
-    """Each metric's name, type, labels and meaning."""
-    rows = []
-    for family in Metrics().registry.collect():
-        if (short := family.name.removeprefix("rljob_")) != family.name:
-            labels = _GAUGES[short][0] if short in _GAUGES else tuple(family.samples[0].labels.keys() - {"le"})
-            rows.append(
-                (family.name + "_total" * (family.type == "counter"), family.type, labels, family.documentation)
-            )
-    return rows

@@ -1,217 +1,129 @@
-"""What `decide` knows of the cluster: the few facts that matter, read from objects once, as they arrive."""
+"""Gathers what a pass knows: from the cache, from each driver's `/status`, and a few things from the API server."""
 
-from dataclasses import dataclass, field
-from datetime import datetime, timedelta
-from typing import NamedTuple
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
-from rljob_api.driver import Progress
-from rljob_api.roles import PRODUCER
-from rljob_operator.kinds import (
-    ATTEMPT_LABEL,
-    AUTOSCALE_ANNOTATION,
-    DRIVER,
-    MAIN_CONTAINER,
-    QUEUE_LABEL,
-    ROLE_LABEL,
-    UID_LABEL,
-    Body,
-)
+import aiohttp
+from yarl import URL
 
-# A pod that is still there this long after its grace period is on a node that has stopped answering.
-OVERDUE = timedelta(seconds=40)
-_ELASTIC_GATE = {"name": "kueue.x-k8s.io/elastic-job"}
+from rljob_api.driver import DRIVER_PORT, Progress
+from rljob_operator.kube.client import Api
+from rljob_operator.kube.informer import Cache
+from rljob_operator.kube.kinds import CLAIM, JOB, POD, RAYCLUSTER, WORKLOADS, Key, Kind
+from rljob_operator.kube.objects import Cluster, Note, Observed, Pod, conditions_of, note_of
+from rljob_operator.policy.job import Job
 
+TIMEOUT = aiohttp.ClientTimeout(total=5)
+MISSES = 6  # before a driver counts as unreachable
+_MAX_BYTES = 2**16
 
-class Note(NamedTuple):
-    """Something that Kubernetes said."""
-
-    reason: str
-    message: str
+CLAIM_SECONDS = 2  # for which a look at a claim serves every job that names it
 
 
-class Exit(NamedTuple):
-    code: int
-    reason: str = "Error"
-    message: str = ""
-    time: datetime | None = None
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Child:
-    name: str
-    uid: str
-    attempt: int
-    """0 if an earlier job of the same name left it behind."""
-    owner: str = ""
-    deletion_time: datetime | None = None
-    warning: Note | None = None
-    """Its latest warning Event, which may be out of date."""
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Pod(Child):
-    role: str
-    phase: str = "Pending"
-    creation_time: datetime | None = None
-    node: str | None = None
-    ip: str | None = None
-    ready: bool = False
-    ready_time: datetime | None = None
-    joining_time: datetime | None = None
-    """Since when KubeRay's init container has waited for the head."""
-    claims: tuple[str, ...] = ()
-    told_to_stop: bool = False
-    bounds: str | None = None
-    """`producers.autoscale` as a driver sees it."""
-    unscheduled: Note | None = None
-    waiting: Note | None = None
-    """Why a container has not started."""
-    exit: Exit | None = None
-    """How the main container last ended, even if it has been restarted since."""
-    disruption: str | None = None
-    """Who evicted or preempted it."""
-    node_lost: bool = False
-
-    def abandoned(self, now: datetime) -> bool:
-        return self.deletion_time is not None and (self.node_lost or now >= self.deletion_time + OVERDUE)
-
-    def live(self, now: datetime) -> bool:
-        return self.phase not in ("Succeeded", "Failed") and not self.abandoned(now)
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class DriverJob(Child):
-    result: str | None = None
-    """`Complete` or `Failed`."""
-    suspended: bool = False
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Cluster(Child):
-    creation_time: datetime
-    producers: int | None
-    producer_group: int = 0
-    leaving: tuple[str, ...] = ()
-    """The producer pods that KubeRay has been told to delete."""
-    suspended: bool = False
-    queue: str | None = None
-    elastic: bool = False
-    """Kueue has agreed to resize it while it runs."""
-    reconciled: bool = False
-    failure: str | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Observed:
-    drivers: list[DriverJob] = field(default_factory=list)
-    clusters: list[Cluster] = field(default_factory=list)
-    pods: list[Pod] = field(default_factory=list)
-    kuberay: bool = True
-    claims: dict[str, list[str] | None] = field(default_factory=dict)
-    """The access modes of those claims that were looked up, or None for a claim that does not exist."""
-    admission: Note | None = None
-    """What Kueue says of a cluster that waits, if it has a Workload for it."""
+@dataclass
+class Reading:
+    pod: str
     progress: Progress | None = None
-    unreachable: bool = False
-    """The driver has not answered the operator for a while."""
-    refusal: Note | None = None
-    """Why the API server refused the last pass's action."""
+    misses: int = 0
+    task: asyncio.Task[None] = field(init=False)
 
-    def driver(self, attempt: int) -> DriverJob | None:
-        return next((driver for driver in self.drivers if driver.attempt == attempt), None)
+    @property
+    def unreachable(self) -> bool:
+        return self.misses >= MISSES
 
-    def cluster(self, attempt: int) -> Cluster | None:
-        return next((cluster for cluster in self.clusters if cluster.attempt == attempt), None)
-
-    def pods_of(self, attempt: int, *roles: str) -> list[Pod]:
-        return [pod for pod in self.pods if pod.attempt == attempt and (not roles or pod.role in roles)]
-
-    def driver_pod(self, attempt: int) -> Pod | None:
-        return next(iter(self.pods_of(attempt, DRIVER)), None)
+    @property
+    def news(self) -> object:
+        """All but the idle time, which changes with every reading."""
+        return self.unreachable, self.progress and self.progress.model_dump(exclude={"idle_seconds"})
 
 
-def read_pod(body: Body) -> Pod:
-    spec, status, conditions = body["spec"], body.get("status", {}), conditions_of(body)
-    containers = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
-    named = {container["name"]: container for container in containers}
-    main, joining = named.get(MAIN_CONTAINER, {}), named.get("wait-gcs-ready", {})
-    waits = (container.get("state", {}).get("waiting") for container in containers)
-    waiting = min(filter(None, waits), key=lambda wait: wait.get("reason") == "PodInitializing", default=None)
-    ended = main.get("state", {}).get("terminated") or main.get("lastState", {}).get("terminated")
-    scheduled, disruption = conditions.get("PodScheduled", {}), conditions.get("DisruptionTarget", {})
-    # The kubelet evicts a pod, or turns it away, by failing it with a reason of its own.
-    failed = (
-        status if status.get("phase") == "Failed" and status.get("reason") not in (None, "DeadlineExceeded") else {}
-    )
-    taken = disruption if disruption.get("status") == "True" else failed
-    ready = conditions.get("Ready", {}).get("status") == "True"
-    volumes = spec.get("volumes", [])
-    return Pod(
-        **_child(body),
-        role=body["metadata"]["labels"].get(ROLE_LABEL, ""),
-        phase=status.get("phase", "Pending"),
-        creation_time=_time(body["metadata"].get("creationTimestamp")),
-        node=spec.get("nodeName"),
-        ip=status.get("podIP"),
-        ready=ready,
-        ready_time=_time(conditions["Ready"].get("lastTransitionTime")) if ready else None,
-        joining_time=_time(joining.get("state", {}).get("running", {}).get("startedAt")),
-        claims=tuple(each["persistentVolumeClaim"]["claimName"] for each in volumes if "persistentVolumeClaim" in each),
-        told_to_stop=spec.get("activeDeadlineSeconds") == 1,
-        bounds=body["metadata"].get("annotations", {}).get(AUTOSCALE_ANNOTATION),
-        unscheduled=note_of(scheduled) if scheduled.get("status") == "False" else None,
-        waiting=note_of(waiting) if waiting else None,
-        exit=Exit(ended["exitCode"], *note_of(ended), _time(ended.get("finishedAt"))) if ended else None,
-        disruption=(taken.get("message") or taken.get("reason")) if taken else None,
-        # For a silent node, the control plane turns Ready off and leaves the kubelet's last words as they were.
-        node_lost=disruption.get("reason") == "DeletionByTaintManager" and main.get("ready", False) and not ready,
-    )
+class Poller:
+    def __init__(self, session: aiohttp.ClientSession, seconds: float, changed: Callable[[Key], None]) -> None:
+        self._session, self._seconds, self._changed = session, seconds, changed
+        self._readings: dict[Key, Reading] = {}
+
+    def follow(self, key: Key, driver: Pod | None) -> Reading | None:
+        """The latest reading of this driver. Stops following any other of the same job."""
+        reading = self._readings.get(key)
+        if reading and (not driver or driver.uid != reading.pod):
+            self._readings.pop(key).task.cancel()
+        if driver and driver.ip and driver.phase == "Running" and key not in self._readings:
+            reading = self._readings[key] = Reading(driver.uid)
+            url = URL.build(scheme="http", host=driver.ip, port=DRIVER_PORT, path="/status")
+            reading.task = asyncio.create_task(self._poll(key, reading, url))
+        elif reading and driver and driver.phase != "Running":
+            reading.task.cancel()  # its address may soon be another job's
+        return self._readings.get(key)
+
+    async def _poll(self, key: Key, reading: Reading, url: URL) -> None:
+        while True:
+            before = reading.news
+            try:
+                # The job's owner controls what answers here, so follow no redirect and take no flood.
+                async with self._session.get(url, timeout=TIMEOUT, allow_redirects=False) as response:
+                    response.raise_for_status()
+                    reading.progress, reading.misses = Progress.model_validate_json(await _start_of(response)), 0
+            except (aiohttp.ClientError, TimeoutError, ValueError):
+                reading.misses += 1
+            if reading.news != before:
+                self._changed(key)
+            await asyncio.sleep(self._seconds)
 
 
-def read_driver(body: Body) -> DriverJob:
-    conditions = conditions_of(body)
-    results = (result for result in ("Complete", "Failed") if conditions.get(result, {}).get("status") == "True")
-    return DriverJob(**_child(body), result=next(results, None), suspended=body["spec"].get("suspend", False))
+async def _start_of(response: aiohttp.ClientResponse) -> bytes:
+    try:
+        return await response.content.readexactly(_MAX_BYTES)
+    except asyncio.IncompleteReadError as end:
+        return end.partial
 
 
-def read_cluster(body: Body) -> Cluster:
-    groups = body["spec"].get("workerGroupSpecs", [])
-    index = next((index for index, group in enumerate(groups) if group["groupName"] == PRODUCER), None)
-    group = {} if index is None else groups[index]
-    failure = conditions_of(body).get("ReplicaFailure", {})
-    return Cluster(
-        **_child(body),
-        creation_time=datetime.fromisoformat(body["metadata"]["creationTimestamp"]),
-        producers=group.get("replicas"),
-        producer_group=index or 0,
-        leaving=tuple(group.get("scaleStrategy", {}).get("workersToDelete", ())),
-        suspended=body["spec"].get("suspend", False),
-        queue=body["metadata"]["labels"].get(QUEUE_LABEL),
-        elastic=_ELASTIC_GATE in group.get("template", {}).get("spec", {}).get("schedulingGates", []),
-        reconciled=bool(body.get("status")),
-        failure=failure.get("message") if failure.get("status") == "True" else None,
-    )
+class Observer:
+    def __init__(self, api: Api, cache: Cache, poller: Poller, kuberay: bool) -> None:
+        self._api, self._cache, self._poller, self._kuberay = api, cache, poller, kuberay
+        self.child_kinds: list[Kind] = [JOB, POD, *([RAYCLUSTER] if kuberay else [])]
+        self.refusals: dict[Key, Note] = {}
+        """Why the API server refused an action of a job's last pass."""
+        self._claims: dict[Key, list[str] | None] = {}
+        self._claims_time = 0.0
 
+    def forget(self, key: Key) -> None:
+        self._poller.follow(key, None)
+        self.refusals.pop(key, None)
 
-def conditions_of(body: Body) -> dict[str, Body]:
-    return {condition["type"]: condition for condition in body.get("status", {}).get("conditions", [])}
+    async def refresh(self, key: Key) -> None:
+        await asyncio.gather(*(self._cache.refresh(self._api, kind, *key) for kind in self.child_kinds))
 
+    async def observe(self, key: Key, uid: str, job: Job) -> Observed:
+        drivers, clusters, pods = (self._cache.children(key, kind, uid) for kind in (JOB, RAYCLUSTER, POD))
+        seen = Observed(drivers=drivers, clusters=clusters, pods=pods, kuberay=self._kuberay)
+        attempt = job.status.attempt
+        number = attempt.number if attempt and not attempt.release_time else -1
+        reading, cluster = self._poller.follow(key, seen.driver_pod(number)), seen.cluster(number)
+        needs_claims = not (job.status.finished or job.lifecycle.suspend or job.status.phase == "Running")
+        return replace(
+            seen,
+            claims={name: await self._access_modes(Key(key.namespace, name)) for name in job.claims if needs_claims},
+            admission=await self._admission(key, cluster) if cluster and cluster.suspended else None,
+            progress=reading.progress if reading else None,
+            unreachable=bool(reading and reading.unreachable and attempt and attempt.checked),
+            refusal=self.refusals.get(key),
+        )
 
-def note_of(part: Body) -> Note:
-    return Note(part.get("reason", ""), part.get("message", ""))
+    async def _access_modes(self, key: Key) -> list[str] | None:
+        if time.monotonic() > self._claims_time + CLAIM_SECONDS:
+            self._claims, self._claims_time = {}, time.monotonic()
+        if key not in self._claims:
+            claim = await self._api.find(CLAIM.path(*key))
+            self._claims[key] = claim["spec"]["accessModes"] if claim else None
+        return self._claims[key]
 
-
-def _child(body: Body) -> Body:
-    metadata = body["metadata"]
-    attempt = metadata["labels"].get(ATTEMPT_LABEL, "")
-    return {
-        "name": metadata["name"],
-        "uid": metadata["uid"],
-        "attempt": int(attempt) if attempt.isdecimal() else 0,
-        "owner": metadata["labels"].get(UID_LABEL, ""),
-        "deletion_time": _time(metadata.get("deletionTimestamp")),
-    }
-
-
-def _time(text: str | None) -> datetime | None:
-    return datetime.fromisoformat(text) if text else None
+    async def _admission(self, key: Key, cluster: Cluster) -> Note | None:
+        for kind in WORKLOADS:
+            found = await self._api.find(
+                kind.path(key.namespace), labelSelector=f"kueue.x-k8s.io/job-uid={cluster.uid}"
+            )
+            if found is not None:
+                return next((note_of(conditions_of(each).get("QuotaReserved", {})) for each in found["items"]), None)
+        return None

@@ -1,26 +1,54 @@
-"""One pass over one job: observe, decide, act."""
+"""One pass over one job: observe, decide, act. Every action is safe to repeat."""
 
 import logging
+import secrets
 from dataclasses import replace
 from datetime import UTC, datetime
 
+from rljob_api.roles import PRODUCER
 from rljob_api.status import Status
-from rljob_operator.act import Actor
-from rljob_operator.api import Api, ApiError
-from rljob_operator.cache import Cache
+from rljob_operator.children import after_preflight, before_preflight
 from rljob_operator.children.blueprint import Blueprint
-from rljob_operator.decide import decide
-from rljob_operator.decision import Decision, Delete
-from rljob_operator.job import Job, read_job, read_status
-from rljob_operator.kinds import Body, Key
+from rljob_operator.kube import kinds
+from rljob_operator.kube.client import Api, ApiError
+from rljob_operator.kube.informer import Cache
+from rljob_operator.kube.kinds import (
+    AUTOSCALE_ANNOTATION,
+    EVENT,
+    JOB,
+    JOB_LABEL,
+    OWNERS,
+    POD,
+    RAYCLUSTER,
+    Body,
+    Key,
+    Kind,
+)
+from rljob_operator.kube.objects import Note
 from rljob_operator.metrics import Metrics
-from rljob_operator.observe import Note
-from rljob_operator.observer import Observer
+from rljob_operator.observe import Observer
+from rljob_operator.policy.conditions import Report
+from rljob_operator.policy.decide import (
+    Action,
+    CreateCluster,
+    CreateDriver,
+    Decision,
+    Delete,
+    DeleteJob,
+    Resize,
+    StopDriver,
+    TellBounds,
+    decide,
+)
+from rljob_operator.policy.job import Job, read_job, read_status
 from rljob_operator.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 STALE = (404, 409)
+
+_CHILD_KINDS = {kind.name: kind for kind in (kinds.SECRET, kinds.CONFIGMAP, kinds.NETWORKPOLICY, JOB, RAYCLUSTER)}
+_EVENT_LIMIT = 1024
 
 
 class Reconciler:
@@ -68,7 +96,7 @@ class Reconciler:
         _, job, blueprint = self._read_jobs[key]
         return replace(job, status=read_status(body)), blueprint
 
-    async def _act(self, key: Key, actor: Actor, decision: Decision) -> None:
+    async def _act(self, key: Key, actor: "Actor", decision: Decision) -> None:
         """A refusal is kept for the next pass to report."""
         failure = None
         for action in decision.actions:
@@ -95,3 +123,95 @@ def _is_turning_point(old: Status, new: Status) -> bool:
     if before is None or after is None or before.release_time:
         return False
     return after.number != before.number or after.release_time is not None or bool(after.ending) != bool(before.ending)
+
+
+class Actor:
+    """Acts for one job, in one pass."""
+
+    def __init__(self, api: Api, cache: Cache, job: Body, blueprint: Blueprint | None) -> None:
+        self._api, self._cache, self._blueprint = api, cache, blueprint
+        self._kind = OWNERS[job["kind"]]
+        self._job: Body = job["metadata"]
+        self._namespace: str = self._job["namespace"]
+
+    async def write_status(self, status: Status) -> None:
+        """Fails with a conflict if the job has changed since it was read, so nothing is done on old knowledge."""
+        patch = [
+            {"op": "replace", "path": "/metadata/resourceVersion", "value": self._job["resourceVersion"]},
+            {"op": "add", "path": "/status", "value": status.model_dump(mode="json", exclude_none=True)},
+        ]
+        self._job = (await self._patch(self._kind, patch, self._job["name"], "status"))["metadata"]
+
+    async def post_event(self, report: Report, now: datetime) -> None:
+        subject = {key: self._job[key] for key in ("name", "namespace", "uid")}
+        message = report.message
+        if len(message) > _EVENT_LIMIT:  # the cause is at the start and the remedy at the end
+            message = f"{message[: _EVENT_LIMIT // 2]}...{message[-_EVENT_LIMIT // 2 + 3 :]}"
+        event = {
+            "metadata": {"generateName": f"{self._job['name']}."},
+            "involvedObject": subject | {"apiVersion": self._kind.api_version, "kind": self._kind.name},
+            "type": "Warning" if report.warning else "Normal",
+            "reason": report.reason,
+            "message": message,
+            "source": {"component": "rljob-operator"},
+            "firstTimestamp": now.isoformat(),
+            "lastTimestamp": now.isoformat(),
+            "count": 1,
+        }
+        await self._api.request("POST", EVENT.path(self._namespace), event)
+
+    async def carry_out(self, action: Action) -> None:
+        match action:
+            case CreateDriver(attempt, producers):
+                assert self._blueprint
+                await self._create(before_preflight(self._blueprint, attempt, producers, token=secrets.token_hex(32)))
+            case CreateCluster(attempt, producers):
+                assert self._blueprint
+                await self._create(after_preflight(self._blueprint, attempt, producers))
+            case Resize(cluster, producers, leaving):
+                # The list of groups is atomic, so applying the whole spec would undo what Kueue wrote into it.
+                group = f"/spec/workerGroupSpecs/{cluster.producer_group}"
+                patch: list[Body] = [
+                    {"op": "test", "path": f"{group}/groupName", "value": PRODUCER},
+                    *([{"op": "test", "path": "/spec/suspend", "value": True}] if cluster.suspended else []),
+                    {"op": "add", "path": f"{group}/replicas", "value": producers},
+                    {"op": "add", "path": f"{group}/scaleStrategy", "value": {"workersToDelete": list(leaving)}},
+                ]
+                await self._patch(RAYCLUSTER, patch, cluster.name)
+            case TellBounds(driver, bounds):
+                path = f"/metadata/annotations/{AUTOSCALE_ANNOTATION.replace('/', '~1')}"
+                await self._patch(POD, [{"op": "add", "path": path, "value": bounds}], driver.name)
+            case StopDriver(pod):
+                # Past this deadline the kubelet sends SIGTERM, waits the grace period, and keeps the pod.
+                await self._patch(POD, [{"op": "add", "path": "/spec/activeDeadlineSeconds", "value": 1}], pod.name)
+            case Delete(kind, child):
+                await self._delete(kind, child.name, {"uid": child.uid})
+            case DeleteJob():
+                await self._delete(self._kind, self._job["name"], {"resourceVersion": self._job["resourceVersion"]})
+
+    async def _create(self, children: list[Body]) -> None:
+        for child in children:
+            kind = _CHILD_KINDS[child["kind"]]
+            try:
+                # Strict, so that a misspelt field in a pod template is an error and not ignored.
+                created = await self._api.request("POST", kind.path(self._namespace), child, fieldValidation="Strict")
+            except ApiError as error:
+                if error.code != 409 or "already exists" not in str(error):
+                    raise
+                if kind not in (JOB, RAYCLUSTER):
+                    continue  # its name says that it is this job's own, from an earlier try
+                created = await self._api.request("GET", kind.path(self._namespace, child["metadata"]["name"]))
+                if created["metadata"].get("labels", {}).get(JOB_LABEL) != child["metadata"]["labels"][JOB_LABEL]:
+                    raise ApiError(403, f"{error}, and is not this job's. Delete it or rename the job") from None
+            if kind in (JOB, RAYCLUSTER):
+                self._cache.put(kind, created)
+
+    async def _patch(self, kind: Kind, patch: list[Body], *name: str) -> Body:
+        body = await self._api.request("PATCH", kind.path(self._namespace, *name), patch)
+        self._cache.put(kind, body)
+        return body
+
+    async def _delete(self, kind: Kind, name: str, preconditions: Body) -> None:
+        options = {"propagationPolicy": "Background", "preconditions": preconditions}
+        at_once = {"gracePeriodSeconds": 0} if kind is POD else {}
+        await self._api.request("DELETE", kind.path(self._namespace, name), options | at_once)

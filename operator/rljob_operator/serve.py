@@ -11,15 +11,13 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from rljob_api.errors import UserError
-from rljob_operator.api import FAILURES, Api
-from rljob_operator.cache import Cache
-from rljob_operator.kinds import EVENT, JOB_LABEL, OWNERS, RAYCLUSTER, Key, Kind
+from rljob_operator.kube.client import FAILURES, Api
+from rljob_operator.kube.informer import Cache, WorkQueue
+from rljob_operator.kube.kinds import EVENT, JOB_LABEL, OWNERS, RAYCLUSTER, Key, Kind
 from rljob_operator.metrics import Metrics
-from rljob_operator.observer import Observer
-from rljob_operator.progress import Poller
+from rljob_operator.observe import Observer, Poller
 from rljob_operator.reconcile import Reconciler
 from rljob_operator.settings import Settings
-from rljob_operator.workqueue import WorkQueue
 
 logger = logging.getLogger(__name__)
 

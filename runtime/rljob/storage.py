@@ -1,16 +1,24 @@
-"""Files in a local folder or behind an fsspec URL, treated alike."""
+"""Files in a local folder or behind an fsspec URL, treated alike, and the version of what rljob stores in them.
 
+Raise it for any change that an earlier rljob would misread. Further keys and files are no such change.
+"""
+
+import io
+import json
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import fsspec
 
 from rljob.errors import UserError
 from rljob.redaction import public_url, remember_secrets
+
+FORMAT_VERSION = 1
 
 
 @contextmanager
@@ -118,3 +126,30 @@ class Folder:
             return
         for file in self.fs.find(path):
             self.fs.rm_file(file)
+
+
+def versioned(fields: dict[str, Any]) -> dict[str, Any]:
+    return fields | {"formatVersion": FORMAT_VERSION}
+
+
+def check_version(fields: dict[str, Any], where: object) -> None:
+    """Raises UserError if a later rljob wrote the fields, and KeyError or TypeError if none did."""
+    if (version := fields["formatVersion"]) > FORMAT_VERSION:
+        raise UserError(f"{where} has format {version}, and this rljob reads up to {FORMAT_VERSION}. Upgrade rljob.")
+
+
+def read_lines(folder: Folder, name: str) -> Iterator[dict[str, Any]]:
+    """Nothing if the file is missing. A last line that is cut off is left out."""
+    try:
+        content = folder.read(name)
+    except FileNotFoundError:
+        return
+    for number, line in enumerate(io.BytesIO(content), 1):
+        try:
+            fields = json.loads(line)
+        except ValueError:
+            fields = None
+        if isinstance(fields, dict):
+            yield fields
+        elif line.endswith(b"\n") and line.strip():
+            raise UserError(f"Line {number} of {folder}/{name} is not a JSON object. Repair or remove it.")

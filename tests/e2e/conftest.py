@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from rljob_operator.kinds import EVENT, JOB_LABEL, OWNERS, POD, RAYCLUSTER, RLJOB
+from rljob_operator.kube.kinds import EVENT, JOB_LABEL, OWNERS, POD, RAYCLUSTER, RLJOB
 from support.kube import ROOT, Kube, until
 
 IMAGES = os.environ.get("RLJOB_E2E_IMAGES", "")

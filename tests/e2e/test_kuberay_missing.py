@@ -2,7 +2,7 @@
 
 import pytest
 
-from rljob_operator.kinds import POD
+from rljob_operator.kube.kinds import POD
 from support.kube import CONTROL_PLANE, control_plane, install_crds, operator, rljob, until
 
 pytestmark = pytest.mark.e2e

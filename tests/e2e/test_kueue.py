@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from rljob_operator.kinds import RAYCLUSTER, WORKLOADS
+from rljob_operator.kube.kinds import RAYCLUSTER, WORKLOADS
 from support.kube import kueue, until
 from support.stand_in_jobs import stand_in
 

@@ -5,7 +5,7 @@ from datetime import datetime
 
 import pytest
 
-from rljob_operator.kinds import CLAIM, JOB, RAYCLUSTER, RLJOB, SECRET, Kind
+from rljob_operator.kube.kinds import CLAIM, JOB, RAYCLUSTER, RLJOB, SECRET, Kind
 from support.kube import rljob, until
 from support.stand_in_jobs import stand_in
 

@@ -8,7 +8,7 @@ from statistics import median
 import pytest
 import yaml
 
-from rljob_operator.kinds import CONFIGMAP, RAYCLUSTER
+from rljob_operator.kube.kinds import CONFIGMAP, RAYCLUSTER
 from support.kube import ROOT, rljob, until
 
 pytestmark = [pytest.mark.e2e, pytest.mark.timeout(1200)]

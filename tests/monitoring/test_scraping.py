@@ -16,12 +16,12 @@ import pytest
 import urllib3
 import yaml
 
-from rljob.cli.report import write_report
+from rljob.cli.results import write_report
 from rljob.stats.catalogue import STATS
 from rljob_api.driver import DRIVER_PORT, OUTCOME_ENV
 from rljob_api.errors import ExitCode
 from rljob_api.status import Phase
-from rljob_operator.kinds import CONFIGMAP, NETWORKPOLICY, POD, Kind
+from rljob_operator.kube.kinds import CONFIGMAP, NETWORKPOLICY, POD, Kind
 from support.kube import (
     CONTROL_PLANE,
     control_plane,

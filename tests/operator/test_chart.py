@@ -4,8 +4,8 @@ import shutil
 import pytest
 import yaml
 
-from rljob_operator.api import ApiError
-from rljob_operator.kinds import POD, RLJOB
+from rljob_operator.kube.client import ApiError
+from rljob_operator.kube.kinds import POD, RLJOB
 from rljob_operator.settings import Settings
 from support.kube import CHART, rljob, until
 

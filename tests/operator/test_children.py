@@ -11,12 +11,12 @@ from rljob_api import manifest_yaml
 from rljob_api.driver import QUIET_ENV
 from rljob_api.errors import UserError
 from rljob_api.job import RLJob, Spec
+from rljob_operator.children import all_children
 from rljob_operator.children.blueprint import Blueprint, Fault
-from rljob_operator.children.merge import merge
-from rljob_operator.children.render import all_children
+from rljob_operator.children.strategic_merge import merge
 from rljob_operator.cli import app
-from rljob_operator.job import read_job
-from rljob_operator.kinds import CONFIGMAP, JOB, NETWORKPOLICY, POD, SECRET
+from rljob_operator.kube.kinds import CONFIGMAP, JOB, NETWORKPOLICY, POD, SECRET
+from rljob_operator.policy.job import read_job
 from rljob_operator.settings import Settings
 from support.kube import rljob, rlprofile
 

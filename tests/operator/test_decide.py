@@ -12,13 +12,21 @@ from rljob_api.recommendation import Recommendation
 from rljob_api.roles import Autoscale
 from rljob_api.status import Attempt, Ending, ProfileStatus, Status
 from rljob_operator.children.blueprint import Blueprint, Fault
-from rljob_operator.decide import decide
-from rljob_operator.decision import CreateCluster, CreateDriver, Delete, DeleteJob, Resize, StopDriver, TellBounds
-from rljob_operator.endings import pods_digest
-from rljob_operator.job import Job
-from rljob_operator.kinds import Key
+from rljob_operator.kube.kinds import Key
+from rljob_operator.kube.objects import Cluster, DriverJob, Exit, Note, Observed, Pod
 from rljob_operator.metrics import Metrics
-from rljob_operator.observe import Cluster, DriverJob, Exit, Note, Observed, Pod
+from rljob_operator.policy.decide import (
+    CreateCluster,
+    CreateDriver,
+    Delete,
+    DeleteJob,
+    Resize,
+    StopDriver,
+    TellBounds,
+    decide,
+)
+from rljob_operator.policy.failure import pods_digest
+from rljob_operator.policy.job import Job
 from rljob_operator.settings import Settings
 from support.kube import ROOT
 from support.tiny import make_spec

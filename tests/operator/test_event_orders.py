@@ -11,11 +11,10 @@ from rljob_api.driver import Progress
 from rljob_api.lifecycle import Lifecycle
 from rljob_api.roles import Autoscale
 from rljob_api.status import Status
-from rljob_operator.decide import decide
-from rljob_operator.decision import CreateCluster, CreateDriver, Delete, Resize, StopDriver
-from rljob_operator.job import Job
-from rljob_operator.kinds import JOB, POD, RAYCLUSTER
-from rljob_operator.observe import Cluster, DriverJob, Exit, Observed, Pod
+from rljob_operator.kube.kinds import JOB, POD, RAYCLUSTER
+from rljob_operator.kube.objects import Cluster, DriverJob, Exit, Observed, Pod
+from rljob_operator.policy.decide import CreateCluster, CreateDriver, Delete, Resize, StopDriver, decide
+from rljob_operator.policy.job import Job
 
 
 class World:

@@ -7,13 +7,12 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from rljob_operator import progress
-from rljob_operator.cache import Cache
-from rljob_operator.kinds import JOB_LABEL, POD, UID_LABEL, Key
-from rljob_operator.observe import Pod, read_pod
+from rljob_operator import observe
+from rljob_operator.kube.informer import Cache, WorkQueue
+from rljob_operator.kube.kinds import JOB_LABEL, POD, UID_LABEL, Key
+from rljob_operator.kube.objects import Pod, read_pod
 from rljob_operator.serve import STUCK_SECONDS, Operator
 from rljob_operator.settings import Settings
-from rljob_operator.workqueue import WorkQueue
 from support.kube import free_port
 
 KEY = Key("team", "job")
@@ -108,12 +107,12 @@ async def test_the_poller_tells_only_of_news(monkeypatch):
         asked.append(request)
         return web.json_response(answer | {"idleSeconds": len(asked)})
 
-    monkeypatch.setattr(progress, "DRIVER_PORT", free_port())
+    monkeypatch.setattr(observe, "DRIVER_PORT", free_port())
     runner = web.ServerRunner(web.Server(status))
     await runner.setup()
-    await web.TCPSite(runner, "127.0.0.1", progress.DRIVER_PORT).start()
+    await web.TCPSite(runner, "127.0.0.1", observe.DRIVER_PORT).start()
     async with aiohttp.ClientSession() as session:
-        poller = progress.Poller(session, 0.001, changes.append)
+        poller = observe.Poller(session, 0.001, changes.append)
         reading = poller.follow(KEY, Pod(name="d", uid="d", attempt=1, role="driver", phase="Running", ip="127.0.0.1"))
         await eventually(lambda: len(asked) > 5)
         assert (reading.progress.step, len(changes)) == (1, 1)

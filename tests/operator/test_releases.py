@@ -7,11 +7,11 @@ import pytest
 import yaml
 
 from rljob_api.manifest import validate
-from rljob_operator.children.render import all_children
-from rljob_operator.decide import decide
-from rljob_operator.job import read_job
-from rljob_operator.kinds import OWNERS
-from rljob_operator.observe import Observed
+from rljob_operator.children import all_children
+from rljob_operator.kube.kinds import OWNERS
+from rljob_operator.kube.objects import Observed
+from rljob_operator.policy.decide import decide
+from rljob_operator.policy.job import read_job
 from rljob_operator.settings import Settings, load_settings
 from support.kube import ROOT
 

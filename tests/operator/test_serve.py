@@ -4,11 +4,11 @@ import pytest
 import urllib3
 from kubernetes.aio import client, config
 
-from rljob_operator.act import Actor
-from rljob_operator.api import Api
-from rljob_operator.decision import Delete
-from rljob_operator.kinds import JOB, POD, RLJOB
-from rljob_operator.observe import read_pod
+from rljob_operator.kube.client import Api
+from rljob_operator.kube.kinds import JOB, POD, RLJOB
+from rljob_operator.kube.objects import read_pod
+from rljob_operator.policy.decide import Delete
+from rljob_operator.reconcile import Actor
 from support.kube import operator, rljob, rlprofile, until
 
 

@@ -16,8 +16,8 @@ from rljob_api.job import Spec
 from rljob_api.profile import ProfileSpec
 from rljob_api.schema import DEFINITIONS, crd
 from rljob_api.section import Section, rules_of
-from rljob_operator.api import ApiError
-from rljob_operator.kinds import RLJOB, RLPROFILE
+from rljob_operator.kube.client import ApiError
+from rljob_operator.kube.kinds import RLJOB, RLPROFILE
 from support.kube import ROOT, rljob, rlprofile, until
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from rljob.cli.check import check_job
+from rljob.cli.manifest import check_job
 from rljob.driver.preflight import preflight
 from rljob.profiler.estimate import GIB, Shape, estimate_rank, needs
 from rljob.profiler.gauge import Gauge

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from rljob.driver.run_folder import RunFolder
-from rljob.stats.spans import Spans
+from rljob.stats.summary import Spans
 from rljob.stats.timeline import TRACE, Timeline
 from support.tiny import make_spec
 

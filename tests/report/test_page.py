@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import sync_playwright
 
-from rljob.cli.report import write_report
+from rljob.cli.results import write_report
 from rljob.profiler.folder import SweepFolder
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]

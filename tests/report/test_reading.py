@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rljob.cli.report import write_report
+from rljob.cli.results import write_report
 from rljob.errors import UserError
 from rljob.report import curves, episodes, timeline
-from rljob.report.folders import names_of, read_folders
-from rljob.report.learning import judge_learning
-from rljob.stats.evaluations import set_scores
+from rljob.report.curves import judge_learning
+from rljob.report.page import names_of, read_folders
+from rljob.stats.catalogue import set_scores
 
 
 def read(location):

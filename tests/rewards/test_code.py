@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from rljob.data import load_data
 from rljob.errors import GroupFailed, UserError
 from rljob.rewards import code
-from rljob.rewards.answers import answer_check
-from rljob.rewards.blocks import source_in
 from rljob.rewards.cases import cases_in, first_difference, same_result
+from rljob.rewards.checks import answer_check
+from rljob.rewards.code import source_in
 from rljob.rewards.scorer import Scorer
 from rljob.sandbox import Sandbox
 from rljob.sandbox.values import Packer, Unpacker

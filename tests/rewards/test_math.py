@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from rljob.errors import UserError
 from rljob.rewards import final_answer, math, text
-from rljob.rewards.answers import answer_check
+from rljob.rewards.checks import answer_check
 from support.tiny import make_spec
 
 SOLUTION = "Each costs $4, so 300 cost 300 * $4 = $<<300*4=1200>>1,200.\nThe answer is not 7.\n#### 1,200"

@@ -12,8 +12,7 @@ from rljob import usercode
 from rljob.data import load_data
 from rljob.errors import GroupFailed, UserError
 from rljob.processes import pool
-from rljob.rewards import check_rewards
-from rljob.rewards.answers import answer_check
+from rljob.rewards.checks import answer_check, check_rewards
 from rljob.rewards.scorer import Scorer
 from rljob.sandbox import Sandbox
 from rljob.stats.summary import Stats

@@ -13,7 +13,7 @@ import yaml
 from typer.testing import CliRunner
 
 from rljob.cli import app
-from rljob.cli.machine import fitted, only_producing
+from rljob.cli.launch import fitted, only_producing
 from rljob.driver.lease import Holder, Lease
 from rljob.driver.preflight import preflight
 from rljob.driver.run_folder import RunFolder

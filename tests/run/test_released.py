@@ -6,8 +6,7 @@ import shutil
 import pytest
 from safetensors.numpy import load_file
 
-from rljob.cli.export import export_step
-from rljob.cli.report import write_report
+from rljob.cli.results import export_step, write_report
 from rljob.profiler.folder import SweepFolder
 from rljob_api.manifest import load_manifest
 from support.released import RELEASES, own_hub, public_names

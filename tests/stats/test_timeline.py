@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rljob.stats.spans import MOST_INTERVALS, Spans, joined
+from rljob.stats.summary import MOST_INTERVALS, Spans, joined
 from rljob.stats.timeline import Timeline, read_trace
 
 intervals = st.lists(st.tuples(st.integers(0, 200), st.integers(1, 5)).map(lambda pair: (pair[0], sum(pair))))

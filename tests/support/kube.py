@@ -17,8 +17,8 @@ import urllib3
 import yaml
 from kubernetes import client, config
 
-from rljob_operator.api import ApiError
-from rljob_operator.kinds import CLAIM, EVENT, JOB_LABEL, OWNERS, POD, RLJOB, RLPROFILE, ROLE_LABEL
+from rljob_operator.kube.client import ApiError
+from rljob_operator.kube.kinds import CLAIM, EVENT, JOB_LABEL, OWNERS, POD, RLJOB, RLPROFILE, ROLE_LABEL
 from support.tiny import spec_fields
 
 ROOT = Path(__file__).resolve().parents[2]

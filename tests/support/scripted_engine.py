@@ -13,7 +13,7 @@ from rljob.models.chat import Chat
 from rljob.producer.agent import check_agents
 from rljob.producer.engine import Completion
 from rljob.producer.producer import Producer
-from rljob.rewards import check_rewards
+from rljob.rewards.checks import check_rewards
 
 
 class ScriptedEngine:

@@ -1,1 +1,24 @@
 """The objects that an RLJob becomes. Everything here is a pure function of the job and the settings."""
+
+from rljob_operator.children.blueprint import Blueprint
+from rljob_operator.children.driver import driver_job, manifest_config_map, network_policy, token_secret
+from rljob_operator.children.raycluster import ray_cluster
+from rljob_operator.kube.kinds import Body
+
+
+def before_preflight(job: Blueprint, attempt: int, producers: int, token: str) -> list[Body]:
+    """The Job comes last, so where it exists the others do."""
+    return [token_secret(job, token), manifest_config_map(job), driver_job(job, attempt, producers)]
+
+
+def after_preflight(job: Blueprint, attempt: int, producers: int) -> list[Body]:
+    policies = [network_policy(job)] if job.settings.network_policy.enabled else []
+    return [*policies, ray_cluster(job, attempt, producers)]
+
+
+def all_children(job: Blueprint, attempt: int = 1) -> list[Body]:
+    job.check()
+    replicas = job.spec.producers.replicas
+    producers = job.autoscale.clamp(replicas) if job.autoscale else replicas
+    first = before_preflight(job, attempt, producers, token="made at random by the operator")
+    return first + after_preflight(job, attempt, producers)

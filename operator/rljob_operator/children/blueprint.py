@@ -13,7 +13,7 @@ from rljob_api.pods import STORAGE_MOUNT, NodePool, Pods
 from rljob_api.profile import ProfileSpec
 from rljob_api.roles import CONSUMER, CRITIC, PRODUCER
 from rljob_api.schema import DEFINITIONS
-from rljob_operator.kinds import (
+from rljob_operator.kube.kinds import (
     ATTEMPT_LABEL,
     DRIVER,
     HEAD,

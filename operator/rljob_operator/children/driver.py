@@ -7,12 +7,13 @@ from rljob_api.pods import ACCELERATOR_MEMORY_ENV, bytes_of
 from rljob_api.roles import Autoscale
 from rljob_operator.children.blueprint import Blueprint
 from rljob_operator.children.pod import TOKEN_KEY, pod_template
-from rljob_operator.kinds import (
+from rljob_operator.kube.kinds import (
     AUTOSCALE_ANNOTATION,
     CONFIGMAP,
     DRIVER,
     JOB,
     MAIN_CONTAINER,
+    NETWORKPOLICY,
     RLPROFILE,
     ROLE_LABEL,
     SECRET,
@@ -95,3 +96,18 @@ def _accelerator_memory(job: Blueprint) -> dict[str, int]:
 def _probe(path: str, period: int, failures: int) -> Body:
     timing = {"periodSeconds": period, "timeoutSeconds": 10, "failureThreshold": max(failures, 6)}
     return {"httpGet": {"path": path, "port": DRIVER_PORT}} | timing
+
+
+def network_policy(job: Blueprint) -> Body:
+    settings, own_pods = job.settings, {"matchLabels": job.selector}
+    namespace = {"matchLabels": {"kubernetes.io/metadata.name": settings.operator_namespace}}
+    operator = {
+        "namespaceSelector": namespace if settings.operator_namespace else {},
+        "podSelector": {"matchLabels": {"app.kubernetes.io/name": "rljob-operator"}},
+    }
+    ingress = [
+        {"from": [{"podSelector": own_pods}]},
+        {"from": [operator, *settings.network_policy.status_readers], "ports": [{"port": DRIVER_PORT}]},
+    ]
+    spec = {"podSelector": own_pods, "policyTypes": ["Ingress"], "ingress": ingress}
+    return job.child(NETWORKPOLICY, job.own_name) | {"spec": spec}

@@ -1,10 +1,10 @@
-"""The pod template that every role starts from."""
+"""The pod template that every role starts from, and the sidecar in which model-written code runs."""
 
 from rljob_api.driver import QUIET_ENV, RAY_ENV
 from rljob_api.pods import STORAGE_MOUNT, NodePool, Resources, bytes_of
 from rljob_operator.children.blueprint import Blueprint, Fault, Role
-from rljob_operator.children.merge import merge
-from rljob_operator.kinds import HEAD, MAIN_CONTAINER, ROLE_LABEL, Body
+from rljob_operator.children.strategic_merge import merge
+from rljob_operator.kube.kinds import HEAD, MAIN_CONTAINER, ROLE_LABEL, Body
 
 HOME = "/home/rljob"
 CACHE_MOUNT = "/cache"
@@ -19,6 +19,12 @@ _SMALL_REQUESTS = {"cpu": "250m", "memory": "1Gi"}
 _STAY = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false", "karpenter.sh/do-not-disrupt": "true"}
 _SPOT_TAINTS = ("cloud.google.com/gke-spot", "kubernetes.azure.com/scalesetpriority")
 _LOST_NODE_TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
+
+SANDBOX = "sandbox"
+_NOBODY = 65534
+# Both ends derive the name of their abstract Unix socket from this, so they share no volume.
+_SOCKET = {"name": "RLJOB_SANDBOX", "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}}
+_NO_GPUS = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}  # a CUDA image would see all of its node's
 
 
 def pod_template(job: Blueprint, role: Role, labels: dict[str, str], own: Body) -> Body:
@@ -197,3 +203,30 @@ def _tolerations(pool: NodePool, role: Role, given: list[Body]) -> list[Body]:
     patience = {"operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 10 if pool.spot else 60}
     ours += [{"key": key} | patience for key in _LOST_NODE_TAINTS]
     return given + [each for each in ours if all(each["key"] != other.get("key") for other in given)]
+
+
+def with_sandbox(template: Body, image: str) -> Body:
+    memory = {"name": "MEMORY_BYTES", "valueFrom": {"resourceFieldRef": {"resource": "limits.memory"}}}
+    sidecar = {
+        "name": SANDBOX,
+        "image": image,
+        "restartPolicy": "Always",
+        "command": ["python", "-m", "rljob.sandbox.server", "$(RLJOB_SANDBOX)", "$(MEMORY_BYTES)"],
+        "env": [_SOCKET, memory, _NO_GPUS],
+        "resources": {"requests": {"cpu": "250m", "memory": "256Mi"}, "limits": {"memory": "2560Mi"}},
+        "volumeMounts": [{"name": SANDBOX, "mountPath": "/tmp"}],
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": {
+            "runAsUser": _NOBODY,
+            "runAsGroup": _NOBODY,
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"]},
+            "readOnlyRootFilesystem": True,
+        },
+    }
+    pod = {
+        "initContainers": [sidecar],
+        "containers": [{"name": MAIN_CONTAINER, "env": [_SOCKET]}],
+        "volumes": [{"name": SANDBOX, "emptyDir": {"medium": "Memory", "sizeLimit": "256Mi"}}],
+    }
+    return merge(template, {"spec": pod}, SANDBOX)

@@ -4,9 +4,8 @@ import re
 
 from rljob_api.roles import PRODUCER
 from rljob_operator.children.blueprint import SCHEDULER_DOMAINS, Blueprint, Fault, Role, in_domains
-from rljob_operator.children.pod import SMALLEST_OBJECT_STORE, pod_template
-from rljob_operator.children.sandbox import with_sandbox
-from rljob_operator.kinds import HEAD, MAIN_CONTAINER, QUEUE_LABEL, RAYCLUSTER, Body
+from rljob_operator.children.pod import SMALLEST_OBJECT_STORE, pod_template, with_sandbox
+from rljob_operator.kube.kinds import HEAD, MAIN_CONTAINER, QUEUE_LABEL, RAYCLUSTER, Body
 
 RAY_GRACE_SECONDS = 20
 _RAYLET_PORT = 6380

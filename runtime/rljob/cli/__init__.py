@@ -72,7 +72,7 @@ def check(
 ) -> None:
     """Checks the manifest, the model, the data and the rewards, with no weights loaded."""
     with told_once(streams=True):
-        from rljob.cli.check import check_job
+        from rljob.cli.manifest import check_job
 
         check_job(manifest, overrides or [], show)
 
@@ -100,7 +100,7 @@ def evaluate(
 ) -> None:
     """Evaluates a model on data.eval, and prints the stats as JSON."""
     with told_once():
-        from rljob.cli.evaluate import evaluate_job
+        from rljob.cli.run import evaluate_job
 
         evaluate_job(manifest, overrides or [], model, fit, address)
 
@@ -113,7 +113,7 @@ def export(
 ) -> None:
     """Writes a checkpoint as a model folder."""
     with told_once():
-        from rljob.cli.export import export_step
+        from rljob.cli.results import export_step
 
         export_step(folder, step, output)
 
@@ -125,7 +125,7 @@ def report(
 ) -> None:
     """Writes one HTML page about the runs, which needs no network."""
     with told_once():
-        from rljob.cli.report import write_report
+        from rljob.cli.results import write_report
 
         write_report(folders, output)
 

@@ -16,8 +16,8 @@ from rljob.driver.changes import breaks
 from rljob.driver.logs import METRICS
 from rljob.driver.run_folder import RunFolder
 from rljob.driver.status import Monitor
+from rljob.stats.catalogue import set_scores
 from rljob.stats.diagnosis import diagnose
-from rljob.stats.evaluations import set_scores
 from rljob_api.driver import Progress
 
 

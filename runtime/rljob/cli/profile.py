@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rljob.cli.errors import Ending
-from rljob.cli.machine import connected, fitted
+from rljob.cli.launch import connected, fitted, handling_signals, is_managed, monitored
 from rljob.cli.manifest import as_yaml
-from rljob.cli.watched import handling_signals, is_managed, monitored
 from rljob.errors import Interrupted, UserError
 from rljob.redaction import HIDDEN, public_spec
 from rljob_api.manifest import load_manifest

@@ -1,17 +1,19 @@
-"""`rljob run`."""
+"""`rljob run` and `rljob eval`."""
 
 import asyncio
+import json
 import logging
 import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rljob.cli.errors import Ending
-from rljob.cli.machine import connected, fitted
-from rljob.cli.watched import handling_signals, is_managed, monitored
+from rljob.cli.launch import connected, fitted, handling_signals, is_managed, monitored, only_producing
+from rljob.errors import UserError
 from rljob_api.driver import JOB_UID_ENV
 from rljob_api.errors import ExitCode
 from rljob_api.manifest import load_job
@@ -86,3 +88,27 @@ async def _train(plan: "Plan", run: "RunFolder", cluster: "Cluster", monitor: "M
 
     with handling_signals(ask_to_stop):
         await train(plan, run, cluster, monitor, stop, retries)
+
+
+def evaluate_job(manifest: Path, overrides: Sequence[str], model: str | None, fit: bool, address: str | None) -> None:
+    if model:
+        name = os.path.abspath(model) if os.path.exists(model) else model
+        # A model that a run exported has its adapter merged in.
+        replaced = [f"model.name={json.dumps(name, ensure_ascii=False)}", "model.revision=null", "model.lora=null"]
+        overrides = [*overrides, *replaced]
+    job = load_job(manifest, overrides)
+    if not job.spec.data.eval:
+        raise UserError("data.eval is empty, so there is nothing to evaluate on. Add a source to it.")
+    from rljob.driver.attempts import evaluate
+    from rljob.driver.preflight import preflight
+    from rljob.driver.status import Monitor
+    from rljob.stats.catalogue import set_scores
+
+    spec = only_producing(job.spec)
+    with redirect_stdout(sys.stderr):
+        plan = preflight(fitted(spec) if fit else spec, str(manifest.absolute().parent))
+        with connected(plan, address, managed=False) as cluster:
+            values = asyncio.run(evaluate(plan, cluster, Monitor("", job.name)))
+    for set_name, (score,) in set_scores([{"step": 0, **values}], spec.evaluation.samples_per_prompt).items():
+        print(f"Reward on {set_name}: {score}", file=sys.stderr)
+    print(json.dumps(values))

@@ -22,8 +22,7 @@ from rljob.errors import GroupFailed, UserError
 from rljob.models.chat import Chat
 from rljob.models.reward_model import RewardModel, resolve_reward_models
 from rljob.redaction import remember_secrets
-from rljob.rewards import check_rewards
-from rljob.rewards.checks import asks_for
+from rljob.rewards.checks import asks_for, check_rewards
 from rljob.rewards.scorer import ENVIRONMENT_PART, Scorer
 from rljob.sandbox import Sandbox
 from rljob.stats.summary import Stats

@@ -17,9 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rljob.core.formats import check_version, versioned
 from rljob.errors import DamagedCheckpoint, UnfitCheckpoint
-from rljob.storage import Folder
+from rljob.storage import Folder, check_version, versioned
 
 
 @dataclass(frozen=True)

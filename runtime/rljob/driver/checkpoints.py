@@ -9,11 +9,10 @@ import logging
 import re
 from dataclasses import dataclass
 
-from rljob.core.formats import check_version, versioned
 from rljob.driver.ledger import Bookmark
 from rljob.driver.logs import LEDGER, METRICS
 from rljob.driver.run_folder import RunFolder
-from rljob.storage import Folder
+from rljob.storage import Folder, check_version, versioned
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ import logging
 
 from rljob.driver.context import Context
 from rljob.driver.evaluation import Evaluation
-from rljob.stats.evaluations import set_scores
+from rljob.stats.catalogue import set_scores
 
 log = logging.getLogger(__name__)
 

@@ -22,9 +22,7 @@ from rljob.models.reward_model import resolve_reward_models
 from rljob.producer.agent import check_agents
 from rljob.producer.engines import check_engine_runs, engine_name
 from rljob.redaction import remember_secrets
-from rljob.rewards import check_rewards
-from rljob.rewards.answers import answer_check, lenient_answer_check
-from rljob.rewards.trial import try_rewards
+from rljob.rewards.checks import answer_check, check_rewards, lenient_answer_check, try_rewards
 from rljob.stats.sinks import check_sinks
 from rljob_api.driver import MANAGED_ENV
 from rljob_api.job import Spec

@@ -7,7 +7,6 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from importlib import metadata
 
-from rljob.core.formats import check_version, versioned
 from rljob.data import fingerprint_difference
 from rljob.driver.changes import (
     Changes,
@@ -20,7 +19,7 @@ from rljob.driver.changes import (
     without_secrets,
 )
 from rljob.errors import Superseded, UserError
-from rljob.storage import Folder
+from rljob.storage import Folder, check_version, versioned
 from rljob_api.job import Spec
 
 OUTPUTS: tuple[str, ...] = ("model", "adapter", "checkpoints", "exports", "episodes", "metrics.jsonl", "ledger.jsonl")

@@ -8,10 +8,10 @@ from pydantic import Field
 
 from rljob.core.episode import Message
 from rljob.core.reasoning import THINK
-from rljob.core.reward_args import checked_args
 from rljob.errors import UserError
 from rljob.models.control_tokens import ControlTokens, control_names
 from rljob.models.resolve import load_config, model_folder
+from rljob.rewards.settings import checked_args
 from rljob_api.rewards import Reward
 from rljob_api.section import Section
 

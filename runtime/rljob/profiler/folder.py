@@ -4,10 +4,9 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from rljob.core.formats import check_version, versioned
 from rljob.errors import UserError
 from rljob.redaction import public_spec, redact
-from rljob.storage import Folder
+from rljob.storage import Folder, check_version, versioned
 
 SUMMARY, SETUPS, RESULTS, JOB = "profile.json", "setups.jsonl", "results.jsonl", "job.yaml"
 EARLIER = "earlier-results.jsonl"  # of setups that the plan no longer has, and may have again

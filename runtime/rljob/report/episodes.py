@@ -7,8 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from rljob.report.lines import read_lines
-from rljob.storage import Folder
+from rljob.storage import Folder, read_lines
 
 MAX_FILES = 6  # of training, and as many of evaluation
 EACH_END = 5  # episodes of a file, at the top and at the bottom

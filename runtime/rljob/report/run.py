@@ -10,14 +10,12 @@ from typing import Any
 from rljob.driver.changes import breaks, by_path
 from rljob.driver.run_folder import RunFolder
 from rljob.errors import UserError
-from rljob.report.curves import Curve, curves_of
+from rljob.report.curves import Curve, Verdict, curves_of, judge_learning
 from rljob.report.episodes import Sample, read_samples
-from rljob.report.learning import Verdict, judge_learning
-from rljob.report.lines import read_lines
 from rljob.report.timeline import timeline_of
 from rljob.stats.diagnosis import REMEMBERED, WINDOW, Diagnosis, diagnose
 from rljob.stats.timeline import TRACE, read_trace
-from rljob.storage import Folder
+from rljob.storage import Folder, read_lines
 
 log = logging.getLogger(__name__)
 

@@ -4,8 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from rljob.report.lines import read_lines
-from rljob.storage import Folder
+from rljob.storage import Folder, read_lines
 from rljob_api.recommendation import Layout, Recommendation
 
 MAX_RANKS = 10  # of one workload

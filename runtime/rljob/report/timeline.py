@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from typing import Any
 
-from rljob.stats.spans import Interval, joined
+from rljob.stats.summary import Interval, joined
 from rljob.stats.timeline import Tracks
 
 MAX_PROCESSES = 4  # of one role

@@ -1,17 +1,34 @@
-"""Finds the mistakes in a job's rewards, without calling any."""
+"""The preflight's checks of rewards: their settings, each row's answer, and a trial call of the user's own."""
+
+import asyncio
+import concurrent.futures
+import logging
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from rljob import usercode
-from rljob.errors import UserError
+from rljob.core.episode import Prompt
+from rljob.errors import GroupFailed, UserError
 from rljob.processes.pool import check_import
-from rljob.rewards import functions
-from rljob.rewards.scorer import ENVIRONMENT_PART
+from rljob.rewards import code, final_answer, functions, text
+from rljob.rewards.scorer import ENVIRONMENT_PART, Offer, Scorer
 from rljob.rewards.settings import arguments_of
 from rljob.sandbox import Sandbox
+from rljob.stats.summary import Stats
 from rljob_api.job import Spec
-from rljob_api.rewards import Reward
+from rljob_api.rewards import Reward, reward_names
+
+_LIST_AS_TEXT = re.compile(r"""\s*\[\s*["']""")
+_DECIMAL_COMMA = re.compile(r"\s*-?\d+,(?:\d\d?|\d{4,})\s*")
+
+log = logging.getLogger(__name__)
+
+Encode = Callable[[str], list[int]]
 
 
-def check(spec: Spec) -> None:
+def check_rewards(spec: Spec) -> None:
+    """Raises UserError unless every reward imports and can be called, and every source has one."""
     sources = spec.data.source_names
     if spec.needs_sandbox:
         Sandbox(spec.sandbox).check()
@@ -45,3 +62,107 @@ def _asked_for(reward: Reward, field: str) -> list[str]:
     function = usercode.load(reward.function, f"{field}.function")
     positional, named = functions.parameters(function, reward.function, reward.args, field)
     return positional + named
+
+
+def answer_check(spec: Spec, source: str) -> Callable[[Any], str | None]:
+    """A function of one answer, which raises UserError or may return a notice."""
+    types = {reward.type for reward in spec.rewards if reward.applies_to(source)}
+    is_compared = bool(types & {"math", "exact"})
+
+    def check(answer: Any) -> str | None:
+        try:
+            if "code" in types:
+                code.cases_in(answer)
+            if is_compared and not isinstance(answer, str):
+                text.answers(answer)
+            if "math" in types:
+                for right in [answer] if isinstance(answer, str) else text.answers(answer):
+                    final_answer.maths_answer(right)
+        except ValueError as error:
+            raise UserError(f"{error}.") from None
+        if is_compared and isinstance(answer, str) and _LIST_AS_TEXT.match(answer):
+            return (
+                "the answer looks like a list, but is text, and so is one answer, brackets and all. "
+                "For several right answers, parse it with data.transform, or use JSON Lines."
+            )
+        if "math" in types and isinstance(answer, str) and _DECIMAL_COMMA.fullmatch(answer):
+            return (
+                f"the answer {answer.strip()!r} may be a decimal or a list of two, so `math` accepts both. "
+                "Write a point for a decimal, or a space after a list's comma."
+            )
+        return None
+
+    return check
+
+
+def lenient_answer_check(spec: Spec, source: str) -> Callable[[Any], str | None]:
+    """For a run that has begun, whose rows cannot change any more. Such a row's prompt fails, and is never scored."""
+    check = answer_check(spec, source)
+
+    def lenient(answer: Any) -> str | None:
+        try:
+            return check(answer)
+        except UserError as error:
+            return f"{error} The run began with such rows, so it goes on, and their prompts will be given up."
+
+    return lenient
+
+
+def try_rewards(spec: Spec, prompts: Mapping[str, Prompt], encode: Encode, as_producers: bool) -> None:
+    """Raises UserError if a function or service fails on every made-up completion. `prompts` has one of each source.
+
+    Built-in rewards are left out, since each row's answer has been checked for them. A failure is only a warning
+    where it proves nothing: in a process that lacks what the producers have (not `as_producers`), or for an agent,
+    whose rewards may read what only a real episode holds.
+    """
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:  # the caller may have an event loop
+        thread.submit(asyncio.run, _try_all(spec, prompts, encode, as_producers)).result()
+
+
+async def _try_all(spec: Spec, prompts: Mapping[str, Prompt], encode: Encode, as_producers: bool) -> None:
+    agents = spec.data.agents(spec.agent)
+    for index, (name, reward) in enumerate(zip(reward_names(spec.rewards), spec.rewards, strict=True)):
+        if reward.type not in ("python", "http"):
+            continue
+        alone = spec.model_copy(update={"rewards": [reward.model_copy(update={"name": name})]})
+        scorer = Scorer(alone, Sandbox(spec.sandbox), Stats())
+        try:
+            for source in filter(reward.applies_to, prompts):
+                if not (failure := await _failure(scorer, name, prompts[source], encode)):
+                    continue
+                message = f"rewards[{index}], tried on row {prompts[source].row} of {source}: {failure}"
+                lacks_accelerator = spec.engine_pods.gpus and re.search("cuda|nvidia", failure, re.IGNORECASE)
+                if as_producers and not (lacks_accelerator or agents[source].tools or agents[source].environment):
+                    raise UserError(f"{message}. Mend it, and try it with `rljob score`.")
+                log.warning("%s. If it fails on real episodes too, the run will end.", message)
+                break
+        finally:
+            await scorer.close()
+
+
+async def _failure(scorer: Scorer, name: str, prompt: Prompt, encode: Encode) -> str | None:
+    """The first error, if every call fails. A reward may well reject a completion that is not in its format."""
+    answer = str(prompt.answer[0] if isinstance(prompt.answer, list) and prompt.answer else prompt.answer)[:1000]
+    marked = f"<think>\nSo.\n</think>\n<answer>{answer}</answer>\n\\boxed{{{answer}}}\nAnswer: {answer}\n#### {answer}"
+    errors = []
+    for completion in (f"The answer is {answer}.", answer, marked, "1"):
+        try:
+            await scorer.call(name, _offer(prompt, completion, encode))
+        except GroupFailed as error:
+            errors.append(str(error).rstrip("."))
+            if "timed out" in errors[-1] or "ConnectionError" in errors[-1]:  # another text would fare no better
+                break
+        else:
+            return None
+    return errors[0]
+
+
+def _offer(prompt: Prompt, completion: str, encode: Encode) -> Offer:
+    return {
+        "completion": completion,
+        "row": prompt.fields,
+        "answer": prompt.answer,
+        "messages": [*prompt.messages, {"role": "assistant", "content": completion}],
+        "tokens": encode(completion),
+        "stop_reason": "end",
+    }

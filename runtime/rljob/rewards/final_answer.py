@@ -15,6 +15,9 @@ from dataclasses import dataclass, replace
 LONGEST_ANSWER = 1000  # characters
 _WINDOW = 2 * LONGEST_ANSWER
 _MOST_BOXES = 32
+_PLAIN_NUMBER = re.compile(r"-?\d{1,99}(?:\.\d{1,99})?")
+_QUANTITY = re.compile(r"\S+ \([^\d()]+\)")
+_MOST_WORDS = 4
 
 
 class NoAnswer(Exception):
@@ -434,3 +437,35 @@ def _is_stated(value: _Value) -> bool:
 
 def _numbers(text: str) -> list[str]:
     return re.findall(r"\d+(?:\.\d+)?", text.replace(",", ""))
+
+
+def maths_answer(answer: str) -> str:
+    """The result in a row's answer, which may be a whole solution. Raises ValueError if `math` could not score it."""
+    if _PLAIN_NUMBER.fullmatch(number := answer.rpartition("#### ")[2]):  # spares a million rows a minute's search
+        return number
+    result = normalised(answer).strip()
+    problem = None
+    if is_marked(result):
+        try:
+            return Finder().find(result)
+        except NoAnswer as why:
+            problem = f"has no final result: {why}"
+    elif len(result) > LONGEST_ANSWER or _is_prose(result):
+        problem = "is prose with no marked result"
+    elif result.lower() in ("nan", "null", "n/a") or not re.search(r"[\w∞∅]", result):
+        problem = "stands for a missing value"
+    if problem:
+        raise ValueError(
+            f"the answer {answer!r:.60} {problem}, so `math` cannot score it. "
+            "Give the result alone or in \\boxed{}, or leave the row out with data.transform"
+        )
+    return result
+
+
+def _is_prose(answer: str) -> bool:
+    """Whether it is a sentence, and not a value, a quantity such as "14 (toy cars)" or a name such as "no solution"."""
+    if _QUANTITY.fullmatch(answer):
+        return False
+    number = re.search(r"\d", answer)
+    opening = prose_words(answer[: number.start()].partition("$")[0]) if number else []
+    return len(opening) > 1 or len(prose_words(answer)) > _MOST_WORDS

@@ -20,8 +20,7 @@ import sympy
 
 from rljob.core.episode import CUT_OFF, Message, StopReason
 from rljob.rewards import final_answer
-from rljob.rewards.answers import maths_answer
-from rljob.rewards.final_answer import Finder, NoAnswer
+from rljob.rewards.final_answer import Finder, NoAnswer, maths_answer
 from rljob.rewards.quantities import (
     SCIENTIFIC,
     TEXT_COMMAND,

@@ -1,13 +1,15 @@
-"""The `args` of the built-in rewards. Those of a reward model are with the model."""
+"""The `args` of the built-in rewards, which the schema leaves open. Those of a reward model are with the model."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, ValidationError
 
-from rljob.core.reward_args import checked_args
+from rljob.errors import UserError
 from rljob_api.rewards import Reward
 from rljob_api.section import Section
+
+S = TypeVar("S", bound=Section)
 
 
 def _compiles(pattern: str) -> str:
@@ -58,3 +60,19 @@ def arguments_of(reward: Reward, field: str) -> dict[str, Any]:
     if not (settings := _SETTINGS.get(reward.type)):
         return reward.args
     return checked_args(settings, reward.args, f"{field}.args").model_dump(by_alias=False)
+
+
+def checked_args(settings: type[S], args: dict[str, Any], field: str) -> S:
+    try:
+        return settings.model_validate(args)
+    except ValidationError as error:
+        first = min(error.errors(), key=lambda each: each["type"] == "missing")  # a misspelling makes both
+    name = ".".join([field, *map(str, first["loc"])])
+    if first["type"] == "missing":
+        raise UserError(f"{name} is missing. A reward of this type needs it.")
+    if first["type"] == "extra_forbidden":
+        known = ", ".join(str(each.alias) for each in settings.model_fields.values())
+        raise UserError(f"{name} is not a setting of this reward. It has {known}.")
+    cause = "put it in quotes" if first["type"] == "string_type" else first["msg"].removeprefix("Value error, ")
+    shown = "" if first["loc"][0] in ("url", "headers") else f" {first['input']!r}, which is"  # these may hold secrets
+    raise UserError(f"{name} is{shown} invalid: {cause[0].lower()}{cause[1:]}.")

@@ -1,9 +1,12 @@
-"""Every built-in stat: its key in `metrics.jsonl`, its Prometheus metric and its meaning."""
+"""Every built-in stat: its key in `metrics.jsonl`, its Prometheus metric and its meaning. And each set's scores."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from typing import Any
+
+_OF_EVERY_SET = ("eval_reward_avg", "eval_groups_failed")
 
 
 @dataclass(frozen=True)
@@ -143,3 +146,33 @@ def look_up(key: str) -> tuple[Stat, dict[str, str]] | None:
     # Names may hold slashes, so `eval/a/user/reward/avg` fits twice. A set's name is the shortest that fits.
     stat, match = min(found, key=lambda pair: len(pair[1].groupdict().get("set", "")), default=(None, None))
     return (stat, match.groupdict()) if stat and match else None
+
+
+@dataclass(frozen=True)
+class SetScore:
+    """One evaluation of one set."""
+
+    step: int
+    reward: float | None  # None if every prompt failed
+    scored: int  # prompts
+    failed: int
+
+    def __str__(self) -> str:
+        if self.reward is None:
+            return f"none (all {self.failed:,} prompts failed)"
+        left_out = f" ({self.failed:,} of {self.scored + self.failed:,} prompts failed and are left out)"
+        return f"{self.reward:.3f}{left_out if self.failed else ''}"
+
+
+def set_scores(lines: Iterable[Mapping[str, Any]], samples_per_prompt: int) -> dict[str, list[SetScore]]:
+    """Each set's evaluations in these lines of `metrics.jsonl`, in their order."""
+    scores: dict[str, list[SetScore]] = {}
+    for line in lines:
+        known = filter(None, (look_up(key) for key in line if key.startswith("eval/")))
+        for name in dict.fromkeys(labels["set"] for stat, labels in known if stat.metric in _OF_EVERY_SET):
+            episodes = line.get(f"eval/{name}/episodes") or 0
+            failed = line.get(f"eval/{name}/groups/failed") or 0
+            reward = line.get(f"eval/{name}/reward/avg")
+            score = SetScore(line["step"], reward, round(episodes / samples_per_prompt), round(failed))
+            scores.setdefault(name, []).append(score)
+    return scores

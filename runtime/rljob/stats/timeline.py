@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from rljob.stats.spans import Interval, Spans, joined
+from rljob.stats.summary import Interval, Spans, joined
 
 TRACE = "trace.json"
 

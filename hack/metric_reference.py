@@ -1,9 +1,10 @@
 """The tables of `docs/metrics.md`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from rljob.stats.catalogue import SECTIONS
 from rljob.stats.prometheus import MOST_NAMES, RUN_METRICS
+from rljob_operator.metrics import GAUGES, Metrics
 
 _INTRODUCTION = f"""# Metrics
 
@@ -21,8 +22,7 @@ _EVALUATION = (
 )
 
 
-def metric_reference(operator_metrics: Iterable[tuple[str, str, Sequence[str], str]]) -> str:
-    """Takes the whole name, type, labels and meaning of each of the operator's metrics."""
+def metric_reference() -> str:
     lines = [_INTRODUCTION]
     for title, stats in SECTIONS.items():
         lines += [f"## {title}\n", *([_EVALUATION] if title == "Evaluation" else [])]
@@ -32,7 +32,7 @@ def metric_reference(operator_metrics: Iterable[tuple[str, str, Sequence[str], s
             lines.append(f"| `{stat.key}` | {metric} | {stat.unit} | {stat.meaning} |")
         lines.append("")
     of_the_run = [(f"rljob_{name}", *rest) for name, rest in RUN_METRICS.items()]
-    for title, metrics in (("The whole run", of_the_run), ("The operator", operator_metrics)):
+    for title, metrics in (("The whole run", of_the_run), ("The operator", _operator_metrics())):
         lines += [f"## {title}\n", "| Metric | Type | Meaning |", "|---|---|---|"]
         lines += [f"| {_series(name, labels)} | {kind} | {meaning} |" for name, kind, labels, meaning in metrics]
         lines.append("")
@@ -41,3 +41,15 @@ def metric_reference(operator_metrics: Iterable[tuple[str, str, Sequence[str], s
 
 def _series(name: str, labels: Sequence[str]) -> str:
     return f"`{name}{{{', '.join(labels)}}}`" if labels else f"`{name}`"
+
+
+def _operator_metrics() -> list[tuple[str, str, tuple[str, ...], str]]:
+    """The name, type, labels and meaning of each of the operator's metrics."""
+    rows = []
+    for family in Metrics().registry.collect():
+        if (short := family.name.removeprefix("rljob_")) != family.name:
+            labels = GAUGES[short][0] if short in GAUGES else tuple(family.samples[0].labels.keys() - {"le"})
+            rows.append(
+                (family.name + "_total" * (family.type == "counter"), family.type, labels, family.documentation)
+            )
+    return rows

@@ -1,11 +1,13 @@
-"""`rljob export`."""
+"""`rljob export` and `rljob report`, which read what a run has left."""
 
 import logging
 import sys
+from pathlib import Path
 
 from rljob.driver.checkpoints import latest_checkpoint, read_checkpoint, whole_steps
 from rljob.driver.run_folder import RunFolder
 from rljob.errors import DamagedCheckpoint, UserError
+from rljob.report.page import read_folders, render
 from rljob.storage import Folder
 from rljob_api.job import Spec
 
@@ -62,3 +64,16 @@ def _check_base(run: RunFolder, spec: Spec) -> None:
         )
     if now and not then:
         log.warning("%s has no fingerprint of %s, so rljob cannot tell whether that is the same model.", run.root, name)
+
+
+def write_report(folders: list[str], output: Path) -> None:
+    if output.is_dir() or output.parts[0].endswith(":"):  # what is left of a URL
+        raise UserError(f"--output {output} is not a local file. Name one, such as report.html.")
+    page = render(*read_folders(folders))
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        # A model can write half of a surrogate pair, which UTF-8 cannot hold.
+        output.write_bytes(page.encode(errors="backslashreplace"))
+    except OSError as error:
+        raise UserError(f"--output {output} cannot be written ({error.strerror}). Choose another file.") from error
+    print(f"The report is in {output}", file=sys.stderr)

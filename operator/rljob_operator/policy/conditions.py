@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from rljob_api.roles import PRODUCER
 from rljob_api.status import Attempt, Condition, ConditionType, Ending, Phase, ProfileStatus, Status
-from rljob_operator.endings import outcome_of
-from rljob_operator.job import Job
-from rljob_operator.kinds import JOB_LABEL, ROLE_LABEL
-from rljob_operator.observe import Observed
-from rljob_operator.problems import Problem
+from rljob_operator.kube.kinds import JOB_LABEL, ROLE_LABEL
+from rljob_operator.kube.objects import Observed
+from rljob_operator.policy.failure import outcome_of
+from rljob_operator.policy.job import Job
+from rljob_operator.policy.problems import Problem
 
 MAX_WARNINGS = 8
 MAX_WARNING_EVENTS = 16  # in one attempt

@@ -13,7 +13,7 @@ from kubernetes.aio.client import Configuration
 from kubernetes.aio.client.rest import RESTClientObject
 
 from rljob_api.errors import UserError
-from rljob_operator.kinds import Body, Kind
+from rljob_operator.kube.kinds import Body, Kind
 
 TIMEOUT_SECONDS = 30
 _PAGE = 200

@@ -5,28 +5,84 @@ Complete or Failed only when it has no RayCluster and no live pod.
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 
 from rljob_api.roles import PRODUCER
 from rljob_api.status import Attempt, Phase, ProfileStatus, Status
-from rljob_operator import endings, problems, scaling
 from rljob_operator.children.driver import bounds_text
-from rljob_operator.decision import (
-    RECHECK,
-    CreateCluster,
-    CreateDriver,
-    Decision,
-    Delete,
-    DeleteJob,
-    Resize,
-    TellBounds,
-)
-from rljob_operator.job import Job
-from rljob_operator.kinds import POD
-from rljob_operator.observe import OVERDUE, Observed
-from rljob_operator.release import release
-from rljob_operator.report import Report, record_generation, record_health, record_progress, record_report
+from rljob_operator.kube.kinds import JOB, POD, RAYCLUSTER, Kind
+from rljob_operator.kube.objects import OVERDUE, Child, Cluster, DriverJob, Observed, Pod
+from rljob_operator.policy import failure, problems
+from rljob_operator.policy.conditions import Report, record_generation, record_health, record_progress, record_report
+from rljob_operator.policy.job import Job
+
+RECHECK = timedelta(seconds=5)  # for what no watch tells us of
+
+KEPT_DRIVERS = 3  # for their logs
+
+
+@dataclass(frozen=True)
+class CreateDriver:
+    attempt: int
+    producers: int
+
+
+@dataclass(frozen=True)
+class CreateCluster:
+    attempt: int
+    producers: int
+
+
+@dataclass(frozen=True)
+class Resize:
+    cluster: Cluster
+    producers: int
+    leaving: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class TellBounds:
+    driver: Pod
+    bounds: str
+
+
+@dataclass(frozen=True)
+class StopDriver:
+    """SIGTERM, in a way that keeps the pod and its log."""
+
+    pod: Pod
+
+
+@dataclass(frozen=True)
+class Delete:
+    """A pod goes at once, without waiting for its kubelet."""
+
+    kind: Kind
+    child: Child
+
+
+@dataclass(frozen=True)
+class DeleteJob:
+    pass
+
+
+Action = CreateDriver | CreateCluster | Resize | TellBounds | StopDriver | Delete | DeleteJob
+
+
+@dataclass
+class Decision:
+    status: Status
+    """To be written before the actions are carried out."""
+    actions: list[Action] = field(default_factory=list)
+    events: list[Report] = field(default_factory=list)
+    restarted_for: str | None = None
+    """The reason, if this decision begins an attempt that counts as a restart."""
+    wake_time: datetime | None = None
+
+    def wake_at(self, time: datetime | None, now: datetime) -> None:
+        if time and time > now:
+            self.wake_time = min(time, self.wake_time or time)
 
 
 def decide(job: Job, seen: Observed, now: datetime) -> Decision:
@@ -40,7 +96,7 @@ def decide(job: Job, seen: Observed, now: datetime) -> Decision:
     if attempt and not attempt.release_time:
         decision.events += record_health(status, attempt, seen)
         record_progress(status, attempt, seen)
-        attempt.ending = endings.judge(job, status, attempt, seen, now)
+        attempt.ending = failure.judge(job, status, attempt, seen, now)
     if attempt and not attempt.ending:
         report = _lead(decision, job, attempt, seen, now)
     elif release(decision, job, seen, now):
@@ -53,7 +109,7 @@ def decide(job: Job, seen: Observed, now: datetime) -> Decision:
     if status.finished:
         _expire(decision, job, now)
     elif status.active_since:
-        decision.wake_at(endings.deadline(job, status, now), now)
+        decision.wake_at(failure.deadline(job, status, now), now)
     return decision
 
 
@@ -79,13 +135,13 @@ def _remember(job: Job, attempt: Attempt, seen: Observed) -> None:
     for role, count in job.vital_pods.items():
         pods = seen.pods_of(attempt.number, role)
         if len(pods) == count and all(each.phase == "Running" for each in pods):
-            attempt.pods.setdefault(role, endings.pods_digest(pods))
-    attempt.autoscaled_producers = scaling.autoscaled(job, attempt, seen)
+            attempt.pods.setdefault(role, failure.pods_digest(pods))
+    attempt.autoscaled_producers = _autoscaled_producers(job, attempt, seen)
 
 
 def _provide(decision: Decision, job: Job, attempt: Attempt, seen: Observed, now: datetime) -> None:
     """The driver, then the Ray cluster, and from then on the producers that are wanted."""
-    number, producers = attempt.number, scaling.wanted(job, attempt)
+    number, producers = attempt.number, job.wanted_producers(attempt)
     driver, pod, cluster = seen.driver(number), seen.driver_pod(number), seen.cluster(number)
     if not cluster and problems.before_start(job, seen):
         decision.wake_at(now + RECHECK, now)
@@ -93,8 +149,8 @@ def _provide(decision: Decision, job: Job, attempt: Attempt, seen: Observed, now
         decision.actions.append(CreateDriver(number, producers or 0))
     elif attempt.checked and not cluster:
         decision.actions.append(CreateCluster(number, producers or 0))
-    elif cluster and producers is not None and scaling.can_resize(cluster):
-        leaving = scaling.leaving(cluster, producers, seen)
+    elif cluster and producers is not None and cluster.can_resize:
+        leaving = _leaving_pods(cluster, producers, seen)
         if cluster.producers != producers or set(leaving) - set(cluster.leaving):
             decision.actions.append(Resize(cluster, producers, leaving))
     if pod and pod.bounds not in (None, bounds := bounds_text(job.autoscale)):
@@ -105,7 +161,7 @@ def _provide(decision: Decision, job: Job, attempt: Attempt, seen: Observed, now
 
 def _times_to_look(job: Job, attempt: Attempt, seen: Observed, now: datetime) -> Iterator[datetime | None]:
     """When the decision may change although no object has."""
-    yield endings.stall_time(job, attempt, seen, now)
+    yield failure.stall_time(job, attempt, seen, now)
     for producer in seen.pods_of(attempt.number, PRODUCER):
         yield producer.exit and producer.exit.time and producer.exit.time + problems.MEMORY
         yield producer.deletion_time and producer.deletion_time + OVERDUE
@@ -137,7 +193,7 @@ def _between_attempts(decision: Decision, job: Job, seen: Observed, now: datetim
     status, last = decision.status, decision.status.attempt
     if last and not last.release_time:
         last.release_time = now
-        status.failures += endings.counts_as_failure(status, last)
+        status.failures += failure.counts_as_failure(status, last)
     ending = last.ending if last else None
     if ending and ending.verdict == "Complete":
         return Report("Complete", "Complete", _result(status))
@@ -148,9 +204,9 @@ def _between_attempts(decision: Decision, job: Job, seen: Observed, now: datetim
         return Report("Failed", "BackoffLimitExceeded", message, warning=True)
     if job.lifecycle.suspend:
         return Report("Suspended", "Suspended", "The job holds no pods. Set spec.suspend to false to resume.")
-    if late := endings.out_of_time(job, status, now):
+    if late := failure.out_of_time(job, status, now):
         return Report("Failed", *late[1:], warning=True)
-    if last and ending and last.release_time and now < (start := last.release_time + endings.backoff(status, last)):
+    if last and ending and last.release_time and now < (start := last.release_time + failure.backoff(status, last)):
         decision.wake_at(start, now)
         return Report.of_ending("Restarting", ending)
     if problem := problems.before_start(job, seen):
@@ -166,7 +222,7 @@ def _between_attempts(decision: Decision, job: Job, seen: Observed, now: datetim
         spec_digest=job.spec_digest,
         start_time=now,
         first_checkpoint=status.last_checkpoint,
-        fruitless=endings.fruitless(status, last) if last else 0,
+        fruitless=failure.fruitless(status, last) if last else 0,
         autoscaled_producers=last.autoscaled_producers if last and decision.restarted_for else None,
     )
     return _lead(decision, job, status.attempt, replace(seen, progress=None), now)  # which was the last driver's
@@ -188,3 +244,65 @@ def _expire(decision: Decision, job: Job, now: datetime) -> None:
     decision.wake_at(expiry := finished + timedelta(seconds=ttl), now)
     if now >= expiry:
         decision.actions.append(DeleteJob())
+
+
+def _autoscaled_producers(job: Job, attempt: Attempt, seen: Observed) -> int | None:
+    """The driver's wish within the job's bounds. Until it has one, the size stays as it is."""
+    if not job.autoscale:
+        return None
+    cluster, wish = seen.cluster(attempt.number), seen.progress.wanted_producers if seen.progress else None
+    sizes = (wish, attempt.autoscaled_producers, cluster.producers if cluster else None, job.producers)
+    return job.autoscale.clamp(next(size for size in sizes if size is not None))
+
+
+def _leaving_pods(cluster: Cluster, producers: int, seen: Observed) -> tuple[str, ...]:
+    """The pods to delete: those that the driver has drained and, if too many remain, the least useful of the rest.
+
+    A pod stays listed until it is gone. KubeRay counts an unlisted one that is still ending, and would delete another.
+    """
+    pods, drained = seen.pods_of(cluster.attempt, PRODUCER), seen.progress.drained_pods if seen.progress else []
+    going = [pod for pod in pods if pod.name in drained or pod.name in cluster.leaving]
+    if producers < (cluster.producers or 0):
+        rest = [pod for pod in pods if pod not in going]
+        # A pod is ready long before its engine is, so the newest are the likeliest to hold no work.
+        rest.sort(key=lambda pod: (bool(pod.deletion_time), not pod.ready, not pod.node, pod.creation_time, pod.name))
+        going += rest[producers:]
+    return tuple(sorted(pod.name for pod in going))
+
+
+def release(decision: Decision, job: Job, seen: Observed, now: datetime) -> bool:
+    """With no attempt live, ends whatever is left of any. Returns whether all is gone."""
+    attempt = decision.status.attempt
+    number, ending = (attempt.number, attempt.ending) if attempt else (0, None)
+    grace_end = (ending.time if ending else now) + timedelta(seconds=job.lifecycle.termination_grace_period_seconds)
+    drivers_ended = [_end_driver(decision, driver, seen, number, grace_end, now) for driver in seen.drivers]
+
+    pod = seen.driver_pod(number)
+    saving = pod and pod.phase == "Running" and pod.live(now) and not pod.exit and now < grace_end
+    kept = number if saving and ending and ending.reason in failure.CLUSTER_INTACT else None
+    decision.actions += [Delete(RAYCLUSTER, c) for c in seen.clusters if c.attempt != kept and not c.deletion_time]
+    decision.wake_at(grace_end if kept else None, now)
+    live = [pod for pod in seen.pods if pod.live(now)]
+    for pod in live:
+        decision.wake_at(pod.deletion_time and pod.deletion_time + OVERDUE, now)
+    return all(drivers_ended) and not live and not seen.clusters
+
+
+def _end_driver(
+    decision: Decision, driver: DriverJob, seen: Observed, latest: int, grace_end: datetime, now: datetime
+) -> bool:
+    """Returns whether the Job will start nothing more. It is deleted only where no log is lost, or none can be had."""
+    pod = seen.driver_pod(driver.attempt)
+    ended = driver.result is not None or (pod is not None and pod.phase in ("Succeeded", "Failed"))
+    has_log = pod is not None and (pod.phase == "Running" or pod.exit is not None) and not pod.abandoned(now)
+    answers = has_log and now < grace_end + OVERDUE
+    if driver.attempt <= max(latest - KEPT_DRIVERS, 0) or not (ended or answers):
+        decision.actions += [] if driver.deletion_time else [Delete(JOB, driver)]
+        return ended and driver.attempt > 0
+    if pod and not ended:
+        # A pod ends a moment after its main container, unless a sidecar runs on.
+        stop_time = pod.exit.time + 2 * RECHECK if pod.exit and pod.exit.time else now
+        if now >= stop_time and not (pod.told_to_stop or pod.deletion_time):
+            decision.actions.append(StopDriver(pod))
+        decision.wake_at(stop_time if stop_time > now else grace_end + OVERDUE, now)
+    return ended

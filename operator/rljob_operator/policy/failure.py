@@ -10,9 +10,9 @@ from rljob_api.driver import Outcome
 from rljob_api.errors import ExitCode
 from rljob_api.status import Attempt, Ending, Status, Verdict
 from rljob_operator.children.blueprint import digest
-from rljob_operator.job import Job
-from rljob_operator.observe import Observed, Pod
-from rljob_operator.problems import EDIT, claim_problem, crashed, quoted, while_running
+from rljob_operator.kube.objects import Observed, Pod
+from rljob_operator.policy.job import Job
+from rljob_operator.policy.problems import EDIT, claim_problem, crashed, quoted, while_running
 
 Cause = tuple[Verdict, str, str]
 

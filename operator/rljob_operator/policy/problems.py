@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 from rljob_api.roles import PRODUCER
 from rljob_api.status import Attempt
-from rljob_operator import scaling
 from rljob_operator.children.blueprint import field_of
-from rljob_operator.job import Job
-from rljob_operator.kinds import HEAD
-from rljob_operator.observe import Cluster, Exit, Note, Observed, Pod
+from rljob_operator.kube.kinds import HEAD
+from rljob_operator.kube.objects import Cluster, Exit, Note, Observed, Pod
+from rljob_operator.policy.job import Job
 
 # How long KubeRay and Kueue have to notice a new RayCluster.
 PATIENCE = timedelta(seconds=7)
@@ -174,8 +173,8 @@ def _of_cluster(
     elif not cluster.reconciled and overdue and len(seen.pods_of(cluster.attempt)) <= 1:
         remedy = "Check that the KubeRay operator is running and watches this namespace."
         yield Problem("KubeRayNotResponding", f"KubeRay has not acted on RayCluster {cluster.name}. {remedy}")
-    wanted = scaling.wanted(job, attempt)
-    if cluster.producers != wanted and not job.fault and not scaling.can_resize(cluster):
+    wanted = job.wanted_producers(attempt)
+    if cluster.producers != wanted and not job.fault and not cluster.can_resize:
         yield Problem(
             "ResizeDeferred",
             f"Kueue admitted {cluster.producers} producers and would evict the job for a change to {wanted}. "

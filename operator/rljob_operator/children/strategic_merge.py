@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rljob_operator.kinds import Body
+from rljob_operator.kube.kinds import Body
 
 # Lists that are merged by a key of their items. Any other list is replaced.
 _MERGE_KEYS = {

@@ -9,10 +9,10 @@ from pydantic import ValidationError
 from rljob_api.lifecycle import Lifecycle
 from rljob_api.roles import PRODUCER, Autoscale, Consumers
 from rljob_api.schema import DEFINITIONS
-from rljob_api.status import Status
+from rljob_api.status import Attempt, Status
+from rljob_operator.children import all_children
 from rljob_operator.children.blueprint import Blueprint, Fault, Role
-from rljob_operator.children.render import all_children
-from rljob_operator.kinds import DRIVER, OWNERS, Body, job_label
+from rljob_operator.kube.kinds import DRIVER, OWNERS, Body, job_label
 from rljob_operator.settings import Settings, first_mistake
 
 
@@ -31,6 +31,9 @@ class Job:
     """The claims that it mounts, each with whether several nodes are bound to need it."""
     fault: Fault | None = None
     autoscale: Autoscale | None = None
+
+    def wanted_producers(self, attempt: Attempt) -> int | None:
+        return attempt.autoscaled_producers or self.producers
 
 
 def read_status(body: Body) -> Status:

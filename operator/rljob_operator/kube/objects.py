@@ -1,0 +1,222 @@
+"""What `decide` knows of the cluster: the few facts that matter, read from objects once, as they arrive."""
+
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+from rljob_api.driver import Progress
+from rljob_api.roles import PRODUCER
+from rljob_operator.kube.kinds import (
+    ATTEMPT_LABEL,
+    AUTOSCALE_ANNOTATION,
+    DRIVER,
+    MAIN_CONTAINER,
+    QUEUE_LABEL,
+    ROLE_LABEL,
+    UID_LABEL,
+    Body,
+)
+
+# A pod that is still there this long after its grace period is on a node that has stopped answering.
+OVERDUE = timedelta(seconds=40)
+_ELASTIC_GATE = {"name": "kueue.x-k8s.io/elastic-job"}
+
+
+class Note(NamedTuple):
+    """Something that Kubernetes said."""
+
+    reason: str
+    message: str
+
+
+class Exit(NamedTuple):
+    code: int
+    reason: str = "Error"
+    message: str = ""
+    time: datetime | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Child:
+    name: str
+    uid: str
+    attempt: int
+    """0 if an earlier job of the same name left it behind."""
+    owner: str = ""
+    deletion_time: datetime | None = None
+    warning: Note | None = None
+    """Its latest warning Event, which may be out of date."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Pod(Child):
+    role: str
+    phase: str = "Pending"
+    creation_time: datetime | None = None
+    node: str | None = None
+    ip: str | None = None
+    ready: bool = False
+    ready_time: datetime | None = None
+    joining_time: datetime | None = None
+    """Since when KubeRay's init container has waited for the head."""
+    claims: tuple[str, ...] = ()
+    told_to_stop: bool = False
+    bounds: str | None = None
+    """`producers.autoscale` as a driver sees it."""
+    unscheduled: Note | None = None
+    waiting: Note | None = None
+    """Why a container has not started."""
+    exit: Exit | None = None
+    """How the main container last ended, even if it has been restarted since."""
+    disruption: str | None = None
+    """Who evicted or preempted it."""
+    node_lost: bool = False
+
+    def abandoned(self, now: datetime) -> bool:
+        return self.deletion_time is not None and (self.node_lost or now >= self.deletion_time + OVERDUE)
+
+    def live(self, now: datetime) -> bool:
+        return self.phase not in ("Succeeded", "Failed") and not self.abandoned(now)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DriverJob(Child):
+    result: str | None = None
+    """`Complete` or `Failed`."""
+    suspended: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Cluster(Child):
+    creation_time: datetime
+    producers: int | None
+    producer_group: int = 0
+    leaving: tuple[str, ...] = ()
+    """The producer pods that KubeRay has been told to delete."""
+    suspended: bool = False
+    queue: str | None = None
+    elastic: bool = False
+    """Kueue has agreed to resize it while it runs."""
+    reconciled: bool = False
+    failure: str | None = None
+
+    @property
+    def can_resize(self) -> bool:
+        """Whether its producers can change in number without Kueue evicting it."""
+        return self.queue is None or self.suspended or self.elastic
+
+
+@dataclass(frozen=True, kw_only=True)
+class Observed:
+    drivers: list[DriverJob] = field(default_factory=list)
+    clusters: list[Cluster] = field(default_factory=list)
+    pods: list[Pod] = field(default_factory=list)
+    kuberay: bool = True
+    claims: dict[str, list[str] | None] = field(default_factory=dict)
+    """The access modes of those claims that were looked up, or None for a claim that does not exist."""
+    admission: Note | None = None
+    """What Kueue says of a cluster that waits, if it has a Workload for it."""
+    progress: Progress | None = None
+    unreachable: bool = False
+    """The driver has not answered the operator for a while."""
+    refusal: Note | None = None
+    """Why the API server refused the last pass's action."""
+
+    def driver(self, attempt: int) -> DriverJob | None:
+        return next((driver for driver in self.drivers if driver.attempt == attempt), None)
+
+    def cluster(self, attempt: int) -> Cluster | None:
+        return next((cluster for cluster in self.clusters if cluster.attempt == attempt), None)
+
+    def pods_of(self, attempt: int, *roles: str) -> list[Pod]:
+        return [pod for pod in self.pods if pod.attempt == attempt and (not roles or pod.role in roles)]
+
+    def driver_pod(self, attempt: int) -> Pod | None:
+        return next(iter(self.pods_of(attempt, DRIVER)), None)
+
+
+def read_pod(body: Body) -> Pod:
+    spec, status, conditions = body["spec"], body.get("status", {}), conditions_of(body)
+    containers = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
+    named = {container["name"]: container for container in containers}
+    main, joining = named.get(MAIN_CONTAINER, {}), named.get("wait-gcs-ready", {})
+    waits = (container.get("state", {}).get("waiting") for container in containers)
+    waiting = min(filter(None, waits), key=lambda wait: wait.get("reason") == "PodInitializing", default=None)
+    ended = main.get("state", {}).get("terminated") or main.get("lastState", {}).get("terminated")
+    scheduled, disruption = conditions.get("PodScheduled", {}), conditions.get("DisruptionTarget", {})
+    # The kubelet evicts a pod, or turns it away, by failing it with a reason of its own.
+    failed = (
+        status if status.get("phase") == "Failed" and status.get("reason") not in (None, "DeadlineExceeded") else {}
+    )
+    taken = disruption if disruption.get("status") == "True" else failed
+    ready = conditions.get("Ready", {}).get("status") == "True"
+    volumes = spec.get("volumes", [])
+    return Pod(
+        **_child(body),
+        role=body["metadata"]["labels"].get(ROLE_LABEL, ""),
+        phase=status.get("phase", "Pending"),
+        creation_time=_time(body["metadata"].get("creationTimestamp")),
+        node=spec.get("nodeName"),
+        ip=status.get("podIP"),
+        ready=ready,
+        ready_time=_time(conditions["Ready"].get("lastTransitionTime")) if ready else None,
+        joining_time=_time(joining.get("state", {}).get("running", {}).get("startedAt")),
+        claims=tuple(each["persistentVolumeClaim"]["claimName"] for each in volumes if "persistentVolumeClaim" in each),
+        told_to_stop=spec.get("activeDeadlineSeconds") == 1,
+        bounds=body["metadata"].get("annotations", {}).get(AUTOSCALE_ANNOTATION),
+        unscheduled=note_of(scheduled) if scheduled.get("status") == "False" else None,
+        waiting=note_of(waiting) if waiting else None,
+        exit=Exit(ended["exitCode"], *note_of(ended), _time(ended.get("finishedAt"))) if ended else None,
+        disruption=(taken.get("message") or taken.get("reason")) if taken else None,
+        # For a silent node, the control plane turns Ready off and leaves the kubelet's last words as they were.
+        node_lost=disruption.get("reason") == "DeletionByTaintManager" and main.get("ready", False) and not ready,
+    )
+
+
+def read_driver(body: Body) -> DriverJob:
+    conditions = conditions_of(body)
+    results = (result for result in ("Complete", "Failed") if conditions.get(result, {}).get("status") == "True")
+    return DriverJob(**_child(body), result=next(results, None), suspended=body["spec"].get("suspend", False))
+
+
+def read_cluster(body: Body) -> Cluster:
+    groups = body["spec"].get("workerGroupSpecs", [])
+    index = next((index for index, group in enumerate(groups) if group["groupName"] == PRODUCER), None)
+    group = {} if index is None else groups[index]
+    failure = conditions_of(body).get("ReplicaFailure", {})
+    return Cluster(
+        **_child(body),
+        creation_time=datetime.fromisoformat(body["metadata"]["creationTimestamp"]),
+        producers=group.get("replicas"),
+        producer_group=index or 0,
+        leaving=tuple(group.get("scaleStrategy", {}).get("workersToDelete", ())),
+        suspended=body["spec"].get("suspend", False),
+        queue=body["metadata"]["labels"].get(QUEUE_LABEL),
+        elastic=_ELASTIC_GATE in group.get("template", {}).get("spec", {}).get("schedulingGates", []),
+        reconciled=bool(body.get("status")),
+        failure=failure.get("message") if failure.get("status") == "True" else None,
+    )
+
+
+def conditions_of(body: Body) -> dict[str, Body]:
+    return {condition["type"]: condition for condition in body.get("status", {}).get("conditions", [])}
+
+
+def note_of(part: Body) -> Note:
+    return Note(part.get("reason", ""), part.get("message", ""))
+
+
+def _child(body: Body) -> Body:
+    metadata = body["metadata"]
+    attempt = metadata["labels"].get(ATTEMPT_LABEL, "")
+    return {
+        "name": metadata["name"],
+        "uid": metadata["uid"],
+        "attempt": int(attempt) if attempt.isdecimal() else 0,
+        "owner": metadata["labels"].get(UID_LABEL, ""),
+        "deletion_time": _time(metadata.get("deletionTimestamp")),
+    }
+
+
+def _time(text: str | None) -> datetime | None:
+    return datetime.fromisoformat(text) if text else None
