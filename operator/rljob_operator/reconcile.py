@@ -35,9 +35,9 @@ from rljob_operator.policy.decide import (
     Decision,
     Delete,
     DeleteJob,
+    PatchAutoscaleBounds,
     Resize,
     StopDriver,
-    TellBounds,
     decide,
 )
 from rljob_operator.policy.job import Job, read_job, read_status
@@ -71,21 +71,21 @@ class Reconciler:
             await self._observer.refresh(key)
             decision = decide(job, seen := await self._observer.observe(key, uid, job), now)
 
-        actor = Actor(self._api, self._cache, body, blueprint)
+        executor = Executor(self._api, self._cache, body, blueprint)
         try:
             if decision.status != job.status:
-                await actor.write_status(decision.status)
+                await executor.write_status(decision.status)
         except ApiError as error:
             if error.code not in STALE:
                 raise
             return 1  # the watch is about to bring the newer job
         self._metrics.record(key, job, blueprint, seen, decision, now)
         try:
-            await self._act(key, actor, decision)
+            await self._act(key, executor, decision)
         finally:
             for report in decision.events:
                 logger.info("%s/%s: %s: %s", *key, report.reason, report.message)
-                await actor.post_event(report, now)
+                await executor.post_event(report, now)
         return (decision.wake_time - datetime.now(UTC)).total_seconds() if decision.wake_time else None
 
     def _read(self, key: Key, body: Body) -> tuple[Job, Blueprint | None]:
@@ -96,12 +96,12 @@ class Reconciler:
         _, job, blueprint = self._read_jobs[key]
         return replace(job, status=read_status(body)), blueprint
 
-    async def _act(self, key: Key, actor: "Actor", decision: Decision) -> None:
+    async def _act(self, key: Key, executor: "Executor", decision: Decision) -> None:
         """A refusal is kept for the next pass to report."""
         failure = None
         for action in decision.actions:
             try:
-                await actor.carry_out(action)
+                await executor.execute(action)
             except ApiError as error:
                 if isinstance(action, Delete) and error.code == 404:  # an earlier pass was quicker than the watch
                     await self._observer.refresh(key)
@@ -125,7 +125,7 @@ def _is_turning_point(old: Status, new: Status) -> bool:
     return after.number != before.number or after.release_time is not None or bool(after.ending) != bool(before.ending)
 
 
-class Actor:
+class Executor:
     """Acts for one job, in one pass."""
 
     def __init__(self, api: Api, cache: Cache, job: Body, blueprint: Blueprint | None) -> None:
@@ -160,7 +160,7 @@ class Actor:
         }
         await self._api.request("POST", EVENT.path(self._namespace), event)
 
-    async def carry_out(self, action: Action) -> None:
+    async def execute(self, action: Action) -> None:
         match action:
             case CreateDriver(attempt, producers):
                 assert self._blueprint
@@ -178,7 +178,7 @@ class Actor:
                     {"op": "add", "path": f"{group}/scaleStrategy", "value": {"workersToDelete": list(leaving)}},
                 ]
                 await self._patch(RAYCLUSTER, patch, cluster.name)
-            case TellBounds(driver, bounds):
+            case PatchAutoscaleBounds(driver, bounds):
                 path = f"/metadata/annotations/{AUTOSCALE_ANNOTATION.replace('/', '~1')}"
                 await self._patch(POD, [{"op": "add", "path": path, "value": bounds}], driver.name)
             case StopDriver(pod):

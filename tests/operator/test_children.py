@@ -206,7 +206,7 @@ def test_each_role_with_pods_has_a_group():
     assert main(specs["vision"])["resources"]["requests"]["cpu"] == "3"
     assert {role for role, pod in specs.items() if "/storage" in mounts(pod)} == {"driver", "consumer", "critic"}
     job, _ = read_job(rljob(**APART) | {"metadata": {"name": "job", "generation": 1}}, Settings(nodePools=POOLS))
-    assert job.vital_pods == {"head": 1, "consumer": 1, "reference": 1, "critic": 2, "vision": 1, "reward-2": 3}
+    assert job.required_pods == {"head": 1, "consumer": 1, "reference": 1, "critic": 2, "vision": 1, "reward-2": 3}
 
 
 def test_colocated_producers_have_no_group_and_take_their_sandbox_along():
@@ -243,7 +243,7 @@ def test_a_profile_and_a_job_of_one_name_share_nothing():
     for body in (rljob(), rlprofile(producers={"replicas": 2, "autoscale": {"maxReplicas": 1}})):
         job, plan = read_job(body | {"metadata": metadata | {"uid": body["kind"]}}, Settings())
         made[body["kind"]] = {child["kind"]: child for child in all_children(plan)}
-    assert (job.autoscale, job.vital_pods["producer"]) == (None, 2)
+    assert (job.autoscale, job.required_pods["producer"]) == (None, 2)
     for kind, child in made["RLProfile"].items():
         assert child["metadata"]["name"] != made["RLJob"][kind]["metadata"]["name"]
         assert child["metadata"]["labels"]["rljob.dev/job"] == "same.profile"

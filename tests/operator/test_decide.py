@@ -20,9 +20,9 @@ from rljob_operator.policy.decide import (
     CreateDriver,
     Delete,
     DeleteJob,
+    PatchAutoscaleBounds,
     Resize,
     StopDriver,
-    TellBounds,
     decide,
 )
 from rljob_operator.policy.failure import pods_digest
@@ -66,9 +66,9 @@ def job(
     attempt=None, fault=None, producers=1, digest="spec", claims=None, status=None, roles=(), bounds=None, **lifecycle
 ):
     status = Status(attempt=attempt and attempt.model_copy(deep=True), **status or {})
-    vital, claims = dict.fromkeys(("head", "consumer", *roles), 1), claims or {"runs": False}
+    required, claims = dict.fromkeys(("head", "consumer", *roles), 1), claims or {"runs": False}
     autoscale = bounds and Autoscale(minReplicas=bounds[0], maxReplicas=bounds[1])
-    return Job("job", 1, Lifecycle(**lifecycle), status, digest, producers, vital, claims, fault, autoscale)
+    return Job("job", 1, Lifecycle(**lifecycle), status, digest, producers, required, claims, fault, autoscale)
 
 
 CHECKING = Attempt(number=1, spec_digest="spec", working_since=ago(5000))
@@ -113,7 +113,7 @@ def summary(action):
             return f"Delete {child.name}"
         case Resize(_, producers, leaving):
             return " without ".join([f"Resize {producers}", *leaving])
-        case TellBounds(_, bounds):
+        case PatchAutoscaleBounds(_, bounds):
             return f"Tell {bounds}"
         case StopDriver() | DeleteJob():
             return type(action).__name__

@@ -8,7 +8,7 @@ from rljob_operator.kube.client import Api
 from rljob_operator.kube.kinds import JOB, POD, RLJOB
 from rljob_operator.kube.objects import read_pod
 from rljob_operator.policy.decide import Delete
-from rljob_operator.reconcile import Actor
+from rljob_operator.reconcile import Executor
 from support.kube import operator, rljob, rlprofile, until
 
 
@@ -72,6 +72,6 @@ async def test_a_pod_that_no_kubelet_will_end_is_removed_with_the_charts_rights(
     await config.load_kube_config(str(served.folder / "operator.conf"), client_configuration=configuration)
     api = Api(configuration)
     job = {"kind": RLJOB.name, "metadata": {"namespace": served.namespace}}
-    await Actor(api, None, job, None).carry_out(Delete(POD, stuck))
+    await Executor(api, None, job, None).execute(Delete(POD, stuck))
     await api.close()
     assert not served.list(POD)

@@ -10,7 +10,7 @@ import pytest
 from rljob.cli.results import write_report
 from rljob.errors import UserError
 from rljob.report import curves, episodes, timeline
-from rljob.report.curves import judge_learning
+from rljob.report.curves import assess_learning
 from rljob.report.page import names_of, read_folders
 from rljob.stats.catalogue import set_scores
 
@@ -25,7 +25,7 @@ def verdict(rewards, evaluations=(), prompts=100):
     for step, mean in enumerate(evaluations):
         stats = {"reward/avg": mean, "reward/min": 0, "reward/max": 1, "length/avg": 5, "tokens/generated": 5 * prompts}
         lines.append({"step": step * len(rewards)} | {f"eval/test/{key}": value for key, value in stats.items()})
-    return judge_learning(curves.curves_of(lines), 1).headline
+    return assess_learning(curves.curves_of(lines), 1).headline
 
 
 NOISE = np.random.default_rng(0).normal(0, 0.05, 60)
@@ -191,7 +191,7 @@ def test_an_evaluation_is_not_shown_without_its_failed_prompts():
         "0.600 (600 of 1,000 prompts failed and are left out)",
         "none (all 1,000 prompts failed)",
     ]
-    judged = judge_learning(curves.curves_of(lines[:2]), 1)
+    judged = assess_learning(curves.curves_of(lines[:2]), 1)
     assert not judged.headline.startswith("Yes")
     assert "Prompts of test failed, and its reward leaves them out: 600 at step 5." in judged.details
     clean, failing = (curves.charts_for([curves.curves_of(lines[:count])])["Learning"] for count in (1, 2))

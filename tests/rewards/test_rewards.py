@@ -65,9 +65,9 @@ async def scoring(*rewards, stats=None):
     spec = job(*rewards)
     check_rewards(spec)
     scorer = Scorer(spec, Sandbox("auto"), stats or Stats())
-    offer = {"row": {"n": 10}, "messages": [], "tokens": [1, 2, 3], "stop_reason": "end"}
+    inputs = {"row": {"n": 10}, "messages": [], "tokens": [1, 2, 3], "stop_reason": "end"}
     try:
-        yield lambda text, answer="1": scorer.score("train", offer | {"completion": text, "answer": answer})
+        yield lambda text, answer="1": scorer.score("train", inputs | {"completion": text, "answer": answer})
     finally:
         await scorer.close()
 

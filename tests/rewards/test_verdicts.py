@@ -43,10 +43,10 @@ def job(rewards, model="unused", **sections):
 async def scored(rewards, from_environment=None, **sections):
     spec = job(rewards, **sections)
     usercode.install(spec.code, None)
-    offer = {"completion": "2", "answer": "1", "row": {}, "messages": [], "tokens": [], "stop_reason": "end"}
+    inputs = {"completion": "2", "answer": "1", "row": {}, "messages": [], "tokens": [], "stop_reason": "end"}
     scorer = Scorer(spec, Sandbox("none"), Stats())
     try:
-        return await scorer.score("train", offer, from_environment)
+        return await scorer.score("train", inputs, from_environment)
     finally:
         await scorer.close()
 

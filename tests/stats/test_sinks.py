@@ -160,7 +160,7 @@ def test_events_on_an_object_store_go_into_files_of_bounded_size(tmp_path, monke
     monkeypatch.setattr(writers, "UPLOAD_BYTES", 300)
     store = Folder(f"memory://{tmp_path.name}")
     tracking = Tracking.model_validate({"tensorboard": {"path": store.url}})
-    writer = writers.TensorboardWriter(writers.Run("id", "job", "unused", {}), tracking)
+    writer = writers.TensorboardWriter(writers.TrackedRun("id", "job", "unused", {}), tracking)
     writer.catch_up([{"step": 0, "loss": None}])
     for step in range(1, 20):
         writer.write([{"step": step, "loss": step}])
@@ -197,7 +197,11 @@ def test_a_sink_that_failed_catches_up_when_it_works_again(tmp_path, monkeypatch
         tries.append(run)
         return writers.TensorboardWriter(run, tracking)
 
-    head = {"run": asdict(writers.Run("id", "job", str(tmp_path), {})), "tracking": {"tensorboard": {}}, "history": 1}
+    head = {
+        "run": asdict(writers.TrackedRun("id", "job", str(tmp_path), {})),
+        "tracking": {"tensorboard": {}},
+        "history": 1,
+    }
     with tempfile.TemporaryFile("w") as spool:
         lines = (head, {"step": 1, "loss": 1}, {"step": 2, "loss": 2})
         print(*map(json.dumps, lines), '{"step": 3, "lo', sep="\n", end="", file=spool, flush=True)

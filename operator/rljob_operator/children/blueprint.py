@@ -51,7 +51,7 @@ class Role:
     pods: Pods
     replicas: int = 1
     gpus: int = 0
-    vital: bool = True
+    required: bool = True
     """Losing one of its pods ends the attempt."""
 
     @property
@@ -93,7 +93,7 @@ class Blueprint:
         # A sweep's results hold for one set of pods.
         self.autoscale = spec.producers.autoscale if self.kind is RLJOB else None
         self.workers = {
-            name: Role(name, role, role.replicas, role.gpus, vital=name != PRODUCER or self.kind is RLPROFILE)
+            name: Role(name, role, role.replicas, role.gpus, required=name != PRODUCER or self.kind is RLPROFILE)
             for name, role in spec.worker_roles.items()
         }
         self.roles = {DRIVER: Role(DRIVER, spec.driver), HEAD: Role(HEAD, spec.head)} | self.workers

@@ -82,7 +82,7 @@ def _base(job: Blueprint, role: Role) -> Body:
         "fsGroupChangePolicy": "OnRootMismatch",  # or every start walks every checkpoint
         "seccompProfile": {"type": "RuntimeDefault"},
     }
-    annotations = {"kubectl.kubernetes.io/default-container": MAIN_CONTAINER} | (_STAY if role.vital else {})
+    annotations = {"kubectl.kubernetes.io/default-container": MAIN_CONTAINER} | (_STAY if role.required else {})
     return {
         "metadata": {"annotations": annotations},
         "spec": {
@@ -134,7 +134,7 @@ def _environment(job: Blueprint, role: Role) -> list[Body]:
         "RAY_DEFAULT_OBJECT_STORE_MEMORY_PROPORTION": "0.5",
         "RAY_memory_monitor_refresh_ms": "0",  # Ray would kill a worker before the kernel does, unseen by Kubernetes
         # After SIGTERM Ray lets actors run on, which may save a checkpoint. A producer would only hold its GPU longer.
-        "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": None if role.vital else "0",
+        "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": None if role.required else "0",
         "HF_HOME": f"{CACHE_MOUNT}/.huggingface" if "cache" in job.claims(role) else None,
         "HF_ENDPOINT": hub.mirror,
         "PYTHONPATH": CODE_MOUNT if job.spec.code.config_map else None,

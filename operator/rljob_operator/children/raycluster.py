@@ -49,7 +49,7 @@ def _worker_group(job: Blueprint, role: Role, attempt: int, replicas: int) -> Bo
     return {
         "groupName": role.name,
         "replicas": replicas,
-        "minReplicas": replicas if role.vital else 0,
+        "minReplicas": replicas if role.required else 0,
         "resources": resources,
         "rayStartParams": {"node-manager-port": str(_RAYLET_PORT)},
         "template": _template(job, role, attempt),

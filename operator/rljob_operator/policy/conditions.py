@@ -105,7 +105,7 @@ def record_report(status: Status, job: Job, report: Report, seen: Observed, now:
 
 
 def record_generation(status: Status, job: Job) -> None:
-    """Even for a finished job, since `kubectl wait` passes over a condition of an older generation."""
+    """Even for a finished job, since `kubectl wait` ignores a condition of an older generation."""
     status.observed_generation = job.generation
     for condition in status.conditions:
         condition.observed_generation = job.generation

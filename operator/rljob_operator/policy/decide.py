@@ -42,7 +42,7 @@ class Resize:
 
 
 @dataclass(frozen=True)
-class TellBounds:
+class PatchAutoscaleBounds:
     driver: Pod
     bounds: str
 
@@ -67,7 +67,7 @@ class DeleteJob:
     pass
 
 
-Action = CreateDriver | CreateCluster | Resize | TellBounds | StopDriver | Delete | DeleteJob
+Action = CreateDriver | CreateCluster | Resize | PatchAutoscaleBounds | StopDriver | Delete | DeleteJob
 
 
 @dataclass
@@ -96,7 +96,7 @@ def decide(job: Job, seen: Observed, now: datetime) -> Decision:
     if attempt and not attempt.release_time:
         decision.events += record_health(status, attempt, seen)
         record_progress(status, attempt, seen)
-        attempt.ending = failure.judge(job, status, attempt, seen, now)
+        attempt.ending = failure.ending_of(job, status, attempt, seen, now)
     if attempt and not attempt.ending:
         report = _lead(decision, job, attempt, seen, now)
     elif release(decision, job, seen, now):
@@ -132,7 +132,7 @@ def _remember(job: Job, attempt: Attempt, seen: Observed) -> None:
     pod, cluster = seen.driver_pod(attempt.number), seen.cluster(attempt.number)
     attempt.checked |= bool(pod and pod.ready)
     attempt.admitted |= bool(cluster and not cluster.suspended)
-    for role, count in job.vital_pods.items():
+    for role, count in job.required_pods.items():
         pods = seen.pods_of(attempt.number, role)
         if len(pods) == count and all(each.phase == "Running" for each in pods):
             attempt.pods.setdefault(role, failure.pods_digest(pods))
@@ -154,7 +154,7 @@ def _provide(decision: Decision, job: Job, attempt: Attempt, seen: Observed, now
         if cluster.producers != producers or set(leaving) - set(cluster.leaving):
             decision.actions.append(Resize(cluster, producers, leaving))
     if pod and pod.bounds not in (None, bounds := bounds_text(job.autoscale)):
-        decision.actions.append(TellBounds(pod, bounds))
+        decision.actions.append(PatchAutoscaleBounds(pod, bounds))
     # While a pod on a lost node is listed, KubeRay does not replace it, and may not resize its group at all.
     decision.actions += [Delete(POD, each) for each in seen.pods_of(number, PRODUCER) if each.abandoned(now)]
 

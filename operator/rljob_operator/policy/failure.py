@@ -59,13 +59,13 @@ def stall_time(job: Job, attempt: Attempt, seen: Observed, now: datetime) -> dat
     return now + timedelta(seconds=job.lifecycle.progress_deadline_seconds - idle)
 
 
-def judge(job: Job, status: Status, attempt: Attempt, seen: Observed, now: datetime) -> Ending | None:
+def ending_of(job: Job, status: Status, attempt: Attempt, seen: Observed, now: datetime) -> Ending | None:
     """The attempt's ending, if it has one. Until its pods are gone, better evidence may replace an earlier ending."""
-    cause = _drivers_own_word(attempt, seen)
+    cause = _from_exit_status(attempt, seen)
     if attempt.ending is None:
         cause = cause or next(_causes(job, status, attempt, seen, now), None)
     elif cause is None and attempt.ending.reason == "DriverCrashed":
-        cause = _hindsight(job, attempt, seen, now)
+        cause = _reclassify_crash(job, attempt, seen, now)
     if cause is None:
         return attempt.ending
     verdict, reason, message = cause
@@ -91,7 +91,7 @@ def backoff(status: Status, attempt: Attempt) -> timedelta:
     return timedelta(seconds=min(5 * 2 ** min(row, 10), MAX_BACKOFF_SECONDS) if waits else 0)
 
 
-def _drivers_own_word(attempt: Attempt, seen: Observed) -> Cause | None:
+def _from_exit_status(attempt: Attempt, seen: Observed) -> Cause | None:
     driver, pod = seen.driver(attempt.number), seen.driver_pod(attempt.number)
     code = pod.exit.code if pod and pod.exit else None
     if code == ExitCode.DONE or (driver and driver.result == "Complete"):
@@ -112,7 +112,7 @@ def _causes(job: Job, status: Status, attempt: Attempt, seen: Observed, now: dat
         yield "Pause", "SpecChanged", "Saving a checkpoint, to resume with the changed spec."
     yield from _losses(job, attempt, seen)
     yield from _crashes(job, attempt, seen)
-    for pod in seen.pods_of(attempt.number, *job.vital_pods):
+    for pod in seen.pods_of(attempt.number, *job.required_pods):
         # The volume is held by another of our pods, so waiting would only keep the accelerators idle.
         if pod.warning and "Multi-Attach" in pod.warning.message and (problem := claim_problem(pod, seen)):
             yield "Fail", problem.reason, problem.message
@@ -131,7 +131,7 @@ def _losses(job: Job, attempt: Attempt, seen: Observed) -> Iterator[Cause]:
         yield "Resume", "Preempted", "The queue took the job's quota back. It will be queued again."
     if attempt.admitted and (not cluster or cluster.deletion_time):
         yield "Resume", "ClusterLost", f"The RayCluster was deleted. {_RESUMES}"
-    for role in job.vital_pods:
+    for role in job.required_pods:
         pods = seen.pods_of(attempt.number, role)
         yield from (_lost(pod) for pod in pods if pod.disruption or pod.deletion_time)
         if role in attempt.pods and attempt.pods[role] != pods_digest(pods):
@@ -158,7 +158,7 @@ def _lost(pod: Pod) -> Cause:
 
 
 def _crashes(job: Job, attempt: Attempt, seen: Observed) -> Iterator[Cause]:
-    ended = [pod for pod in seen.pods_of(attempt.number, *job.vital_pods) if pod.exit]
+    ended = [pod for pod in seen.pods_of(attempt.number, *job.required_pods) if pod.exit]
     for pod in sorted(ended, key=lambda pod: pod.exit is not None and pod.exit.reason != "OOMKilled"):
         assert pod.exit
         yield "Retry", *crashed(pod, pod.exit, f"{_title(pod.role)}Crashed")[:2]
@@ -167,9 +167,9 @@ def _crashes(job: Job, attempt: Attempt, seen: Observed) -> Iterator[Cause]:
         yield "Retry", *crashed(driver, driver.exit._replace(message=outcome.message), "DriverCrashed")[:2]
 
 
-def _hindsight(job: Job, attempt: Attempt, seen: Observed, now: datetime) -> Cause | None:
+def _reclassify_crash(job: Job, attempt: Attempt, seen: Observed, now: datetime) -> Cause | None:
     """The driver notices a dead worker before Kubernetes does. By now we are deleting pods, so that shows nothing."""
-    for pod in seen.pods_of(attempt.number, *job.vital_pods):
+    for pod in seen.pods_of(attempt.number, *job.required_pods):
         if pod.disruption or pod.abandoned(now):
             return _lost(pod)
         if pod.exit and pod.exit.reason == "OOMKilled":

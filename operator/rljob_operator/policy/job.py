@@ -25,7 +25,7 @@ class Job:
     spec_digest: str = ""
     producers: int | None = None
     """None where they have no pods of their own."""
-    vital_pods: dict[str, int] = field(default_factory=dict)
+    required_pods: dict[str, int] = field(default_factory=dict)
     """How many Ray pods of each role an attempt cannot do without."""
     claims: dict[str, bool] = field(default_factory=dict)
     """The claims that it mounts, each with whether several nodes are bound to need it."""
@@ -50,9 +50,9 @@ def read_job(body: Body, settings: Settings) -> tuple[Job, Blueprint | None]:
         fault = Fault("InvalidSpec", f"spec.{first_mistake(error)}")
         return Job(label, generation, _lifecycle(body["spec"]), status, fault=fault), None
     blueprint = Blueprint(metadata, spec, settings)
-    vital = {role.name: role.replicas for role in blueprint.roles.values() if role.vital and role.name != DRIVER}
+    required = {role.name: role.replicas for role in blueprint.roles.values() if role.required and role.name != DRIVER}
     producers = spec.producers.replicas if PRODUCER in blueprint.workers else None
-    known = (label, generation, spec, status, blueprint.spec_digest, producers, vital)
+    known = (label, generation, spec, status, blueprint.spec_digest, producers, required)
     try:
         blueprint.check()
         if blueprint.has_templates:

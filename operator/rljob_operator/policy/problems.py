@@ -67,11 +67,13 @@ def _find(job: Job, attempt: Attempt, seen: Observed, now: datetime) -> Iterator
     if driver and not pods and driver.warning and driver.warning.reason == "FailedCreate":
         yield refused(driver.warning.message)
     if cluster:
-        all_vital = all(len(seen.pods_of(attempt.number, role)) >= count for role, count in job.vital_pods.items())
-        yield from _of_cluster(job, attempt, cluster, seen, now, can_train=has_producer and all_vital)
+        all_required = all(
+            len(seen.pods_of(attempt.number, role)) >= count for role, count in job.required_pods.items()
+        )
+        yield from _of_cluster(job, attempt, cluster, seen, now, can_train=has_producer and all_required)
     for pod in sorted(pods, key=lambda pod: pod.name):
         if problem := claim_problem(pod, seen) or _of_pod(pod, now) or _of_joining(pod, pods, now):
-            yield problem._replace(blocking=pod.role in job.vital_pods or pod.role != PRODUCER or not has_producer)
+            yield problem._replace(blocking=pod.role in job.required_pods or pod.role != PRODUCER or not has_producer)
     if seen.unreachable:
         remedy = "Let the operator's pod reach the driver's port in every NetworkPolicy and firewall."
         yield Problem("DriverUnreachable", f"The driver does not answer, so progress is not shown. {remedy}", False)

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from rljob.cli.errors import told_once
+from rljob.cli.errors import handling_errors
 from rljob.processes import GC_THRESHOLD
 from rljob_api.driver import QUIET_ENV
 
@@ -58,7 +58,7 @@ def run(
     metrics_port: MetricsPort = None,
 ) -> None:
     """Trains, or resumes the run in DIR."""
-    with told_once() as ending:
+    with handling_errors() as ending:
         from rljob.cli.run import run_job
 
         run_job(manifest, overrides or [], output, fit, address, metrics_port, ending)
@@ -71,7 +71,7 @@ def check(
     show: Annotated[int, typer.Option(min=0, metavar="N", help="Prints the first N training rows as JSON.")] = 0,
 ) -> None:
     """Checks the manifest, the model, the data and the rewards, with no weights loaded."""
-    with told_once(streams=True):
+    with handling_errors(streams=True):
         from rljob.cli.manifest import check_job
 
         check_job(manifest, overrides or [], show)
@@ -84,7 +84,7 @@ def score(
     overrides: Overrides = None,
 ) -> None:
     """Runs the job's rewards on completions, and prints a JSON line for each."""
-    with told_once(streams=True):
+    with handling_errors(streams=True):
         from rljob.cli.score import score_rows
 
         score_rows(manifest, rows, overrides or [])
@@ -99,7 +99,7 @@ def evaluate(
     address: Address = None,
 ) -> None:
     """Evaluates a model on data.eval, and prints the stats as JSON."""
-    with told_once():
+    with handling_errors():
         from rljob.cli.run import evaluate_job
 
         evaluate_job(manifest, overrides or [], model, fit, address)
@@ -112,7 +112,7 @@ def export(
     step: Annotated[int | None, typer.Option(metavar="N", help="The checkpoint. [default: the latest]")] = None,
 ) -> None:
     """Writes a checkpoint as a model folder."""
-    with told_once():
+    with handling_errors():
         from rljob.cli.results import export_step
 
         export_step(folder, step, output)
@@ -124,7 +124,7 @@ def report(
     output: Annotated[Path, typer.Option(metavar="FILE", help="The page to write.")] = Path("report.html"),
 ) -> None:
     """Writes one HTML page about the runs, which needs no network."""
-    with told_once():
+    with handling_errors():
         from rljob.cli.results import write_report
 
         write_report(folders, output)
@@ -144,7 +144,7 @@ def profile(
     metrics_port: MetricsPort = None,
 ) -> None:
     """Measures layouts and batch sizes, and recommends the fastest. Resumes the sweep in DIR."""
-    with told_once() as ending:
+    with handling_errors() as ending:
         from rljob.cli.profile import run_profile
 
         run_profile(manifest, overrides or [], output, fit, address, metrics_port, ending)
@@ -157,7 +157,7 @@ def print_manifest(
     overrides: Overrides = None,
 ) -> None:
     """Prints the manifest with overrides applied and local modules inlined, for `kubectl apply -f -`."""
-    with told_once(streams=True):
+    with handling_errors(streams=True):
         from rljob.cli.manifest import portable_manifest
 
         typer.echo(portable_manifest(manifest, overrides or [], name), nl=False)

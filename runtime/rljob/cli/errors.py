@@ -32,7 +32,7 @@ class _CurrentStderr:
 
 
 @contextmanager
-def told_once(streams: bool = False) -> Iterator[Ending]:
+def handling_errors(streams: bool = False) -> Iterator[Ending]:
     """`streams` is for a command whose only work is its output, which a reader such as `head` may cut short."""
     handler = logging.StreamHandler(_CurrentStderr())
     handler.setFormatter(RedactingFormatter("%(asctime)s %(message)s", "%H:%M:%S"))

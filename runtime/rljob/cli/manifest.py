@@ -28,12 +28,12 @@ SERVER_FIELDS = ("uid", "resourceVersion", "generation", "creationTimestamp", "m
 def check_job(manifest: Path, overrides: Sequence[str], show: int) -> None:
     job, folder = load_manifest(manifest, overrides), str(manifest.absolute().parent)
     with redirect_stdout(sys.stderr):
-        plan, verdict = _profile(job.spec, folder) if isinstance(job.spec, ProfileSpec) else _job(job.spec, folder)
+        plan, found = _profile(job.spec, folder) if isinstance(job.spec, ProfileSpec) else _job(job.spec, folder)
     for prompt in islice(plan.data.train.in_file_order(), show):
         tools = {"tools": prompt.tools} if prompt.tools else {}
         shown = {"messages": prompt.messages, **tools, "answer": prompt.answer}
         print(json.dumps(shown, ensure_ascii=False, default=str))
-    print(f"{job.name} is ready: {verdict}.", file=sys.stderr)
+    print(f"{job.name} is ready: {found}.", file=sys.stderr)
 
 
 def _job(spec: Spec, folder: str) -> tuple["Plan", str]:

@@ -39,7 +39,7 @@ _LOGGED = ("completion", "messages", "reward", "reward_parts", "reward_notes", "
 class _Completion(NamedTuple):
     place: str
     source: str
-    offer: dict[str, Any]
+    inputs: dict[str, Any]
     from_environment: float | None
 
 
@@ -109,7 +109,7 @@ def _completion(
     messages = line.get("messages")
     if not (isinstance(messages, list) and messages and look_up(line, "messages.-1.role") == "assistant"):
         messages = [*(shape.messages(row) if shape.has_prompt(row) else []), {"role": "assistant", "content": text}]
-    offer = {
+    inputs = {
         "completion": text,
         "row": row,
         "answer": shape.answer(row),
@@ -118,7 +118,7 @@ def _completion(
         "stop_reason": line.get("stop_reason") or "end",
     }
     earlier = look_up(line, f"reward_parts.{ENVIRONMENT_PART}")  # an environment cannot be asked again
-    return _Completion(place, source, offer, earlier if isinstance(earlier, int | float) else None)
+    return _Completion(place, source, inputs, earlier if isinstance(earlier, int | float) else None)
 
 
 def _reward_models(spec: Spec) -> dict[int, RewardModel]:
@@ -139,7 +139,7 @@ async def _print_scores(spec: Spec, completions: list[_Completion]) -> list[dict
 
     async def result(completion: _Completion) -> dict[str, Any]:
         try:
-            score = await scorer.score(completion.source, completion.offer, completion.from_environment)
+            score = await scorer.score(completion.source, completion.inputs, completion.from_environment)
         except GroupFailed as error:
             return {"reward": None, "error": str(error)}
         notes = {"reward_notes": score.notes} if score.notes else {}

@@ -19,7 +19,7 @@ from rljob.driver.run_folder import RunFolder
 from rljob.errors import Superseded
 from rljob.stats.sinks import Sinks
 from rljob.stats.timeline import TRACE, Timeline, Tracks, read_trace
-from rljob.stats.writers import Run, public_config
+from rljob.stats.writers import TrackedRun, public_config
 from rljob.storage import Folder
 from rljob_api.outputs import Tracking
 
@@ -177,10 +177,10 @@ class Logs:
         return self._copies[name].readlines()
 
 
-def _described(run: RunFolder, job: str) -> Run:
+def _described(run: RunFolder, job: str) -> TrackedRun:
     record = run.record or {}
     identity = hashlib.sha256(f"{job} {record.get('started')} {run.root}".encode()).hexdigest()[:16]
-    return Run(identity, job, run.root.url, public_config(record.get("spec", {})))
+    return TrackedRun(identity, job, run.root.url, public_config(record.get("spec", {})))
 
 
 def _earlier_spans(run: Folder) -> Tracks:

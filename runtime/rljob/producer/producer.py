@@ -20,7 +20,7 @@ from rljob.producer.engine import Engine, ImageSet
 from rljob.producer.engines.memory import peak_bytes
 from rljob.producer.episode_loop import Setting, Transcript, inert_tools, play
 from rljob.redaction import remember_secrets
-from rljob.rewards.scorer import Judge, Score, Scorer
+from rljob.rewards.scorer import RewardModelClient, Score, Scorer
 from rljob.sandbox import Sandbox
 from rljob.stats.summary import Stats
 from rljob.stats.tracker import PREFIX as USERS_PREFIX
@@ -37,7 +37,7 @@ class Producer:
         engine: Engine,
         context_length: int,
         device: "torch.device | None" = None,
-        judges: Mapping[int, Judge] | None = None,
+        judges: Mapping[int, RewardModelClient] | None = None,
     ) -> None:
         """`judges` are the reward models that live elsewhere, by index. The others are loaded here, onto `device`."""
         remember_secrets(spec.model_dump())

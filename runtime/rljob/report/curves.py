@@ -116,7 +116,7 @@ def charts_for(runs: Collection[Mapping[str, Curve]]) -> dict[str, list[dict[str
     return sections
 
 
-class Verdict(NamedTuple):
+class Assessment(NamedTuple):
     tone: Tone
     headline: str
     details: list[str]
@@ -135,23 +135,23 @@ class Change(NamedTuple):
         return int(math.copysign(1, difference)) if is_clear else 0
 
 
-def judge_learning(curves: Mapping[str, Curve], evaluation_samples: int) -> Verdict:
+def assess_learning(curves: Mapping[str, Curve], evaluation_samples: int) -> Assessment:
     evaluations = list(_evaluation_changes(curves, evaluation_samples))
     training = _training_changes(curves["reward/avg"]) if "reward/avg" in curves else None
     changes = [training[0], *evaluations] if training else evaluations
     details = [change.words for change in changes] + list(_left_out(curves))
     directions = {change.direction for change in changes}
     if training and training[1].direction < 0 and training[0].direction >= 0:
-        return Verdict("bad", "Rose, then fell", [*details, training[1].words])
+        return Assessment("bad", "Rose, then fell", [*details, training[1].words])
     if {1, -1} <= directions:
-        return Verdict("bad", "Mixed: one reward rises and another falls", details)
+        return Assessment("bad", "Mixed: one reward rises and another falls", details)
     if -1 in directions:
-        return Verdict("bad", "No: the reward falls", details)
+        return Assessment("bad", "No: the reward falls", details)
     if 1 in directions:
-        return Verdict("good", "Yes: the reward rises", details)
+        return Assessment("good", "Yes: the reward rises", details)
     if not training:
-        return Verdict("neutral", "Too early to tell", [*details, f"A trend takes {MIN_STEPS} steps."])
-    return Verdict("neutral", "No clear change", details)
+        return Assessment("neutral", "Too early to tell", [*details, f"A trend takes {MIN_STEPS} steps."])
+    return Assessment("neutral", "No clear change", details)
 
 
 def _training_changes(curve: Curve) -> tuple[Change, Change] | None:

@@ -15,29 +15,29 @@ MAX_MESSAGES = 60
 MAX_CHARACTERS = 30_000  # of one episode
 
 
-class Message(NamedTuple):
+class MessageView(NamedTuple):
     role: str
     text: str
 
 
-class Episode(NamedTuple):
+class EpisodeView(NamedTuple):
     reward: float
     facts: list[str]
-    messages: list[Message]
+    messages: list[MessageView]
     copies: int  # episodes of the file with these very messages and reward
 
 
-class Sample(NamedTuple):
+class EpisodeFile(NamedTuple):
     """One file of `episodes/`."""
 
     title: str
     path: str
     size: int
-    best: list[Episode]
-    worst: list[Episode]
+    best: list[EpisodeView]
+    worst: list[EpisodeView]
 
 
-def read_samples(run: Folder) -> Iterator[Sample]:
+def read_episode_files(run: Folder) -> Iterator[EpisodeFile]:
     """The latest first, and steps that are spread evenly back to the first."""
     names = (run / "episodes").names()
     for prefix, title in (("step", "Step"), ("eval-step", "Evaluation at step")):
@@ -45,7 +45,7 @@ def read_samples(run: Folder) -> Iterator[Sample]:
         for match in _spread(sorted(matches, key=lambda match: -int(match[1]))):
             path = f"episodes/{match[0]}"
             if lines := [line for line in read_lines(run, path) if _has_reward(line)]:
-                yield Sample(f"{title} {match[1]}", path, len(lines), *_ends(lines))
+                yield EpisodeFile(f"{title} {match[1]}", path, len(lines), *_ends(lines))
 
 
 def _spread(items: Sequence[re.Match[str]]) -> list[re.Match[str]]:
@@ -58,7 +58,7 @@ def _has_reward(line: dict[str, Any]) -> bool:
     return isinstance(line.get("reward"), int | float) and math.isfinite(line["reward"])
 
 
-def _ends(lines: list[dict[str, Any]]) -> tuple[list[Episode], list[Episode]]:
+def _ends(lines: list[dict[str, Any]]) -> tuple[list[EpisodeView], list[EpisodeView]]:
     """Copies are shown once, and no episode is both among the best and the worst."""
     keys = [(line["reward"], json.dumps(line.get("messages"))) for line in lines]
     copies, distinct = Counter(keys), dict(zip(keys, lines, strict=True))
@@ -70,7 +70,7 @@ def _ends(lines: list[dict[str, Any]]) -> tuple[list[Episode], list[Episode]]:
     return [shown[key] for key in best], [shown[key] for key in worst]
 
 
-def _episode(line: dict[str, Any], copies: int) -> Episode:
+def _episode(line: dict[str, Any], copies: int) -> EpisodeView:
     about, parts = line.get("rljob", {}), line.get("reward_parts", {})
     facts = [f"{name} {score:.3g}" for name, score in parts.items()] if len(parts) > 1 else []
     facts += [f"{about.get('source')} row {about.get('row')}", f"stop: {line.get('stop_reason')}"]
@@ -80,23 +80,25 @@ def _episode(line: dict[str, Any], copies: int) -> Episode:
         facts += [f"{reward} {name}: {_shortened(_text(note), 120)}" for name, note in notes.items()]
     messages = [part for message in line.get("messages", []) for part in _parts(message)]
     if (extra := len(messages) - MAX_MESSAGES) > 0:
-        messages[MAX_MESSAGES // 2 : -MAX_MESSAGES // 2] = [Message("", f"[… {extra:,} messages left out …]")]
+        messages[MAX_MESSAGES // 2 : -MAX_MESSAGES // 2] = [MessageView("", f"[… {extra:,} messages left out …]")]
     # What short messages leave of their share goes to the long ones.
     room, limit = MAX_CHARACTERS, MAX_CHARACTERS
     for done, length in enumerate(sorted(len(message.text) for message in messages)):
         if length > (limit := room // (len(messages) - done)):
             break
         room -= length
-    return Episode(line["reward"], facts, [Message(role, _shortened(text, limit)) for role, text in messages], copies)
+    return EpisodeView(
+        line["reward"], facts, [MessageView(role, _shortened(text, limit)) for role, text in messages], copies
+    )
 
 
-def _parts(message: dict[str, Any]) -> Iterator[Message]:
+def _parts(message: dict[str, Any]) -> Iterator[MessageView]:
     role, calls = " ".join(str(message[key]) for key in ("role", "name") if message.get(key)), message.get("tool_calls")
     if message.get("content") or not calls:
-        yield Message(role, _text(message.get("content") or ""))
+        yield MessageView(role, _text(message.get("content") or ""))
     for call in calls or ():
         function = call.get("function") or call
-        yield Message("call", f"{function.get('name')}({_text(function.get('arguments', ''))})")
+        yield MessageView("call", f"{function.get('name')}({_text(function.get('arguments', ''))})")
 
 
 def _text(content: Any) -> str:

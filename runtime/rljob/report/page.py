@@ -12,8 +12,8 @@ import jinja2
 from rljob.driver.run_folder import RunFolder
 from rljob.errors import UserError
 from rljob.report.curves import charts_for
-from rljob.report.run import Run, duration, read_run
-from rljob.report.sweep import Sweep, read_sweep
+from rljob.report.run import RunView, duration, read_run
+from rljob.report.sweep import SweepView, read_sweep
 from rljob.stats.catalogue import look_up
 from rljob.storage import Folder, check_version
 
@@ -21,7 +21,7 @@ RUN, SWEEP = "run.json", "profile.json"
 MAX_RUNS = 10  # that colours can tell apart
 
 
-def read_folders(locations: Sequence[str]) -> tuple[list[Run], list[Sweep]]:
+def read_folders(locations: Sequence[str]) -> tuple[list[RunView], list[SweepView]]:
     folders = list({folder.url: folder for folder in map(Folder, locations)}.values())
     try:
         records = [_record_of(folder) for folder in folders]
@@ -57,7 +57,7 @@ def _record_of(folder: Folder) -> str:
     raise UserError(f"{folder} has no {RUN} or {SWEEP}. {remedy}")
 
 
-def _sweep(name: str, folder: Folder) -> Sweep:
+def _sweep(name: str, folder: Folder) -> SweepView:
     try:
         check_version(record := json.loads(folder.read(SWEEP)), folder)
         return read_sweep(name, folder, record)
@@ -65,7 +65,7 @@ def _sweep(name: str, folder: Folder) -> Sweep:
         raise UserError(f"{folder} is no sweep that this rljob can read ({error!r}). Run the sweep again.") from error
 
 
-def render(runs: Sequence[Run], sweeps: Sequence[Sweep]) -> str:
+def render(runs: Sequence[RunView], sweeps: Sequence[SweepView]) -> str:
     own = files("rljob.report")
     library = files("plotly").joinpath("package_data/plotly.min.js")
     scripts = [script.read_text("utf-8") for script in (library, own / "page.js")] if runs else []
@@ -102,7 +102,7 @@ def _meaning(key: str) -> str:
     return found[0].meaning if (found := look_up(key)) else ""
 
 
-def _settings(runs: Sequence[Run]) -> dict[str, list[str]]:
+def _settings(runs: Sequence[RunView]) -> dict[str, list[str]]:
     """All of one run's, or those in which several differ."""
     paths = sorted({path for run in runs for path in run.settings})
     rows = {path: [json.dumps(run.settings.get(path), ensure_ascii=False) for run in runs] for path in paths}

@@ -10,8 +10,8 @@ from typing import Any
 from rljob.driver.changes import breaks, by_path
 from rljob.driver.run_folder import RunFolder
 from rljob.errors import UserError
-from rljob.report.curves import Curve, Verdict, curves_of, judge_learning
-from rljob.report.episodes import Sample, read_samples
+from rljob.report.curves import Assessment, Curve, assess_learning, curves_of
+from rljob.report.episodes import EpisodeFile, read_episode_files
 from rljob.report.timeline import timeline_of
 from rljob.stats.diagnosis import REMEMBERED, WINDOW, Diagnosis, diagnose
 from rljob.stats.timeline import TRACE, read_trace
@@ -29,19 +29,19 @@ SHOWN_SETTINGS = re.compile(
 
 
 @dataclass(frozen=True)
-class Run:
+class RunView:
     name: str
     facts: list[str]
-    learning: Verdict
-    health: Verdict
-    bottleneck: Verdict
+    learning: Assessment
+    health: Assessment
+    bottleneck: Assessment
     curves: dict[str, Curve]
     timeline: dict[str, Any] | None
-    samples: list[Sample]
+    samples: list[EpisodeFile]
     settings: dict[str, Any]  # by dotted path
 
 
-def read_run(name: str, run: RunFolder) -> Run:
+def read_run(name: str, run: RunFolder) -> RunView:
     folder, record = run.root, run.record
     assert record is not None
     first: list[dict[str, Any]] = []
@@ -59,10 +59,10 @@ def read_run(name: str, run: RunFolder) -> Run:
     diagnosis = diagnose([*first, *latest], run.spec)
     settings = {path: value for path, value in by_path(record["spec"]) if SHOWN_SETTINGS.fullmatch(path)}
     settings["data (fingerprint)"] = record["dataFingerprint"][:12]
-    learning = judge_learning(curves, settings.get("evaluation.samplesPerPrompt", 1))
+    learning = assess_learning(curves, settings.get("evaluation.samplesPerPrompt", 1))
     if notes := breaks(record):
-        learning = Verdict("neutral", f"{learning.headline}, but the run was changed", [*notes, *learning.details])
-    return Run(
+        learning = Assessment("neutral", f"{learning.headline}, but the run was changed", [*notes, *learning.details])
+    return RunView(
         name,
         _facts(record, settings, curves),
         learning,
@@ -70,7 +70,7 @@ def read_run(name: str, run: RunFolder) -> Run:
         _bottleneck(diagnosis),
         curves,
         _timeline(folder),
-        list(read_samples(folder)),
+        list(read_episode_files(folder)),
         settings,
     )
 
@@ -94,27 +94,29 @@ def _facts(record: dict[str, Any], settings: dict[str, Any], curves: dict[str, C
     return [*facts, *(settings[path] for path in ("model.name", "algorithm.name") if path in settings)]
 
 
-def _health(diagnosis: Diagnosis, curves: dict[str, Curve]) -> Verdict:
+def _health(diagnosis: Diagnosis, curves: dict[str, Curve]) -> Assessment:
     if not diagnosis.cause:
-        return Verdict("neutral", "No step yet", [])
+        return Assessment("neutral", "No step yet", [])
     # The checks look at recent steps, and would not tell of what has passed.
     mishaps = {"steps/skipped": "steps had non-finite gradients", "groups/failed": "prompts were given up"}
     counts = {words: curves[key].finite.sum() for key, words in mishaps.items() if key in curves}
     past = [f"In the whole run, {count:,.0f} {words}." for words, count in counts.items() if count]
     if warnings := list(diagnosis.warnings.values()):
         headline, details = _split(warnings[0]) if len(warnings) == 1 else (f"{len(warnings)} warnings", warnings)
-        return Verdict("bad", headline, details + past)
+        return Assessment("bad", headline, details + past)
     if len(curves["time/step"].steps) < WINDOW:
-        return Verdict("neutral", "No warning so far", [f"Most checks need {WINDOW} steps.", *past])
+        return Assessment("neutral", "No warning so far", [f"Most checks need {WINDOW} steps.", *past])
     checked = "Recent steps pass the checks on reward, entropy, gradients, the log-probability gap and failures."
-    return Verdict("good", "Yes: no warning", [checked, *past])
+    return Assessment("good", "Yes: no warning", [checked, *past])
 
 
-def _bottleneck(diagnosis: Diagnosis) -> Verdict:
+def _bottleneck(diagnosis: Diagnosis) -> Assessment:
     if not diagnosis.bottleneck:
-        return Verdict("neutral", "No step yet", [])
+        return Assessment("neutral", "No step yet", [])
     title, details = _split(diagnosis.bottleneck)
-    return Verdict("good", "Nothing", details) if diagnosis.cause == "none" else Verdict("neutral", title, details)
+    return (
+        Assessment("good", "Nothing", details) if diagnosis.cause == "none" else Assessment("neutral", title, details)
+    )
 
 
 def _split(text: str) -> tuple[str, list[str]]:

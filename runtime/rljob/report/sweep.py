@@ -13,7 +13,7 @@ Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Sweep:
+class SweepView:
     name: str
     folder: Folder
     progress: str
@@ -24,7 +24,7 @@ class Sweep:
     unmeasured: list[Row]  # with `outcome` and `why`
 
 
-def read_sweep(name: str, folder: Folder, record: Row) -> Sweep:
+def read_sweep(name: str, folder: Folder, record: Row) -> SweepView:
     setups = {setup["id"] for setup in read_lines(folder, "setups.jsonl")}
     results = [_named(result) for result in read_lines(folder, "results.jsonl")]
     rankings: dict[str, list[Recommendation]] = defaultdict(list)
@@ -40,7 +40,7 @@ def read_sweep(name: str, folder: Folder, record: Row) -> Sweep:
     ]
     left_out = [_named(row) | {"outcome": "left out", "why": row["reason"]} for row in record["left_out"]]
     state = "Finished" if record["finished"] else "Unfinished"
-    return Sweep(
+    return SweepView(
         name,
         folder,
         f"{state}: {len(results) - len(failed)} of {len(setups)} setups measured",

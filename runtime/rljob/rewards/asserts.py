@@ -49,7 +49,7 @@ def read_test(test: str) -> PythonTest:
             if _is_simple(test, code.co_names):  # most are, and walking a tree takes several times as long
                 return PythonTest(test)
             tree = ast.parse(test)
-            names = _Names(tree, free_names(test))
+            names = _NameOwners(tree, free_names(test))
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise ValueError(f"is not valid Python: {error}. Fix it") from None
     if fault := _never_fails(tree) or _swallows(tree) or _out_of_reach(tree, names):
@@ -63,7 +63,7 @@ def _is_simple(test: str, names: tuple[str, ...]) -> bool:
     return bool(call and names == (call[1],) and call[1] not in _LIBRARY and call[1] not in MODULE_NAMES)
 
 
-class _Names:
+class _NameOwners:
     """Whose each of a test's names is."""
 
     def __init__(self, tree: ast.Module, free: set[str]) -> None:
@@ -224,7 +224,7 @@ def _tallies(nodes: list[ast.AST]) -> set[str]:
     return found
 
 
-def _out_of_reach(tree: ast.Module, names: _Names) -> str | None:
+def _out_of_reach(tree: ast.Module, names: _NameOwners) -> str | None:
     """The test runs in another process than the program."""
     spelt = {*names.free - names.program, *names.imports.values(), *(names.free & {"pd", "pandas", "torch"})}
     for node in ast.walk(tree):
@@ -247,7 +247,7 @@ def _out_of_reach(tree: ast.Module, names: _Names) -> str | None:
     return None
 
 
-def _subjects(tree: ast.Module, names: _Names) -> tuple[str, ...]:
+def _subjects(tree: ast.Module, names: _NameOwners) -> tuple[str, ...]:
     """The names of builtins and libraries that are under test, as `sum` is in `assert sum(10, 15) == 6`.
 
     All others are the test's own, so a program cannot replace what it is compared with.
@@ -273,7 +273,7 @@ def _subjects(tree: ast.Module, names: _Names) -> tuple[str, ...]:
     return tuple(sorted(subjects))
 
 
-def _candidates(tree: ast.AST, names: _Names) -> set[str]:
+def _candidates(tree: ast.AST, names: _NameOwners) -> set[str]:
     """The library's names that are handed to a function of the test's, or else those called on its own values."""
     handed: set[str] = set()
     found: set[str] = set()
@@ -287,7 +287,7 @@ def _candidates(tree: ast.AST, names: _Names) -> set[str]:
     return {name for name in handed & library or found & library if not name.endswith(("Error", "Exception"))}
 
 
-def _expects_from_arguments(tree: ast.Module, names: _Names) -> bool:
+def _expects_from_arguments(tree: ast.Module, names: _NameOwners) -> bool:
     """Whether it works out what to expect from arguments that it has passed, and never looks for a change in them.
 
     In `assert f(items) == sorted(items)`, a program that could empty `items` would pass by returning `[]`.
@@ -320,7 +320,7 @@ def _expects_from_arguments(tree: ast.Module, names: _Names) -> bool:
 class _Flow:
     """Which of a test's variables are passed to the program, hold its results, or are worked out from the former."""
 
-    def __init__(self, tree: ast.Module, names: _Names) -> None:
+    def __init__(self, tree: ast.Module, names: _NameOwners) -> None:
         self._callees = names.program | {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
         self._results: set[str] = set()
         self.derived: set[str] = set()

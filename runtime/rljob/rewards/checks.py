@@ -12,7 +12,7 @@ from rljob.core.episode import Prompt
 from rljob.errors import GroupFailed, UserError
 from rljob.processes.pool import check_import
 from rljob.rewards import code, final_answer, functions, text
-from rljob.rewards.scorer import ENVIRONMENT_PART, Offer, Scorer
+from rljob.rewards.scorer import ENVIRONMENT_PART, RewardInputs, Scorer
 from rljob.rewards.settings import arguments_of
 from rljob.sandbox import Sandbox
 from rljob.stats.summary import Stats
@@ -50,7 +50,7 @@ def check_rewards(spec: Spec) -> None:
 
 
 def asks_for(spec: Spec, name: str) -> bool:
-    """Whether any of the user's functions takes this part of the offer."""
+    """Whether any of the user's functions takes this input."""
     return any(name in _asked_for(reward, f"rewards[{index}]") for index, reward in enumerate(spec.rewards))
 
 
@@ -77,7 +77,7 @@ def answer_check(spec: Spec, source: str) -> Callable[[Any], str | None]:
                 text.answers(answer)
             if "math" in types:
                 for right in [answer] if isinstance(answer, str) else text.answers(answer):
-                    final_answer.maths_answer(right)
+                    final_answer.reference_result(right)
         except ValueError as error:
             raise UserError(f"{error}.") from None
         if is_compared and isinstance(answer, str) and _LIST_AS_TEXT.match(answer):
@@ -147,7 +147,7 @@ async def _failure(scorer: Scorer, name: str, prompt: Prompt, encode: Encode) ->
     errors = []
     for completion in (f"The answer is {answer}.", answer, marked, "1"):
         try:
-            await scorer.call(name, _offer(prompt, completion, encode))
+            await scorer.call(name, _inputs(prompt, completion, encode))
         except GroupFailed as error:
             errors.append(str(error).rstrip("."))
             if "timed out" in errors[-1] or "ConnectionError" in errors[-1]:  # another text would fare no better
@@ -157,7 +157,7 @@ async def _failure(scorer: Scorer, name: str, prompt: Prompt, encode: Encode) ->
     return errors[0]
 
 
-def _offer(prompt: Prompt, completion: str, encode: Encode) -> Offer:
+def _inputs(prompt: Prompt, completion: str, encode: Encode) -> RewardInputs:
     return {
         "completion": completion,
         "row": prompt.fields,

@@ -439,7 +439,7 @@ def _numbers(text: str) -> list[str]:
     return re.findall(r"\d+(?:\.\d+)?", text.replace(",", ""))
 
 
-def maths_answer(answer: str) -> str:
+def reference_result(answer: str) -> str:
     """The result in a row's answer, which may be a whole solution. Raises ValueError if `math` could not score it."""
     if _PLAIN_NUMBER.fullmatch(number := answer.rpartition("#### ")[2]):  # spares a million rows a minute's search
         return number

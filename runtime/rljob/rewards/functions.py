@@ -8,7 +8,7 @@ from typing import Any
 from rljob import usercode
 from rljob.errors import UserError
 
-OFFERED = ("completion", "row", "answer", "messages", "tokens", "stop_reason", "args")
+INPUTS = ("completion", "row", "answer", "messages", "tokens", "stop_reason", "args")
 
 _ROW_NAMES = ("example", "sample", "item", "record", "entry", "data", "doc", "fields", "r", "_", "_row")
 # Other libraries' rewards use these names for other things.
@@ -21,7 +21,7 @@ _NOTE_CHARACTERS = 1000
 
 
 @dataclass(frozen=True)
-class Verdict:
+class RewardResult:
     """What one reward made of one episode."""
 
     reward: float | None  # None where the reward does not apply
@@ -32,19 +32,19 @@ class Verdict:
 
 
 def prepare(reference: str, args: dict[str, Any], field: str) -> Callable[..., Any]:
-    """A function of all that is on offer, which returns a `Verdict`. It is async if the user's is."""
+    """A function of the inputs, by name, which returns a `RewardResult`. It is async if the user's is."""
     function = usercode.load(reference, f"{field}.function")
     positional, named = parameters(function, reference, args, field)
 
-    def call(offer: dict[str, Any]) -> Any:
-        offer = offer | {"args": args} | args
-        return function(*(offer[name] for name in positional), **{name: offer[name] for name in named})
+    def call(inputs: dict[str, Any]) -> Any:
+        inputs = inputs | {"args": args} | args
+        return function(*(inputs[name] for name in positional), **{name: inputs[name] for name in named})
 
     reads_the_answer = "answer" in inspect.signature(function).parameters
     reads_the_row = "row" in (*positional, *named)
 
-    def finish(result: Any, offer: dict[str, Any]) -> Verdict:
-        return replace(as_verdict(result), reads_the_answer=reads_the_answer, reads_the_row=reads_the_row)
+    def finish(result: Any, inputs: dict[str, Any]) -> RewardResult:
+        return replace(as_result(result), reads_the_answer=reads_the_answer, reads_the_row=reads_the_row)
 
     return usercode.followed_by(call, finish, usercode.is_async(function))
 
@@ -53,7 +53,7 @@ def parameters(function: Any, reference: str, args: dict[str, Any], field: str) 
     """What to pass by position and what by name."""
     if not callable(function) or inspect.isclass(function):
         raise UserError(f"{field}.function is {reference!r}, which is not a function.")
-    known = [*OFFERED, *args]
+    known = [*INPUTS, *args]
     declared = inspect.signature(function).parameters
     signature = declared.values()
     positional: list[str] = []
@@ -63,20 +63,20 @@ def parameters(function: Any, reference: str, args: dict[str, Any], field: str) 
         if parameter.kind is parameter.VAR_KEYWORD:
             named += [name for name in known if name not in (*positional, *named, "args")]
         elif parameter.kind is parameter.VAR_POSITIONAL:
-            positional += OFFERED[len(positional) : 2]
+            positional += INPUTS[len(positional) : 2]
         elif parameter.name in known:
             by_position = parameter.kind is not parameter.KEYWORD_ONLY and len(positional) == index
             (positional if by_position else named).append(parameter.name)
-        elif required and _stands_in(parameter, index) and OFFERED[index] not in declared:
-            positional.append(OFFERED[index])
+        elif required and _stands_in(parameter, index) and INPUTS[index] not in declared:
+            positional.append(INPUTS[index])
         elif required or _would_starve(parameter, [*positional, *declared]):
             raise UserError(
                 f"{field}: {reference} asks for `{parameter.name}`. Set it in {field}.args, or use only "
-                f"{', '.join(OFFERED)}. A reward scores one completion: def score(completion, row) -> float, "
+                f"{', '.join(INPUTS)}. A reward scores one completion: def score(completion, row) -> float, "
                 "or def score(completion, answer) for the row's answer."
             )
     if "args" not in (*positional, *named) and (unused := [name for name in args if name not in (*positional, *named)]):
-        settings = [parameter.name for parameter in signature if parameter.name not in OFFERED]
+        settings = [parameter.name for parameter in signature if parameter.name not in INPUTS]
         raise UserError(
             f"{field}.args.{unused[0]} is not a setting of this reward. It has {', '.join(settings) or 'none'}."
         )
@@ -99,7 +99,7 @@ def _stands_in(parameter: inspect.Parameter, index: int) -> bool:
     return parameter.name not in _NOT_COMPLETIONS if index == 0 else index == 1 and parameter.name in _ROW_NAMES
 
 
-def as_verdict(result: Any) -> Verdict:
+def as_result(result: Any) -> RewardResult:
     """Checks what a reward returned."""
     named = result if isinstance(result, dict) else {"reward": result}
     if "reward" not in named:
@@ -120,4 +120,4 @@ def as_verdict(result: Any) -> Verdict:
         elif name != "reward":
             notes[str(name)] = None if value is None else str(value)[:_NOTE_CHARACTERS]
     reward = numbers.pop("reward", None)
-    return Verdict(reward, {} if reward is None else numbers, notes)
+    return RewardResult(reward, {} if reward is None else numbers, notes)

@@ -20,7 +20,7 @@ import sympy
 
 from rljob.core.episode import CUT_OFF, Message, StopReason
 from rljob.rewards import final_answer
-from rljob.rewards.final_answer import Finder, NoAnswer, maths_answer
+from rljob.rewards.final_answer import Finder, NoAnswer, reference_result
 from rljob.rewards.quantities import (
     SCIENTIFIC,
     TEXT_COMMAND,
@@ -68,7 +68,7 @@ def score(
     messages: Sequence[Message] = (),
 ) -> dict[str, Any]:
     """1 if the completion's final answer equals a right one, with what was `read` and maybe `why` it got 0."""
-    rights = [option for right in answers(answer) for option in _letter_and_value(maths_answer(right))]
+    rights = [option for right in answers(answer) for option in _letter_and_value(reference_result(right))]
     prompt = next((message.get("content") for message in reversed(messages) if message.get("role") == "user"), "")
     prompt = final_answer.normalised(str(prompt))
     verdicts = [_verdict(completion, right, pattern, stop_reason in CUT_OFF, prompt) for right in rights]

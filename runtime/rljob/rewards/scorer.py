@@ -15,7 +15,7 @@ from rljob.errors import GroupFailed
 from rljob.processes.pool import CallFailed, Pool, all_or_none, stats_to
 from rljob.redaction import redact
 from rljob.rewards import code, functions, text
-from rljob.rewards.functions import LARGEST_REWARD, Verdict, as_verdict
+from rljob.rewards.functions import LARGEST_REWARD, RewardResult, as_result
 from rljob.rewards.settings import arguments_of
 from rljob.sandbox import Sandbox, SandboxFailed
 from rljob.stats.summary import Stats
@@ -25,13 +25,13 @@ from rljob_api.rewards import Reward, reward_names
 
 ENVIRONMENT_PART = "environment"
 
-Offer = dict[str, Any]
-"""All of `functions.OFFERED` but `args`."""
+RewardInputs = dict[str, Any]
+"""All of `functions.INPUTS` but `args`."""
 
-Judge = Callable[[list[Message]], Awaitable[tuple[float, bool]]]
+RewardModelClient = Callable[[list[Message]], Awaitable[tuple[float, bool]]]
 """A reward model, wherever it lives. It gives a score and whether it had to cut the text, or raises GroupFailed."""
 
-_Function = Callable[[Offer], Awaitable[Verdict]]
+_Function = Callable[[RewardInputs], Awaitable[RewardResult]]
 
 _CALL_SECONDS = 60
 _MOST_CALLS = 1024
@@ -56,96 +56,98 @@ class Score:
     reward: float
     parts: dict[str, float]  # before weighting
     notes: dict[str, dict[str, str | None]]  # by reward
-    is_correct: bool | None  # None where the reward that judges correctness passed over the episode
+    is_correct: bool | None  # None where the reward that judges correctness skipped the episode
 
 
 class Scorer:
     """Counts its failures in `stats`, since the groups that they fail carry none."""
 
-    def __init__(self, spec: Spec, sandbox: Sandbox, stats: Stats, judges: Mapping[int, Judge] | None = None) -> None:
-        """`judges` has one for each reward of type `model`, by its index."""
+    def __init__(
+        self, spec: Spec, sandbox: Sandbox, stats: Stats, reward_models: Mapping[int, RewardModelClient] | None = None
+    ) -> None:
+        """`reward_models` has one for each reward of type `model`, by its index."""
         self._sandbox = sandbox
         self._stats = stats
         self._rewards = dict(zip(reward_names(spec.rewards), spec.rewards, strict=True))
         self._filtered_by = spec.algorithm.filter.reward if spec.algorithm.filter else None
         self._pools: list[Pool] = []
         self._functions = {
-            name: self._function(name, reward, f"rewards[{index}]", (judges or {}).get(index))
+            name: self._function(name, reward, f"rewards[{index}]", (reward_models or {}).get(index))
             for index, (name, reward) in enumerate(self._rewards.items())
         }
 
-    async def score(self, source: str, offer: Offer, from_environment: float | None = None) -> Score:
+    async def score(self, source: str, inputs: RewardInputs, from_environment: float | None = None) -> Score:
         """Raises GroupFailed."""
         names = [name for name, reward in self._rewards.items() if reward.applies_to(source)]
-        results = await all_or_none(self.call(name, offer) for name in names)
-        verdicts = dict(zip(names, results, strict=True))
+        returned = await all_or_none(self.call(name, inputs) for name in names)
+        results = dict(zip(names, returned, strict=True))
         total = from_environment or 0.0
         parts: dict[str, float] = {}
-        for name, verdict in verdicts.items():
-            if verdict.reward is None:
+        for name, result in results.items():
+            if result.reward is None:
                 (stats_to.get() or self._stats).total(f"reward_skips/{name}", 1)
                 continue
-            parts[name] = verdict.reward
-            total += self._rewards[name].weight * verdict.reward
-            for part, value in verdict.parts.items():
+            parts[name] = result.reward
+            total += self._rewards[name].weight * result.reward
+            for part, value in result.parts.items():
                 parts[f"{name}/{part}" if part in (*parts, *self._rewards, ENVIRONMENT_PART) else part] = value
         if from_environment is None:
-            self._require_a_score(verdicts)
+            self._require_a_score(results)
         else:
             parts[ENVIRONMENT_PART] = from_environment
         if abs(total) > LARGEST_REWARD:
             raise GroupFailed(f"the rewards add up to {total:g}, which is over {LARGEST_REWARD:g} in size")
-        notes = {name: verdict.notes for name, verdict in verdicts.items() if verdict.notes}
-        return Score(total, parts, notes, is_correct(self._rewards, verdicts, from_environment, self._filtered_by))
+        notes = {name: result.notes for name, result in results.items() if result.notes}
+        return Score(total, parts, notes, is_correct(self._rewards, results, from_environment, self._filtered_by))
 
     async def close(self) -> None:
         await asyncio.gather(*(pool.close() for pool in self._pools))
 
-    def _require_a_score(self, verdicts: dict[str, Verdict]) -> None:
+    def _require_a_score(self, results: dict[str, RewardResult]) -> None:
         """A reward of weight 0 only reports, so it does not stand in for one that counts."""
-        counting = {name: verdict for name, verdict in verdicts.items() if self._rewards[name].weight} or verdicts
-        if any(verdict.reward is not None for verdict in counting.values()):
+        counting = {name: result for name, result in results.items() if self._rewards[name].weight} or results
+        if any(result.reward is not None for result in counting.values()):
             return
         said = [
             f"{name!r} gave None" + (f" with {each.notes}" if each.notes else "") for name, each in counting.items()
         ]
         raise GroupFailed(f"no reward scored the episode: {'; '.join(said) or 'none applies to its source'}")
 
-    async def call(self, name: str, offer: Offer) -> Verdict:
+    async def call(self, name: str, inputs: RewardInputs) -> RewardResult:
         """One reward alone. Raises GroupFailed."""
         try:
-            verdict = await self._functions[name](offer)
+            result = await self._functions[name](inputs)
         except (CallFailed, GroupFailed, SandboxFailed, ValueError) as error:
             self._stats.total(f"reward_errors/{name}", 1)
             raise GroupFailed(f"reward {name!r} failed: {redact(str(error))}") from None
-        return replace(verdict, notes={part: note and redact(note) for part, note in verdict.notes.items()})
+        return replace(result, notes={part: note and redact(note) for part, note in result.notes.items()})
 
-    def _function(self, name: str, reward: Reward, field: str, judge: Judge | None) -> _Function:
+    def _function(self, name: str, reward: Reward, field: str, reward_model: RewardModelClient | None) -> _Function:
         args, seconds = arguments_of(reward, field), reward.timeout_seconds
         places = asyncio.Semaphore(reward.concurrency or _MOST_CALLS)
 
-        async def compare(offer: Offer) -> Verdict:
-            return as_verdict(text.exact(offer["completion"], offer["answer"], **args))
+        async def compare(inputs: RewardInputs) -> RewardResult:
+            return as_result(text.exact(inputs["completion"], inputs["answer"], **args))
 
-        async def test(offer: Offer) -> Verdict:
+        async def test(inputs: RewardInputs) -> RewardResult:
             async with places:
-                result = await code.score(
-                    self._sandbox, offer["completion"], offer["answer"], seconds, row=offer["row"], **args
+                returned = await code.score(
+                    self._sandbox, inputs["completion"], inputs["answer"], seconds, row=inputs["row"], **args
                 )
-            return as_verdict(result)
+            return as_result(returned)
 
-        async def ask_judge(offer: Offer) -> Verdict:
-            assert judge
+        async def ask_model(inputs: RewardInputs) -> RewardResult:
+            assert reward_model
             try:
                 async with places, asyncio.timeout(seconds):
-                    score, was_cut = await judge(offer["messages"])
+                    score, was_cut = await reward_model(inputs["messages"])
             except TimeoutError:
                 raise CallFailed(f"it timed out after {seconds} s") from None
             (stats_to.get() or self._stats).total(f"reward_cuts/{name}", was_cut)
-            return as_verdict(score)
+            return as_result(score)
 
         if reward.type == "model":
-            return ask_judge
+            return ask_model
         if reward.type == "code":
             return test
         if reward.type == "exact" and args["pattern"] is None:  # only a pattern could take for ever
@@ -159,7 +161,7 @@ class _Evidence(NamedTuple):
     """The signs that a reward judges correctness, the strongest first."""
 
     is_named_accuracy: bool
-    is_built_in_judge: bool
+    is_built_in_verifier: bool
     is_named_so: bool
     is_filtered_by: bool
     reads_the_answer: bool
@@ -170,29 +172,29 @@ class _Evidence(NamedTuple):
 
 def is_correct(
     rewards: Mapping[str, Reward],
-    verdicts: Mapping[str, Verdict],
+    results: Mapping[str, RewardResult],
     from_environment: float | None,
     filtered_by: str | None,
 ) -> bool | None:
-    """Whether the reward that judges correctness gave at least 1. None if it passed over this episode."""
+    """Whether the reward that judges correctness gave at least 1. None if it skipped this episode."""
     found: list[tuple[_Evidence, float | None]] = []
     of_style: list[tuple[_Evidence, float | None]] = []
-    for name, verdict in verdicts.items():
+    for name, result in results.items():
         reward = rewards[name]
-        part = next((part for part in (*_CORRECTNESS_PARTS, filtered_by) if part in verdict.parts), None)
+        part = next((part for part in (*_CORRECTNESS_PARTS, filtered_by) if part in result.parts), None)
         evidence = _Evidence(
             is_named_accuracy=name == "accuracy",
-            is_built_in_judge=reward.type in ("math", "exact", "code"),
+            is_built_in_verifier=reward.type in ("math", "exact", "code"),
             is_named_so=bool(_CORRECTNESS.search(name)) or part in _CORRECTNESS_PARTS,
-            is_filtered_by=filtered_by in (name, *verdict.parts),
-            reads_the_answer=verdict.reads_the_answer,
+            is_filtered_by=filtered_by in (name, *result.parts),
+            reads_the_answer=result.reads_the_answer,
             has_a_scale=reward.type != "model",
             weight=reward.weight,
-            reads_the_row=verdict.reads_the_row,
+            reads_the_row=result.reads_the_row,
         )
         is_style = reward.type == "regex" or reward.weight < 0 or bool(_STYLE.search(name))
         is_sure = evidence.is_named_accuracy or part in _CORRECTNESS_PARTS
-        score = verdict.parts[part] if part else verdict.reward
+        score = result.parts[part] if part else result.reward
         (of_style if is_style and not is_sure else found).append((evidence, score))
     if from_environment is not None:
         evidence = _Evidence(False, False, False, filtered_by == "environment", True, True, 1.0, True)

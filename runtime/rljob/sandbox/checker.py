@@ -171,7 +171,7 @@ def _is_record(value: Any) -> bool:
     return not any(member for kind in own for name, member in vars(kind).items() if not name.startswith("_"))
 
 
-class _Names(dict):
+class _TestBuiltins(dict):
     """The test's builtins. A name that neither they nor the test have is a library's, or else the program's."""
 
     def __init__(self, link: CheckerEnd, module: types.ModuleType, undefined: list[str], order: dict[str, Any]) -> None:
@@ -214,7 +214,7 @@ def check(link: CheckerEnd, order: dict[str, Any]) -> NoReturn:
         if failure is not None:
             link.finish(str(failure))
         module = sys.modules[TEST_MODULE] = types.ModuleType(TEST_MODULE)
-        names = vars(module)["__builtins__"] = _Names(link, module, undefined, order)
+        names = vars(module)["__builtins__"] = _TestBuiltins(link, module, undefined, order)
         sys.modules[PROGRAM_MODULE] = _program_module(names.from_program)
         vars(_thread)["_excepthook"] = lambda thread: link.finish(explain(thread.exc_value, _TEST_FILE))
         _forbid_empty_matches(order["checks"])

@@ -18,7 +18,7 @@ from typing import IO
 
 from rljob.errors import UserError
 from rljob.processes.lifetime import Watchdog, kill_group
-from rljob.stats.writers import WRITERS, Run, Writer
+from rljob.stats.writers import WRITERS, TrackedRun, Writer
 from rljob.storage import Folder
 from rljob_api.outputs import Tracking
 
@@ -42,7 +42,7 @@ def check_sinks(tracking: Tracking) -> None:
 class Sinks:
     """Those of one attempt. They get the run's history first, so they can show one unbroken run."""
 
-    def __init__(self, tracking: Tracking, run: Run, history: list[bytes]) -> None:
+    def __init__(self, tracking: Tracking, run: TrackedRun, history: list[bytes]) -> None:
         self._followers: dict[str, tuple[subprocess.Popen[bytes], threading.Thread]] = {}
         self._spool: IO[bytes] | None = None
         self._watchdog: Watchdog | None = None
@@ -116,7 +116,7 @@ def _start(name: str, spool: int) -> tuple["subprocess.Popen[bytes]", threading.
     return process, thread
 
 
-def follow(make_writer: Callable[[Run, Tracking], Writer], spool: int, ended: threading.Event) -> None:
+def follow(make_writer: Callable[[TrackedRun, Tracking], Writer], spool: int, ended: threading.Event) -> None:
     """Writes the spool's lines until the driver has ended. After a failure it starts again from the top."""
     pause = RETRY_SECONDS[0]
     while True:
@@ -132,7 +132,7 @@ def follow(make_writer: Callable[[Run, Tracking], Writer], spool: int, ended: th
         pause = min(2 * pause, RETRY_SECONDS[1])
 
 
-def _write_all(make_writer: Callable[[Run, Tracking], Writer], spool: int, ended: threading.Event) -> None:
+def _write_all(make_writer: Callable[[TrackedRun, Tracking], Writer], spool: int, ended: threading.Event) -> None:
     offset = 0
 
     def new_lines() -> Iterable[dict]:
@@ -144,7 +144,7 @@ def _write_all(make_writer: Callable[[Run, Tracking], Writer], spool: int, ended
         return map(json.loads, whole.splitlines())
 
     head, *lines = new_lines()
-    writer = make_writer(Run(**head["run"]), Tracking.model_validate(head["tracking"]))
+    writer = make_writer(TrackedRun(**head["run"]), Tracking.model_validate(head["tracking"]))
     try:
         writer.catch_up(lines[: head["history"]])
         writer.write(lines[head["history"] :])

@@ -25,7 +25,7 @@ _NOT_CONFIG = {"args", "engineArgs", "chatTemplateArgs", "podTemplate", "agent",
 
 
 @dataclass(frozen=True)
-class Run:
+class TrackedRun:
     id: str  # the same in every attempt
     job: str
     folder: str
@@ -60,7 +60,7 @@ def public_config(spec: dict[str, Any]) -> dict[str, Any]:
 class TensorboardWriter:
     """Replaces the run's earlier events, so that the steps which a resume repeats appear once."""
 
-    def __init__(self, run: Run, tracking: Tracking) -> None:
+    def __init__(self, run: TrackedRun, tracking: Tracking) -> None:
         assert tracking.tensorboard
         self._folder = Folder(tracking.tensorboard.path or f"{run.folder}/tensorboard")
         self._suffix = f".rljob-{run.id}"
@@ -127,7 +127,7 @@ class TensorboardWriter:
 class WandbWriter:
     """Charts are drawn against our `step`. W&B's own only ever rises, and would drop a late evaluation."""
 
-    def __init__(self, run: Run, tracking: Tracking) -> None:
+    def __init__(self, run: TrackedRun, tracking: Tracking) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
@@ -191,4 +191,4 @@ class WandbWriter:
             self._copies.write(f"run-{self._id}.wandb", Path(self._run.settings.sync_file).read_bytes())
 
 
-WRITERS: dict[str, Callable[[Run, Tracking], Writer]] = {"tensorboard": TensorboardWriter, "wandb": WandbWriter}
+WRITERS: dict[str, Callable[[TrackedRun, Tracking], Writer]] = {"tensorboard": TensorboardWriter, "wandb": WandbWriter}
