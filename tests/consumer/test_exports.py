@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from rljob.consumer.export import export_checkpoint
-from rljob.models.families import check_trainable
+from rljob.models.checks import check_trainable
 from rljob.models.resolve import resolve_model
 from support import ranks
 from support.ranks import (

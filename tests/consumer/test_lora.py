@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from rljob.consumer.export import export_checkpoint
 from rljob.errors import UserError
-from rljob.models.families import check_trainable
+from rljob.models.checks import check_trainable
 from rljob.models.resolve import resolve_model
 from rljob.producer.engine import Request
 from rljob.producer.engines import start_engine

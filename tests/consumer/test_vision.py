@@ -5,7 +5,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from rljob.consumer.export import export_checkpoint
 from rljob.errors import UserError
-from rljob.models.families import check_trainable
+from rljob.models.checks import check_trainable
 from support.oracle import Oracle
 from support.ranks import (
     all_roles,

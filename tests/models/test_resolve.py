@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 
 from rljob.errors import UserError
-from rljob.models.families import check_trainable
+from rljob.models.checks import check_trainable
 from rljob.models.loading import ModelFiles, empty_model
 from rljob.models.resolve import load_config, model_folder, resolve_model
 from rljob.producer.engines.arguments import check_vllm_model

@@ -7,8 +7,8 @@ import torch
 
 from rljob.driver.preflight import preflight
 from rljob.errors import GroupFailed, UserError
+from rljob.models.families import rope_limit
 from rljob.models.resolve import load_config
-from rljob.models.rope import rope_limit
 from rljob.producer.engine import Request
 from rljob.producer.engines import start_engine
 from rljob.producer.engines.arguments import check_vllm_model

@@ -5,7 +5,7 @@ import torch
 from rljob.consumer.model import ShardedModel
 from rljob.consumer.parallel.dims import ParallelDims
 from rljob.core.roles import Part
-from rljob.models.peft_folder import resolve_lora
+from rljob.models.resolve import resolve_lora
 from rljob_api.job import Spec
 from rljob_api.model import Model
 

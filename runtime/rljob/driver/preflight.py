@@ -15,7 +15,7 @@ from rljob.driver.run_folder import RunFolder
 from rljob.errors import UserError
 from rljob.inlining import user_sources
 from rljob.models.chat import Chat
-from rljob.models.families import check_trainable, exact_context
+from rljob.models.checks import check_trainable, exact_context
 from rljob.models.fingerprint import local_fingerprints
 from rljob.models.resolve import resolve_model
 from rljob.models.reward_model import resolve_reward_models

@@ -8,8 +8,7 @@ from pathlib import Path
 import xxhash
 
 from rljob.errors import UserError
-from rljob.models import peft_folder
-from rljob.models.resolve import weight_files
+from rljob.models.resolve import ADAPTER_WEIGHTS, weight_files
 from rljob_api.job import Spec
 from rljob_api.model import Model
 
@@ -42,7 +41,7 @@ def local_fingerprints(spec: Spec) -> dict[str, dict[str, str]]:
         if fingerprint := model_fingerprint(model):
             found[owner] = fingerprint
         if model.lora and model.lora.path and (adapter := Path(model.lora.path)).is_dir():
-            found[f"{owner}.lora"] = {"weights": _weights_digest([adapter / peft_folder.WEIGHTS], {})}
+            found[f"{owner}.lora"] = {"weights": _weights_digest([adapter / ADAPTER_WEIGHTS], {})}
     return found
 
 

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rljob.errors import UserError
-from rljob.models import peft_folder
 from rljob.models.loading import ModelFiles, decoder_paths, layers_of
-from rljob.models.resolve import load_config
+from rljob.models.resolve import ADAPTER_CONFIG, ADAPTER_PREFIX, ADAPTER_WEIGHTS, adapter_file, load_config
 from rljob_api.model import Lora, Model
 
 
@@ -53,11 +52,10 @@ def initial_adapter(lm: PreTrainedModel, seed: int) -> Iterator[tuple[str, Tenso
 def saved_adapter(model: Model) -> dict[str, Tensor]:
     """The adapter at `lora.path`, made for either of the model's classes, under the names that it is published by."""
     assert model.lora and model.lora.path
-    tensors = safetensors.torch.load_file(peft_folder.adapter_file(model.lora.path, peft_folder.WEIGHTS))
+    tensors = safetensors.torch.load_file(adapter_file(model.lora.path, ADAPTER_WEIGHTS))
     trained, source = decoder_paths(model)
     return {
-        _moved(name.removeprefix(peft_folder.PREFIX), source, trained): tensor.float()
-        for name, tensor in tensors.items()
+        _moved(name.removeprefix(ADAPTER_PREFIX), source, trained): tensor.float() for name, tensor in tensors.items()
     }
 
 
@@ -102,10 +100,10 @@ def adapter_files(model: Model, adapter: Mapping[str, Tensor]) -> dict[str, byte
         "lora_alpha": lora.alpha,
         "target_modules": layers,
     }
-    tensors = {peft_folder.PREFIX + name: tensor for name, tensor in adapter.items()}
+    tensors = {ADAPTER_PREFIX + name: tensor for name, tensor in adapter.items()}
     return {
-        peft_folder.WEIGHTS: safetensors.torch.save(tensors, metadata={"format": "pt"}),
-        peft_folder.CONFIG: json.dumps(config, indent=2).encode(),
+        ADAPTER_WEIGHTS: safetensors.torch.save(tensors, metadata={"format": "pt"}),
+        ADAPTER_CONFIG: json.dumps(config, indent=2).encode(),
     }
 
 

@@ -1,9 +1,12 @@
-"""Finds a model's files and reads its config, without loading any weights."""
+"""Finds the files of a model and of its saved adapter, and reads their configs. It loads no weights, and no torch."""
 
+import dataclasses
 import json
+import math
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,12 +14,12 @@ from typing import TYPE_CHECKING, Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.dataclasses import type_validator
 from huggingface_hub.utils import tqdm
+from safetensors import SafetensorError, safe_open
 
 from rljob.errors import UserError
-from rljob.models.overrides import overridden_values
-from rljob.models.peft_folder import resolve_lora
-from rljob_api.model import Model
+from rljob_api.model import Lora, Model
 
 if TYPE_CHECKING:
     import torch
@@ -204,3 +207,119 @@ def _explained(model: Model) -> Iterator[None]:
 
 def _first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
+def overridden_values(values: dict[str, Any], config: "PreTrainedConfig", model: Model) -> dict[str, Any]:
+    """`config` is what transformers makes of `values`."""
+    return _overlaid(deepcopy(values), config, deepcopy(model.config_overrides), f"the config of {model.name!r}")
+
+
+def _overlaid(
+    values: dict[str, Any], config: "PreTrainedConfig", overrides: dict[str, Any], where: str
+) -> dict[str, Any]:
+    if overrides.keys() & {"rope_scaling", "rope_parameters"}:
+        # Two names for one setting. The newer also holds values that the older left to keys of their own.
+        own = (values.pop("rope_scaling", None) or {}) | (values.pop("rope_parameters", None) or {})
+        values |= {key: own[key] for key in ("rope_theta", "partial_rotary_factor") if key in own}
+    for key, value in overrides.items():
+        if key not in values and not hasattr(config, key):
+            raise UserError(f"model.configOverrides: {where} has no {key!r}. {_override_remedy(config, key)}")
+        part = getattr(config, key, None) if key in config.sub_configs else None
+        if part is not None and isinstance(value, dict):  # or what it leaves out would fall back to the class's default
+            values[key] = _overlaid(values.get(key) or part.to_dict(), part, value, f"{key} in {where}")
+        else:
+            name = config.attribute_map.get(key, key)
+            aliases = [each for each in values if config.attribute_map.get(each, each) == name]
+            values |= dict.fromkeys([key, *aliases], _as_declared(config, name, value))
+    return values
+
+
+def _override_remedy(config: "PreTrainedConfig", key: str) -> str:
+    homes = [name for name in config.sub_configs if hasattr(getattr(config, name, None), key)]
+    homes.sort(key=lambda name: name != "text_config")
+    return f"Write {{{homes[0]}: {{{key}: ...}}}}." if homes else "See its config.json."
+
+
+def _as_declared(config: "PreTrainedConfig", name: str, value: Any) -> Any:
+    """The value with the type of number that the config's field declares.
+
+    transformers refuses 0 for a float and 4096.0 for an integer, but JSON has one type of number, and the API server
+    stores 0.0 as 0.
+    """
+    declared = {field.name: field.type for field in dataclasses.fields(config)}.get(name, Any)
+    for candidate in (value, _with_numbers(value, float), _with_numbers(value, int)):
+        with suppress(TypeError):
+            type_validator(name, candidate, declared)
+            return candidate
+    return value  # for transformers to refuse, in its own words
+
+
+def _with_numbers(value: Any, kind: Callable[[Any], float]) -> Any:
+    """Converts those numbers that lose nothing by it."""
+    if isinstance(value, list):
+        return [_with_numbers(item, kind) for item in value]
+    if isinstance(value, dict):
+        return {key: _with_numbers(item, kind) for key, item in value.items()}
+    is_whole = type(value) in (int, float) and abs(value) <= 2**53 and value == int(value)
+    return kind(value) if is_whole else value
+
+
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_PREFIX = "base_model.model."
+# Each changes what the two matrices mean, without leaving a tensor that would give it away.
+_VARIANTS = ("rank_pattern", "alpha_pattern", "alora_invocation_tokens", "layer_replication", "use_qalora")
+_STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+
+
+def resolve_lora(lora: Lora) -> Lora:
+    """With `path`, the same settings with the adapter's own shape."""
+    if not lora.path:
+        return lora
+    config, layers = _read_adapter(lora.path)
+    rank, alpha = config["r"], config["lora_alpha"]
+    own = {"rank": rank, "alpha": alpha * math.sqrt(rank) if config.get("use_rslora") else alpha}
+    given = {"rank": lora.rank, "alpha": lora.alpha, "targetModules": sorted(lora.target_modules or layers)}
+    # The API server fills in defaults, so a default cannot be told from a field that was left out.
+    defaults = Lora().model_dump()
+    for field, value in (own | {"targetModules": layers}).items():
+        if given[field] not in (value, defaults[field]):
+            raise UserError(f"model.lora.{field} is {given[field]}, but {lora.path!r} has {value}. Remove the field.")
+    return lora.model_copy(update=own | {"target_modules": layers})
+
+
+def adapter_file(path: str, name: str) -> str:
+    """`path` is a folder or a hub id."""
+    if Path(path, name).is_file():
+        return str(Path(path, name))
+    if Path(path).is_dir():
+        raise UserError(f"model.lora.path: {path!r} has no {name}. Name a folder that peft saved.")
+    try:
+        return hub.hf_hub_download(path, name)
+    except (hub_errors.HFValidationError, hub_errors.HTTPError, hub_errors.EntryNotFoundError, ConnectionError):
+        raise UserError(
+            f"model.lora.path: {path!r} is not a folder, and the hub gave no {name} for it. "
+            "Check the spelling, the network and HF_TOKEN."
+        ) from None
+
+
+def _read_adapter(path: str) -> tuple[dict[str, Any], list[str]]:
+    """The adapter's config, and the kinds of layer that it adapts."""
+    try:
+        config = json.loads(Path(adapter_file(path, ADAPTER_CONFIG)).read_text())
+        config["r"], config["lora_alpha"] = int(config.get("r", 8)), float(config.get("lora_alpha", 8))  # as in peft
+        with safe_open(adapter_file(path, ADAPTER_WEIGHTS), framework="numpy") as file:
+            names = file.offset_keys()
+    except (OSError, ValueError, TypeError, AttributeError, SafetensorError) as error:
+        raise UserError(f"model.lora.path: cannot read {path!r}: {error}. Copy the adapter again.") from None
+    extras = [name for name in names if not name.endswith((".lora_A.weight", ".lora_B.weight"))]
+    extras += [key for key in _VARIANTS if config.get(key)]
+    if config.get("init_lora_weights", True) not in _STARTS_THAT_KEEP_THE_BASE:
+        extras.append(f"init_lora_weights: {config['init_lora_weights']}")
+    if config.get("peft_type") != "LORA":
+        extras.insert(0, f"peft_type: {config.get('peft_type')}")
+    if extras or not names:
+        raise UserError(
+            f"model.lora.path: {path!r} is not plain LoRA: it has {extras[0] if extras else 'no tensors'}. "
+            "Merge it into the model with peft, and name the result in model.name."
+        )
+    return config, sorted({name.split(".")[-3] for name in names})

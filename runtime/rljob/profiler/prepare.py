@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from rljob.driver.preflight import Plan, preflight
 from rljob.errors import UserError
 from rljob.inlining import local_modules
-from rljob.models.families import check_trainable
+from rljob.models.checks import check_trainable
 from rljob.models.resolve import load_config
 from rljob.producer.engines import engine_name
 from rljob.profiler.axes import Axes, axes_of

@@ -9,8 +9,8 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from rljob.errors import UserError
+from rljob.models.families import rope_limit, uses_longrope
 from rljob.models.resolve import load_config
-from rljob.models.rope import rope_limit, uses_longrope
 from rljob_api.job import Spec
 
 _VLLM_MIN_TEMPERATURE, _VLLM_MAX_TEMPERATURE = 0.01, 2

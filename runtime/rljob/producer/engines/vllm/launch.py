@@ -18,8 +18,8 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.executor import Executor
 
 from rljob.errors import UserError
+from rljob.models.families import uses_longrope, within_rope_limit
 from rljob.models.resolve import compute_dtype, load_config, model_folder, sees_images
-from rljob.models.rope import uses_longrope, within_rope_limit
 from rljob.producer.engines.lifeline import Lifeline
 from rljob.producer.engines.memory import vllm_memory_settings
 from rljob_api.driver import QUIET_ENV

@@ -1,0 +1,155 @@
+"""The preflight's checks of the models that a job trains or compares with, which need no weights."""
+
+import logging
+from typing import TYPE_CHECKING
+
+from rljob import usercode
+from rljob.core.recipe import check_recipe, recipe_of
+from rljob.core.roles import Part, host_of, models_in, own_pods
+from rljob.errors import UserError
+from rljob.models.families import rope_limit
+from rljob.models.resolve import compute_dtype, load_config, resolve_model, sees_images, within
+from rljob_api.algorithm import Critic, Reference
+from rljob_api.job import Spec
+from rljob_api.model import Model
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+log = logging.getLogger(__name__)
+
+SPLITTABLE = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
+"""The families that are tested under tensor, pipeline and sequence parallelism. Data parallelism takes any model."""
+
+
+def check_trainable(spec: Spec) -> Spec:
+    """Returns the spec with the reference's and the critic's models resolved, as `spec.model` already is."""
+    check_recipe(spec)
+    recipe = recipe_of(spec)
+    for part, reference in (("advantage", recipe.advantage.function), ("loss", recipe.loss.function)):
+        if reference and not callable(usercode.load(reference, f"algorithm.{part}.function")):
+            raise UserError(f"algorithm.{part}.function is {reference!r}, which is not a function. Name one.")
+
+    policy = load_config(spec.model)
+    if spec.vision_encoder and not sees_images(policy):
+        raise UserError(f"visionEncoder is set, but {spec.model.name!r} is trained on text alone. Remove it.")
+    if spec.reference and spec.reference.model and spec.reference.model.lora:
+        raise UserError("reference.model.lora is set, but the reference is never trained. Remove it.")
+    _check_layout(spec, "policy", policy)
+    _check_adapter(spec.model)
+    sections: dict[Part, Reference | Critic | None] = {"reference": spec.reference, "critic": spec.critic}
+    for part, section in sections.items():
+        config = policy
+        if section and section.model:
+            model, config = _resolve_beside(part, section.model, spec.model, policy)
+            spec = spec.model_copy(update={part: section.model_copy(update={"model": model})})
+        _check_layout(spec, part, config)
+    return spec
+
+
+def exact_context(spec: Spec, context: int) -> int:
+    """How much of the policy's context an episode may use, so that every model that reads it is exact."""
+    models = {part: model for host in own_pods(spec) for part, model in models_in(spec, host).items()}
+    limits = {part: limit for part, model in models.items() if (limit := rope_limit(load_config(model)))}
+    if not limits:
+        return context
+    part = min(limits, key=lambda part: limits[part].tokens)
+    tokens = limits[part].tokens
+    if tokens >= context:
+        return context
+    rollout = spec.rollout
+    reason = (
+        f"the {part} {models[part].name!r} uses {limits[part].scaling}, whose log-probabilities past {tokens:,} tokens "
+        "depend on what shares a batch"
+    )
+    remedy = f"Set rollout.maxEpisodeTokens to at most {tokens}."
+    if rollout.max_episode_tokens:
+        if rollout.max_episode_tokens > tokens:
+            raise UserError(f"rollout.maxEpisodeTokens is {rollout.max_episode_tokens}, but {reason}. {remedy}")
+        return tokens
+    asked = {"rollout.maxNewTokens": rollout.max_new_tokens, "data.maxPromptTokens": spec.data.max_prompt_tokens}
+    for field, length in asked.items():
+        if length and length >= tokens:
+            raise UserError(f"{field} is {length}, but {reason}. {remedy}")
+    log.warning("Episodes end at %s tokens, with their prompts, because %s.", f"{tokens:,}", reason)
+    return tokens
+
+
+def _check_layout(spec: Spec, part: Part, whole: "PreTrainedConfig") -> None:
+    """Whether the pods that hold this part can split a model of this config."""
+    host, config = host_of(spec, part), whole.get_text_config() if sees_images(whole) else whole
+    field = "consumers.parallelism" if host == "policy" else f"{host}.role.parallelism"
+    split = own_pods(spec)[host].parallelism
+    if split.ranks_per_copy == 1:
+        return
+    if config.model_type not in SPLITTABLE:
+        raise UserError(
+            f"{field} works for {', '.join(SPLITTABLE)}, but the model is a {config.model_type}. "
+            "Remove it: the weights are sharded over all ranks anyway."
+        )
+    if split.pipeline > config.num_hidden_layers:
+        raise UserError(f"{field}.pipeline is {split.pipeline}. Use at most the {config.num_hidden_layers} layers.")
+    for count, what in ((config.num_key_value_heads, "key-value heads"), (config.intermediate_size, "MLP units")):
+        if count % split.tensor:
+            raise UserError(f"{field}.tensor is {split.tensor}. Use a divisor of the model's {count} {what}.")
+    if config.num_attention_heads % (split.tensor * split.sequence):
+        raise UserError(
+            f"{field}: tensor times sequence is {split.tensor * split.sequence}. "
+            f"Make it a divisor of the model's {config.num_attention_heads} attention heads."
+        )
+
+
+def _resolve_beside(
+    part: Part, model: Model, policy: Model, needed: "PreTrainedConfig"
+) -> tuple[Model, "PreTrainedConfig"]:
+    """Checks a model that reads the policy's episodes, and returns it pinned, with its config."""
+    with within(part):
+        _check_reads_tokens(part, model, policy)
+        model = resolve_model(model).spec
+        config = load_config(model)
+        _check_adapter(model)
+    known, used = config.get_text_config().vocab_size, needed.get_text_config().vocab_size
+    if known < used:
+        raise UserError(
+            f"{part}.model.name: {model.name!r} knows {known} tokens, and the policy {used}. "
+            "Name a model with the policy's tokenizer."
+        )
+    if sees_images(needed) and (model.name, model.revision) != (policy.name, policy.revision):
+        raise UserError(
+            f"{part}.model.name is {model.name!r}, but images are encoded once, by the policy's own tower, and another "
+            f"model cannot read the result. Remove {part}.model."
+        )
+    return model, config
+
+
+def _check_reads_tokens(part: Part, model: Model, policy: Model) -> None:
+    """Settings that make tokens can only repeat the policy's, as they do where a YAML alias copies its model."""
+    policys = policy.model_dump()
+    for field, value in model.model_dump(
+        include={"chat_template", "chat_template_args", "image_processor_args"}
+    ).items():
+        if value and value != policys[field]:
+            raise UserError(
+                f"model.{field} is set, but the {part} reads the policy's own tokens and images, so it would have no "
+                f"effect. Remove it, or move it to model.{field}."
+            )
+
+
+def _check_adapter(model: Model) -> None:
+    if not (lora := model.lora):
+        return
+    # Imported here because model code takes seconds to import, and other jobs' preflight needs none.
+    from rljob.models.loading import empty_model
+    from rljob.models.lora import add_adapter, saved_adapter
+
+    add_adapter(lm := empty_model(model, compute_dtype(model, "cpu")), lora)
+    if lora.path:
+        needed = {name: tuple(each.shape) for name, each in lm.named_parameters() if each.requires_grad}
+        saved = {name: tuple(each.shape) for name, each in saved_adapter(model).items()}
+        if misfits := needed.items() ^ saved.items():
+            name, _ = min(misfits)
+            raise UserError(
+                f"model.lora.path: {name} is {saved.get(name, 'absent')} in {lora.path!r}, but would be "
+                f"{needed.get(name, 'absent')} here. Name an adapter of {model.name!r} that adapts all the decoder's "
+                "layers alike, and nothing else."
+            )
