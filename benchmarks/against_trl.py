@@ -22,7 +22,7 @@ from quickstart import EXAMPLES, TARGET_ACCURACY, accuracy
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from rljob.cluster.startup import EMBEDDED_ENV
-from rljob.models.cpu import product
+from rljob.cpu_tuning import product
 from rljob_api.driver import QUIET_ENV
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

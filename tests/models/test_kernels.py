@@ -5,7 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rljob.models import attention, cpu, logprobs
+from rljob import cpu_tuning
+from rljob.models import attention, logprobs
 
 trees = st.lists(st.tuples(st.integers(1, 9), st.lists(st.integers(1, 12), max_size=3)), min_size=1, max_size=3)
 
@@ -67,7 +68,7 @@ def test_what_attention_keeps_for_the_backward_pass_is_linear_in_the_tokens(prom
 @pytest.mark.parametrize("rows", [1, 4, 100])
 @pytest.mark.parametrize("used", [slice(0, 1), slice(1, 2), slice(0, 2)])
 def test_the_projection_in_chunks(monkeypatch, rows, used):
-    monkeypatch.setitem(logprobs._CHUNK_LOGITS, "cpu", rows * 50)
+    monkeypatch.setattr(cpu_tuning, "CHUNK_LOGITS", rows * 50)
     inputs = [torch.randn(count, 8, requires_grad=True) for count in (10, 50)]
     targets = torch.randint(50, (10,))
     whole = torch.distributions.Categorical(logits=inputs[0] @ inputs[1].T / 0.7)
@@ -79,9 +80,10 @@ def test_the_projection_in_chunks(monkeypatch, rows, used):
 
 @pytest.mark.parametrize("bias", [False, True])
 def test_linear_layers_through_onednn(bias, monkeypatch):
-    monkeypatch.setattr(cpu, "_SUITS", torch.backends.mkldnn.is_available())
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
     layer, inputs = torch.nn.Linear(300, 500, bias), torch.randn(1, 301, 300, requires_grad=True)
-    assert inputs.numel() * 500 >= cpu._WORTHWHILE
+    assert inputs.numel() * 500 >= cpu_tuning._ONEDNN_MIN_MULTIPLICATIONS
     expected = layer(inputs)
-    cpu.speed_up_linear_layers(layer)
+    cpu_tuning.speed_up_linear_layers(layer)
+    assert (type(layer).__name__ == "OneDnnLinear") == torch.backends.mkldnn.is_available()
     assert_same_values_and_gradients([layer(inputs)], [expected], [inputs, *layer.parameters()])

@@ -25,9 +25,9 @@ from rljob.cluster.calls import answer
 from rljob.cluster.placement import Whereabouts
 from rljob.core.episode import Group, Message, Task
 from rljob.core.roles import PARTS
+from rljob.cpu_tuning import malloc_inherited, trim_now_and_then
 from rljob.errors import GroupFailed, WorkerLost
 from rljob.processes import GC_THRESHOLD
-from rljob.processes.allocator import let_children_hoard, trim_now_and_then
 from rljob.weights.format import Chunk, WeightShard
 from rljob_api.driver import QUIET_ENV
 from rljob_api.job import Spec
@@ -106,9 +106,8 @@ class ProducerActor(Worker):
 
         apart = {index: judges.get(reward_role(index)) for index in range(len(setup.spec.rewards))}
         calls = {index: _judge(actors) for index, actors in apart.items() if actors}
-        let_children_hoard(True)
-        self._engine = await start_engine(setup.spec, device)
-        let_children_hoard(False)
+        with malloc_inherited():
+            self._engine = await start_engine(setup.spec, device)
         self._producer = Producer(setup.spec, self._engine, setup.context_length, device, calls)
         self._groups: dict[int, asyncio.Task[Group]] = {}
 

@@ -18,8 +18,8 @@ from typing import IO
 from urllib.parse import urlsplit
 
 from rljob.cluster.node import without_idle_processes
+from rljob.cpu_tuning import configure_malloc
 from rljob.errors import Interrupted, UserError, WorkerLost
-from rljob.processes.allocator import have_workers_hoard
 from rljob.processes.lifetime import Watchdog, die_with_parent
 from rljob_api.driver import RAY_ENV
 
@@ -42,7 +42,7 @@ def embedded_ray(on_cpus: bool) -> Iterator[None]:
     """A Ray of our own, on loopback and behind a token. Its processes end with this one, however that ends."""
     os.environ.update(EMBEDDED_ENV, RAY_AUTH_TOKEN=secrets.token_hex(32))
     if on_cpus:
-        have_workers_hoard()
+        configure_malloc()
     import ray
 
     with _ray_folder() as folder, without_idle_processes():

@@ -12,8 +12,8 @@ from rljob.consumer.microbatch import Microbatch
 from rljob.consumer.parallel import parallelize
 from rljob.consumer.parallel.dims import ParallelDims, is_tensor_parallel, local_shard, shared, summed
 from rljob.core.roles import Part
+from rljob.cpu_tuning import speed_up_linear_layers
 from rljob.models.attention import BRANCHING
-from rljob.models.cpu import speed_up_linear_layers
 from rljob.models.loading import ModelFiles, decoder_of, empty_model, named_tensors, vision_parts
 from rljob.models.logprobs import project, score_logits
 from rljob.models.lora import add_adapter, initial_adapter, saved_adapter

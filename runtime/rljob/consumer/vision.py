@@ -6,7 +6,7 @@ import torch
 from numpy.typing import NDArray
 
 from rljob.consumer.parallel.parallelize import materialize
-from rljob.models.cpu import speed_up_linear_layers
+from rljob.cpu_tuning import speed_up_linear_layers
 from rljob.models.images import Images, image_features
 from rljob.models.loading import ModelFiles, empty_model, vision_parts
 from rljob.models.resolve import compute_dtype

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from rljob.models.cpu import product
+from rljob import cpu_tuning
 
-_CHUNK_LOGITS = {"cpu": 2**26}
 _ACCELERATOR_CHUNK_LOGITS = 2**28  # 1 GiB in float32
 
 
@@ -31,11 +30,12 @@ def score_logits(logits: Tensor, targets: Tensor, temperature: float) -> tuple[T
 
 
 def _rows(device: torch.device, vocabulary: int) -> int:
-    return max(1, _CHUNK_LOGITS.get(device.type, _ACCELERATOR_CHUNK_LOGITS) // vocabulary)
+    logits = cpu_tuning.CHUNK_LOGITS if device.type == "cpu" else _ACCELERATOR_CHUNK_LOGITS
+    return max(1, logits // vocabulary)
 
 
 def _log_softmax(hidden: Tensor, weight: Tensor, temperature: float) -> Tensor:
-    logits = product(hidden, weight).float()
+    logits = cpu_tuning.product(hidden, weight).float()
     return (logits if temperature == 1 else logits.div_(temperature)).log_softmax(-1)
 
 
@@ -72,8 +72,8 @@ class _Projection(torch.autograd.Function):
             if d_entropy is not None:
                 factor = (logs + entropy[chunk, None]).mul_(d_entropy[chunk, None] / ctx.temperature).add_(factor)
             d_logits = logs.exp_().mul_(-factor).scatter_add_(1, targets[chunk, None], d_chosen[chunk]).to(weight.dtype)
-            d_hidden[chunk] = product(d_logits, weight.T)
+            d_hidden[chunk] = cpu_tuning.product(d_logits, weight.T)
             if ctx.needs_input_grad[1]:
-                term = product(d_logits.T, hidden[chunk].T)
+                term = cpu_tuning.product(d_logits.T, hidden[chunk].T)
                 d_weight = term if d_weight is None else d_weight.add_(term)
         return d_hidden, d_weight, None, None, None

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 import psutil
 
+from rljob.cpu_tuning import trim
 from rljob.errors import WorkerLost
-from rljob.processes.allocator import trim
 from rljob.profiler.estimate import gib
 
 if TYPE_CHECKING:

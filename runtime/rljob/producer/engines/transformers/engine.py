@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from rljob.cpu_tuning import pack_linear_layers
 from rljob.errors import GroupFailed
-from rljob.models.cpu import pack_linear_layers
 from rljob.models.images import Images, image_features
 from rljob.models.resolve import attention_for, compute_dtype, load_config, model_class, model_folder, sees_images
 from rljob.producer.engine import Completion, Request
