@@ -20,17 +20,10 @@ from transformers import AutoProcessor, AutoTokenizer, GenerationConfig, PreTrai
 from rljob.consumer.checkpoint import SavedShards, Shard
 from rljob.consumer.model import ShardedModel
 from rljob.models.chat import Chat
+from rljob.models.families import sees_images
 from rljob.models.loading import ModelFiles, empty_model, named_tensors
 from rljob.models.lora import adapter_files, add_adapter, merged
-from rljob.models.resolve import (
-    WEIGHTS,
-    WEIGHTS_INDEX,
-    compute_dtype,
-    load_config,
-    model_folder,
-    overridden_values,
-    sees_images,
-)
+from rljob.models.resolve import WEIGHTS, WEIGHTS_INDEX, compute_dtype, load_config, model_folder, overridden_values
 from rljob.storage import Folder
 from rljob_api.job import Spec
 from rljob_api.model import Model

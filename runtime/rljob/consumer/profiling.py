@@ -5,8 +5,6 @@ What a rank writes down about one step: time, arithmetic and memory, and on trac
 
 import json
 import logging
-import resource
-import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -20,7 +18,9 @@ from rljob.consumer.model import ShardedModel
 from rljob.consumer.parallel.dims import ParallelDims, local_shard
 from rljob.core.batching import Trace
 from rljob.core.roles import Part
+from rljob.models.families import experts_per_token
 from rljob.models.loading import layers_of
+from rljob.processes import peak_resident_bytes
 from rljob.stats.summary import Stats
 from rljob.storage import Folder
 
@@ -63,12 +63,12 @@ def take_flops(model: ShardedModel) -> float:
     """
     config, dims = model.config, model.dims
     layers = layers_of(model.lm)
-    experts_per_token = getattr(config, "num_experts_per_tok", None)
+    active_experts = experts_per_token(config)
     weights = 0
     for layer in layers:
         for parameter in layer.parameters():
-            if experts_per_token and parameter.ndim == 3:  # [experts, outputs, inputs]
-                weights += parameter.shape[1:].numel() * experts_per_token
+            if active_experts and parameter.ndim == 3:  # [experts, outputs, inputs]
+                weights += parameter.shape[1:].numel() * active_experts
             elif parameter.ndim > 1:
                 weights += parameter.numel()
     heads = getattr(config, "num_attention_heads", 0)
@@ -171,7 +171,7 @@ def _health(tensor: Tensor) -> Tensor:
 def _take_peak_bytes(device: torch.device) -> int:
     """On an accelerator since the last call, and on a CPU since the process began."""
     if device.type == "cpu":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return peak_resident_bytes()
     peak = torch.accelerator.max_memory_allocated()
     torch.accelerator.reset_peak_memory_stats()
     return peak

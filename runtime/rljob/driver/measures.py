@@ -1,7 +1,5 @@
 """The stats that the driver reads off groups, and those that it derives from others."""
 
-import resource
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from math import comb, inf, prod
@@ -9,6 +7,7 @@ from math import comb, inf, prod
 import numpy as np
 
 from rljob.core.episode import Group, StopReason
+from rljob.processes import peak_resident_bytes
 from rljob.stats.summary import Stats
 from rljob_api.job import Spec
 
@@ -28,8 +27,7 @@ def step_values(stats: Stats) -> dict[str, float]:
     derive("idle/producer", "time/producer_idle", "time/step", most=1)
     for key in [key for key in values if key.startswith("accelerators/")]:
         values[key.replace("accelerators/", "accelerator_seconds/", 1)] = values[key] * values["time/step"]
-    unit = 1 if sys.platform == "darwin" else 1024
-    values["memory/driver_peak_bytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    values["memory/driver_peak_bytes"] = peak_resident_bytes()
     return dict(sorted(values.items()))
 
 

@@ -21,8 +21,9 @@ from rljob.core.images import Size
 from rljob.errors import UserError
 from rljob.models import tool_calls
 from rljob.models.control_tokens import ControlTokens, control_names, has_breaks, special_names
+from rljob.models.families import sees_images
 from rljob.models.images import Images
-from rljob.models.resolve import load_config, model_folder, sees_images
+from rljob.models.resolve import load_config, load_tokenizer, model_folder
 from rljob.models.tool_calls import Schema
 from rljob_api.model import Model
 
@@ -37,14 +38,8 @@ class Chat:
     """A model's tokenizer and chat template."""
 
     def __init__(self, model: Model) -> None:
-        from transformers import AutoTokenizer
-
         folder = model_folder(model, weights=False)
-        try:
-            self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
-        except (OSError, ValueError) as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise UserError(f"model.name: cannot load the tokenizer of {model.name!r}: {cause}") from None
+        self.tokenizer = load_tokenizer(model)
         has_processor = any(Path(folder).glob("*processor_config.json"))
         self.images = Images(model) if has_processor and sees_images(load_config(model)) else None
         if model.image_processor_args and not self.images:

@@ -7,8 +7,8 @@ from rljob import usercode
 from rljob.core.recipe import check_recipe, recipe_of
 from rljob.core.roles import Part, host_of, models_in, own_pods
 from rljob.errors import UserError
-from rljob.models.families import rope_limit
-from rljob.models.resolve import compute_dtype, load_config, resolve_model, sees_images, within
+from rljob.models.families import FAMILIES, family_of, rope_limit, sees_images
+from rljob.models.resolve import compute_dtype, load_config, resolve_model, within
 from rljob_api.algorithm import Critic, Reference
 from rljob_api.job import Spec
 from rljob_api.model import Model
@@ -17,9 +17,6 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 log = logging.getLogger(__name__)
-
-SPLITTABLE = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
-"""The families that are tested under tensor, pipeline and sequence parallelism. Data parallelism takes any model."""
 
 
 def check_trainable(spec: Spec) -> Spec:
@@ -82,9 +79,10 @@ def _check_layout(spec: Spec, part: Part, whole: "PreTrainedConfig") -> None:
     split = own_pods(spec)[host].parallelism
     if split.ranks_per_copy == 1:
         return
-    if config.model_type not in SPLITTABLE:
+    if not family_of(config).parts:
+        splittable = [name for name, family in FAMILIES.items() if family.parts]
         raise UserError(
-            f"{field} works for {', '.join(SPLITTABLE)}, but the model is a {config.model_type}. "
+            f"{field} works for {', '.join(splittable)}, but the model is a {config.model_type}. "
             "Remove it: the weights are sharded over all ranks anyway."
         )
     if split.pipeline > config.num_hidden_layers:

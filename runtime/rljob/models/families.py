@@ -1,8 +1,6 @@
-"""RoPE scalings whose frequencies depend on the sequence's length, and how far they are free of it.
+"""What we know of each model family: one table, and the facts that a config states itself.
 
-Past a threshold, transformers rotates every token of a batch by other frequencies: LongRoPE's long factors, or dynamic
-NTK's larger base. A token's log-probability then depends on later tokens and on other episodes, and an engine's cache
-holds keys of both kinds. No trainer can reproduce what was sampled, so episodes end at that threshold.
+A family is a `model_type` of transformers. One that is not in the table trains on text, under data parallelism.
 """
 
 from dataclasses import dataclass
@@ -10,6 +8,100 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
+
+
+@dataclass(frozen=True)
+class DecoderParts:
+    """The names of a decoder's modules, at which a pipeline is cut."""
+
+    embedding: str
+    layers: str
+    final_norm: str
+
+
+@dataclass(frozen=True)
+class Family:
+    """What a family's config does not say."""
+
+    parts: DecoderParts | None = None
+    """Naming them allows tensor, pipeline and sequence parallelism, under each of which the family must be tested."""
+    sees_images: bool = False
+    """Its decoder reads an image as embeddings in its placeholders' places, with ordinary positions and attention."""
+    vllm_drops_attention_bias: bool = False
+    """vLLM's version of it has no bias on the attention's output, whatever the config says."""
+    reads_longrope_mscale: bool = False
+    """transformers takes its LongRoPE attention factor from `*_mscale`, as vLLM does for every family."""
+
+
+_LLAMA_PARTS = DecoderParts(embedding="embed_tokens", layers="layers", final_norm="norm")
+
+FAMILIES = {
+    "idefics3": Family(sees_images=True),
+    "llama": Family(_LLAMA_PARTS),
+    "llava": Family(sees_images=True),
+    "mistral": Family(_LLAMA_PARTS),
+    "mixtral": Family(_LLAMA_PARTS),
+    "phimoe": Family(reads_longrope_mscale=True),
+    "qwen2": Family(_LLAMA_PARTS),
+    "qwen3": Family(_LLAMA_PARTS),
+    "qwen3_moe": Family(_LLAMA_PARTS, vllm_drops_attention_bias=True),
+}
+
+SCORE_OPTIONS = ("softcap", "s_aux", "position_bias")
+"""The arguments by which a layer has its attention function alter the scores, which ours do not do."""
+
+
+def family_of(config: "PreTrainedConfig") -> Family:
+    return FAMILIES.get(config.model_type, Family())
+
+
+def sees_images(config: "PreTrainedConfig") -> bool:
+    return family_of(config).sees_images
+
+
+def model_class(config: "PreTrainedConfig") -> Any:
+    """The auto class that builds the whole model."""
+    import transformers
+
+    return transformers.AutoModelForImageTextToText if sees_images(config) else transformers.AutoModelForCausalLM
+
+
+def attention_for(config: "PreTrainedConfig") -> str | None:
+    """transformers' `attn_implementation`. The default, SDPA, would silently leave out a cap on the scores."""
+    return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
+
+
+def disable_cudnn_attention() -> None:
+    """Keeps SDPA from cuDNN in this process, which would compile a plan for each new length."""
+    import torch
+
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def other_layer_types(config: "PreTrainedConfig | None") -> set[str]:
+    """A decoder's types of layer that are not softmax attention, such as linear attention or convolutions."""
+    return set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+
+
+def context_length(config: "PreTrainedConfig") -> int:
+    """The most tokens that a model reads."""
+    names = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+    return stated(config.get_text_config(), *names) or 2048
+
+
+def expert_count(config: "PreTrainedConfig") -> int:
+    """The routed experts in a layer of a mixture, or 0."""
+    return stated(config.get_text_config(), "num_local_experts", "num_experts", "n_routed_experts")
+
+
+def experts_per_token(config: "PreTrainedConfig") -> int:
+    return stated(config.get_text_config(), "num_experts_per_tok")
+
+
+def stated(config: "PreTrainedConfig | None", *names: str) -> int:
+    """A size for which families have different names: the first that this config states, or 0."""
+    sizes = (getattr(config, name, None) for name in names)
+    return next((size for size in sizes if size and isinstance(size, int)), 0)
 
 
 @dataclass(frozen=True)
@@ -21,7 +113,12 @@ class RopeLimit:
 
 
 def rope_limit(config: "PreTrainedConfig") -> RopeLimit | None:
-    """None where no length changes the frequencies."""
+    """How far a model's RoPE frequencies are free of the sequence's length, or None if they always are.
+
+    Past a threshold, transformers rotates every token of a batch by LongRoPE's long factors, or by dynamic NTK's larger
+    base. A token's log-probability then depends on later tokens and on other episodes, and an engine's cache holds keys
+    of both kinds. No trainer can reproduce what was sampled, so episodes end at that threshold.
+    """
     text = config.get_text_config()
     limits = []
     for rope in _rope_parameters(text):

@@ -18,7 +18,8 @@ from transformers import core_model_loading as conversion
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from rljob.errors import UserError
-from rljob.models.resolve import attention_for, load_config, model_class, model_folder, sees_images, weight_files
+from rljob.models.families import attention_for, model_class, sees_images
+from rljob.models.resolve import load_config, model_folder, weight_files
 from rljob_api.model import Model
 
 Source = tuple[str, str | None]

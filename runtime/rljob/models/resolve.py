@@ -19,6 +19,7 @@ from huggingface_hub.utils import tqdm
 from safetensors import SafetensorError, safe_open
 
 from rljob.errors import UserError
+from rljob.models.families import FAMILIES, context_length, sees_images
 from rljob_api.model import Lora, Model
 
 if TYPE_CHECKING:
@@ -28,10 +29,6 @@ if TYPE_CHECKING:
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
-_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
-_UNSTATED_CONTEXT = 2048
-VISION_FAMILIES = ("idefics3", "llava")
-"""Their decoders read an image as embeddings in its placeholders' places, with ordinary positions and attention."""
 
 
 @dataclass(frozen=True)
@@ -54,8 +51,7 @@ def resolve_model(model: Model) -> ResolvedModel:
     config = load_config(pinned)
     _check_architecture(pinned, config)
     check_weights(pinned)
-    lengths = (getattr(config.get_text_config(), key, None) for key in _CONTEXT_KEYS)
-    return ResolvedModel(pinned, pinned.revision, next(filter(None, lengths), _UNSTATED_CONTEXT))
+    return ResolvedModel(pinned, pinned.revision, context_length(config))
 
 
 def pin(model: Model) -> Model:
@@ -109,20 +105,15 @@ def load_config(model: Model) -> "PreTrainedConfig":
     return _overridden(config, model) if model.config_overrides else config
 
 
-def sees_images(config: "PreTrainedConfig") -> bool:
-    return config.model_type in VISION_FAMILIES
+def load_tokenizer(model: Model) -> Any:
+    from transformers import AutoTokenizer
 
-
-def model_class(config: "PreTrainedConfig") -> Any:
-    """The auto class that builds the whole model."""
-    import transformers
-
-    return transformers.AutoModelForImageTextToText if sees_images(config) else transformers.AutoModelForCausalLM
-
-
-def attention_for(config: "PreTrainedConfig") -> str | None:
-    """transformers' `attn_implementation`. The default, SDPA, would silently leave out a cap on the scores."""
-    return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
+    folder = model_folder(model, weights=False)
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(f"model.name: cannot load the tokenizer of {model.name!r}: {cause}") from None
 
 
 def compute_dtype(model: Model, device_type: str) -> "torch.dtype":
@@ -161,9 +152,10 @@ def _check_architecture(model: Model, config: "PreTrainedConfig") -> None:
     encoder = config.model_type in classes.MODEL_FOR_MASKED_LM_MAPPING_NAMES
     if not known or encoder or config.is_encoder_decoder:
         kind = (config.architectures or [config.model_type])[0]
+        seeing = [name for name, family in FAMILIES.items() if family.sees_images]
         raise UserError(
             f"model.name: {model.name!r} is a {kind}. Name a decoder-only text model, "
-            f"or a vision-language model of the families {', '.join(VISION_FAMILIES)}."
+            f"or a vision-language model of the families {', '.join(seeing)}."
         )
     if getattr(config, "quantization_config", None):
         raise UserError(f"model.name: {model.name!r} is quantised and cannot be trained. Name the unquantised model.")

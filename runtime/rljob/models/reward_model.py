@@ -14,8 +14,8 @@ from rljob.core.episode import Message
 from rljob.core.reasoning import THINK
 from rljob.errors import GroupFailed, UserError
 from rljob.models.control_tokens import ControlTokens, control_names
-from rljob.models.families import rope_limit
-from rljob.models.resolve import attention_for, check_weights, compute_dtype, load_config, model_folder, pin, within
+from rljob.models.families import attention_for, disable_cudnn_attention, rope_limit
+from rljob.models.resolve import check_weights, compute_dtype, load_config, load_tokenizer, model_folder, pin, within
 from rljob.rewards.settings import checked_args
 from rljob_api.job import Spec
 from rljob_api.rewards import Reward
@@ -45,8 +45,6 @@ class Text(NamedTuple):
 
 class Reader:
     def __init__(self, reward: Reward) -> None:
-        from transformers import AutoTokenizer
-
         assert reward.model
         self.model, self.settings = reward.model, checked_args(Settings, reward.args, "args")
         self.config = load_config(reward.model)
@@ -58,12 +56,7 @@ class Reader:
                 f"model.name: {self.model.name!r} is a {(kinds or [self.config.model_type])[0]}, which gives no score. "
                 "Name a sequence classifier, or ask a generative judge from an http or python reward."
             )
-        folder = model_folder(self.model, weights=False)
-        try:
-            self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=self.model.trust_remote_code)
-        except (OSError, ValueError) as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise UserError(f"model.name: cannot load the tokenizer of {self.model.name!r}: {cause}") from None
+        self._tokenizer = load_tokenizer(self.model)
         self._tokenizer.chat_template = self.model.chat_template or self._tokenizer.chat_template
         self._controls = ControlTokens(self._tokenizer, control_names(self._tokenizer, self._frame()) - {*THINK.markup})
         self.label = _label(self.settings.label, self.config.id2label)
@@ -126,7 +119,7 @@ class RewardModel:
         import torch
         from transformers import AutoModelForSequenceClassification
 
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it would compile a plan for each new length
+        disable_cudnn_attention()
         device = device or torch.device("cpu")
         self._reader = Reader(reward)
         model = self._reader.model

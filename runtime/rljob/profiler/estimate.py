@@ -7,7 +7,7 @@ import os
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import psutil
 
@@ -16,6 +16,7 @@ from rljob.core.recipe import recipe_of
 from rljob.core.roles import PARTS, models_in
 from rljob.driver.preflight import Plan
 from rljob.models.chat import Chat
+from rljob.models.families import expert_count, experts_per_token, stated
 from rljob.models.resolve import load_config
 from rljob_api.job import Spec, role_field
 from rljob_api.model import Model
@@ -56,29 +57,29 @@ class Shape:
     def of(cls, model: Model, config: "PreTrainedConfig | None" = None) -> "Shape":
         config = config or load_config(model)
         text, vision = config.get_text_config(), getattr(config, "vision_config", None)
-        hidden, heads = _first(text, "hidden_size", "d_model"), _first(text, "num_attention_heads") or 1
-        width = _first(text, "head_dim") or hidden // heads
-        queries, keys = heads * width, (_first(text, "num_key_value_heads") or heads) * width
-        units = _first(text, "moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim") or 4 * hidden
+        hidden, heads = stated(text, "hidden_size", "d_model"), stated(text, "num_attention_heads") or 1
+        width = stated(text, "head_dim") or hidden // heads
+        queries, keys = heads * width, (stated(text, "num_key_value_heads") or heads) * width
+        units = stated(text, "moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim") or 4 * hidden
         gated = hasattr(text, "rms_norm_eps") or getattr(text, "hidden_act", None) == "silu"
         linears = {"q": (hidden, queries), "k": (hidden, keys), "v": (hidden, keys), "o": (queries, hidden)}
         mlp = dict.fromkeys(("gate", "up", "down")[not gated :], (hidden, units))
-        experts = _first(text, "num_local_experts", "num_experts", "n_routed_experts")
+        experts = expert_count(config)
         linears |= {} if experts else mlp
         targets = [name.rpartition(".")[2] for name in (model.lora and model.lora.target_modules) or ()]
         adapted = [sum(size) for name, size in linears.items() if not targets or f"{name}_proj" in targets]
         return cls(
-            layers=_first(text, "num_hidden_layers", "n_layers"),
+            layers=stated(text, "num_hidden_layers", "n_layers"),
             hidden=hidden,
             queries=queries,
             keys=keys,
-            vocabulary=_first(text, "vocab_size"),
+            vocabulary=stated(text, "vocab_size"),
             tied=bool(getattr(config, "tie_word_embeddings", False)),
-            mlp=(4 if gated else 2) * units * (_first(text, "num_experts_per_tok") if experts else 1),
+            mlp=(4 if gated else 2) * units * (experts_per_token(config) if experts else 1),
             divided=sum(map(math.prod, linears.values())),
             experts=experts * len(mlp) * hidden * units,
             adapter=model.lora.rank * sum(adapted) if model.lora else 0,
-            tower=12 * _first(vision, "num_hidden_layers", "depth") * _first(vision, "hidden_size") ** 2,
+            tower=12 * stated(vision, "num_hidden_layers", "depth") * stated(vision, "hidden_size") ** 2,
         )
 
     @property
@@ -224,10 +225,6 @@ def _versions(width: int) -> int:
 
 def _width(model: Model, pods: Role) -> int:
     return 4 if model.dtype == "float32" or (model.dtype == "auto" and not pods.gpus) else 2
-
-
-def _first(config: Any, *names: str) -> int:
-    return next((value for name in names if isinstance(value := getattr(config, name, None), int) and value), 0)
 
 
 def _summed(first: dict[str, float], second: dict[str, float]) -> dict[str, float]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from rljob.errors import UserError
-from rljob.models.families import rope_limit, uses_longrope
+from rljob.models.families import family_of, rope_limit, uses_longrope
 from rljob.models.resolve import load_config
 from rljob_api.job import Spec
 
@@ -85,7 +85,7 @@ def check_vllm_arguments(spec: Spec) -> None:
 def check_vllm_model(spec: Spec) -> None:
     """What the model's config gives away. The engine checks every tensor as it starts."""
     config = load_config(spec.model)
-    if config.model_type == "qwen3_moe" and config.attention_bias:
+    if family_of(config).vllm_drops_attention_bias and config.attention_bias:
         raise ignored_by_vllm(spec, "the bias of each attention output (o_proj.bias)")
     limit = rope_limit(config)
     length = spec.rollout.engine_args.get("max_model_len")

@@ -9,8 +9,7 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from rljob.core.episode import StopReason
 from rljob.errors import GroupFailed
-from rljob.models.families import within_rope_limit
-from rljob.models.resolve import sees_images
+from rljob.models.families import sees_images, within_rope_limit
 from rljob.producer.engine import Request
 
 

@@ -1,11 +1,10 @@
 """How much of an accelerator's memory an engine may take, and how much it took."""
 
-import resource
-import sys
 from typing import TYPE_CHECKING
 
 from rljob.errors import UserError
 from rljob.models.reward_model import resident_bytes
+from rljob.processes import peak_resident_bytes
 from rljob_api.job import Spec
 
 if TYPE_CHECKING:
@@ -42,7 +41,7 @@ def vllm_memory_settings(spec: Spec, device_type: str, total_bytes: int) -> dict
 def peak_bytes(device: "torch.device | None") -> int:
     """The most that this process has held: on its accelerator, or else on the host."""
     if device is None or device.type == "cpu":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return peak_resident_bytes()
     import torch
 
     return torch.accelerator.max_memory_allocated(device)

@@ -15,7 +15,7 @@ from transformers import AttentionInterface
 
 from rljob.core.episode import StopReason
 from rljob.errors import UserError
-from rljob.models.resolve import sees_images
+from rljob.models.families import SCORE_OPTIONS, other_layer_types, sees_images
 from rljob.producer.engine import ImageSet, Request
 from rljob.producer.engines.limits import Limits
 
@@ -156,7 +156,7 @@ class BatchedDecoder:
 def _attention(
     module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any, **options: Any
 ) -> tuple[torch.Tensor, None]:
-    extras = [name for name in ("softcap", "s_aux", "position_bias") if options.get(name) is not None]
+    extras = [name for name in SCORE_OPTIONS if options.get(name) is not None]
     if extras or attention_mask is not None:
         raise NotImplementedError(f"its attention takes {extras[0] if extras else 'a mask of its own'}")
     if "sliding_window" in options:
@@ -223,7 +223,7 @@ def make_decoder(model: Any) -> Decoder:
     config = model.config.get_text_config()
     attention, text_model = config._attn_implementation, model.get_decoder() if sees_images(model.config) else model
     try:
-        if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        if others := other_layer_types(config):
             raise NotImplementedError(f"it has {min(others)} layers")
         text_model.set_attn_implementation(_ATTENTION)
         decoder = BatchedDecoder(model)

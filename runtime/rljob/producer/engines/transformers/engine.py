@@ -10,8 +10,9 @@ import torch
 
 from rljob.cpu_tuning import pack_linear_layers
 from rljob.errors import GroupFailed
+from rljob.models.families import attention_for, disable_cudnn_attention, model_class, sees_images
 from rljob.models.images import Images, image_features
-from rljob.models.resolve import attention_for, compute_dtype, load_config, model_class, model_folder, sees_images
+from rljob.models.resolve import compute_dtype, load_config, model_folder
 from rljob.producer.engine import Completion, Request
 from rljob.producer.engines.arguments import transformers_arguments
 from rljob.producer.engines.health import Health
@@ -36,7 +37,7 @@ class TransformersEngine:
         """Call it on `thread`, as `start` does."""
         if device.type != "cpu":
             torch.accelerator.set_device_index(device.index or 0)
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it would compile a plan for each new length
+        disable_cudnn_attention()
         folder, config, trust = model_folder(spec.model), load_config(spec.model), spec.model.trust_remote_code
         self.model = model_class(config).from_pretrained(
             folder,

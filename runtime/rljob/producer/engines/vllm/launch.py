@@ -18,8 +18,13 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.executor import Executor
 
 from rljob.errors import UserError
-from rljob.models.families import uses_longrope, within_rope_limit
-from rljob.models.resolve import compute_dtype, load_config, model_folder, sees_images
+from rljob.models.families import (
+    family_of,
+    sees_images,
+    uses_longrope,
+    within_rope_limit,
+)
+from rljob.models.resolve import compute_dtype, load_config, model_folder
 from rljob.producer.engines.lifeline import Lifeline
 from rljob.producer.engines.memory import vllm_memory_settings
 from rljob_api.driver import QUIET_ENV
@@ -147,6 +152,6 @@ def _state_longrope_scale(config: PreTrainedConfig) -> None:
     """transformers takes LongRoPE's attention factor from `factor` and `attention_factor`, and vLLM from `*_mscale`."""
     rope = getattr(config, "rope_parameters", None) or {}
     is_stated = rope.keys() & {"factor", "attention_factor", "short_mscale", "long_mscale"}
-    if rope.get("rope_type") == "longrope" and is_stated and config.model_type != "phimoe":  # which has vLLM's way
+    if rope.get("rope_type") == "longrope" and is_stated and not family_of(config).reads_longrope_mscale:
         _, scale = ROPE_INIT_FUNCTIONS["longrope"](config)
         config.rope_parameters = config.rope_parameters | {"short_mscale": scale, "long_mscale": scale}
