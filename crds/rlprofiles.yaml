@@ -3227,7 +3227,7 @@ spec:
                     description: How many producer pods `producers.autoscale` has chosen. The next attempt starts with as
                       many, unless the job was suspended.
                   warned:
-                    description: The titles of the warnings that have had their Event.
+                    description: The codes of the warnings that have had their Event.
                     items:
                       type: string
                     type: array

@@ -59,6 +59,30 @@ def role_resource(role: str) -> str:
     return f"rljob_{role.replace('-', '_')}"
 
 
+class Finding(Record):
+    """A bottleneck or a warning. Programs go by its code, so its words may change."""
+
+    code: str
+    title: str
+    figures: str
+    remedy: str = ""
+
+    @property
+    def headline(self) -> str:
+        return f"{self.title}: {self.figures}"
+
+    @property
+    def text(self) -> str:
+        return f"{self.headline}. {self.remedy}".rstrip()
+
+
+class Diagnosis(Record):
+    """What a run waits for, and what looks unhealthy about it."""
+
+    bottleneck: Finding | None = None
+    warnings: list[Finding] = Field(default_factory=list)
+
+
 class Progress(Record):
     """How far a run has come."""
 
@@ -81,6 +105,8 @@ class Progress(Record):
     """What the run waits for, in plain words."""
     warnings: list[str] = Field(default_factory=list)
     """What looks unhealthy, each with a remedy."""
+    diagnosis: Diagnosis | None = None
+    """The bottleneck and the warnings as records. A 0.1.0 driver sends only their texts, as does an `Outcome`."""
     recommendation: Recommendation | None = None
     """What a finished sweep recommends."""
     idle_seconds: float = 0

@@ -74,7 +74,7 @@ class Attempt(_Mutable):
     """How many producer pods `producers.autoscale` has chosen. The next attempt starts with as many, unless the job
     was suspended."""
     warned: list[str] = Field(default_factory=list)
-    """The titles of the warnings that have had their Event."""
+    """The codes of the warnings that have had their Event."""
     working_since: datetime | None = None
     """Since when progress is expected. Absent while it is queued or has no producers."""
     ending: Ending | None = None

@@ -1,5 +1,7 @@
 """The errors that callers tell apart. Each takes one message, so that it survives pickling."""
 
+import re
+
 from rljob_api.errors import UserError
 
 __all__ = [
@@ -10,8 +12,13 @@ __all__ = [
     "Superseded",
     "UnfitCheckpoint",
     "UserError",
+    "WorkerError",
+    "WorkerFailed",
     "WorkerLost",
+    "quotes_out_of_memory",
 ]
+
+_OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|can't allocate memory", re.IGNORECASE)
 
 
 class DamagedCheckpoint(UserError):
@@ -26,7 +33,19 @@ class GroupFailed(Exception):
     """One try at a prompt failed, for instance in a reward. The producer is fine."""
 
 
-class WorkerLost(Exception):
+class WorkerError(Exception):
+    """What went wrong with a worker. Callers go by its type and by `out_of_memory`, never by its words."""
+
+    def __init__(self, message: object, out_of_memory: bool = False) -> None:
+        super().__init__(message)
+        self.out_of_memory = out_of_memory
+
+
+class WorkerFailed(WorkerError, RuntimeError):
+    """A call raised an error in a worker, which is still there."""
+
+
+class WorkerLost(WorkerError):
     """A producer or consumer died, or can no longer be used."""
 
 
@@ -40,3 +59,8 @@ class Interrupted(BaseException):
 
 class Superseded(Exception):
     """A later attempt has claimed the run folder, so this one may write nothing more."""
+
+
+def quotes_out_of_memory(text: str) -> bool:
+    """Whether an error from another process has the words of Python, torch or CUDA for it. Its type may be lost."""
+    return bool(_OUT_OF_MEMORY.search(text))

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from prometheus_client import generate_latest
 
-from rljob_api.driver import Outcome, Progress
+from rljob_api.driver import Diagnosis, Finding, Outcome, Progress
 from rljob_api.lifecycle import Lifecycle
 from rljob_api.recommendation import Recommendation
 from rljob_api.roles import Autoscale
@@ -604,7 +604,19 @@ def test_an_autoscaled_size_outlives_a_loss_but_not_a_suspension(verdict, produc
     assert decide(begun, checked, NOW).actions == [CreateCluster(2, producers)]
 
 
-def test_the_drivers_findings_are_shown_and_written_only_with_news():
+def test_a_warning_is_known_by_its_code_whatever_its_words():
+    current, events = job(TRAINING, status={"phase": "Running"}), []
+    for step, title in enumerate(["Collapse: of the reward", "A fall"], 1):
+        warning = Finding(code="reward_collapse", title=title, figures="to 0.1", remedy="Fork it.")
+        progress = Progress(stage="Training", step=step, diagnosis=Diagnosis(warnings=[warning]))
+        decision = decide(current, whole(progress=progress), NOW)
+        current = replace(current, status=decision.status)
+        events += [event.message for event in decision.events if event.reason == "Unhealthy"]
+    assert events == ["Collapse: of the reward: to 0.1. Fork it."]
+    assert current.status.warnings == ["A fall: to 0.1. Fork it."]
+
+
+def test_the_findings_of_a_driver_that_sends_only_texts_are_shown_and_written_only_with_news():
     current = job(TRAINING, status={"phase": "Running"})
 
     def told(step, bottleneck, *warnings):

@@ -6,7 +6,7 @@ import pytest
 
 from rljob.driver.status import Monitor
 from rljob.driver.train_step import Workers
-from rljob.errors import GroupFailed, UserError, WorkerLost
+from rljob.errors import GroupFailed, UserError, WorkerFailed, WorkerLost
 from rljob.profiler.folder import SweepFolder
 from rljob.profiler.prepare import prepare
 from rljob.profiler.sweep import Sweeper, settled
@@ -98,7 +98,7 @@ async def test_failing_groups_fail_their_setup(sweep):
 
 
 async def test_deleting_a_failure_brings_back_what_it_had_skipped(sweep, tmp_path):
-    results = await sweep(Bench(at(64, WorkerLost("It ran out of memory."))))
+    results = await sweep(Bench(at(64, WorkerLost("It ran out of memory.", out_of_memory=True))))
     SweepFolder(str(tmp_path)).write_results(line for line in results if line.get("failure") != "out_of_memory")
     assert failures(await sweep(Bench())) == [None] * 4
 
@@ -109,7 +109,7 @@ async def test_deleting_a_failure_brings_back_what_it_had_skipped(sweep, tmp_pat
         (RuntimeError("Traceback\nValueError: no"), ["crash", None], 1),
         (UserError("The weights lack a tensor."), ["crash", None], 1),
         (WorkerLost("Consumer rank 0 died, or its node did."), ["crash", None], 2),
-        (RuntimeError("torch.OutOfMemoryError: CUDA out of memory"), ["out_of_memory", "skipped"], 1),
+        (WorkerFailed("Rank 0 failed.", out_of_memory=True), ["out_of_memory", "skipped"], 1),
     ],
 )
 async def test_a_failure_is_a_result(sweep, error, expected, tries):
@@ -133,7 +133,7 @@ async def test_a_setup_that_ends_two_attempts_is_not_tried_a_third_time(sweep):
 
 
 async def test_only_failures_are_tried_again_under_other_limits_and_no_result_is_lost(sweep):
-    await sweep(Bench(at(64, WorkerLost("It ran out of memory."))), memoryLimit="1Gi")
+    await sweep(Bench(at(64, WorkerLost("It ran out of memory.", out_of_memory=True))), memoryLimit="1Gi")
     await sweep(idle := Bench(), memoryLimit="1Gi", accelerators=8)
     await sweep(other := Bench(), memoryLimit="1Gi", maxTokensPerMicrobatch=[16])
     assert failures(await sweep(roomy := Bench(), memoryLimit="2Gi")) == [None] * 4

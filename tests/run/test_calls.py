@@ -1,5 +1,6 @@
 """A worker's exception, as Ray raises it in the driver."""
 
+import pickle
 import traceback
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 from ray.exceptions import RayTaskError, UnserializableException
 
 from rljob.cluster.calls import MEMORY_REMEDY, answer
-from rljob.errors import UserError
+from rljob.errors import ProducerCrashed, UserError, WorkerError
 
 
 async def failing(cause):
@@ -40,6 +41,24 @@ async def test_an_error_that_cannot_be_unpickled_is_not_a_death():
 
     with pytest.raises(RuntimeError, match=r"(?s)^rank 0 failed:.*Odd: two arguments$"):
         await answer(call(), "rank 0")
+
+
+@pytest.mark.parametrize(
+    ("cause", "out_of_memory"),
+    [
+        (torch.OutOfMemoryError("CUDA"), True),
+        (MemoryError(), True),
+        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), True),
+        (ProducerCrashed("vLLM did not start: CUDA out of memory"), True),
+        (pickle.loads(pickle.dumps(ProducerCrashed("It is past its limit.", out_of_memory=True))), True),
+        (ProducerCrashed("vLLM did not start"), False),
+        (RuntimeError("a peer left"), False),
+    ],
+)
+async def test_an_error_tells_whether_memory_ran_out(cause, out_of_memory):
+    with pytest.raises(WorkerError) as raised:
+        await answer(failing(cause), "rank 0")
+    assert raised.value.out_of_memory == out_of_memory
 
 
 async def test_our_own_errors_pass_unchanged():

@@ -91,17 +91,21 @@ def test_the_tables_cover_everything():
 def test_the_bottleneck_ignores_the_first_step(figures, sections, cause, words):
     starting = HEALTHY | {"time/step": 900, "time/consumer_idle": 890}
     found = diagnose([{"step": 0}, starting, HEALTHY | figures], make_spec(**sections))
-    assert found.cause == cause and words in found.bottleneck
-    assert_names_real_fields(found.bottleneck)
+    assert found.bottleneck.code == cause and words in found.bottleneck.text
+    assert_names_real_fields(found.bottleneck.text)
+
+
+def warnings_of(lines):
+    return {warning.code: warning.text for warning in diagnose(lines).warnings}
 
 
 @pytest.mark.parametrize("check", WARNINGS)
 def test_each_warning_comes_alone_and_goes(check):
     lines = [HEALTHY] * 300 + [HEALTHY | WARNINGS[check]] * 5
-    warnings = diagnose(lines).warnings
+    warnings = warnings_of(lines)
     assert list(warnings) == [check]
     assert_names_real_fields(warnings[check])
-    assert diagnose(lines + [HEALTHY] * 5).warnings == {}
+    assert diagnose(lines + [HEALTHY] * 5).warnings == []
 
 
 @pytest.mark.parametrize(("prompts", "chance"), [(8, 0.5), (8, 0.03), (4, 0.2), (16, 0.98)])
@@ -109,19 +113,19 @@ def test_the_noise_of_small_steps_is_seldom_taken_for_a_collapse(prompts, chance
     dice = random.Random(0)
     rewards = [sum(dice.random() < chance for _ in range(prompts)) / prompts for _ in range(400)]
     lines = [HEALTHY | {"reward/avg": reward, "groups/trained": prompts} for reward in rewards]
-    assert sum("reward_collapse" in diagnose(lines[:end]).warnings for end in range(0, 400, 4)) <= 1
+    assert sum("reward_collapse" in warnings_of(lines[:end]) for end in range(0, 400, 4)) <= 1
 
 
 @pytest.mark.parametrize(("clipped", "advice"), [(0, "entropyBonus"), (0.01, "clipHigh")])
 def test_a_wider_clip_is_advised_only_where_the_clip_acts(clipped, advice):
     lines = [HEALTHY] * 5 + [HEALTHY | {"entropy/avg": 0.01, "clip_fraction": clipped}] * 5
-    assert diagnose(lines).warnings["entropy_collapse"].endswith(f"algorithm.loss.{advice}.")
+    assert warnings_of(lines)["entropy_collapse"].endswith(f"algorithm.loss.{advice}.")
 
 
 def test_missing_and_non_finite_figures_are_no_error():
     assert diagnose([]).bottleneck is diagnose([{"step": 0}]).bottleneck is None
     for value in (None, float("nan"), 0):
-        assert diagnose([dict.fromkeys(HEALTHY, value) | {"time/step": 1}] * 12).warnings == {}
+        assert diagnose([dict.fromkeys(HEALTHY, value) | {"time/step": 1}] * 12).warnings == []
 
 
 def test_findings_are_logged_when_they_change_and_shown_while_they_hold(caplog):

@@ -3,6 +3,7 @@
 from datetime import datetime
 from typing import NamedTuple
 
+from rljob_api.driver import Diagnosis, Finding, Progress
 from rljob_api.roles import PRODUCER
 from rljob_api.status import Attempt, Condition, ConditionType, Ending, Phase, ProfileStatus, Status
 from rljob_operator.kube.kinds import JOB_LABEL, ROLE_LABEL
@@ -14,6 +15,7 @@ from rljob_operator.policy.problems import Problem
 MAX_WARNINGS = 8
 MAX_WARNING_EVENTS = 16  # in one attempt
 MAX_TEXT = 600
+MAX_CODE = 100
 
 
 class Report(NamedTuple):
@@ -63,22 +65,37 @@ def record_health(status: Status, attempt: Attempt, seen: Observed) -> list[Repo
     progress = seen.progress
     if not progress or progress.stage != "Training" or isinstance(status, ProfileStatus):
         return []
-    bottleneck = (progress.bottleneck or "")[:MAX_TEXT]
-    warnings = [warning[:MAX_TEXT] for warning in progress.warnings[:MAX_WARNINGS]]
-    shown = [status.bottleneck or "", *(status.warnings or [])]
-    if progress.step != status.step or [*map(_title, shown)] != [*map(_title, [bottleneck, *warnings])]:
-        status.bottleneck, status.warnings = bottleneck or None, warnings or None
+    diagnosis = progress.diagnosis or _from_texts(progress)
+    warnings = diagnosis.warnings[:MAX_WARNINGS]
+    findings = [diagnosis.bottleneck, *warnings] if diagnosis.bottleneck else warnings
+    if progress.step != status.step or not _shows(status, findings):
+        status.bottleneck = diagnosis.bottleneck.text[:MAX_TEXT] if diagnosis.bottleneck else None
+        status.warnings = [warning.text[:MAX_TEXT] for warning in warnings] or None
     news = []
     for warning in warnings:
-        if _title(warning) not in attempt.warned and len(attempt.warned) < MAX_WARNING_EVENTS:
-            attempt.warned.append(_title(warning))
-            news.append(Report("Running", "Unhealthy", warning, warning=True))
+        code = warning.code[:MAX_CODE]
+        if code not in attempt.warned and len(attempt.warned) < MAX_WARNING_EVENTS:
+            attempt.warned.append(code)
+            news.append(Report("Running", "Unhealthy", warning.text[:MAX_TEXT], warning=True))
     return news
 
 
-def _title(text: str) -> str:
-    """The driver writes "Title: figures. Remedy."."""
-    return text.partition(":")[0][:100]
+def _shows(status: Status, findings: list[Finding]) -> bool:
+    """Whether the status has these findings, with whatever figures."""
+    shown = [text for text in [status.bottleneck, *(status.warnings or [])] if text]
+    titles = [finding.title[:MAX_TEXT] for finding in findings]
+    return len(shown) == len(titles) and all(map(str.startswith, shown, titles))
+
+
+def _from_texts(progress: Progress) -> Diagnosis:
+    """The findings of a 0.1.0 driver, which writes "Title: figures. Remedy." and has no codes."""
+
+    def finding(text: str) -> Finding:
+        title, _, rest = text.partition(": ")
+        return Finding(code=title, title=title, figures=rest.removesuffix("."))
+
+    bottleneck = finding(progress.bottleneck) if progress.bottleneck else None
+    return Diagnosis(bottleneck=bottleneck, warnings=[finding(text) for text in progress.warnings])
 
 
 def record_report(status: Status, job: Job, report: Report, seen: Observed, now: datetime) -> list[Report]:

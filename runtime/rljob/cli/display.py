@@ -18,7 +18,7 @@ from rljob.driver.run_folder import RunFolder
 from rljob.driver.status import Monitor
 from rljob.stats.catalogue import set_scores
 from rljob.stats.diagnosis import diagnose
-from rljob_api.driver import Progress
+from rljob_api.driver import Diagnosis, Progress
 
 
 @contextmanager
@@ -43,9 +43,10 @@ def _progress_line(progress: Progress, spinner: Spinner) -> RenderableType:
     bar = ProgressBar(progress.total_steps or 1, progress.step, width=20)
     line.add_row(spinner, Text(progress.stage, style="bold"), bar, Text("  ".join(facts)))
     # Only the findings: the log has their remedies.
-    findings = [(f"Bottleneck - {progress.bottleneck}", "dim")] if progress.bottleneck else []
-    findings += [(warning, "yellow") for warning in progress.warnings]
-    notes = (Text(f"  {text.partition('. ')[0]}", style, no_wrap=True, overflow="ellipsis") for text, style in findings)
+    found = progress.diagnosis or Diagnosis()
+    findings = [(f"Bottleneck - {found.bottleneck.headline}", "dim")] if found.bottleneck else []
+    findings += [(warning.headline, "yellow") for warning in found.warnings]
+    notes = (Text(f"  {text}", style, no_wrap=True, overflow="ellipsis") for text, style in findings)
     return Group(line, *notes)
 
 
@@ -63,11 +64,12 @@ def summary(name: str, run: RunFolder) -> str:
     if held := sum(value for line in steps for key, value in line.items() if key.startswith("accelerator_seconds/")):
         rows["accelerator-hours"] = f"{held / 3600:,.2f}"
     found = diagnose(steps, run.spec)
-    rows["bottleneck"] = found.bottleneck or ""
+    rows["bottleneck"] = found.bottleneck.text if found.bottleneck else ""
     rows["model"] = str(run.root / "model")
     width = max(map(len, rows))
     heading = f"{name}: {len(steps)} steps in {timedelta(seconds=round(seconds))}"
-    table = [*rows.items(), *(("warning", text) for text in [*breaks(run.record or {}), *found.warnings.values()])]
+    warnings = breaks(run.record or {}) + [warning.text for warning in found.warnings]
+    table = [*rows.items(), *(("warning", text) for text in warnings)]
     return "\n".join([heading, *(f"  {label:{width}}  {value}" for label, value in table)])
 
 

@@ -76,6 +76,7 @@ def _interruption(progress: Progress) -> str:
 
 
 def _fitted(message: str, progress: Progress) -> bytes:
+    progress = progress.model_copy(update={"diagnosis": None})  # its texts are there, and room is short
     while len(text := Outcome(message=message, progress=progress).model_dump_json().encode()) > OUTCOME_BYTES:
         if not message:
             break

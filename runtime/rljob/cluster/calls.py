@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import ray
 from ray.exceptions import RayError, RayTaskError, UnserializableException
 
-from rljob.errors import GroupFailed, UserError, WorkerLost
+from rljob.errors import GroupFailed, UserError, WorkerFailed, WorkerLost, quotes_out_of_memory
 
 T = TypeVar("T")
 
@@ -25,18 +25,21 @@ def spawn(kind: type, resources: dict[str, float], strategy: Any) -> Any:
 
 
 async def answer(call: Awaitable[T], worker: str) -> T:
-    """Raises our own errors as the worker raised them, WorkerLost if it died, and RuntimeError for any other."""
+    """Raises our own errors as the worker raised them, WorkerLost if it died, and WorkerFailed for any other."""
     try:
         return await call
     except RayTaskError as error:
+        if isinstance(error.cause, WorkerLost):  # an engine's, which quotes what ended it
+            error.cause.out_of_memory |= quotes_out_of_memory(str(error.cause))
         if isinstance(error.cause, GroupFailed | UserError | WorkerLost):
             raise error.cause from None
-        raise RuntimeError(_failure(error, worker) + _ending(error.cause, worker)) from None
+        message = _failure(error, worker) + _ending(error.cause, worker)
+        raise WorkerFailed(message, quotes_out_of_memory(str(error))) from None
     except UnserializableException as error:
-        raise RuntimeError(_failure(error, worker)) from None
+        raise WorkerFailed(_failure(error, worker), quotes_out_of_memory(str(error))) from None
     except RayError as error:
         cause = "ran out of memory" if _is_memory(error) else "died, or its node did"
-        raise WorkerLost(f"{worker} {cause}.") from error
+        raise WorkerLost(f"{worker} {cause}.", _is_memory(error)) from error
 
 
 def _failure(error: RayError, worker: str) -> str:

@@ -16,7 +16,7 @@ from rljob.cluster.calls import answer, spawn
 from rljob.cluster.placement import Placement, Seat
 from rljob.cluster.trainers import RankGroup, Turns, place_all
 from rljob.core.episode import Group, Task
-from rljob.errors import ProducerCrashed, UserError, WorkerLost
+from rljob.errors import ProducerCrashed, UserError, WorkerFailed, WorkerLost
 
 log = logging.getLogger(__name__)
 
@@ -79,8 +79,8 @@ class RayProducer:
     async def _call(self, call: Awaitable[Any]) -> Any:
         try:
             return await answer(call, self.name)
-        except RuntimeError as error:  # nothing is known of its state now, and a new one costs little
-            raise ProducerCrashed(str(error)) from None
+        except WorkerFailed as error:  # nothing is known of its state now, and a new one costs little
+            raise ProducerCrashed(str(error), error.out_of_memory) from None
 
 
 class ProducerPool:

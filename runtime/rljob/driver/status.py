@@ -16,9 +16,9 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from rljob.driver.ledger import Entry
 from rljob.errors import UserError
-from rljob.stats.diagnosis import CAUSES, CHECKS, Diagnosis, Line, diagnose, relevant
+from rljob.stats.diagnosis import CAUSES, CHECKS, Line, diagnose, relevant
 from rljob.stats.prometheus import Exporter, Series
-from rljob_api.driver import Progress, Stage
+from rljob_api.driver import Diagnosis, Progress, Stage
 from rljob_api.job import Spec
 
 log = logging.getLogger(__name__)
@@ -37,8 +37,7 @@ class Monitor:
         self._moved = time.monotonic()
         self._spec: Spec | None = None
         self._steps: list[Line] = []
-        self._diagnosis = Diagnosis()
-        self._logged: dict[str, int] = {}  # findings by title, with the last step that had them
+        self._logged: dict[tuple[int, str, str], int] = {}  # level, code and title, with the last step that had them
         self._gauges: dict[str, float | None] = {}
         self.update()
 
@@ -107,25 +106,30 @@ class Monitor:
         self.update()
 
     def _diagnose(self) -> dict[str, Any]:
-        self._diagnosis = found = diagnose(self._steps, self._spec)
-        return {"bottleneck": found.bottleneck, "warnings": list(found.warnings.values())}
+        found = diagnose(self._steps, self._spec)
+        bottleneck = found.bottleneck.text if found.bottleneck else None
+        return {"diagnosis": found, "bottleneck": bottleneck, "warnings": [each.text for each in found.warnings]}
 
     def _log_changes(self, step: int) -> None:
-        findings = dict.fromkeys(self._diagnosis.warnings.values(), logging.WARNING)
-        if len(self._steps) > 2:  # before that, it is mostly start-up
-            findings[f"Bottleneck - {self._diagnosis.bottleneck}"] = logging.INFO
-        for text, level in findings.items():
-            title = text.partition(":")[0]
-            if title not in self._logged:
-                log.log(level, "%s", text)
-            self._logged[title] = step
-        for title in [title for title, last in self._logged.items() if step - last >= QUIET_STEPS]:
-            del self._logged[title]
-            if not title.startswith("Bottleneck"):
-                log.info('The warning "%s" has not applied for %d steps.', title, QUIET_STEPS)
+        found = self._progress.diagnosis or Diagnosis()
+        findings = [(logging.WARNING, "", warning) for warning in found.warnings]
+        if found.bottleneck and len(self._steps) > 2:  # before that, it is mostly start-up
+            findings.append((logging.INFO, "Bottleneck - ", found.bottleneck))
+        for level, prefix, finding in findings:
+            if (level, finding.code, finding.title) not in self._logged:
+                log.log(level, "%s%s", prefix, finding.text)
+            self._logged[level, finding.code, finding.title] = step
+        for (level, code, title), last in list(self._logged.items()):
+            if step - last >= QUIET_STEPS:
+                del self._logged[level, code, title]
+                if level == logging.WARNING:
+                    log.info('The warning "%s" has not applied for %d steps.', title, QUIET_STEPS)
 
     def _series(self) -> Series:
-        progress, found = self._progress, self._diagnosis
+        progress = self._progress
+        found = progress.diagnosis or Diagnosis()
+        bottleneck = found.bottleneck.code if found.bottleneck else None
+        warnings = {warning.code for warning in found.warnings}
         plain = self._gauges | {
             "step": progress.step,
             "total_steps": progress.total_steps,
@@ -136,8 +140,8 @@ class Monitor:
         return {
             **{(name,): value for name, value in plain.items() if value is not None},
             **{("stage", stage): stage == progress.stage for stage in get_args(Stage)},
-            **{("bottleneck", cause): cause == found.cause for cause in CAUSES},
-            **{("warning", check): check in found.warnings for check in CHECKS},
+            **{("bottleneck", cause): cause == bottleneck for cause in CAUSES},
+            **{("warning", check): check in warnings for check in CHECKS},
         }
 
 

@@ -75,4 +75,5 @@ class Gauge:
         while (size := self._resident()) <= self.capacity:
             self._peak = max(self._peak, size)
             time.sleep(_SAMPLE_SECONDS * (10 if self._apart else 1))  # finding children reads every process
-        self.exceeded.set_exception(WorkerLost(f"A worker ran out of memory: it may use {gib(self.capacity)}."))
+        message = f"A worker ran out of memory: it may use {gib(self.capacity)}."
+        self.exceeded.set_exception(WorkerLost(message, out_of_memory=True))

@@ -12,7 +12,7 @@ from rljob.core.batching import share_out
 from rljob.core.episode import Group, Task
 from rljob.driver.preflight import Plan
 from rljob.driver.train_step import Ranks, Workers, train_step
-from rljob.errors import GroupFailed
+from rljob.errors import GroupFailed, WorkerFailed, quotes_out_of_memory
 from rljob.models.resolve import load_config
 from rljob.producer.engine import Request
 from rljob.profiler.batches import Lengths, random_group, uniform
@@ -124,7 +124,7 @@ class Measurement:
         groups = [outcome for outcome in outcomes if not isinstance(outcome, GroupFailed)]
         if (failed := count - len(groups)) > count * _FAILED_SHARE:
             cause = next(" ".join(str(outcome).split()) for outcome in outcomes if isinstance(outcome, GroupFailed))
-            raise RuntimeError(f"{failed} of {count} groups failed. The first: {cause}")
+            raise WorkerFailed(f"{failed} of {count} groups failed. The first: {cause}", quotes_out_of_memory(cause))
         self.found += groups
         tokens = sum(sampled for _, episodes in groups for _, sampled in episodes)
         return {"tokens": tokens, "seconds": seconds, "failed_groups": failed}

@@ -2,12 +2,11 @@
 
 import asyncio
 import logging
-import re
 import time
 from collections.abc import Callable
 
 from rljob.driver.status import Monitor
-from rljob.errors import ProducerCrashed, UserError, WorkerLost
+from rljob.errors import ProducerCrashed, UserError, WorkerError, WorkerLost
 from rljob.profiler.estimate import gib
 from rljob.profiler.folder import Line, SweepFolder
 from rljob.profiler.measure import Bench, Measurement
@@ -18,7 +17,6 @@ log = logging.getLogger(__name__)
 
 TRIES = 2  # of a setup whose worker or driver dies, which the first time may be a preemption
 _LENGTHS_KEPT = 256
-_OUT_OF_MEMORY = re.compile(r"MemoryError|out of (accelerator )?memory|can't allocate memory", re.IGNORECASE)
 
 
 def settled(plan: SweepPlan, folder: SweepFolder) -> dict[str, Line]:
@@ -109,7 +107,7 @@ class Sweeper:
             return _failed("timeout", f"{what} took over sweep.timeoutSeconds, which is {seconds:g}.", loading), False
         except (RuntimeError, UserError, WorkerLost) as error:
             cause = str(error).strip().rpartition("\n")[2][:1000]
-            if _OUT_OF_MEMORY.search(str(error)):
+            if isinstance(error, WorkerError) and error.out_of_memory:
                 return _failed("out_of_memory", cause, loading), False
             log.warning("%s", error)
             died = isinstance(error, WorkerLost) and not isinstance(error, ProducerCrashed)

@@ -13,9 +13,10 @@ from rljob.errors import UserError
 from rljob.report.curves import Assessment, Curve, assess_learning, curves_of
 from rljob.report.episodes import EpisodeFile, read_episode_files
 from rljob.report.timeline import timeline_of
-from rljob.stats.diagnosis import REMEMBERED, WINDOW, Diagnosis, diagnose
+from rljob.stats.diagnosis import REMEMBERED, WINDOW, diagnose
 from rljob.stats.timeline import TRACE, read_trace
 from rljob.storage import Folder, read_lines
+from rljob_api.driver import Diagnosis, Finding
 
 log = logging.getLogger(__name__)
 
@@ -95,15 +96,17 @@ def _facts(record: dict[str, Any], settings: dict[str, Any], curves: dict[str, C
 
 
 def _health(diagnosis: Diagnosis, curves: dict[str, Curve]) -> Assessment:
-    if not diagnosis.cause:
+    if not diagnosis.bottleneck:
         return Assessment("neutral", "No step yet", [])
     # The checks look at recent steps, and would not tell of what has passed.
     mishaps = {"steps/skipped": "steps had non-finite gradients", "groups/failed": "prompts were given up"}
     counts = {words: curves[key].finite.sum() for key, words in mishaps.items() if key in curves}
     past = [f"In the whole run, {count:,.0f} {words}." for words, count in counts.items() if count]
-    if warnings := list(diagnosis.warnings.values()):
-        headline, details = _split(warnings[0]) if len(warnings) == 1 else (f"{len(warnings)} warnings", warnings)
-        return Assessment("bad", headline, details + past)
+    warnings = diagnosis.warnings
+    if len(warnings) == 1:
+        return Assessment("bad", warnings[0].title, [_details(warnings[0]), *past])
+    if warnings:
+        return Assessment("bad", f"{len(warnings)} warnings", [warning.text for warning in warnings] + past)
     if len(curves["time/step"].steps) < WINDOW:
         return Assessment("neutral", "No warning so far", [f"Most checks need {WINDOW} steps.", *past])
     checked = "Recent steps pass the checks on reward, entropy, gradients, the log-probability gap and failures."
@@ -113,15 +116,13 @@ def _health(diagnosis: Diagnosis, curves: dict[str, Curve]) -> Assessment:
 def _bottleneck(diagnosis: Diagnosis) -> Assessment:
     if not diagnosis.bottleneck:
         return Assessment("neutral", "No step yet", [])
-    title, details = _split(diagnosis.bottleneck)
-    return (
-        Assessment("good", "Nothing", details) if diagnosis.cause == "none" else Assessment("neutral", title, details)
-    )
+    if diagnosis.bottleneck.code == "none":
+        return Assessment("good", "Nothing", [_details(diagnosis.bottleneck)])
+    return Assessment("neutral", diagnosis.bottleneck.title, [_details(diagnosis.bottleneck)])
 
 
-def _split(text: str) -> tuple[str, list[str]]:
-    title, _, rest = text.partition(": ")
-    return title, [rest[:1].upper() + rest[1:]]
+def _details(finding: Finding) -> str:
+    return f"{finding.figures[:1].upper()}{finding.figures[1:]}. {finding.remedy}"
 
 
 def _timeline(folder: Folder) -> dict[str, Any] | None:
