@@ -18,7 +18,7 @@ import numpy as np
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from rljob.core.episode import Task
-from rljob.driver.attempts import train
+from rljob.driver.loop import train
 from rljob.driver.run_folder import RunFolder
 from rljob.driver.status import Monitor
 from support import simulated_workers

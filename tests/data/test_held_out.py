@@ -13,7 +13,7 @@ from PIL import Image
 
 from rljob import usercode
 from rljob.data import fingerprint_difference, load_data
-from rljob.driver.ledger import Bookmark, Ledger
+from rljob.driver.buffer import Bookmark, Ledger
 from rljob.errors import UserError
 from support.tiny import make_spec
 

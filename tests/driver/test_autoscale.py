@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from rljob.driver import autoscaler
-from rljob.driver.attempts import train
 from rljob.driver.autoscaler import Autoscaler, Pace
+from rljob.driver.loop import train
 from rljob.driver.run_folder import RunFolder
 from rljob.driver.status import Monitor
 from rljob_api.driver import AUTOSCALE_ENV

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from rljob.cluster.trainers import RankGroup
-from rljob.driver.attempts import evaluate, train
 from rljob.driver.failures import MAX_CAUSES, FailureLog
+from rljob.driver.loop import evaluate, train
 from rljob.driver.run_folder import RunFolder
 from rljob.driver.status import Monitor
 from rljob.errors import GroupFailed, ProducerCrashed, UserError, WorkerLost
@@ -129,7 +129,7 @@ async def test_a_long_wait_says_what_it_is_for(tmp_path, said, monkeypatch):
         await asyncio.sleep(0.3)
         return (0, 1)
 
-    monkeypatch.setattr("rljob.driver.waiting.FIRST_SECONDS", 0.05)
+    monkeypatch.setattr("rljob.driver.status.FIRST_SECONDS", 0.05)
     await run(tmp_path, Cluster(score=score), steps=1)
     assert 1 <= said.text.count("for the groups of step 1 (groups under way: 2, producers: 1)") <= 5
 
@@ -138,7 +138,7 @@ async def test_a_rank_that_blocks_is_named(said, monkeypatch):
     def actor(seconds):
         return SimpleNamespace(call=SimpleNamespace(remote=lambda *_: asyncio.sleep(seconds)))
 
-    monkeypatch.setattr("rljob.driver.waiting.FIRST_SECONDS", 0.05)
+    monkeypatch.setattr("rljob.driver.status.FIRST_SECONDS", 0.05)
     group = RankGroup("consumer", SimpleNamespace(spec=make_spec()), setup=None)
     group.actors = [actor(0), actor(0.2)]
     await group.call("train", [(), ()])

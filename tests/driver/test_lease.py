@@ -11,8 +11,7 @@ from dataclasses import asdict
 import psutil
 import pytest
 
-from rljob.driver.lease import Holder, Lease
-from rljob.driver.run_folder import RunFolder
+from rljob.driver.run_folder import Holder, Lease, RunFolder
 from rljob.errors import Superseded, UserError
 from support.simulated_runs import contents
 from support.tiny import make_spec
@@ -22,8 +21,8 @@ pytestmark = pytest.mark.timeout(120)
 
 @pytest.fixture(autouse=True)
 def short_leases(monkeypatch):
-    monkeypatch.setattr("rljob.driver.lease.RENEWAL_SECONDS", 0.1)
-    monkeypatch.setattr("rljob.driver.lease.EXPIRY_SECONDS", 5)
+    monkeypatch.setattr("rljob.driver.run_folder.RENEWAL_SECONDS", 0.1)
+    monkeypatch.setattr("rljob.driver.run_folder.EXPIRY_SECONDS", 5)
 
 
 def lease(folder, job="second", **holder):

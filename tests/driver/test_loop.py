@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from rljob.driver.attempts import evaluate
+from rljob.driver.loop import evaluate
 from rljob.driver.preflight import is_finished
 from rljob.driver.run_folder import RunFolder
 from rljob.driver.status import Monitor

@@ -5,9 +5,8 @@ from functools import cache
 import pytest
 
 from rljob.core.episode import Group, Task
-from rljob.driver.buffer import Buffer, passes
+from rljob.driver.buffer import Bookmark, Buffer, Ledger, passes
 from rljob.driver.evaluation import Evaluation
-from rljob.driver.ledger import Bookmark, Ledger
 from rljob.driver.scheduler import FIRST_WAVE, Generate, Load, Scheduler
 from rljob.errors import GroupFailed, UserError, WorkerLost
 from rljob.stats.summary import Stats

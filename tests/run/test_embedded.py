@@ -16,7 +16,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import rljob
-from rljob.driver.disk import saved_bytes
+from rljob.driver.resuming import saved_bytes
 from rljob.errors import UserError
 from rljob_api.manifest import load_job
 from support.kills import VICTIMS, run_with_kills

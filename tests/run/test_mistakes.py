@@ -14,9 +14,8 @@ from typer.testing import CliRunner
 
 from rljob.cli import app
 from rljob.cli.launch import fitted, only_producing
-from rljob.driver.lease import Holder, Lease
 from rljob.driver.preflight import preflight
-from rljob.driver.run_folder import RunFolder
+from rljob.driver.run_folder import Holder, Lease, RunFolder
 from rljob_api.driver import MANAGED_ENV, OUTCOME_ENV, Outcome
 from rljob_api.manifest import load_job
 from support.runs import LETTERS, write_job

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 from rljob.cluster.placement import Whereabouts, colocated_seats
 from rljob.cluster.trainers import Turns
-from rljob.driver.attempts import train
+from rljob.driver.loop import train
 from rljob.driver.run_folder import RunFolder
 from rljob.driver.status import Monitor
 from rljob.errors import WorkerLost

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from rljob.driver.ledger import Entry
+from rljob.driver.buffer import Entry
 from rljob.driver.status import Monitor
 from rljob.stats.catalogue import STATS, look_up
 from rljob.stats.prometheus import MOST_NAMES, RUN_METRICS

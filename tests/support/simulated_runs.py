@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from rljob.driver.attempts import train
+from rljob.driver.loop import train
 from rljob.driver.run_folder import RunFolder
 from rljob.driver.status import Monitor
 from rljob.errors import Interrupted

@@ -40,11 +40,9 @@ def run_job(
     with monitored(job.metadata.get("namespace"), job.name, metrics_port, ending) as monitor:
         # Imported only now, so that a mistake in the manifest is told at once.
         from rljob.cli.display import live_progress, summary
-        from rljob.driver.disk import check_room
-        from rljob.driver.lease import Holder, Lease
         from rljob.driver.preflight import is_finished, preflight
-        from rljob.driver.resuming import check_model_is_there, check_resumable, check_same_run
-        from rljob.driver.run_folder import RunFolder
+        from rljob.driver.resuming import check_model_is_there, check_resumable, check_room, check_same_run
+        from rljob.driver.run_folder import Holder, Lease, RunFolder
         from rljob.profiler.estimate import warn_of_memory
 
         cluster_job = f"{job.metadata.get('namespace')}/{job.name}" if managed else None
@@ -73,7 +71,7 @@ def run_job(
 
 
 async def _train(plan: "Plan", run: "RunFolder", cluster: "Cluster", monitor: "Monitor", retries: int) -> None:
-    from rljob.driver.attempts import train
+    from rljob.driver.loop import train
 
     stop = asyncio.Event()
 
@@ -99,7 +97,7 @@ def evaluate_job(manifest: Path, overrides: Sequence[str], model: str | None, fi
     job = load_job(manifest, overrides)
     if not job.spec.data.eval:
         raise UserError("data.eval is empty, so there is nothing to evaluate on. Add a source to it.")
-    from rljob.driver.attempts import evaluate
+    from rljob.driver.loop import evaluate
     from rljob.driver.preflight import preflight
     from rljob.driver.status import Monitor
     from rljob.stats.catalogue import set_scores

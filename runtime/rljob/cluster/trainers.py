@@ -14,8 +14,8 @@ from rljob.cluster.actors import ConsumerActor, ServiceActor, Setup
 from rljob.cluster.calls import answer, spawn
 from rljob.cluster.placement import Placement, Whereabouts
 from rljob.core.roles import PARTS
+from rljob.driver.status import waiting_for
 from rljob.driver.train_step import Workers
-from rljob.driver.waiting import waiting_for
 from rljob.errors import WorkerLost
 from rljob.weights.format import WeightShard
 from rljob_api.roles import CONSUMER, CRITIC, REFERENCE, VISION

@@ -9,7 +9,7 @@ import logging
 import re
 from dataclasses import dataclass
 
-from rljob.driver.ledger import Bookmark
+from rljob.driver.buffer import Bookmark
 from rljob.driver.logs import LEDGER, METRICS
 from rljob.driver.run_folder import RunFolder
 from rljob.storage import Folder, check_version, versioned

@@ -14,8 +14,7 @@ from rljob.driver.failures import FailureLog
 from rljob.driver.preflight import Plan
 from rljob.driver.protocols import Producer
 from rljob.driver.scheduler import Generate, Load, Scheduler
-from rljob.driver.status import Monitor
-from rljob.driver.waiting import waiting_for
+from rljob.driver.status import Monitor, waiting_for
 from rljob.errors import GroupFailed, ProducerCrashed, WorkerLost
 from rljob.stats.summary import Stats
 from rljob.weights.format import WeightShard

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from rljob.core.episode import Group
-from rljob.driver.ledger import Entry
+from rljob.driver.buffer import Entry
 from rljob.driver.run_folder import RunFolder
 from rljob.errors import Superseded
 from rljob.stats.sinks import Sinks

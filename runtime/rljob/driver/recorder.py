@@ -3,10 +3,10 @@
 import asyncio
 import time
 
+from rljob.driver.autoscaler import Resizer
 from rljob.driver.buffer import Step
 from rljob.driver.context import Context
 from rljob.driver.measures import step_values
-from rljob.driver.resizer import Resizer
 from rljob.stats.summary import Stats
 from rljob_api.roles import PRODUCER
 

@@ -10,10 +10,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from rljob.driver import checkpoints
-from rljob.driver.buffer import Step
+from rljob.driver.buffer import Bookmark, Step
 from rljob.driver.checkpoints import Checkpoint
 from rljob.driver.context import Context
-from rljob.driver.ledger import Bookmark
 from rljob.driver.resuming import replaces_history, shelve_history
 from rljob.errors import Interrupted, UserError
 from rljob.models.fingerprint import model_fingerprint

@@ -1,11 +1,15 @@
-"""How far the run has come and how it is doing, for `/status`, `/metrics`, the log and the terminal."""
+"""How far the run has come and how it is doing, for `/status`, `/metrics`, the log and the terminal.
 
+Says now and then what a long wait is for, so that a worker that hangs does not leave the log silent.
+"""
+
+import asyncio
 import logging
 import socket
 import statistics
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -14,7 +18,7 @@ from urllib.parse import urlsplit
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from rljob.driver.ledger import Entry
+from rljob.driver.buffer import Entry
 from rljob.errors import UserError
 from rljob.stats.diagnosis import CAUSES, CHECKS, Line, diagnose, relevant
 from rljob.stats.prometheus import Exporter, Series
@@ -194,3 +198,27 @@ def serving(monitor: Monitor, port: int, everywhere: bool) -> Iterator[int]:
             yield server.socket.getsockname()[1]
         finally:
             server.shutdown()
+
+
+FIRST_SECONDS = 30.0
+LONGEST_SECONDS = 300.0  # between two lines
+
+
+@contextmanager
+def waiting_for(what: Callable[[], str]) -> Iterator[None]:
+    """On the running event loop. The lines come ever more rarely, since a healthy step can take long too."""
+    loop = asyncio.get_running_loop()
+    began = loop.time()
+    timer: asyncio.TimerHandle
+
+    def say() -> None:
+        nonlocal timer
+        waited = loop.time() - began
+        log.info("Still waiting, after %.0f s, for %s.", waited, what())
+        timer = loop.call_later(min(waited, LONGEST_SECONDS), say)
+
+    timer = loop.call_later(FIRST_SECONDS, say)
+    try:
+        yield
+    finally:
+        timer.cancel()
