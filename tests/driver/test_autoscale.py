@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from rljob.driver import autoscaler
-from rljob.driver.autoscaler import Autoscaler, Pace
+from rljob.driver.autoscaler import Pace, ScalingPolicy
 from rljob.driver.loop import train
 from rljob.driver.run_folder import RunFolder
 from rljob.driver.status import Monitor
@@ -27,7 +27,7 @@ def sizes(need, start, steps=600, latency=0.0, staleness=1, most=512, available=
 
     No number of pods generates faster than `latency` training steps. Times vary by 5%, and new pods take 3 steps.
     """
-    dice, scaler = random.Random(0), Autoscaler(start, staleness)
+    dice, scaler = random.Random(0), ScalingPolicy(start, staleness)
     pods, history = [start] * 3, []
     for step in range(steps):
         training = TRAINING_SECONDS * dice.gauss(1, 0.05)
@@ -74,7 +74,7 @@ def test_a_starved_job_stays_at_its_bound_while_answers_grow():
 
 
 def test_a_job_that_resumes_at_the_bound_it_grew_to_stays_there():
-    scaler = Autoscaler(64, staleness=1, has_grown=True)
+    scaler = ScalingPolicy(64, staleness=1, has_grown=True)
     for _ in range(50):
         scaler.observe(Pace(64, 60, 30, 0), Autoscale(maxReplicas=64))
     assert scaler.wanted == 64

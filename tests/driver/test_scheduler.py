@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 
 from rljob.core.episode import Group, Task
-from rljob.driver.buffer import Bookmark, Buffer, Ledger, passes
+from rljob.driver.buffer import Buffer, Ledger, LedgerState, passes
 from rljob.driver.evaluation import Evaluation
 from rljob.driver.scheduler import FIRST_WAVE, Generate, Load, Scheduler
 from rljob.errors import GroupFailed, UserError, WorkerLost
@@ -29,9 +29,9 @@ def job(size=2, staleness=1, steps=50, epochs=None):
     )
 
 
-def scheduler_of(spec, producers=(), version=0, bookmark=None, lockstep=False):
+def scheduler_of(spec, producers=(), version=0, ledger_state=None, lockstep=False):
     end = spec.training.epochs and spec.training.epochs * ROWS
-    ledger = Ledger(bookmark or Bookmark(), end)
+    ledger = Ledger(ledger_state or LedgerState(), end)
     scheduler = Scheduler(Buffer(spec, lambda position: prompt_at(position, ROWS), ledger, version), lockstep)
     for name in producers:
         scheduler.join(name)
@@ -60,13 +60,13 @@ class World:
         self.lockstep = self.bound == 0 and dice.random() < 0.5
         self.mishaps = dice.choice([0, 3, 12])
         self.names = (f"producer {number}" for number in range(1000))
-        self.checkpoint = (0, Bookmark(), [])
+        self.checkpoint = (0, LedgerState(), [])
         self.resume()
 
     def resume(self):
-        self.step, self.bookmark, entries = self.checkpoint
+        self.step, self.ledger_state, entries = self.checkpoint
         self.first_step, self.entries = self.step, list(entries)
-        self.scheduler, self.ledger = scheduler_of(self.spec, (), self.step, self.bookmark, self.lockstep)
+        self.scheduler, self.ledger = scheduler_of(self.spec, (), self.step, self.ledger_state, self.lockstep)
         self.versions, self.unpublished = WeightStore(), [self.step]
         self.holds, self.loads, self.running, self.stale_results = {}, {}, {}, []
         self.training = None
@@ -147,12 +147,12 @@ class World:
                 assert all(0 <= self.step - version <= self.bound for version, _ in episode.version_runs)
         short = len(step.groups) < self.spec.training.prompts_per_step
         assert step.groups and (not short or (self.spec.training.epochs and self.scheduler.buffer.finished))
-        self.step, self.bookmark = step.number, step.bookmark
+        self.step, self.ledger_state = step.number, step.ledger_state
         self.entries += step.entries
         self.unpublished.append(step.number)
         self.evaluate()
         if self.random.random() < 0.5:
-            self.checkpoint = (self.step, self.bookmark, list(self.entries))
+            self.checkpoint = (self.step, self.ledger_state, list(self.entries))
 
     def evaluate(self):
         if not self.scheduler.evaluation and self.random.random() < 0.4:
@@ -185,7 +185,7 @@ def test_any_schedule_keeps_the_bound_ends_and_settles_each_prompt_once(monkeypa
         if epochs := world.spec.training.epochs:
             assert settled == list(range(epochs * ROWS)), seed
         else:
-            assert sorted([*settled, *world.bookmark.unsettled]) == list(range(world.bookmark.cursor)), seed
+            assert sorted([*settled, *world.ledger_state.unsettled]) == list(range(world.ledger_state.cursor)), seed
             trained = sum(entry.outcome == "trained" for entry in entries)
             assert trained == world.spec.training.steps * world.spec.training.prompts_per_step, seed
         completed += 1
@@ -216,7 +216,7 @@ def test_a_step_waits_for_a_slow_group_at_its_last_version():
 
 
 def test_a_resumed_run_admits_no_more_than_a_new_one_and_only_on_its_own_weights():
-    scheduler, _ = scheduler_of(job(size=2, staleness=1), ["a"], version=30, bookmark=Bookmark(63, (58, 61)))
+    scheduler, _ = scheduler_of(job(size=2, staleness=1), ["a"], version=30, ledger_state=LedgerState(63, (58, 61)))
     assert scheduler.orders() == []
     scheduler.published(30)
     assert scheduler.orders() == [Load("a", 0, 30)]

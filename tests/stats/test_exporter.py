@@ -7,7 +7,7 @@ import subprocess
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from rljob.driver.buffer import Entry
+from rljob.driver.buffer import LedgerEntry
 from rljob.driver.status import Monitor
 from rljob.stats.catalogue import STATS, look_up
 from rljob.stats.prometheus import MOST_NAMES, RUN_METRICS
@@ -76,8 +76,8 @@ def test_counters_cover_the_steps_between_scrapes_and_gauges_show_the_last():
     monitor = Monitor("team", "job")
     assert scrape(monitor)["failed_reward_calls_total",] == scrape(monitor)["tries_total", "failed"] == 0
     first = STEP | {"reward_errors/a": 2, "reward_errors/b": 1, "accelerator_seconds/producer": 16}
-    monitor.step_done(1, 9, first, [Entry(0, "train", 0, "trained"), Entry(0, "train", 1, "filtered")])
-    monitor.step_done(2, 9, STEP | {"reward/avg": 0.75, "time/step": 30}, [Entry(0, "train", 2, "trained")])
+    monitor.step_done(1, 9, first, [LedgerEntry(0, "train", 0, "trained"), LedgerEntry(0, "train", 1, "filtered")])
+    monitor.step_done(2, 9, STEP | {"reward/avg": 0.75, "time/step": 30}, [LedgerEntry(0, "train", 2, "trained")])
     monitor.try_ended(failed=True)
     series = scrape(monitor)
     expected = {

@@ -10,7 +10,7 @@ from rljob.cluster.placement import Placement, colocated_seats
 from rljob.cluster.producers import ProducerPool, RayProducer
 from rljob.cluster.trainers import RankGroup, RayConsumers, Turns
 from rljob.driver.preflight import Plan
-from rljob.driver.protocols import Consumers, Producer
+from rljob.driver.protocols import Consumers, ProducerHandle
 from rljob_api.roles import CONSUMER, CRITIC, REFERENCE, VISION, reward_role
 
 
@@ -24,7 +24,7 @@ class RayRoles:
         self._nodes: dict[str, list[str]] = {}
 
     @asynccontextmanager
-    async def producers(self, alone: bool = False) -> AsyncIterator[AsyncIterator[Sequence[Producer]]]:
+    async def producers(self, alone: bool = False) -> AsyncIterator[AsyncIterator[Sequence[ProducerHandle]]]:
         self._turns = Turns() if self._spec.producers.colocate and not alone else None
         self._nodes = await asyncio.to_thread(self.placement.chosen_nodes)
         self._consumers = asyncio.Queue()

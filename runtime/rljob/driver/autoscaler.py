@@ -15,7 +15,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from rljob.driver.dispatcher import Rollouts
+from rljob.driver.dispatcher import Dispatcher
 from rljob.driver.status import Monitor
 from rljob_api.driver import AUTOSCALE_ENV, PRODUCER_PODS_ENV
 from rljob_api.job import Spec
@@ -57,7 +57,7 @@ class _Measurement:
         return any(max(pair) > CHANGED * min(pair) for pair in pairs)
 
 
-class Autoscaler:
+class ScalingPolicy:
     def __init__(self, replicas: int, staleness: int, has_grown: bool = False) -> None:
         """`has_grown` says that an earlier attempt found `replicas` worth having."""
         self.wanted: int | None = None
@@ -128,11 +128,11 @@ log = logging.getLogger(__name__)
 _BOUNDS: TypeAdapter[Autoscale | None] = TypeAdapter(Autoscale | None)
 
 
-class Resizer:
-    def __init__(self, spec: Spec, rollouts: Rollouts, monitor: Monitor) -> None:
+class Autoscaler:
+    def __init__(self, spec: Spec, rollouts: Dispatcher, monitor: Monitor) -> None:
         self._spec, self._rollouts, self._monitor = spec, rollouts, monitor
         self._first_size = int(os.environ.get(PRODUCER_PODS_ENV) or spec.producers.replicas)
-        self._autoscaler: Autoscaler | None = None
+        self._autoscaler: ScalingPolicy | None = None
         self._leaving: set[str] = set()
         self._named: set[str] = set()  # to the operator, so they cannot be kept after all
 
@@ -145,7 +145,7 @@ class Resizer:
                 self._tell(None)
             return
         has_grown = self._first_size > bounds.clamp(self._spec.producers.replicas)
-        autoscaler = self._autoscaler or Autoscaler(self._first_size, self._spec.staleness_bound, has_grown)
+        autoscaler = self._autoscaler or ScalingPolicy(self._first_size, self._spec.staleness_bound, has_grown)
         self._autoscaler, before = autoscaler, autoscaler.wanted
         pods = len(work.keys() - self._leaving)
         autoscaler.observe(

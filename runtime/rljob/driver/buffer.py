@@ -32,7 +32,7 @@ Outcome = Literal["trained", "filtered", "failed"]
 
 
 @dataclass(frozen=True)
-class Entry:
+class LedgerEntry:
     epoch: int
     source: str
     row: int
@@ -40,7 +40,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Bookmark:
+class LedgerState:
     """Every position before `cursor` is settled, except for `unsettled`."""
 
     cursor: int = 0
@@ -52,14 +52,16 @@ class Bookmark:
 
 
 class Ledger:
-    def __init__(self, bookmark: Bookmark, end: int | None, skips: Callable[[int], bool] = lambda _: False) -> None:
+    def __init__(
+        self, ledger_state: LedgerState, end: int | None, skips: Callable[[int], bool] = lambda _: False
+    ) -> None:
         """`end` is the first position that the run does not reach. Those that `skips` tells are never handed out."""
         self._end = end
         self._skips = skips
-        self._cursor = bookmark.cursor
-        self._unsettled = {position for position in bookmark.unsettled if not skips(position)}
+        self._cursor = ledger_state.cursor
+        self._unsettled = {position for position in ledger_state.unsettled if not skips(position)}
         self._returned = sorted(self._unsettled)  # a heap
-        self._entries: list[Entry] = []
+        self._entries: list[LedgerEntry] = []
         self._pass_skipped()
 
     @property
@@ -81,12 +83,12 @@ class Ledger:
 
     def settle(self, position: int, prompt: Prompt, outcome: Outcome) -> None:
         self._unsettled.remove(position)
-        self._entries.append(Entry(prompt.epoch, prompt.source, prompt.row, outcome))
+        self._entries.append(LedgerEntry(prompt.epoch, prompt.source, prompt.row, outcome))
 
-    def freeze(self) -> tuple[list[Entry], Bookmark]:
-        """What was settled since the last call, and the bookmark from which a resume goes on."""
+    def freeze(self) -> tuple[list[LedgerEntry], LedgerState]:
+        """What was settled since the last call, and the ledger_state from which a resume goes on."""
         entries, self._entries = self._entries, []
-        return entries, Bookmark(self._cursor, tuple(sorted(self._unsettled)))
+        return entries, LedgerState(self._cursor, tuple(sorted(self._unsettled)))
 
     def _pass_skipped(self) -> None:
         while (self._end is None or self._cursor < self._end) and self._skips(self._cursor):
@@ -106,13 +108,13 @@ class Ticket:
 
 
 @dataclass(frozen=True)
-class Step:
+class TrainingStep:
     number: int  # from 1; it trains version `number - 1`
     total: int  # with `epochs` it is an upper bound, which falls as groups are filtered
     groups: list[Group]
     filtered: list[Group]
-    entries: list[Entry]
-    bookmark: Bookmark
+    entries: list[LedgerEntry]
+    ledger_state: LedgerState
 
     def outcomes(self) -> list[tuple[Group, Outcome]]:
         """Trained and filtered groups in turn, so that the first few show both."""
@@ -217,9 +219,9 @@ class Buffer:
         self.ledger.settle(ticket.position, ticket.task.prompt, "failed")
         self._unusable["failed"] += 1
 
-    def take_step(self) -> Step | None:
+    def take_step(self) -> TrainingStep | None:
         """The next step, if it can be made now. Raises once it is clear that nothing usable will come."""
-        self._refuse_drought()
+        self._check_starvation()
         if self.finished or (len(self._ready) < self._size and not self._drained):
             return None
         chosen = sorted(self._ready, key=lambda position: (self._ready[position][0], position))[: self._size]
@@ -233,7 +235,7 @@ class Buffer:
             groups.append(self._ready.pop(position)[1])
             self.ledger.settle(position, groups[-1].prompt, "trained")
         filtered, self._filtered = self._filtered, []
-        return Step(self.version, self.total_steps, groups, filtered, *self.ledger.freeze())
+        return TrainingStep(self.version, self.total_steps, groups, filtered, *self.ledger.freeze())
 
     @property
     def total_steps(self) -> int:
@@ -261,7 +263,7 @@ class Buffer:
         self._running.remove(ticket)
         self._due[ticket.version + self._bound] -= 1
 
-    def _refuse_drought(self) -> None:
+    def _check_starvation(self) -> None:
         failed, filtered = self._unusable["failed"], self._unusable["filtered"]
         nothing_trained = self.finished and self.version == 0
         # One lost producer can take every running group with it, so that alone is not enough.

@@ -9,7 +9,7 @@ import logging
 import re
 from dataclasses import dataclass
 
-from rljob.driver.buffer import Bookmark
+from rljob.driver.buffer import LedgerState
 from rljob.driver.logs import LEDGER, METRICS
 from rljob.driver.run_folder import RunFolder
 from rljob.storage import Folder, check_version, versioned
@@ -22,7 +22,7 @@ MANIFEST = "manifest.json"
 @dataclass(frozen=True)
 class Checkpoint:
     step: int
-    bookmark: Bookmark
+    ledger_state: LedgerState
     folder: Folder
 
     @property
@@ -56,7 +56,7 @@ def read_checkpoint(root: Folder, step: int, damaged: dict[str, str]) -> Checkpo
         sizes = folder.sizes()
         cut = [name for name, size in manifest["files"].items() if sizes.get(name) != size]
         if not cut:
-            return Checkpoint(step, Bookmark(manifest["cursor"], tuple(manifest["unsettled"])), folder)
+            return Checkpoint(step, LedgerState(manifest["cursor"], tuple(manifest["unsettled"])), folder)
         cause = f"{cut[0]} is missing or cut off"
     except (ValueError, KeyError, TypeError):
         cause = f"{MANIFEST} is damaged"
@@ -96,16 +96,16 @@ def _pass_over(home: Folder, cause: str, damaged: dict[str, str]) -> None:
     log.warning("Passing over the damaged checkpoint %s: %s", home, cause)
 
 
-def draft_checkpoint(run: RunFolder, step: int, bookmark: Bookmark) -> Checkpoint:
-    return Checkpoint(step, bookmark, run.root / f"checkpoints/step-{step}/attempt-{run.attempt}")
+def draft_checkpoint(run: RunFolder, step: int, ledger_state: LedgerState) -> Checkpoint:
+    return Checkpoint(step, ledger_state, run.root / f"checkpoints/step-{step}/attempt-{run.attempt}")
 
 
 def commit(run: RunFolder, draft: Checkpoint) -> None:
     manifest = {
         "step": draft.step,
         "folder": f"attempt-{run.attempt}",
-        "cursor": draft.bookmark.cursor,
-        "unsettled": draft.bookmark.unsettled,
+        "cursor": draft.ledger_state.cursor,
+        "unsettled": draft.ledger_state.unsettled,
         "files": draft.folder.sizes(),
     }
     run.fence()

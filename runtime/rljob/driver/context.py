@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import dataclass, field
 
 from rljob.driver.buffer import Buffer
-from rljob.driver.dispatcher import Rollouts
+from rljob.driver.dispatcher import Dispatcher
 from rljob.driver.logs import Logs
 from rljob.driver.preflight import Plan
 from rljob.driver.protocols import Consumers
@@ -21,7 +21,7 @@ class Context:
     logs: Logs
     monitor: Monitor
     buffer: Buffer
-    rollouts: Rollouts
+    rollouts: Dispatcher
     consumers: Consumers
     tasks: asyncio.TaskGroup  # for background work, which ends with the attempt
     stats: Stats = field(default_factory=Stats)  # of the step to come

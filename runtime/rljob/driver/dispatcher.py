@@ -8,11 +8,11 @@ from collections.abc import AsyncIterator, Sequence, Set
 from dataclasses import dataclass, field
 
 from rljob.core.episode import Prompt
-from rljob.driver.buffer import Buffer, Step, Ticket
+from rljob.driver.buffer import Buffer, Ticket, TrainingStep
 from rljob.driver.evaluation import Evaluation
 from rljob.driver.failures import FailureLog
 from rljob.driver.preflight import Plan
-from rljob.driver.protocols import Producer
+from rljob.driver.protocols import ProducerHandle
 from rljob.driver.scheduler import Generate, Load, Scheduler
 from rljob.driver.status import Monitor, waiting_for
 from rljob.errors import GroupFailed, ProducerCrashed, WorkerLost
@@ -34,7 +34,7 @@ class _Streak:
     successes_before: int = 0  # of all producers
 
 
-class Health:
+class ProducerHealth:
     def __init__(self) -> None:
         self._streaks: dict[str, _Streak] = {}
         self._successes = 0
@@ -76,7 +76,7 @@ FAILED_LOADS = 5  # one after the other, end the attempt
 COUNT_SECONDS = 60  # between two counts of failed tries
 
 
-class Rollouts:
+class Dispatcher:
     def __init__(self, plan: Plan, buffer: Buffer | None, monitor: Monitor, tasks: asyncio.TaskGroup) -> None:
         """With no buffer it only evaluates."""
         self.versions = WeightStore()
@@ -85,8 +85,8 @@ class Rollouts:
         self._deadline = plan.spec.rollout.timeout_seconds
         self._monitor = monitor
         self._tasks = tasks
-        self._producers: dict[str, Producer] = {}
-        self._health = Health()
+        self._producers: dict[str, ProducerHandle] = {}
+        self._health = ProducerHealth()
         self._idle_share, self._idle_since = 0.0, time.monotonic()
         self._stats = Stats()
         self._error: Exception | None = None
@@ -95,7 +95,7 @@ class Rollouts:
         self._failures = FailureLog()
         self._news = asyncio.Event()
 
-    async def serve(self, arrivals: AsyncIterator[Sequence[Producer]]) -> None:
+    async def serve(self, arrivals: AsyncIterator[Sequence[ProducerHandle]]) -> None:
         self._tasks.create_task(self._dispatch())
         self._tasks.create_task(self._count_failures())
         try:
@@ -115,7 +115,7 @@ class Rollouts:
         if self._error:
             raise self._error
 
-    async def next_step(self) -> Step | None:
+    async def next_step(self) -> TrainingStep | None:
         """None when the run has no more."""
         buffer = self._scheduler.buffer
         assert buffer is not None
@@ -202,7 +202,7 @@ class Rollouts:
         self._stats.total("time/producer_idle", self._idle_share * (now - self._idle_since))
         self._idle_share, self._idle_since = self._scheduler.idle_share, now
 
-    async def _collect(self, producer: Producer, ticket: Ticket, key: int) -> None:
+    async def _collect(self, producer: ProducerHandle, ticket: Ticket, key: int) -> None:
         try:
             async with asyncio.timeout(self._deadline):
                 group = await producer.result(key)
@@ -220,14 +220,14 @@ class Rollouts:
             self._monitor.try_ended(failed=False)
         self._announce()
 
-    def _fail(self, producer: Producer, ticket: Ticket, error: GroupFailed, late: bool) -> None:
+    def _fail(self, producer: ProducerHandle, ticket: Ticket, error: GroupFailed, late: bool) -> None:
         self._scheduler.finish(producer.name, ticket, error)
         self._monitor.try_ended(failed=True)
         if producer.name in self._producers and self._health.failed(producer.name, ticket.task.prompt, late):
             self._lose(producer, error)
         self._failures.add(f"row {ticket.task.prompt.row} of {ticket.task.prompt.source}", error)
 
-    async def _load(self, producer: Producer, version: int, handles: Sequence[object]) -> None:
+    async def _load(self, producer: ProducerHandle, version: int, handles: Sequence[object]) -> None:
         failed_before, stats = self._failed_loads, Stats()
         self._loading.add(producer.name)
         try:
@@ -251,13 +251,13 @@ class Rollouts:
         finally:
             self._loading.discard(producer.name)
 
-    async def _watch(self, producer: Producer) -> None:
+    async def _watch(self, producer: ProducerHandle) -> None:
         try:
             await producer.watch()
         except WorkerLost as error:
             self._lose(producer, error)
 
-    def _lose(self, producer: Producer, error: Exception) -> None:
+    def _lose(self, producer: ProducerHandle, error: Exception) -> None:
         if self._producers.pop(producer.name, None):
             if not self._scheduler.is_drained(producer.name):
                 log.warning("Lost %s, whose prompts will be handed out again: %s", producer.name, error)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from rljob.core.episode import Group
-from rljob.driver.buffer import Entry
+from rljob.driver.buffer import LedgerEntry
 from rljob.driver.run_folder import RunFolder
 from rljob.errors import Superseded
 from rljob.stats.sinks import Sinks
@@ -62,7 +62,7 @@ class Logs:
                 self._run.root.write(*self._held_episodes.popitem())
             self._sinks = Sinks(self._tracking, _described(self._run, self._job), self._lines(METRICS))
 
-    def add_step(self, step: int, values: dict[str, float] | None, entries: Sequence[Entry]) -> None:
+    def add_step(self, step: int, values: dict[str, float] | None, entries: Sequence[LedgerEntry]) -> None:
         lines = {
             LEDGER: b"".join(_line({"step": step, **vars(entry)}) for entry in entries),
             METRICS: b"" if values is None else _line({"step": step, **_plain(values)}),

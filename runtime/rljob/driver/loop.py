@@ -13,10 +13,10 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from rljob.driver import resuming
-from rljob.driver.buffer import Bookmark, Buffer, Ledger, Step
+from rljob.driver.buffer import Buffer, Ledger, LedgerState, TrainingStep
 from rljob.driver.checkpoints import Checkpoint, latest_checkpoint
 from rljob.driver.context import Context
-from rljob.driver.dispatcher import Rollouts
+from rljob.driver.dispatcher import Dispatcher
 from rljob.driver.evaluation import Evaluation
 from rljob.driver.evaluator import Evaluator
 from rljob.driver.logs import Logs
@@ -25,7 +25,7 @@ from rljob.driver.protocols import Cluster
 from rljob.driver.publisher import Publisher
 from rljob.driver.recorder import Recorder
 from rljob.driver.run_folder import RunFolder
-from rljob.driver.saver import Saver
+from rljob.driver.saver import Checkpointer
 from rljob.driver.status import Monitor
 from rljob.driver.train_step import train_step
 from rljob.errors import DamagedCheckpoint, Interrupted, ProducerCrashed, UserError, WorkerLost
@@ -42,7 +42,7 @@ class Loop:
         self._context, self._stop = context, stop
         self._evaluator, self._publisher = Evaluator(context), Publisher(context)
         self._recorder = Recorder(context)
-        self._saver = Saver(context, start, stop)
+        self._saver = Checkpointer(context, start, stop)
 
     async def run(self) -> None:
         await self._between_steps(self._begin(self._start))
@@ -71,7 +71,7 @@ class Loop:
         monitor.update(stage="Training")
         self._recorder.start_clock()
 
-    async def _next_step(self) -> Step | None:
+    async def _next_step(self) -> TrainingStep | None:
         began = time.monotonic()
         step = await self._context.rollouts.next_step()
         # Evaluations run one at a time, and colocated producers may have no group out in the consumers' turn.
@@ -89,7 +89,7 @@ class Loop:
             ended = time.monotonic()
         self._context.stats.total("time/handover", began - asked + time.monotonic() - ended)
 
-    async def _train(self, step: Step) -> None:
+    async def _train(self, step: TrainingStep) -> None:
         context = self._context
         workers, folder = context.consumers.workers, context.run.root.url
         with context.stats.phase("train"):
@@ -146,7 +146,7 @@ async def evaluate(plan: Plan, cluster: Cluster, monitor: Monitor) -> dict[str, 
     """Evaluates the model as it is, with no consumers."""
     evaluation = Evaluation(plan.spec, plan.data.eval, version=0)
     async with cluster.producers(alone=True) as arrivals, _background() as tasks:
-        rollouts = Rollouts(plan, None, monitor, tasks)
+        rollouts = Dispatcher(plan, None, monitor, tasks)
         rollouts.start_evaluation(evaluation)
         tasks.create_task(rollouts.serve(arrivals))
         await rollouts.wait_for_evaluation()
@@ -188,15 +188,15 @@ async def _train_from(
     start: Checkpoint | None, plan: Plan, run: RunFolder, cluster: Cluster, monitor: Monitor, stop: asyncio.Event
 ) -> None:
     monitor.update(last_checkpoint=start.step if start and resuming.is_own(start, run) else None, producers=0)
-    step, bookmark = (start.step, start.bookmark) if start else (0, Bookmark())
-    ledger = Ledger(bookmark, plan.last_position, plan.data.train.skips)
+    step, ledger_state = (start.step, start.ledger_state) if start else (0, LedgerState())
+    ledger = Ledger(ledger_state, plan.last_position, plan.data.train.skips)
     buffer = Buffer(plan.spec, plan.data.train.prompt, ledger, step)
     with closing(Logs(run, start.folder if start else None, plan.spec.tracking, monitor.name)) as logs:
         if run.has_begun:
             logs.open()
         monitor.begin(plan.spec, logs.history())
         async with cluster.producers() as arrivals, cluster.consumers() as consumers, _background() as tasks:
-            rollouts = Rollouts(plan, buffer, monitor, tasks)
+            rollouts = Dispatcher(plan, buffer, monitor, tasks)
             tasks.create_task(rollouts.serve(arrivals))
             tasks.create_task(consumers.watch())
             await Loop(Context(plan, run, logs, monitor, buffer, rollouts, consumers, tasks), start, stop).run()

@@ -9,7 +9,7 @@ from rljob.driver.train_step import Workers
 from rljob.weights.format import WeightShard
 
 
-class Producer(Protocol):
+class ProducerHandle(Protocol):
     """One engine with its rewards. It starts with the base model's weights, which are version 0."""
 
     name: str  # never used twice
@@ -58,7 +58,7 @@ class Consumers(Protocol):
 class Cluster(Protocol):
     """Leaving either context ends its workers."""
 
-    def producers(self, alone: bool = False) -> AbstractAsyncContextManager[AsyncIterator[Sequence[Producer]]]:
+    def producers(self, alone: bool = False) -> AbstractAsyncContextManager[AsyncIterator[Sequence[ProducerHandle]]]:
         """Yields producers whenever some come up. Unless `alone`, they leave room for `consumers`, entered inside."""
 
     def consumers(self) -> AbstractAsyncContextManager[Consumers]: ...

@@ -3,8 +3,8 @@
 import asyncio
 import time
 
-from rljob.driver.autoscaler import Resizer
-from rljob.driver.buffer import Step
+from rljob.driver.autoscaler import Autoscaler
+from rljob.driver.buffer import TrainingStep
 from rljob.driver.context import Context
 from rljob.driver.measures import step_values
 from rljob.stats.summary import Stats
@@ -14,7 +14,7 @@ from rljob_api.roles import PRODUCER
 class Recorder:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._resizer = Resizer(context.spec, context.rollouts, context.monitor)
+        self._resizer = Autoscaler(context.spec, context.rollouts, context.monitor)
         self._step_began = time.monotonic()
 
     def start_clock(self) -> None:
@@ -22,7 +22,7 @@ class Recorder:
         self._context.stats.spans.merge(self._context.rollouts.take_stats().spans)
         self._step_began = time.monotonic()
 
-    async def record(self, step: Step) -> None:
+    async def record(self, step: TrainingStep) -> None:
         logs, episodes = self._context.logs, self._context.spec.tracking.episodes
         stats = self._take_stats(step)
         values = step_values(stats)
@@ -34,7 +34,7 @@ class Recorder:
         self._context.monitor.step_done(step.number, step.total, values, step.entries)
         self._resizer.step_done(values)
 
-    def _take_stats(self, step: Step) -> Stats:
+    def _take_stats(self, step: TrainingStep) -> Stats:
         spec, stats = self._context.spec, self._context.stats.take()
         stats.merge(step.measure(spec))
         stats.merge(self._context.rollouts.take_stats())

@@ -12,7 +12,7 @@ import torch
 from rich.filesize import decimal
 
 from rljob.core.roles import models_in, own_pods
-from rljob.driver.buffer import Bookmark
+from rljob.driver.buffer import LedgerState
 from rljob.driver.changes import by_the_user, in_words, of_the_result
 from rljob.driver.checkpoints import MANIFEST, Checkpoint, loadable_checkpoint, saved_steps, whole_steps
 from rljob.driver.logs import LEDGER, METRICS
@@ -213,8 +213,8 @@ def _fork_point(plan: Plan, run: RunFolder) -> Checkpoint:
     if (steps := plan.spec.training.steps) is not None and steps <= checkpoint.step:
         raise UserError(f"training.steps is {steps}, but the fork starts at step {checkpoint.step}. Raise it.")
     if parent.differences(plan.spec, plan.data.train.fingerprint):
-        return Checkpoint(checkpoint.step, Bookmark(), checkpoint.folder)  # other data starts from its top
-    if (prompts := plan.last_position) is not None and prompts <= checkpoint.bookmark.settled:
+        return Checkpoint(checkpoint.step, LedgerState(), checkpoint.folder)  # other data starts from its top
+    if (prompts := plan.last_position) is not None and prompts <= checkpoint.ledger_state.settled:
         raise UserError(f"training.epochs is {plan.spec.training.epochs}, which the fork has behind it. Raise it.")
     return checkpoint
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from rljob.driver import checkpoints
-from rljob.driver.buffer import Bookmark, Step
+from rljob.driver.buffer import LedgerState, TrainingStep
 from rljob.driver.checkpoints import Checkpoint
 from rljob.driver.context import Context
 from rljob.driver.resuming import replaces_history, shelve_history
@@ -47,7 +47,7 @@ class Write:
         return None
 
 
-class Saver:
+class Checkpointer:
     def __init__(self, context: Context, start: Checkpoint | None, stop: asyncio.Event) -> None:
         self.has_trained = False  # in this attempt
         self._context = context
@@ -57,18 +57,18 @@ class Saver:
         self._settings = context.spec.checkpoint
         # As last trained. The buffer and the ledger run ahead of that.
         self._step = context.buffer.version
-        self._bookmark = Bookmark()
+        self._ledger_state = LedgerState()
         self._start = start
         self._is_open = context.run.has_begun
         self._due = time.monotonic() + self._settings.every_seconds
         self._deadline = math.inf  # for trying again
         self._committing: asyncio.Task[None] | None = None
 
-    async def trained(self, step: Step) -> None:
+    async def trained(self, step: TrainingStep) -> None:
         await self._open()
         self.has_trained = True
         self._step = step.number
-        self._bookmark = step.bookmark
+        self._ledger_state = step.ledger_state
 
     async def save_if_due(self) -> None:
         """Returns when training can go on. The last step is left to `finish`."""
@@ -95,14 +95,14 @@ class Saver:
     async def finish(self) -> None:
         await self._open()
         # With `epochs`, the last prompts may have been filtered or have failed after the last step was made.
-        entries, self._bookmark = self._context.buffer.ledger.freeze()
+        entries, self._ledger_state = self._context.buffer.ledger.freeze()
         await asyncio.to_thread(self._logs.add_step, self._step, None, entries)
         checkpoint = self._checkpoint()
         await checkpoint.failure()  # a first try, which needs no turn
         await self._check_base()
         async with self._context.consumers.turn():
             await self._insist(checkpoint, self._export("model", "adapter"))
-        ending = [_threaded(self._logs.flush), _threaded(self._run.finish, self._step, self._bookmark.settled)]
+        ending = [_threaded(self._logs.flush), _threaded(self._run.finish, self._step, self._ledger_state.settled)]
         await self._insist(Write("the logs and run.json", self._run.root, ending))
         self._context.monitor.finish(self._step, str(self._run.root / "model"))
 
@@ -219,7 +219,7 @@ class Saver:
             await asyncio.wait([self._committing])
 
     async def _copy_state(self) -> tuple[Checkpoint, Awaitable[None]]:
-        draft = checkpoints.draft_checkpoint(self._run, self._step, self._bookmark)
+        draft = checkpoints.draft_checkpoint(self._run, self._step, self._ledger_state)
         return draft, await self._context.consumers.save(draft.shards)
 
     async def _commit_or_warn(self, draft: Checkpoint, writing: Awaitable[None]) -> None:

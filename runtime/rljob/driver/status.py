@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from rljob.driver.buffer import Entry
+from rljob.driver.buffer import LedgerEntry
 from rljob.errors import UserError
 from rljob.stats.diagnosis import CAUSES, CHECKS, Line, diagnose, relevant
 from rljob.stats.prometheus import Exporter, Series
@@ -82,7 +82,7 @@ class Monitor:
         else:
             self.update()
 
-    def step_done(self, step: int, total: int, values: dict[str, float], entries: Sequence[Entry]) -> None:
+    def step_done(self, step: int, total: int, values: dict[str, float], entries: Sequence[LedgerEntry]) -> None:
         self._steps = relevant([*self._steps, values])
         self._gauges["step_timestamp_seconds"] = time.time()
         self.exporter.add_step(values, [entry.outcome for entry in entries])
