@@ -12,18 +12,7 @@ from rljob_operator.children.blueprint import Blueprint
 from rljob_operator.kube import kinds
 from rljob_operator.kube.client import Api, ApiError
 from rljob_operator.kube.informer import Cache
-from rljob_operator.kube.kinds import (
-    AUTOSCALE_ANNOTATION,
-    EVENT,
-    JOB,
-    JOB_LABEL,
-    OWNERS,
-    POD,
-    RAYCLUSTER,
-    Body,
-    Key,
-    Kind,
-)
+from rljob_operator.kube.kinds import Body, Key, Kind
 from rljob_operator.kube.objects import Note
 from rljob_operator.metrics import Metrics
 from rljob_operator.observe import Observer
@@ -47,7 +36,9 @@ logger = logging.getLogger(__name__)
 
 STALE = (404, 409)
 
-_CHILD_KINDS = {kind.name: kind for kind in (kinds.SECRET, kinds.CONFIGMAP, kinds.NETWORKPOLICY, JOB, RAYCLUSTER)}
+_CHILD_KINDS = {
+    kind.name: kind for kind in (kinds.SECRET, kinds.CONFIGMAP, kinds.NETWORKPOLICY, kinds.JOB, kinds.RAYCLUSTER)
+}
 _EVENT_LIMIT = 1024
 
 
@@ -130,7 +121,7 @@ class Executor:
 
     def __init__(self, api: Api, cache: Cache, job: Body, blueprint: Blueprint | None) -> None:
         self._api, self._cache, self._blueprint = api, cache, blueprint
-        self._kind = OWNERS[job["kind"]]
+        self._kind = kinds.OWNERS[job["kind"]]
         self._job: Body = job["metadata"]
         self._namespace: str = self._job["namespace"]
 
@@ -158,7 +149,7 @@ class Executor:
             "lastTimestamp": now.isoformat(),
             "count": 1,
         }
-        await self._api.request("POST", EVENT.path(self._namespace), event)
+        await self._api.request("POST", kinds.EVENT.path(self._namespace), event)
 
     async def execute(self, action: Action) -> None:
         match action:
@@ -177,13 +168,15 @@ class Executor:
                     {"op": "add", "path": f"{group}/replicas", "value": producers},
                     {"op": "add", "path": f"{group}/scaleStrategy", "value": {"workersToDelete": list(leaving)}},
                 ]
-                await self._patch(RAYCLUSTER, patch, cluster.name)
+                await self._patch(kinds.RAYCLUSTER, patch, cluster.name)
             case PatchAutoscaleBounds(driver, bounds):
-                path = f"/metadata/annotations/{AUTOSCALE_ANNOTATION.replace('/', '~1')}"
-                await self._patch(POD, [{"op": "add", "path": path, "value": bounds}], driver.name)
+                path = f"/metadata/annotations/{kinds.AUTOSCALE_ANNOTATION.replace('/', '~1')}"
+                await self._patch(kinds.POD, [{"op": "add", "path": path, "value": bounds}], driver.name)
             case StopDriver(pod):
                 # Past this deadline the kubelet sends SIGTERM, waits the grace period, and keeps the pod.
-                await self._patch(POD, [{"op": "add", "path": "/spec/activeDeadlineSeconds", "value": 1}], pod.name)
+                await self._patch(
+                    kinds.POD, [{"op": "add", "path": "/spec/activeDeadlineSeconds", "value": 1}], pod.name
+                )
             case Delete(kind, child):
                 await self._delete(kind, child.name, {"uid": child.uid})
             case DeleteJob():
@@ -198,12 +191,15 @@ class Executor:
             except ApiError as error:
                 if error.code != 409 or "already exists" not in str(error):
                     raise
-                if kind not in (JOB, RAYCLUSTER):
+                if kind not in (kinds.JOB, kinds.RAYCLUSTER):
                     continue  # its name says that it is this job's own, from an earlier try
                 created = await self._api.request("GET", kind.path(self._namespace, child["metadata"]["name"]))
-                if created["metadata"].get("labels", {}).get(JOB_LABEL) != child["metadata"]["labels"][JOB_LABEL]:
+                if (
+                    created["metadata"].get("labels", {}).get(kinds.JOB_LABEL)
+                    != child["metadata"]["labels"][kinds.JOB_LABEL]
+                ):
                     raise ApiError(403, f"{error}, and is not this job's. Delete it or rename the job") from None
-            if kind in (JOB, RAYCLUSTER):
+            if kind in (kinds.JOB, kinds.RAYCLUSTER):
                 self._cache.put(kind, created)
 
     async def _patch(self, kind: Kind, patch: list[Body], *name: str) -> Body:
@@ -213,5 +209,5 @@ class Executor:
 
     async def _delete(self, kind: Kind, name: str, preconditions: Body) -> None:
         options = {"propagationPolicy": "Background", "preconditions": preconditions}
-        at_once = {"gracePeriodSeconds": 0} if kind is POD else {}
+        at_once = {"gracePeriodSeconds": 0} if kind is kinds.POD else {}
         await self._api.request("DELETE", kind.path(self._namespace, name), options | at_once)

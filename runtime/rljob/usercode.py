@@ -1,5 +1,6 @@
-"""Makes the user's modules importable, and imports from them."""
+"""The user's modules: makes them importable, imports from them, and finds those that a manifest must carry."""
 
+import ast
 import asyncio
 import atexit
 import contextlib
@@ -7,6 +8,7 @@ import difflib
 import hashlib
 import importlib
 import importlib.machinery
+import importlib.util
 import inspect
 import json
 import os
@@ -14,7 +16,8 @@ import re
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +25,7 @@ from rljob.errors import UserError
 from rljob.processes.lifetime import Watchdog
 
 if TYPE_CHECKING:  # reward processes import this module, and start faster without pydantic
+    from rljob_api.job import Spec
     from rljob_api.rewards import Code
 
 _INLINE_ENV = "RLJOB_INLINE_CODE"
@@ -29,6 +33,11 @@ REFERENCE = re.compile(r"([^\W\d][\w.-]*):([^\W\d][\w.]*)")
 
 folders: list[str] = []
 """Where the user's files are, in the order in which they are searched."""
+
+_NOT_THE_USERS = {"rljob", "rljob_api", *sys.stdlib_module_names}
+_INSTALLED = {"site-packages", "dist-packages"}
+# Not searched for `module:name`, since pods' settings hold such words too, as in the image `trainer:latest`.
+_POD_FIELDS = {"env", "env_from", "image", "pod_template", "node_pools", "driver", "head", "producers", "consumers"}
 
 
 def install(code: "Code", folder: str | None) -> None:
@@ -134,7 +143,7 @@ def _rival(module: str, folder: str) -> str | None:
     """The installed module that has the same name as one in the user's folder."""
     if module in sys.stdlib_module_names:
         return "Python's own"
-    installed = [path for path in sys.path if os.path.basename(path) in ("site-packages", "dist-packages")]
+    installed = [path for path in sys.path if os.path.basename(path) in _INSTALLED]
     found = importlib.machinery.PathFinder.find_spec(module, [path for path in installed if path != folder])
     return found.origin if found else None
 
@@ -152,3 +161,101 @@ def _write_inline(files: dict[str, str]) -> str:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")
     return folder
+
+
+def local_modules(spec: "Spec", folder: str) -> dict[str, str]:
+    """The modules in `folder` that the job refers to and those that they import, but for those in `code.files`."""
+    texts = {}
+    for name, source in sorted(_reached(spec, _named_modules(spec), [Path(folder)]).items()):
+        try:
+            ast.parse(source, name)
+            texts[name] = importlib.util.decode_source(source)
+        except (SyntaxError, ValueError) as error:
+            raise UserError(f"{name} is not valid Python: {error}") from None
+    return {name: text for name, text in texts.items() if name not in spec.code.files}
+
+
+def user_sources(spec: "Spec", folder: str | None, imported: Iterable[str] = ()) -> dict[str, bytes]:
+    """The source of all the job's own code, by file name: inline, beside the manifest, in a ConfigMap or on the path.
+
+    `imported` are modules that were loaded with the job's code, which finds those that no import statement names.
+    Of an installed package, only the modules that the job itself names count.
+    """
+    named = _named_modules(spec)
+    homes = [Path(folder).absolute()] if folder else []
+    installed: dict[str, bytes] = {}
+    for module in named:
+        for home in _homes_of(module.partition(".")[0]):
+            if home.name in _INSTALLED:
+                installed |= {name: (home / name).read_bytes() for name in _files_of(module) if (home / name).is_file()}
+            elif home not in homes:
+                homes.append(home)
+    sources = installed | _reached(spec, named, homes)
+    for module in imported:
+        file = Path(getattr(sys.modules.get(module), "__file__", None) or "")
+        is_own = module.partition(".")[0] not in _NOT_THE_USERS and not _INSTALLED.intersection(file.parts)
+        names = [file.relative_to(home).as_posix() for home in homes if file.is_relative_to(home)]
+        if is_own and names and file.suffix == ".py":
+            sources.setdefault(names[0], file.read_bytes())
+    return dict(sorted((sources | _inline(spec)).items()))
+
+
+def _reached(spec: "Spec", modules: Iterable[str], folders: Sequence[Path]) -> dict[str, bytes]:
+    """These modules and all that they import, as far as they are inline or in these folders."""
+    inline = _inline(spec)
+    wanted = list(modules)
+    sources: dict[str, bytes] = {}
+    while wanted:
+        for name in _files_of(wanted.pop()):
+            path = next((folder / name for folder in folders if (folder / name).is_file()), None)
+            if name in sources or name.startswith("rljob/") or not (name in inline or path):
+                continue
+            sources[name] = path.read_bytes() if path and name not in inline else inline[name]
+            with suppress(SyntaxError, ValueError):
+                wanted += _imports(ast.parse(sources[name], name), package=name.split("/")[:-1])
+    return sources
+
+
+def _inline(spec: "Spec") -> dict[str, bytes]:
+    return {name: text.encode() for name, text in spec.code.files.items()}
+
+
+def _files_of(module: str) -> list[str]:
+    """Where a module and its packages may be."""
+    parts = module.split(".")
+    stems = ["/".join(parts[:end]) for end in range(1, len(parts) + 1)]
+    return [stem + ending for stem in stems for ending in (".py", "/__init__.py")]
+
+
+def _homes_of(module: str) -> list[Path]:
+    """The folders from which a top-level module is imported. Only a namespace package has several."""
+    found = None if module in _NOT_THE_USERS else importlib.util.find_spec(module)
+    if found is None:
+        return []
+    return [Path(place).parent for place in found.submodule_search_locations or [found.origin or ""] if place]
+
+
+def _named_modules(spec: "Spec") -> list[str]:
+    return list(_referenced_modules(spec.model_dump(exclude=_POD_FIELDS | {"code"})))
+
+
+def _referenced_modules(value: Any) -> Iterator[str]:
+    """Any `module:name` or `script.py` counts, so that a new field that takes one needs no entry here."""
+    if isinstance(value, dict):
+        value = [item for key, item in value.items() if key != "rows"]
+    if isinstance(value, list):
+        for item in value:
+            yield from _referenced_modules(item)
+    elif isinstance(value, str) and (parsed := REFERENCE.fullmatch(value)):
+        yield parsed[1]
+    elif isinstance(value, str) and (parsed := re.fullmatch(r"(?:\./)?(\w[\w/-]*)\.py", value)):
+        yield parsed[1].replace("/", ".")
+
+
+def _imports(tree: ast.AST, package: list[str]) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) + 1 - node.level] if node.level else []
+            yield from (".".join(filter(None, [*base, node.module, alias.name])) for alias in node.names)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from rljob.data.lengths import Lengths
+from rljob.data.dataset import Lengths
 from rljob.errors import UserError
 from rljob.models.chat import Chat
 from rljob.producer.engines import start_engine

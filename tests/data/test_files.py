@@ -16,7 +16,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rljob import usercode
-from rljob.data import load_data, text_formats
+from rljob.data import formats, tables
+from rljob.data.dataset import load_data
 from rljob.errors import UserError
 from rljob.storage import Folder
 from support.tiny import make_spec
@@ -259,7 +260,7 @@ ANY_ROWS = st.lists(st.fixed_dictionaries({"prompt": TEXT, "answer": TEXT}), min
 @given(ANY_ROWS, st.sampled_from(",;\t|"))
 def test_any_table_comes_back_as_it_was_written(rows, separator):
     rows = [{"prompt": row["prompt"], "answer": row["answer"]} for row in rows]
-    found = text_formats.read_table(io.StringIO(table(separator, rows=rows)), "a", ["prompt", "answer"], [])
+    found = tables.read_table(io.StringIO(table(separator, rows=rows)), "a", ["prompt", "answer"], [])
     try:
         assert [row for _, row in found] == rows
     except UserError as error:
@@ -272,8 +273,8 @@ def test_json_is_read_alike_wherever_a_block_ends(rows, block, indent, as_list):
     rows = [row | {"more": [True, None, -1.5e-7]} for row in rows]
     text = json.dumps(rows, indent=indent) if as_list else "\n".join(json.dumps(row, indent=indent) for row in rows)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(text_formats, "_BLOCK", block)
-        found = list(text_formats.read_json(io.StringIO(text), "a", ["prompt"]))
+        patch.setattr(formats, "_BLOCK", block)
+        found = list(formats.read_json(io.StringIO(text), "a", ["prompt"]))
     assert [row for _, row in found] == rows
     assert all("{" in text.split("\n")[line - 1] for line, _ in found)
 

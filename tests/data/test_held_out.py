@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from rljob import usercode
-from rljob.data import fingerprint_difference, load_data
+from rljob.data.dataset import load_data
+from rljob.data.mixture import fingerprint_difference
 from rljob.driver.buffer import Ledger, LedgerState
 from rljob.errors import UserError
 from support.tiny import make_spec

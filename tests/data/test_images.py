@@ -12,7 +12,7 @@ from PIL import Image
 
 from rljob import usercode
 from rljob.core import images
-from rljob.data import load_data
+from rljob.data.dataset import load_data
 from rljob.errors import UserError
 from support.tiny import make_spec
 

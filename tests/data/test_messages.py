@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rljob.data import load_data
+from rljob.data.dataset import load_data
 from rljob.errors import UserError
 from rljob.models.chat import Chat
 from support.scripted_engine import ScriptedEngine, producing, tool_call

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rljob import usercode
-from rljob.data import load_data
+from rljob.data.dataset import load_data
 from rljob.errors import UserError
 from rljob.models.chat import Chat
 from support.tiny import make_spec

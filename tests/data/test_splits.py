@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rljob.data import load_data
+from rljob.data.dataset import load_data
 from rljob.errors import UserError
 from rljob_api.data import Data
 from rljob_api.manifest import is_hub_id

@@ -5,7 +5,7 @@ import pytest
 
 from rljob import usercode
 from rljob.errors import UserError
-from rljob.inlining import local_modules, user_sources
+from rljob.usercode import local_modules, user_sources
 from rljob_api.rewards import Code
 from support.tiny import make_spec
 

@@ -9,7 +9,8 @@ import pytest
 
 from rljob.cli.results import write_report
 from rljob.errors import UserError
-from rljob.report import curves, episodes, timeline
+from rljob.report import curves, episodes
+from rljob.report import run as run_view
 from rljob.report.curves import assess_learning
 from rljob.report.page import names_of, read_folders
 from rljob.stats.catalogue import set_scores
@@ -118,10 +119,10 @@ def test_a_large_timeline_is_cut_to_the_latest_work():
     tracks = {(f"producer {n}", phase): every for n in range(100) for phase in ("generate", "score")}
     tracks |= {("producer 100", "generate"): every[:1], ("consumer 0", "backward"): every, ("driver", "train"): every}
     tracks["consumer 0", "optimizer"] = [(end, end + 1) for _, end in every]
-    drawn = timeline.timeline_of(tracks)
+    drawn = run_view.timeline_of(tracks)
     # Phases that overlap get a row each, and those that take turns share one.
     assert drawn["rows"] == [label for n in range(4) for label in (f"producer {n}", "")] + ["consumer 0", "driver"]
-    assert sum(len(spans) for _, spans in drawn["phases"]) == timeline.MAX_SPANS
+    assert sum(len(spans) for _, spans in drawn["phases"]) == run_view.MAX_SPANS
     assert drawn["shown"] == [9998 - 80, 9998]
     assert "6 of 103 processes" in drawn["note"]
 

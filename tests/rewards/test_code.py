@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rljob.data import load_data
+from rljob.data.dataset import load_data
 from rljob.errors import GroupFailed, UserError
 from rljob.rewards import code
 from rljob.rewards.cases import cases_in, first_difference, same_result

@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 
 from rljob import usercode
-from rljob.data import load_data
+from rljob.data.dataset import load_data
 from rljob.errors import GroupFailed, UserError
 from rljob.processes import pool
 from rljob.rewards.checks import answer_check, check_rewards

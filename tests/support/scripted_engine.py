@@ -8,7 +8,7 @@ import psutil
 
 from rljob import usercode
 from rljob.core.episode import StopReason, Task
-from rljob.data import load_data
+from rljob.data.dataset import load_data
 from rljob.models.chat import Chat
 from rljob.producer.agent import check_agents
 from rljob.producer.engine import Completion

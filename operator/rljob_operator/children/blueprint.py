@@ -13,19 +13,8 @@ from rljob_api.pods import STORAGE_MOUNT, NodePool, Pods
 from rljob_api.profile import ProfileSpec
 from rljob_api.roles import CONSUMER, CRITIC, PRODUCER
 from rljob_api.schema import DEFINITIONS
-from rljob_operator.kube.kinds import (
-    ATTEMPT_LABEL,
-    DRIVER,
-    HEAD,
-    JOB_LABEL,
-    QUEUE_LABEL,
-    RLJOB,
-    RLPROFILE,
-    UID_LABEL,
-    Body,
-    Kind,
-    job_label,
-)
+from rljob_operator.kube import kinds
+from rljob_operator.kube.kinds import DRIVER, HEAD, Body, Kind, job_label
 from rljob_operator.settings import Settings
 
 # Labels and annotations that tell a scheduler about the RayCluster. On the driver they would queue it a second time.
@@ -88,12 +77,12 @@ class Blueprint:
         self.namespace: str = metadata.get("namespace") or "default"
         self.uid: str = metadata.get("uid") or ""
         self.cache = spec.storage.cache or settings.defaults.hub.cache
-        self.kind = RLPROFILE if isinstance(spec, ProfileSpec) else RLJOB
+        self.kind = kinds.RLPROFILE if isinstance(spec, ProfileSpec) else kinds.RLJOB
         self.label = job_label(self.kind, self.name)
         # A sweep's results hold for one set of pods.
-        self.autoscale = spec.producers.autoscale if self.kind is RLJOB else None
+        self.autoscale = spec.producers.autoscale if self.kind is kinds.RLJOB else None
         self.workers = {
-            name: Role(name, role, role.replicas, role.gpus, required=name != PRODUCER or self.kind is RLPROFILE)
+            name: Role(name, role, role.replicas, role.gpus, required=name != PRODUCER or self.kind is kinds.RLPROFILE)
             for name, role in spec.worker_roles.items()
         }
         self.roles = {DRIVER: Role(DRIVER, spec.driver), HEAD: Role(HEAD, spec.head)} | self.workers
@@ -107,8 +96,10 @@ class Blueprint:
             raise Fault("InvalidSpec", message)
         if self.spec.node_pools and not self.settings.allow_job_node_pools:
             raise Fault("InvalidSpec", "Jobs may not define node pools here. Remove spec.nodePools.")
-        if self.autoscale and QUEUE_LABEL in (self.metadata.get("labels") or {}):
-            message = f"A queue admits a job at one size. Remove spec.producers.autoscale or the label {QUEUE_LABEL}."
+        if self.autoscale and kinds.QUEUE_LABEL in (self.metadata.get("labels") or {}):
+            message = (
+                f"A queue admits a job at one size. Remove spec.producers.autoscale or the label {kinds.QUEUE_LABEL}."
+            )
             raise Fault("InvalidSpec", message)
         for role in self.roles.values():
             self.pool(role)
@@ -189,12 +180,12 @@ class Blueprint:
 
     @property
     def selector(self) -> dict[str, str]:
-        return {JOB_LABEL: self.label, UID_LABEL: self.uid}
+        return {kinds.JOB_LABEL: self.label, kinds.UID_LABEL: self.uid}
 
     def labels(self, attempt: int | None = None, without: tuple[str, ...] = SCHEDULER_DOMAINS) -> dict[str, str]:
         users = self.metadata.get("labels") or {}
         passed = {key: value for key, value in users.items() if not in_domains(key, without + _TRACKING_DOMAINS)}
-        return passed | self.selector | ({ATTEMPT_LABEL: str(attempt)} if attempt else {})
+        return passed | self.selector | ({kinds.ATTEMPT_LABEL: str(attempt)} if attempt else {})
 
     def child(self, kind: Kind, name: str, labels: dict[str, str] | None = None) -> Body:
         metadata: Body = {"name": name, "namespace": self.namespace, "labels": labels or self.labels()}

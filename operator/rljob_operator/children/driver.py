@@ -7,18 +7,8 @@ from rljob_api.pods import ACCELERATOR_MEMORY_ENV, bytes_of
 from rljob_api.roles import Autoscale
 from rljob_operator.children.blueprint import Blueprint
 from rljob_operator.children.pod import TOKEN_KEY, pod_template
-from rljob_operator.kube.kinds import (
-    AUTOSCALE_ANNOTATION,
-    CONFIGMAP,
-    DRIVER,
-    JOB,
-    MAIN_CONTAINER,
-    NETWORKPOLICY,
-    RLPROFILE,
-    ROLE_LABEL,
-    SECRET,
-    Body,
-)
+from rljob_operator.kube import kinds
+from rljob_operator.kube.kinds import DRIVER, Body
 
 MANIFEST_MOUNT = "/etc/rljob"
 MANIFEST_FILE = "job.json"
@@ -28,11 +18,11 @@ _LIVENESS_SECONDS = 10
 
 
 def token_secret(job: Blueprint, token: str) -> Body:
-    return job.child(SECRET, job.own_name) | {"immutable": True, "stringData": {TOKEN_KEY: token}}
+    return job.child(kinds.SECRET, job.own_name) | {"immutable": True, "stringData": {TOKEN_KEY: token}}
 
 
 def manifest_config_map(job: Blueprint) -> Body:
-    return job.child(CONFIGMAP, job.manifest_name) | {"immutable": True, "data": {MANIFEST_FILE: job.manifest}}
+    return job.child(kinds.CONFIGMAP, job.manifest_name) | {"immutable": True, "data": {MANIFEST_FILE: job.manifest}}
 
 
 def bounds_text(autoscale: Autoscale | None) -> str:
@@ -42,8 +32,8 @@ def bounds_text(autoscale: Autoscale | None) -> str:
 def driver_job(job: Blueprint, attempt: int, producers: int) -> Body:
     role = job.roles[DRIVER]
     container = {
-        "name": MAIN_CONTAINER,
-        "command": ["rljob", "profile" if job.kind is RLPROFILE else "run"],
+        "name": kinds.MAIN_CONTAINER,
+        "command": ["rljob", "profile" if job.kind is kinds.RLPROFILE else "run"],
         "args": [
             f"{MANIFEST_MOUNT}/{MANIFEST_FILE}",
             f"--output={job.run_folder.replace('$', '$$')}",  # the kubelet would expand $(NAME)
@@ -70,7 +60,7 @@ def driver_job(job: Blueprint, attempt: int, producers: int) -> Body:
         "livenessProbe": _probe("/status", _LIVENESS_SECONDS, job.spec.progress_deadline_seconds // _LIVENESS_SECONDS),
     }
     # The kubelet rewrites this file as soon as the annotation changes. A ConfigMap's would take a minute or two.
-    bounds = {"path": "bounds.json", "fieldRef": {"fieldPath": f"metadata.annotations['{AUTOSCALE_ANNOTATION}']"}}
+    bounds = {"path": "bounds.json", "fieldRef": {"fieldPath": f"metadata.annotations['{kinds.AUTOSCALE_ANNOTATION}']"}}
     pod = {
         "restartPolicy": "Never",
         "terminationGracePeriodSeconds": job.spec.termination_grace_period_seconds,
@@ -80,12 +70,12 @@ def driver_job(job: Blueprint, attempt: int, producers: int) -> Body:
             {"name": "autoscale", "downwardAPI": {"items": [bounds]}},
         ],
     }
-    labels = job.labels(attempt) | {ROLE_LABEL: DRIVER}
-    metadata = {"annotations": {AUTOSCALE_ANNOTATION: bounds_text(job.autoscale)}}
+    labels = job.labels(attempt) | {kinds.ROLE_LABEL: DRIVER}
+    metadata = {"annotations": {kinds.AUTOSCALE_ANNOTATION: bounds_text(job.autoscale)}}
     template = pod_template(job, role, labels, {"metadata": metadata, "spec": pod})
     # Retries are ours to make: each is a new attempt, with a new Ray cluster.
     spec = {"backoffLimit": 0, "podReplacementPolicy": "Failed", "template": template}
-    return job.child(JOB, job.driver_name(attempt), labels) | {"spec": spec}
+    return job.child(kinds.JOB, job.driver_name(attempt), labels) | {"spec": spec}
 
 
 def _accelerator_memory(job: Blueprint) -> dict[str, int]:
@@ -110,4 +100,4 @@ def network_policy(job: Blueprint) -> Body:
         {"from": [operator, *settings.network_policy.status_readers], "ports": [{"port": DRIVER_PORT}]},
     ]
     spec = {"podSelector": own_pods, "policyTypes": ["Ingress"], "ingress": ingress}
-    return job.child(NETWORKPOLICY, job.own_name) | {"spec": spec}
+    return job.child(kinds.NETWORKPOLICY, job.own_name) | {"spec": spec}

@@ -6,16 +6,8 @@ from typing import NamedTuple
 
 from rljob_api.driver import Progress
 from rljob_api.roles import PRODUCER
-from rljob_operator.kube.kinds import (
-    ATTEMPT_LABEL,
-    AUTOSCALE_ANNOTATION,
-    DRIVER,
-    MAIN_CONTAINER,
-    QUEUE_LABEL,
-    ROLE_LABEL,
-    UID_LABEL,
-    Body,
-)
+from rljob_operator.kube import kinds
+from rljob_operator.kube.kinds import DRIVER, Body
 
 # A pod that is still there this long after its grace period is on a node that has stopped answering.
 OVERDUE = timedelta(seconds=40)
@@ -139,7 +131,7 @@ def read_pod(body: Body) -> Pod:
     spec, status, conditions = body["spec"], body.get("status", {}), conditions_of(body)
     containers = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
     named = {container["name"]: container for container in containers}
-    main, joining = named.get(MAIN_CONTAINER, {}), named.get("wait-gcs-ready", {})
+    main, joining = named.get(kinds.MAIN_CONTAINER, {}), named.get("wait-gcs-ready", {})
     waits = (container.get("state", {}).get("waiting") for container in containers)
     waiting = min(filter(None, waits), key=lambda wait: wait.get("reason") == "PodInitializing", default=None)
     ended = main.get("state", {}).get("terminated") or main.get("lastState", {}).get("terminated")
@@ -153,7 +145,7 @@ def read_pod(body: Body) -> Pod:
     volumes = spec.get("volumes", [])
     return Pod(
         **_child(body),
-        role=body["metadata"]["labels"].get(ROLE_LABEL, ""),
+        role=body["metadata"]["labels"].get(kinds.ROLE_LABEL, ""),
         phase=status.get("phase", "Pending"),
         creation_time=_time(body["metadata"].get("creationTimestamp")),
         node=spec.get("nodeName"),
@@ -163,7 +155,7 @@ def read_pod(body: Body) -> Pod:
         joining_time=_time(joining.get("state", {}).get("running", {}).get("startedAt")),
         claims=tuple(each["persistentVolumeClaim"]["claimName"] for each in volumes if "persistentVolumeClaim" in each),
         told_to_stop=spec.get("activeDeadlineSeconds") == 1,
-        bounds=body["metadata"].get("annotations", {}).get(AUTOSCALE_ANNOTATION),
+        bounds=body["metadata"].get("annotations", {}).get(kinds.AUTOSCALE_ANNOTATION),
         unscheduled=note_of(scheduled) if scheduled.get("status") == "False" else None,
         waiting=note_of(waiting) if waiting else None,
         exit=Exit(ended["exitCode"], *note_of(ended), _time(ended.get("finishedAt"))) if ended else None,
@@ -191,7 +183,7 @@ def read_cluster(body: Body) -> Cluster:
         producer_group=index or 0,
         leaving=tuple(group.get("scaleStrategy", {}).get("workersToDelete", ())),
         suspended=body["spec"].get("suspend", False),
-        queue=body["metadata"]["labels"].get(QUEUE_LABEL),
+        queue=body["metadata"]["labels"].get(kinds.QUEUE_LABEL),
         elastic=_ELASTIC_GATE in group.get("template", {}).get("spec", {}).get("schedulingGates", []),
         reconciled=bool(body.get("status")),
         failure=failure.get("message") if failure.get("status") == "True" else None,
@@ -208,12 +200,12 @@ def note_of(part: Body) -> Note:
 
 def _child(body: Body) -> Body:
     metadata = body["metadata"]
-    attempt = metadata["labels"].get(ATTEMPT_LABEL, "")
+    attempt = metadata["labels"].get(kinds.ATTEMPT_LABEL, "")
     return {
         "name": metadata["name"],
         "uid": metadata["uid"],
         "attempt": int(attempt) if attempt.isdecimal() else 0,
-        "owner": metadata["labels"].get(UID_LABEL, ""),
+        "owner": metadata["labels"].get(kinds.UID_LABEL, ""),
         "deletion_time": _time(metadata.get("deletionTimestamp")),
     }
 

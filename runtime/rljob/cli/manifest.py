@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from rljob.inlining import local_modules
+from rljob.usercode import local_modules
 from rljob_api.job import Spec
 from rljob_api.manifest import load_document, load_manifest, validate
 from rljob_api.profile import ProfileSpec

@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 
 from rljob.core.episode import IMAGE_MARK, Message, Prompt
 from rljob.core.images import read_image
+from rljob.data import is_blank
 from rljob.data.mixture import Prompts
 from rljob.data.prompts import RowShape
-from rljob.data.text_formats import is_blank
 from rljob_api.agent import Agent
 from rljob_api.data import Source
 

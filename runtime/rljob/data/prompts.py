@@ -11,8 +11,8 @@ from typing import Any
 
 from rljob import usercode
 from rljob.core.episode import IMAGE_MARK, Message
-from rljob.data.file_formats import as_text
-from rljob.data.text_formats import Row, is_blank, loosely
+from rljob.data import Row, is_blank, loosely
+from rljob.data.formats import as_text
 from rljob.errors import UserError
 from rljob.processes.pool import check_import
 from rljob_api.data import Data, Source

@@ -15,8 +15,8 @@ from urllib.parse import unquote
 import fsspec
 
 from rljob import usercode
-from rljob.data.file_formats import BATCH_ROWS, Origin, Placed, read_batches, read_file
-from rljob.data.text_formats import Row, is_blank
+from rljob.data import Row, is_blank
+from rljob.data.formats import BATCH_ROWS, Origin, Placed, read_batches, read_file
 from rljob.errors import UserError
 from rljob.redaction import redact
 from rljob_api.data import Source

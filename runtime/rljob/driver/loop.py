@@ -29,8 +29,8 @@ from rljob.driver.saver import Checkpointer
 from rljob.driver.status import Monitor
 from rljob.driver.train_step import train_step
 from rljob.errors import DamagedCheckpoint, Interrupted, ProducerCrashed, UserError, WorkerLost
-from rljob.inlining import user_sources
 from rljob.processes import GC_THRESHOLD
+from rljob.usercode import user_sources
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -9,11 +9,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from rljob import usercode
-from rljob.data import Datasets, load_data
+from rljob.data.dataset import Datasets, load_data
 from rljob.driver.changes import Provenance
 from rljob.driver.run_folder import RunFolder
 from rljob.errors import UserError
-from rljob.inlining import user_sources
 from rljob.models.chat import Chat
 from rljob.models.checks import check_trainable, exact_context
 from rljob.models.fingerprint import local_fingerprints
@@ -24,6 +23,7 @@ from rljob.producer.engines import check_engine_runs, engine_name
 from rljob.redaction import remember_secrets
 from rljob.rewards.checks import answer_check, check_rewards, lenient_answer_check, try_rewards
 from rljob.stats.sinks import check_sinks
+from rljob.usercode import user_sources
 from rljob_api.driver import MANAGED_ENV
 from rljob_api.job import Spec
 from rljob_api.rewards import reward_names

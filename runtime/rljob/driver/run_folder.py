@@ -24,7 +24,7 @@ from pathlib import Path
 
 import psutil
 
-from rljob.data import fingerprint_difference
+from rljob.data.mixture import fingerprint_difference
 from rljob.driver.changes import (
     Changes,
     Provenance,

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from rljob.inlining import local_modules
 from rljob.profiler.folder import Line
 from rljob.profiler.plan import Workload, job_for
 from rljob.profiler.prepare import SweepPlan
 from rljob.profiler.recommend import rank, recommended_job
+from rljob.usercode import local_modules
 from rljob_api.pods import bytes_of
 from rljob_api.recommendation import Recommendation
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 
 from rljob.driver.preflight import Plan, preflight
 from rljob.errors import UserError
-from rljob.inlining import local_modules
 from rljob.models.checks import check_trainable
 from rljob.models.resolve import load_config
 from rljob.producer.engines import engine_name
 from rljob.profiler.axes import Axes, axes_of
 from rljob.profiler.plan import Setup, Workload, digest, job_for, laid_out, plan_setups
+from rljob.usercode import local_modules
 from rljob_api.job import Spec
 from rljob_api.profile import ProfileSpec
 from rljob_api.recommendation import Layout

@@ -1,13 +1,14 @@
-"""The `code` reward's test cases: the layouts that datasets have, and when a program's output matches."""
+"""The `code` reward's test cases: the layouts that datasets have, how each is run, and when its output matches."""
 
 import json
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
 
 from rljob.rewards.asserts import PythonTest, read_test
+from rljob.sandbox import Program, Sandbox, arguments_text
 
 _TOLERANCE = 1e-6
 _NOISE = 1e-12  # an expected value below this is 0 with a rounding error
@@ -228,3 +229,58 @@ def _tolerance(size: float, places: float) -> float:
     elif places < 6:
         tolerance = max(tolerance, rounding)  # LeetCode's answers have five places
     return min(tolerance, size / 10) if size > _NOISE else tolerance  # small values differ
+
+
+def names_in(case: Case, function: str) -> str:
+    """Text with the names that the case takes from the program."""
+    if isinstance(case, CallTest):
+        return f"Solution {case.function or function}"
+    return case.source if isinstance(case, PythonTest) else ""
+
+
+class CaseRunner:
+    """One program's run through a row's cases, each in a fresh sandbox."""
+
+    def __init__(self, sandbox: Sandbox, program: Program, cases: list[Case], function: str) -> None:
+        self._sandbox = sandbox
+        self._program = program
+        self._function = function
+        self._prints_decimals = has_decimals(cases)
+        # If every result is a list of one, that may or may not be a wrapper. The first test that passes settles it.
+        is_open = all(case.may_be_wrapped for case in cases if isinstance(case, CallTest))
+        self._unwrapping = [True, False] if is_open else [False]
+
+    async def failure(self, case: Case) -> str | None:
+        """Why the program fails the case, if it does."""
+        if isinstance(case, OutputTest):
+            return await self._wrong_output(case)
+        if isinstance(case, CallTest):
+            return await self._wrong_result(case)
+        program = replace(self._program, checks=case.source, subjects=case.subjects, takes_changes=case.takes_changes)
+        return _last_line((await self._sandbox.run(program)).error)
+
+    async def _wrong_output(self, case: OutputTest) -> str | None:
+        room = 2 * len(case.expected) + Program.output_bytes
+        result = await self._sandbox.run(replace(self._program, stdin=case.stdin, output_bytes=room))
+        return _last_line(result.error) or first_difference(result.output, case.expected, self._prints_decimals)
+
+    async def _wrong_result(self, case: CallTest) -> str | None:
+        room = 6 * len(arguments_text([case.expected])) + Program.output_bytes
+        call = replace(self._program, call=case.function or self._function, stdin=arguments_text(case.arguments))
+        result = await self._sandbox.run(replace(call, output_bytes=room))
+        if result.error:
+            return _last_line(result.error)
+        try:
+            returned = result_in(result.output)
+        except ValueError:
+            return "the program ended before the call returned"
+        for unwraps in self._unwrapping:
+            if same_result(returned, case.expected[0] if unwraps else case.expected):
+                self._unwrapping = [unwraps]
+                return None
+        return f"the call returned {result.output:.200}, which is wrong"
+
+
+def _last_line(error: str | None) -> str | None:
+    """What comes before it is the program's debugging."""
+    return error and error.rpartition("\n")[2]

@@ -11,7 +11,7 @@ from rljob import usercode
 from rljob.core.episode import Prompt
 from rljob.errors import GroupFailed, UserError
 from rljob.processes.pool import check_import
-from rljob.rewards import code, final_answer, functions, text
+from rljob.rewards import cases, final_answer, functions, text
 from rljob.rewards.scorer import ENVIRONMENT_PART, RewardInputs, Scorer
 from rljob.rewards.settings import arguments_of
 from rljob.sandbox import Sandbox
@@ -72,7 +72,7 @@ def answer_check(spec: Spec, source: str) -> Callable[[Any], str | None]:
     def check(answer: Any) -> str | None:
         try:
             if "code" in types:
-                code.cases_in(answer)
+                cases.cases_in(answer)
             if is_compared and not isinstance(answer, str):
                 text.answers(answer)
             if "math" in types:

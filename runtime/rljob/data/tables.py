@@ -1,133 +1,23 @@
-"""JSON, JSON Lines, CSV and TSV, as people save them. Readers stream, and yield each row with its line number."""
+"""CSV and TSV, as people save them: with titles above the header, other separators and careless quotes."""
 
 import csv
-import functools
 import itertools
-import json
 import re
 import statistics
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
+from rljob.data import MAX_ROW_SIZE, TOO_LARGE, Row, loosely
 from rljob.errors import UserError
 
-MAX_ROW_SIZE = 16 * 1024 * 1024  # characters
-TOO_LARGE = f"the row is over the limit of {MAX_ROW_SIZE // 2**20} MiB. Keep large content in files of its own."
-
-_BLOCK = 1024 * 1024
-_BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")  # joining files leaves byte-order marks in the middle
 _SEPARATORS = ",\t;|"
 _LINES_SEARCHED = 200  # for the header
+_CHARACTERS_SEARCHED = 1024 * 1024
 # What a comma in an unquoted number leaves at the end of one cell and in the next: `What is 1` and `000 / 8?`.
 _BEFORE_THOUSANDS = re.compile(r" \W?\d{1,3}\Z")
 _AFTER_THOUSANDS = re.compile(r"0\d\d[ ?]|\d{3}( .*)?\?")
 _SENTENCE_ENDS = (".", "?", "!")
-
-Row = dict[str, Any]
-
-
-@functools.lru_cache(maxsize=4096)
-def loosely(name: str) -> str:
-    """A column's name without what varies between people: case, and spaces, dashes and underscores."""
-    return re.sub(r"[\s_\ufeff\u200b-]+", "", name).casefold()
-
-
-def is_blank(value: Any) -> bool:
-    if isinstance(value, str):
-        return not value.strip()
-    if isinstance(value, list):
-        return all(map(is_blank, value))
-    return value is None or (isinstance(value, float) and value != value)
-
-
-def read_json(file: IO[str], name: str, wanted: Collection[str]) -> Iterator[tuple[int, Row]]:
-    """Objects one after another, in a list, or in the only list of one outer object."""
-    values = _json_values(file, name)
-    first = list(itertools.islice(values, 2))
-    if len(first) == 1 and _is_whole_table(first[0][1], wanted):
-        raise UserError(
-            f"{name} is one JSON object that holds a whole table, as pandas' to_json() writes by default. "
-            'Save an object for each row, with to_json(orient="records", lines=True).'
-        )
-    if len(first) == 1 and (inner := _wrapped_rows(first[0][1], wanted)):
-        first = [(first[0][0], row) for row in inner]
-    for line, value in itertools.chain(first, values):
-        if not isinstance(value, dict):
-            raise UserError(f"{name}, line {line}: a row should be a JSON object, but this is {value!r:.60}.")
-        yield line, value
-
-
-def _wrapped_rows(value: Any, wanted: Collection[str]) -> list[Row] | None:
-    if not isinstance(value, dict) or {*map(loosely, value)} & {*map(loosely, wanted)}:
-        return None
-    lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
-    return lists[0] if len(lists) == 1 and not _is_message(lists[0][0]) else None
-
-
-def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and ("role" in value or {"from", "value"} <= value.keys())
-
-
-def _is_whole_table(value: Any, wanted: Collection[str]) -> bool:
-    """Whether an object holds columns, or rows by their index. As one row, it would put them all in one prompt."""
-    if (
-        not isinstance(value, dict)
-        or not value
-        or any(path.partition(".")[0] in value for path in wanted if "." in path)
-    ):
-        return False
-    parts = list(value.values())
-    if all(isinstance(part, dict) and part and part.keys() == parts[0].keys() for part in parts):
-        return len(parts) > 1 or all(key.isdecimal() for key in parts[0])
-    if all(isinstance(part, list) and len(part) == len(parts[0]) > 1 for part in parts):
-        is_used = {*map(loosely, value)} & {*map(loosely, wanted)}
-        return bool(is_used) and not any(isinstance(part[0], dict) for part in parts)
-    return value.keys() - {"index"} == {"columns", "data"}
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> Row:
-    row = dict(pairs)
-    if len(row) < len(pairs):
-        raise ValueError(f"the key {statistics.mode(key for key, _ in pairs)!r} appears twice")
-    return row
-
-
-def _json_values(file: IO[str], name: str) -> Iterator[tuple[int, Any]]:
-    decode = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode
-    text, start, line, in_list = "", 0, 1, False
-    while True:
-        end = _BETWEEN_VALUES.match(text, start).end()  # type: ignore[union-attr]
-        line += text.count("\n", start, end)
-        start = end
-        if start == len(text):
-            text, start = file.read(_BLOCK), 0
-            if not text:
-                break
-        elif text[start] == ("]" if in_list else "["):
-            in_list = not in_list
-            start += 1
-        else:
-            try:
-                value, end = decode(text, start)
-            except json.JSONDecodeError as error:
-                # No JSON token holds a line break, so an error before one is not due to the block's end.
-                pending = len(text) - start
-                if text.find("\n", error.pos) < 0 and (more := file.read(max(_BLOCK, pending))):
-                    if pending > MAX_ROW_SIZE:
-                        raise UserError(f"{name}, line {line}: {TOO_LARGE}") from None
-                    text, start = text[start:] + more, 0
-                    continue
-                cause = f"{error.msg.removesuffix(' at')} at line {line + text.count(chr(10), start, error.pos)}"
-                raise UserError(f"{name}, line {line}: not valid JSON ({cause}). Fix or remove the row.") from None
-            except (ValueError, RecursionError) as error:
-                cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
-                raise UserError(f"{name}, line {line}: {cause}. Fix or remove the row.") from None
-            yield line, value
-            line += text.count("\n", start, end)
-            start = end
-    if in_list:
-        raise UserError(f"{name}, line {line}: the file ends inside a list. It seems to be cut off.")
 
 
 class _TableLayout(NamedTuple):
@@ -278,13 +168,13 @@ def _up_to_limit(lines: Iterable[str]) -> Iterator[str]:
     for line in lines:
         yield line
         size += len(line)
-        if size > _BLOCK:
+        if size > _CHARACTERS_SEARCHED:
             return
 
 
 def _layout(top: list[str], separator: str, sought: set[str]) -> _TableLayout | None:
     """The table that these lines would be with this separator."""
-    reader = csv.reader((line[:_BLOCK] for line in top), delimiter=separator)
+    reader = csv.reader((line[:_CHARACTERS_SEARCHED] for line in top), delimiter=separator)
     records, line = [], 0
     for cells in reader:
         if "".join(cells).strip() and not cells[0].lower().startswith("sep="):

@@ -1,10 +1,14 @@
-"""Reads one file. Extensions are often wrong, so its content tells its compression, format and encoding."""
+"""Reads one file: Parquet, Arrow, JSON or JSON Lines here, and CSV in `tables`. Readers stream.
+
+Extensions are often wrong, so a file's content tells its compression, format and encoding.
+"""
 
 import codecs
 import io
 import itertools
 import json
 import re
+import statistics
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -14,7 +18,8 @@ import chardet
 import numpy as np
 from xopen import xopen
 
-from rljob.data.text_formats import MAX_ROW_SIZE, Row, loosely, read_json, read_table
+from rljob.data import MAX_ROW_SIZE, TOO_LARGE, Row, loosely
+from rljob.data.tables import read_table
 from rljob.errors import UserError
 
 if TYPE_CHECKING:
@@ -25,6 +30,9 @@ BATCH_ROWS = 1024
 # chardet's confidence, below which its guesses are often wrong. Windows-1252 is the likeliest to begin with.
 _LEAST_CONFIDENCE = 0.05
 _LEAST_CONFIDENCE_OF = {"cp1252": 0.01}
+
+_BLOCK = 1024 * 1024
+_BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")  # joining files leaves byte-order marks in the middle
 
 
 @dataclass(frozen=True)
@@ -208,3 +216,92 @@ def _is_json(opening: str, name: str) -> bool:
     if re.search(r"\.(nd)?jsonl?$", name, re.IGNORECASE):
         return bool(re.search(r'^[ \t\ufeff]*[{\[]|\A"[^"\n]*"$', opening, re.MULTILINE)) or not opening
     return bool(re.match(r'\{\s*["}]|\[\s*[]{]', opening))
+
+
+def read_json(file: IO[str], name: str, wanted: Collection[str]) -> Iterator[tuple[int, Row]]:
+    """Objects one after another, in a list, or in the only list of one outer object."""
+    values = _json_values(file, name)
+    first = list(itertools.islice(values, 2))
+    if len(first) == 1 and _is_whole_table(first[0][1], wanted):
+        raise UserError(
+            f"{name} is one JSON object that holds a whole table, as pandas' to_json() writes by default. "
+            'Save an object for each row, with to_json(orient="records", lines=True).'
+        )
+    if len(first) == 1 and (inner := _wrapped_rows(first[0][1], wanted)):
+        first = [(first[0][0], row) for row in inner]
+    for line, value in itertools.chain(first, values):
+        if not isinstance(value, dict):
+            raise UserError(f"{name}, line {line}: a row should be a JSON object, but this is {value!r:.60}.")
+        yield line, value
+
+
+def _wrapped_rows(value: Any, wanted: Collection[str]) -> list[Row] | None:
+    if not isinstance(value, dict) or {*map(loosely, value)} & {*map(loosely, wanted)}:
+        return None
+    lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
+    return lists[0] if len(lists) == 1 and not _is_message(lists[0][0]) else None
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and ("role" in value or {"from", "value"} <= value.keys())
+
+
+def _is_whole_table(value: Any, wanted: Collection[str]) -> bool:
+    """Whether an object holds columns, or rows by their index. As one row, it would put them all in one prompt."""
+    if (
+        not isinstance(value, dict)
+        or not value
+        or any(path.partition(".")[0] in value for path in wanted if "." in path)
+    ):
+        return False
+    parts = list(value.values())
+    if all(isinstance(part, dict) and part and part.keys() == parts[0].keys() for part in parts):
+        return len(parts) > 1 or all(key.isdecimal() for key in parts[0])
+    if all(isinstance(part, list) and len(part) == len(parts[0]) > 1 for part in parts):
+        is_used = {*map(loosely, value)} & {*map(loosely, wanted)}
+        return bool(is_used) and not any(isinstance(part[0], dict) for part in parts)
+    return value.keys() - {"index"} == {"columns", "data"}
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> Row:
+    row = dict(pairs)
+    if len(row) < len(pairs):
+        raise ValueError(f"the key {statistics.mode(key for key, _ in pairs)!r} appears twice")
+    return row
+
+
+def _json_values(file: IO[str], name: str) -> Iterator[tuple[int, Any]]:
+    decode = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode
+    text, start, line, in_list = "", 0, 1, False
+    while True:
+        end = _BETWEEN_VALUES.match(text, start).end()  # type: ignore[union-attr]
+        line += text.count("\n", start, end)
+        start = end
+        if start == len(text):
+            text, start = file.read(_BLOCK), 0
+            if not text:
+                break
+        elif text[start] == ("]" if in_list else "["):
+            in_list = not in_list
+            start += 1
+        else:
+            try:
+                value, end = decode(text, start)
+            except json.JSONDecodeError as error:
+                # No JSON token holds a line break, so an error before one is not due to the block's end.
+                pending = len(text) - start
+                if text.find("\n", error.pos) < 0 and (more := file.read(max(_BLOCK, pending))):
+                    if pending > MAX_ROW_SIZE:
+                        raise UserError(f"{name}, line {line}: {TOO_LARGE}") from None
+                    text, start = text[start:] + more, 0
+                    continue
+                cause = f"{error.msg.removesuffix(' at')} at line {line + text.count(chr(10), start, error.pos)}"
+                raise UserError(f"{name}, line {line}: not valid JSON ({cause}). Fix or remove the row.") from None
+            except (ValueError, RecursionError) as error:
+                cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
+                raise UserError(f"{name}, line {line}: {cause}. Fix or remove the row.") from None
+            yield line, value
+            line += text.count("\n", start, end)
+            start = end
+    if in_list:
+        raise UserError(f"{name}, line {line}: the file ends inside a list. It seems to be cut off.")
