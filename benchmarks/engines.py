@@ -13,8 +13,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rljob.models.resolve import compute_dtype, model_folder
-from rljob.producer.engine import Request
 from rljob.producer.engines import start_engine
+from rljob.producer.engines.base import Request
 from rljob_api.job import Spec
 
 

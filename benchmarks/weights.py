@@ -24,7 +24,7 @@ from rljob.consumer.trainer import Trainer
 from rljob.core.batching import share_out
 from rljob.core.episode import Episode, Group, Prompt
 from rljob.models.resolve import model_folder
-from rljob.producer.engine import Engine, Request
+from rljob.producer.engines.base import Engine, Request
 from rljob.producer.engines.transformers.engine import TransformersEngine
 from rljob.weights.format import Chunk
 from rljob.weights.sender import WeightSender

@@ -4,7 +4,7 @@ import pytest
 
 from rljob.core.episode import StopReason
 from rljob.errors import GroupFailed, UserError, WorkerLost
-from rljob.producer.engine import Completion
+from rljob.producer.engines.base import Completion
 from support.scripted_engine import ScriptedEngine, checked_data, producing, tool_call
 from support.tiny import make_spec
 

@@ -18,8 +18,8 @@ from rljob.core.reasoning import after_reasoning
 from rljob.models import tool_calls
 from rljob.models.chat import Chat
 from rljob.models.loading import empty_model
-from rljob.producer.engine import Request
 from rljob.producer.engines import start_engine
+from rljob.producer.engines.base import Request
 from rljob.storage import Folder
 from rljob_api.model import Model
 from support.scripted_engine import ScriptedEngine, producing

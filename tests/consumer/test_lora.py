@@ -11,8 +11,8 @@ from rljob.consumer.export import export_checkpoint
 from rljob.errors import UserError
 from rljob.models.checks import check_trainable
 from rljob.models.resolve import resolve_model
-from rljob.producer.engine import Request
 from rljob.producer.engines import start_engine
+from rljob.producer.engines.base import Request
 from rljob.weights.receiver import LoraReceiver, StagingBuffer, read_staged
 from rljob.weights.sender import WeightSender
 from support.ranks import (

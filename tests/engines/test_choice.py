@@ -7,7 +7,7 @@ import pytest
 
 from rljob.errors import UserError
 from rljob.producer import engines
-from rljob.producer.engines.lifeline import Lifeline
+from rljob.producer.engines.vllm.internals import StartHook
 from support.tiny import make_spec
 
 TENSOR_2 = {"gpus": 2, "parallelism": {"tensor": 2}}
@@ -69,15 +69,15 @@ def test_refusals_with_vllm(vllm, rollout, message):
         engines.engine_name(make_spec(rollout={"engine": "vllm", **rollout}))
 
 
-def test_the_lifeline_carries_the_arguments_that_vllm_keeps_in_its_place(tmp_path):
-    lifeline = Lifeline(os.getpid(), str(tmp_path))
-    lifeline["gdn_prefill_backend"] = "triton"
-    assert pickle.loads(pickle.dumps(lifeline)) == {"gdn_prefill_backend": "triton"}
+def test_the_start_hook_carries_the_arguments_that_vllm_keeps_in_its_place(tmp_path):
+    hook = StartHook({"gdn_prefill_backend": "triton"}, os.getpid(), str(tmp_path))
+    assert pickle.loads(pickle.dumps(hook)) == {"gdn_prefill_backend": "triton"}
 
 
 def test_choosing_imports_no_engine(vllm):
     code = """
-import sys, tiny, rljob.producer.engines as engines
+import sys, rljob.producer.engines as engines
+from support import tiny
 spec = tiny.make_spec(producers={"gpus": 1}, rollout={"engineArgs": {"max_num_seqs": 8}})
 assert engines.engine_name(spec) == "vllm" and not {"torch", "vllm", "transformers"} & sys.modules.keys()
 """

@@ -16,9 +16,9 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from rljob.core.episode import StopReason
 from rljob.errors import GroupFailed, ProducerCrashed, UserError, WorkerLost
-from rljob.producer.engine import Request
 from rljob.producer.engines import start_engine
-from rljob.producer.engines.crashes import record_errors, recorded_errors
+from rljob.producer.engines.base import Request
+from rljob.producer.engines.vllm.internals import core_process, record_errors, recorded_errors
 from rljob.weights.receiver import read_staged
 from rljob.weights.sender import WeightSender
 from support.tiny import make_spec, write_model
@@ -265,7 +265,7 @@ async def test_when_the_engine_breaks_every_caller_hears_of_it(engine, policy):
     running = asyncio.create_task(engine.generate(Request(PROMPT, 400, 0, seed=0)))
     await engine.generate(Request(PROMPT, 1, 0, seed=0))
     if hasattr(engine, "llm"):
-        os.kill(engine.llm.engine_core.resources.engine_manager.processes[0].pid, signal.SIGKILL)
+        os.kill(core_process(engine.llm).pid, signal.SIGKILL)
     else:
         policy.step(share=0.02)  # the next difference follows one that the engine never saw
     for call in (publish(engine, policy, share=0.02), running, engine.generate(Request(PROMPT, 1, 0, seed=0))):

@@ -8,8 +8,8 @@ import torch
 
 from rljob.errors import GroupFailed, UserError, WorkerLost
 from rljob.models.resolve import resolve_model
-from rljob.producer.engine import Request
 from rljob.producer.engines import start_engine
+from rljob.producer.engines.base import Request
 from rljob.producer.engines.transformers.decoder import sample
 from rljob_api.model import Model
 from support.tiny import make_spec, write_model

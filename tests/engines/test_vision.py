@@ -18,8 +18,8 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from rljob.core.episode import StopReason
 from rljob.errors import GroupFailed, UserError
 from rljob.models.chat import Chat
-from rljob.producer.engine import ImageSet, Request
 from rljob.producer.engines import start_engine
+from rljob.producer.engines.base import ImageSet, Request
 from rljob.producer.engines.transformers.decoder import BatchedDecoder
 from rljob.weights.receiver import make_receiver
 from rljob.weights.sender import WeightSender

@@ -26,8 +26,8 @@ THETA = 20.0
 async def produce(folder, overridden):
     import torch
 
-    from rljob.producer.engine import Request
     from rljob.producer.engines import start_engine
+    from rljob.producer.engines.base import Request
     from support.tiny import make_spec
     from support.weight_versions import Policy
 
@@ -68,7 +68,7 @@ def is_alive(process):
 
 
 def test_a_split_engine_is_right_listens_on_loopback_and_dies_with_its_producer(tmp_path, missing):
-    from rljob.producer.engines.lifeline import shared_memory_of
+    from rljob.producer.engines.vllm.engine import shared_memory_of
 
     if not find_spec("vllm"):
         missing("vLLM", "run `make install`")

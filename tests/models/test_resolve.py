@@ -17,7 +17,7 @@ from rljob.errors import UserError
 from rljob.models.checks import check_trainable
 from rljob.models.loading import ModelFiles, empty_model
 from rljob.models.resolve import load_config, model_folder, resolve_model
-from rljob.producer.engines.arguments import check_vllm_model
+from rljob.producer.engines.vllm.launch import check_vllm_model
 from rljob_api.job import Spec
 from rljob_api.model import Model
 from support.tiny import spec_fields, write_model, write_whole_model

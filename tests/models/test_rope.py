@@ -9,9 +9,9 @@ from rljob.driver.preflight import preflight
 from rljob.errors import GroupFailed, UserError
 from rljob.models.families import rope_limit
 from rljob.models.resolve import load_config
-from rljob.producer.engine import Request
 from rljob.producer.engines import start_engine
-from rljob.producer.engines.arguments import check_vllm_model
+from rljob.producer.engines.base import Request
+from rljob.producer.engines.vllm.launch import check_vllm_model
 from rljob_api.job import Spec
 from rljob_api.model import Model
 from support.tiny import spec_fields, write_model

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 from rljob.cli.score import score_rows
 from rljob.errors import GroupFailed, UserError
 from rljob.models.reward_model import RewardModel, resolve_reward_models
-from rljob.producer.engines.memory import vllm_memory_settings
+from rljob.producer.engines.vllm.launch import vllm_memory_settings
 from rljob_api.model import Model
 from support.scripted_engine import ScriptedEngine, producing
 from support.tiny import make_spec, spec_fields

@@ -11,7 +11,7 @@ from rljob.core.episode import StopReason, Task
 from rljob.data.dataset import load_data
 from rljob.models.chat import Chat
 from rljob.producer.agent import check_agents
-from rljob.producer.engine import Completion
+from rljob.producer.engines.base import Completion
 from rljob.producer.producer import Producer
 from rljob.rewards.checks import check_rewards
 

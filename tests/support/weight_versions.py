@@ -13,7 +13,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from rljob.core.batching import share_out
 from rljob.core.episode import Episode, Group, Prompt
-from rljob.producer.engine import Request
+from rljob.producer.engines.base import Request
 from rljob.weights.sender import WeightSender
 from support.tiny import make_spec
 

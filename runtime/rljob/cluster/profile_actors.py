@@ -12,7 +12,7 @@ from rljob.cluster.actors import ConsumerActor, ProducerActor, RayStore, Setup, 
 from rljob.core.episode import Task
 from rljob.core.roles import PARTS
 from rljob.errors import GroupFailed
-from rljob.producer.engine import Request
+from rljob.producer.engines.base import Request
 from rljob.profiler.batches import Lengths, lengths_of
 from rljob.profiler.gauge import Gauge
 
@@ -50,7 +50,7 @@ class MeasuredProducer(Gauged, ProducerActor):
             del self._producer, self._engine
             self._gauge.reset()
         if share := self._gauge.share_for_children:
-            from rljob.producer.engines.memory import vllm_memory_settings
+            from rljob.producer.engines.vllm.launch import vllm_memory_settings
 
             rollout, total = setup.spec.rollout, round(self._gauge.capacity / share)
             unlimited = vllm_memory_settings(setup.spec, self._device.type, total) | rollout.engine_args

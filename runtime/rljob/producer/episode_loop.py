@@ -14,7 +14,7 @@ from rljob.models.chat import Chat
 from rljob.models.tool_calls import MalformedCall, Schema, ToolCall
 from rljob.processes.pool import all_or_none
 from rljob.producer.agent import RunningAgent
-from rljob.producer.engine import Completion, Engine, ImageSet, Request
+from rljob.producer.engines.base import Completion, Engine, ImageSet, Request
 from rljob.producer.environment import Observation, Session
 from rljob.producer.tools import ToolFailed
 from rljob.redaction import redact

@@ -16,8 +16,7 @@ from rljob.models.chat import Chat
 from rljob.models.reward_model import RewardModel
 from rljob.processes.pool import all_or_none, stats_to
 from rljob.producer.agent import start_agents
-from rljob.producer.engine import Engine, ImageSet
-from rljob.producer.engines.memory import peak_bytes
+from rljob.producer.engines.base import Engine, ImageSet, peak_bytes
 from rljob.producer.episode_loop import Setting, Transcript, inert_tools, play
 from rljob.redaction import remember_secrets
 from rljob.rewards.scorer import RewardModelClient, Score, Scorer

@@ -14,7 +14,7 @@ from rljob.driver.preflight import Plan
 from rljob.driver.train_step import Ranks, Workers, train_step
 from rljob.errors import GroupFailed, WorkerFailed, quotes_out_of_memory
 from rljob.models.resolve import load_config
-from rljob.producer.engine import Request
+from rljob.producer.engines.base import Request
 from rljob.profiler.batches import Lengths, random_group, uniform
 from rljob.profiler.estimate import episode_tokens, estimate_rank
 from rljob.profiler.plan import Setup

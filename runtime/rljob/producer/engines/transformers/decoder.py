@@ -1,4 +1,8 @@
-"""Continuous batching for a transformers model: one token at a time, over rows that join and leave."""
+"""Continuous batching for a transformers model: one token at a time, over rows that join and leave.
+
+transformers has its own, but a request there has no seed. Here each row draws from its own generator, so the seed alone
+decides a sample, whatever else is in the batch. New kinds of model are left to `PlainDecoder`, or to vLLM.
+"""
 
 import copy
 import itertools
@@ -16,8 +20,7 @@ from transformers import AttentionInterface
 from rljob.core.episode import StopReason
 from rljob.errors import UserError
 from rljob.models.families import SCORE_OPTIONS, other_layer_types, sees_images
-from rljob.producer.engine import ImageSet, Request
-from rljob.producer.engines.limits import Limits
+from rljob.producer.engines.base import ImageSet, Limits, Request
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +34,7 @@ def padded(length: int) -> int:
 
 
 class Decoder(Protocol):
-    """Keeps what the model remembers of each row."""
+    """Runs the model over a batch of rows, and keeps their KV cache."""
 
     token_bytes: int  # of cache, for one token of one row
 
@@ -65,7 +68,8 @@ class BatchedDecoder:
         self._layer = 0
         self._joining: slice | None = None
         self._masks: dict[int | None, torch.Tensor] = {}
-        self._rows = self._positions = torch.empty(0)
+        self._rows = torch.empty(0)  # [rows]
+        self._positions = torch.empty(0)  # [rows, new tokens]
 
     def reserve(self, rows: int, length: int) -> None:
         if rows > self._capacity[0] or length > self._capacity[1]:
@@ -87,11 +91,13 @@ class BatchedDecoder:
         return self._forward([[token] for token in tokens], positions)
 
     def remove(self, row: int) -> None:
-        freed, moved, last = self._lengths[row], self._lengths[-1], len(self._lengths) - 1
+        last = len(self._lengths) - 1
+        freed, moved = self._lengths[row], self._lengths[last]
         self._lengths[row] = moved
         self._lengths.pop()
         if not self._lengths:  # an idle engine holds no cache
-            self._layers, self._capacity = [], (0, 0)
+            self._layers = []
+            self._capacity = (0, 0)
         for cache in itertools.chain(*self._layers):
             cache[row, :, :freed] = 0  # a mask would not hide a NaN from the next row
             if row < last:
@@ -101,8 +107,10 @@ class BatchedDecoder:
         self, tokens: list[list[int]], positions: list[list[int]], features: torch.Tensor | None = None
     ) -> torch.Tensor:
         device = self._model.device
-        self._layer, self._masks = 0, {}
-        self._rows, self._positions = torch.arange(len(tokens), device=device), torch.tensor(positions, device=device)
+        self._layer = 0
+        self._masks = {}
+        self._rows = torch.arange(len(tokens), device=device)
+        self._positions = torch.tensor(positions, device=device)
         inputs = _inputs(self._model, tokens, features) | {"position_ids": self._positions}
         return self._model(**inputs, use_cache=False, logits_to_keep=1, rljob_decoder=self).logits[:, -1]
 
@@ -110,12 +118,13 @@ class BatchedDecoder:
         # Zeros, since a masked position still multiplies its value by 0.
         cache = like.new_zeros(self._capacity[0], like.shape[1], self._capacity[1], like.shape[3])
         if old is not None:
-            rows, length = min(len(old), len(cache)), min(old.shape[2], cache.shape[2])
+            rows = min(len(old), len(cache))
+            length = min(old.shape[2], cache.shape[2])
             cache[:rows, :, :length] = old[:rows, :, :length]
         return cache
 
     def _mask(self, length: int, window: int | None, dtype: torch.dtype) -> torch.Tensor:
-        """[rows, 1, queries, length], to be added to the scores."""
+        """The causal mask to add to the scores, [rows, 1, queries, length]."""
         if window not in self._masks:
             distance = self._positions[:, None, :, None] - torch.arange(length, device=self._positions.device)
             hidden = (distance < 0) | (distance >= (window or length))
@@ -221,9 +230,11 @@ def make_decoder(model: Any) -> Decoder:
     """The batched decoder, if on a few tokens it agrees with the model as it came."""
     expected = _probe(PlainDecoder(model))
     config = model.config.get_text_config()
-    attention, text_model = config._attn_implementation, model.get_decoder() if sees_images(model.config) else model
+    attention = config._attn_implementation
+    text_model = model.get_decoder() if sees_images(model.config) else model
     try:
-        if others := other_layer_types(config):
+        others = other_layer_types(config)
+        if others:
             raise NotImplementedError(f"it has {min(others)} layers")
         text_model.set_attn_implementation(_ATTENTION)
         decoder = BatchedDecoder(model)
@@ -287,7 +298,8 @@ class Batch:
             self._waiting.setdefault((row.request.images, tuple(row.request.tokens)), []).append(row)
         left = []
         logits = [self._decoder.decode([row.tokens[-1] for row in self._running])] if self._running else []
-        if joining := self._admit():
+        joining = self._admit()
+        if joining:
             rows = self._running + [row for group in joining for row in group]
             self._decoder.reserve(len(rows), max(len(row.request.tokens) + len(row.tokens) for row in rows))
             for group in joining:
@@ -305,7 +317,7 @@ class Batch:
         return left
 
     def _admit(self) -> list[list[Row]]:
-        """Equal prompts wait until they all fit, so that they share one prefill."""
+        """The rows that join now, by prompt. Equal prompts wait until they all fit, so that they share one prefill."""
         joining = []
         taken = len(self._running)
         longest = max((row.max_length for row in self._running), default=0)
@@ -320,7 +332,8 @@ class Batch:
                     self._waiting[prompt] = group[room:]
                 break
             del self._waiting[prompt]
-            joining += [group] if group else []
+            if group:
+                joining.append(group)
             taken += len(group)
         return joining
 
@@ -337,7 +350,7 @@ class Batch:
 def sample(
     logits: torch.Tensor, temperatures: Sequence[float], draws: Sequence[float]
 ) -> tuple[list[int], list[float]]:
-    """A token and its log-probability for each row. With a uniform draw each, rows cannot affect one another."""
+    """A token and its log-probability for each row of `logits` [rows, vocabulary], by the row's own uniform draw."""
     temperature = torch.tensor(temperatures, device=logits.device)[:, None]
     greedy = temperature == 0
     logprobs = (logits.float() / temperature.masked_fill(greedy, 1)).log_softmax(-1)

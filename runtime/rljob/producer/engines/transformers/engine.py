@@ -1,4 +1,4 @@
-"""The engine that needs only transformers. The model lives on one thread, and the event loop hands it work."""
+"""The engine that needs only transformers."""
 
 import asyncio
 import logging
@@ -13,12 +13,8 @@ from rljob.errors import GroupFailed
 from rljob.models.families import attention_for, disable_cudnn_attention, model_class, sees_images
 from rljob.models.images import Images, image_features
 from rljob.models.resolve import compute_dtype, load_config, model_folder
-from rljob.producer.engine import Completion, Request
-from rljob.producer.engines.arguments import transformers_arguments
-from rljob.producer.engines.health import Health
-from rljob.producer.engines.limits import Limits
-from rljob.producer.engines.memory import reserved_bytes
-from rljob.producer.engines.once import OncePerGroup
+from rljob.producer.engines import transformers_arguments
+from rljob.producer.engines.base import Completion, Engine, Limits, OncePerGroup, Request, reserved_bytes
 from rljob.producer.engines.transformers.decoder import Batch, Row, make_decoder
 from rljob.weights.format import Chunk, TensorSlice
 from rljob.weights.receiver import ParameterWriter, make_receiver
@@ -30,20 +26,20 @@ _CPU_CACHE_BYTES = 2 << 30
 _FREE_MEMORY_SHARE = 0.6  # of an accelerator, for the cache. The rest is for activations and logits.
 
 
-class TransformersEngine:
-    worker_peak_bytes = 0
+class TransformersEngine(Engine):
+    """Runs the trainer's own model class. The model lives on one thread, and the event loop hands it work."""
 
     def __init__(self, spec: Spec, device: torch.device, thread: ThreadPoolExecutor) -> None:
         """Call it on `thread`, as `start` does."""
         if device.type != "cpu":
             torch.accelerator.set_device_index(device.index or 0)
         disable_cudnn_attention()
-        folder, config, trust = model_folder(spec.model), load_config(spec.model), spec.model.trust_remote_code
+        config = load_config(spec.model)
         self.model = model_class(config).from_pretrained(
-            folder,
+            model_folder(spec.model),
             config=config,
             dtype=compute_dtype(spec.model, device.type),
-            trust_remote_code=trust,
+            trust_remote_code=spec.model.trust_remote_code,
             attn_implementation=attention_for(config),
         )
         self.model.to(device).requires_grad_(False)
@@ -52,7 +48,7 @@ class TransformersEngine:
         self._receiver = make_receiver(spec.model, device)
         self._writer.write(self._receiver.initial_slices())
         pack_linear_layers(self.model)
-        self._limits = Limits.load(folder, config, trust)
+        self._limits = Limits(spec.model)
         with torch.inference_mode():
             decoder = make_decoder(self.model)
         arguments = transformers_arguments(spec)
@@ -64,7 +60,6 @@ class TransformersEngine:
         self._arrivals: list[Row] = []
         self._unfinished: dict[Row, asyncio.Future[None]] = {}
         self._runner: asyncio.Task[None] | None = None
-        self._health = Health(self._finish_all)
 
     @classmethod
     async def start(cls, spec: Spec, device: torch.device) -> "TransformersEngine":
@@ -72,85 +67,75 @@ class TransformersEngine:
         return await asyncio.wrap_future(thread.submit(cls, spec, device, thread))
 
     async def generate(self, request: Request) -> Completion:
-        self._health.require_awake()
+        self._require_awake()
         row = Row(request, self._limits.max_length(request))
         if request.images:
             row.features = await self._features(request.images)
             self._limits.check_placeholders(request, len(row.features))
-            self._health.require_awake()
+            self._require_awake()
         self._arrivals.append(row)
         finished = self._unfinished[row] = asyncio.get_running_loop().create_future()
         # A new task first runs in the loop's next turn, so this turn's requests reach an idle batch together.
-        self._runner = self._runner or asyncio.create_task(self._run())
+        if not self._runner:
+            self._runner = asyncio.create_task(self._run())
         try:
             await finished
         finally:
             row.abandoned = True
             self._unfinished.pop(row, None)
-        self._health.require()
+        self._require_alive()
         if row.broken or row.stop_reason is None:
             raise GroupFailed("the model's logits are not finite")
         return Completion(row.tokens, row.logprobs, row.versions, row.stop_reason)
 
     async def update(self, version: int, chunks: Sequence[Chunk]) -> None:
-        self._health.require_awake()
-        with self._health.changing(f"the update to version {version}"):
+        self._require_awake()
+        with self._all_or_fail(f"the update to version {version}"):
             slices = await asyncio.to_thread(self._receiver.receive, version, chunks)
             await self._on_thread(self._swap, version, slices)
 
-    async def sleep(self) -> None:
-        if not self._health.asleep:
-            with self._health.changing("going to sleep"):
-                self._health.asleep = True
-                if self._runner:  # rows that were cancelled hold their cache for one more step
-                    await self._runner
-                await self._on_thread(self._leave_device)
-
-    async def wake(self) -> None:
-        if self._health.asleep:
-            with self._health.changing("waking"):
-                await self._on_thread(self._return_to_device)
-                self._health.asleep = False
-
     async def close(self) -> None:
-        self._health.fail("the engine was closed")
+        self._fail("the engine was closed")
         await asyncio.to_thread(self._thread.shutdown)
 
+    async def _offload(self) -> None:
+        if self._runner:  # rows that were cancelled hold their cache for one more step
+            await self._runner
+        del self._writer  # its views would keep the accelerator's copy alive
+        await self._on_thread(self.model.to, "cpu")
+        if self._device.type != "cpu":
+            await self._on_thread(torch.accelerator.empty_cache)
+
+    async def _onload(self) -> None:
+        self._writer = await self._on_thread(lambda: ParameterWriter(self.model.to(self._device)))
+
     def _swap(self, version: int, slices: Sequence[TensorSlice]) -> None:
-        """Runs between two steps. A row's cache serves that row alone, so there is none to clear."""
+        """Writes a version, between two steps. A row's cache serves that row alone, so there is none to clear."""
         self._writer.write(slices)
         pack_linear_layers(self.model)
         self._batch.version = version
 
-    def _leave_device(self) -> None:
-        del self._writer  # its views would keep the accelerator's copy alive
-        self.model.to("cpu")
-        if self._device.type != "cpu":
-            torch.accelerator.empty_cache()
-
-    def _return_to_device(self) -> None:
-        self._writer = ParameterWriter(self.model.to(self._device))
-
     async def _encode(self, files: Sequence[bytes]) -> torch.Tensor:
-        """The encoder is frozen, so its features outlast updates."""
+        """The images' features, [placeholders, hidden]. They outlast updates, since the encoder is frozen."""
         assert self._images
         try:
             inputs = await asyncio.to_thread(self._images.inputs, files)
-            self._health.require_awake()
+            self._require_awake()
             return await self._on_thread(torch.inference_mode()(image_features), self.model, inputs)
         except Exception as error:
-            self._health.require()
+            self._require_alive()
             raise GroupFailed(f"the images could not be encoded: {error}") from None
 
     async def _run(self) -> None:
         try:
-            while not self._health.failure and (self._unfinished or self._batch.busy):
-                arrivals, self._arrivals = self._arrivals, []
+            while not self._failure and (self._unfinished or self._batch.busy):
+                arrivals = self._arrivals
+                self._arrivals = []
                 for row in await self._on_thread(self._batch.step, arrivals):
                     self._finish(row)
         except Exception as error:
             log.exception("The engine failed")
-            self._health.fail(f"the engine failed: {type(error).__name__}: {error}")
+            self._fail(f"the engine failed: {type(error).__name__}: {error}")
         finally:
             self._runner = None
 
@@ -162,7 +147,7 @@ class TransformersEngine:
         if finished and not finished.done():
             finished.set_result(None)
 
-    def _finish_all(self) -> None:
+    def _release_callers(self) -> None:
         for row in list(self._unfinished):
             self._finish(row)
 

@@ -1,38 +1,52 @@
-"""Starts vLLM with the arguments and the environment that a job calls for."""
+"""What vLLM is started with: its arguments, memory and environment, and the preflight's checks of them.
 
+Importing this imports neither torch nor vLLM.
+"""
+
+import difflib
 import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
-
-import torch
-from transformers import PreTrainedConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-from vllm import AsyncEngineArgs
-from vllm.platforms import current_platform
-from vllm.usage.usage_lib import UsageContext
-from vllm.utils.flashinfer import has_flashinfer
-from vllm.utils.torch_utils import OMP_NUM_THREADS_SET_BY_VLLM
-from vllm.v1.engine.async_llm import AsyncLLM
-from vllm.v1.executor import Executor
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any
 
 from rljob.errors import UserError
-from rljob.models.families import (
-    family_of,
-    sees_images,
-    uses_longrope,
-    within_rope_limit,
-)
+from rljob.models.families import family_of, rope_limit, sees_images, uses_longrope, within_rope_limit
 from rljob.models.resolve import compute_dtype, load_config, model_folder
-from rljob.producer.engines.lifeline import Lifeline
-from rljob.producer.engines.memory import vllm_memory_settings
+from rljob.producer.engines.base import reserved_bytes
+from rljob.producer.engines.vllm import internals
 from rljob_api.driver import QUIET_ENV
 from rljob_api.job import Spec
 from rljob_api.model import Model
 
+if TYPE_CHECKING:
+    import torch
+
 log = logging.getLogger(__name__)
 
+_VLLM_MIN_TEMPERATURE = 0.01
+_VLLM_MAX_TEMPERATURE = 2
+_VLLM_SHARE = 0.9  # of an accelerator's memory
+_LEAST_SHARE = 0.1
+_VLLM_REFUSED = {
+    "it would break the tokens or log-probabilities that training relies on": (
+        "logprobs_mode max_logprobs logits_processors *generation_config watermark_config speculative_config spec_* "
+        "disable_sliding_window skip_tokenizer_init tokens_only runner convert diffusion_config mm_processor_cache_* "
+        "return_sampling_mask mm_encoder_only max_num_queued_*"
+    ),
+    "it follows from spec.model": (
+        "model model_weights tokenizer *revision dtype trust_remote_code hf_config_path hf_overrides load_format "
+        "config_format mm_processor_kwargs"
+    ),
+    "it follows from spec.producers": (
+        "*_parallel_size data_parallel_* nnodes node_rank master_* device_ids distributed_executor_backend "
+        "enable_sleep_mode"
+    ),
+    "it would get in the way of weight updates": (
+        "worker_extension_cls weight_transfer_config kv_transfer_config enable_lora enable_eplb"
+    ),
+}
 # An engine never spans machines, so nothing of it listens beyond loopback.
 _ENV = QUIET_ENV | {
     "VLLM_HOST_IP": "127.0.0.1",
@@ -49,19 +63,62 @@ _DEFAULTS = {"max_model_len": -1, "use_tqdm_on_load": False, "tokenizer_mode": "
 _CPU_DEFAULTS = {"enforce_eager": True, "kv_cache_memory_bytes": 1 << 30, "block_size": 32}
 
 
-def launch(spec: Spec, device: torch.device, lifeline: Lifeline) -> AsyncLLM:
-    """Blocks until vLLM is up."""
-    if current_platform.device_type != device.type:
+def check_vllm_arguments(spec: Spec) -> None:
+    """Refuses the sampling settings and `rollout.engineArgs` that vLLM or training could not honour."""
+    if spec.rollout.temperature < _VLLM_MIN_TEMPERATURE:
         raise UserError(
-            f"rollout.engine: the installed vLLM cannot run on a producer's {device.type} device. "
-            "Check producers.gpus and vLLM's build, or set rollout.engine to transformers."
+            f"rollout.temperature is {spec.rollout.temperature}, but vLLM would sample at {_VLLM_MIN_TEMPERATURE} "
+            "and disagree with the trainer. Raise it."
         )
-    with _environment(spec, device, lifeline.folder):
-        return _started(spec, device, lifeline)
+    for field, section in (("rollout", spec.rollout), ("evaluation", spec.evaluation)):
+        if section.temperature > _VLLM_MAX_TEMPERATURE:
+            raise UserError(
+                f"{field}.temperature is {section.temperature}, but vLLM takes at most {_VLLM_MAX_TEMPERATURE}. "
+                "Lower it, or set rollout.engine to transformers."
+            )
+    length = spec.rollout.engine_args.get("max_model_len")
+    episode = spec.rollout.max_episode_tokens
+    if isinstance(length, int) and length > 0 and not (episode and episode <= length):
+        raise UserError(
+            f"rollout.engineArgs.max_model_len is {length}, so a longer prompt or conversation would fail its group. "
+            f"Set rollout.maxEpisodeTokens to at most {length}, which ends episodes there."
+        )
+    known = internals.argument_names() if spec.rollout.engine_args else []
+    for name in spec.rollout.engine_args:
+        for reason, patterns in _VLLM_REFUSED.items():
+            if any(fnmatchcase(name, pattern) for pattern in patterns.split()):
+                raise UserError(f"rollout.engineArgs.{name} cannot be set, because {reason}. Remove it.")
+        if name not in known:
+            close = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
+            remedy = f"Did you mean {close[0]}?" if close else "Remove it."
+            raise UserError(f"rollout.engineArgs.{name} is not one of vLLM's engine arguments. {remedy}")
+
+
+def check_vllm_model(spec: Spec) -> None:
+    """Refuses a model that vLLM would run differently, by its config. The engine checks every tensor as it starts."""
+    config = load_config(spec.model)
+    if family_of(config).vllm_drops_attention_bias and config.attention_bias:
+        raise ignored_by_vllm(spec, "the bias of each attention output (o_proj.bias)")
+    limit = rope_limit(config)
+    length = spec.rollout.engine_args.get("max_model_len")
+    if limit is None or not uses_longrope(config) or length is None:
+        return
+    if not (isinstance(length, int) and 0 < length <= limit.tokens):
+        raise UserError(
+            f"rollout.engineArgs.max_model_len is {length}, but with over {limit.tokens} vLLM gives every token "
+            f"LongRoPE's long factors, and disagrees with the trainer. Remove it, or set it to at most {limit.tokens}."
+        )
+
+
+def ignored_by_vllm(spec: Spec, tensors: str) -> UserError:
+    return UserError(
+        f"rollout.engine: vLLM does not load {tensors} of {spec.model.name!r}, so it would sample from another model "
+        "than the one that is trained. Set rollout.engine to transformers."
+    )
 
 
 def check_room(spec: Spec, fitted: int, context: int) -> None:
-    """vLLM shortens the context to what its cache holds, and says so only in a log that is off."""
+    """Reports that vLLM has shortened the context to what its cache holds, which it says only in a log that is off."""
     asked = spec.rollout.max_episode_tokens
     holds = f"vLLM has room for episodes of only {fitted:,} tokens"
     if asked and fitted < min(asked, context):
@@ -70,15 +127,32 @@ def check_room(spec: Spec, fitted: int, context: int) -> None:
         log.warning("%s. Set rollout.maxEpisodeTokens to that or less, or longer ones will fail their groups.", holds)
 
 
+def launch(spec: Spec, device: "torch.device", folder: str, watchdog_env: dict[str, str]) -> Any:
+    """Starts vLLM, and returns its `AsyncLLM` once it is up. `folder` is for its processes' sockets and errors."""
+    import torch
+
+    if internals.device_type() != device.type:
+        raise UserError(
+            f"rollout.engine: the installed vLLM cannot run on a producer's {device.type} device. "
+            "Check producers.gpus and vLLM's build, or set rollout.engine to transformers."
+        )
+    threads = max(1, torch.get_num_threads() // spec.producers.parallelism.tensor)
+    env = _ENV | watchdog_env | {"VLLM_RPC_BASE_PATH": folder, "OMP_NUM_THREADS": str(threads)}
+    if device.type == "cpu":
+        env |= _CPU_ENV
+        if (_CPU_DEFAULTS | spec.rollout.engine_args)["enforce_eager"]:
+            env["TORCH_COMPILE_DISABLE"] = "1"  # or the sampler would still need a C++ compiler
+    else:
+        env |= _ACCELERATOR_ENV
+    with _environment(env):
+        return internals.start(_arguments(spec, device), device.type, folder)
+
+
 @contextmanager
-def _environment(spec: Spec, device: torch.device, sockets: str) -> Iterator[None]:
-    """For vLLM's processes to inherit. It is undone, with vLLM's own additions, so that rewards and tools don't."""
+def _environment(env: dict[str, str]) -> Iterator[None]:
+    """Variables for vLLM's processes. They are undone, with vLLM's own, so that rewards and tools inherit none."""
     before = dict(os.environ)
-    on_cpu, threads = device.type == "cpu", max(1, torch.get_num_threads() // spec.producers.parallelism.tensor)
-    os.environ.update(_ENV | (_CPU_ENV if on_cpu else _ACCELERATOR_ENV))
-    os.environ.update(VLLM_RPC_BASE_PATH=sockets, OMP_NUM_THREADS=str(threads))
-    if on_cpu and (_CPU_DEFAULTS | spec.rollout.engine_args)["enforce_eager"]:
-        os.environ["TORCH_COMPILE_DISABLE"] = "1"  # or the sampler would still need a C++ compiler
+    os.environ.update(env)
     try:
         yield
     finally:
@@ -87,54 +161,55 @@ def _environment(spec: Spec, device: torch.device, sockets: str) -> Iterator[Non
         os.environ.update(before)
 
 
-def _started(spec: Spec, device: torch.device, lifeline: Lifeline) -> AsyncLLM:
-    tensor, on_cpu = spec.producers.parallelism.tensor, device.type == "cpu"
-    defaults: dict[str, Any] = _DEFAULTS | (_CPU_DEFAULTS if on_cpu else _accelerator_defaults(spec, device))
-    model_config = load_config(spec.model)
-    if uses_longrope(model_config):  # vLLM gives every token the short factors or the long ones, by this length
-        context = within_rope_limit(model_config, model_config.get_text_config().max_position_embeddings)
+def _arguments(spec: Spec, device: "torch.device") -> dict[str, Any]:
+    """vLLM's engine arguments: our defaults, then the job's own, then those that a job cannot set."""
+    import torch
+
+    defaults: dict[str, Any] = dict(_DEFAULTS)
+    if device.type == "cpu":
+        defaults |= _CPU_DEFAULTS
+    else:
+        # From torch, because vLLM would ask NVML, which tells nothing about a slice of a GPU.
+        total_bytes = torch.get_device_module(device).get_device_properties(device).total_memory
+        defaults |= vllm_memory_settings(spec, device.type, total_bytes)
+        defaults |= internals.backends_without_flashinfer(spec.rollout.engine_args)
+    config = load_config(spec.model)
+    if uses_longrope(config):  # vLLM gives every token the short factors or the long ones, by this length
+        context = within_rope_limit(config, config.get_text_config().max_position_embeddings)
         defaults["max_model_len"] = min(context, spec.rollout.max_episode_tokens or context)
-    if sees_images(model_config):
+    if sees_images(config):
         # With its cache of processed images on, vLLM renders only references, which are good for one request.
         defaults |= {"mm_processor_kwargs": spec.model.image_processor_args, "mm_processor_cache_gb": 0}
-    try:
-        config = AsyncEngineArgs(
-            **defaults | spec.rollout.engine_args,
-            model=model_folder(spec.model),
-            dtype=compute_dtype(spec.model, device.type),
-            trust_remote_code=spec.model.trust_remote_code,
-            hf_overrides=_config_changes(spec.model),
-            config_format="hf",  # it would prefer the files in Mistral's format that some models also have
-            load_format="safetensors",
-            tensor_parallel_size=tensor,
-            distributed_executor_backend="mp" if tensor > 1 else "uni",  # inside an actor it could choose Ray
-            logprobs_mode="processed_logprobs",  # after temperature
-            generation_config="vllm",  # the model's own could bring top-p, top-k or penalties
-            worker_extension_cls=f"{__package__}.worker.WorkerExtension",
-        ).create_engine_config(None if on_cpu else UsageContext.LLM_CLASS)  # which sizes batches to the GPU
-    except (ValueError, TypeError) as error:
+    tensor = spec.producers.parallelism.tensor
+    return dict(
+        defaults | spec.rollout.engine_args,
+        model=model_folder(spec.model),
+        dtype=compute_dtype(spec.model, device.type),
+        trust_remote_code=spec.model.trust_remote_code,
+        hf_overrides=_config_changes(spec.model),
+        config_format="hf",  # it would prefer the files in Mistral's format that some models also have
+        load_format="safetensors",
+        tensor_parallel_size=tensor,
+        distributed_executor_backend="mp" if tensor > 1 else "uni",  # inside an actor it could choose Ray
+        logprobs_mode="processed_logprobs",  # after temperature
+        generation_config="vllm",  # the model's own could bring top-p, top-k or penalties
+        worker_extension_cls=f"{__package__}.worker.WorkerExtension",
+    )
+
+
+def vllm_memory_settings(spec: Spec, device_type: str, total_bytes: int) -> dict[str, float | bool]:
+    """The arguments on memory. vLLM takes a share of the whole accelerator, and starts only if that much is free."""
+    settings: dict[str, float | bool] = {"enable_sleep_mode": True} if spec.producers.colocate else {}
+    if "gpu_memory_utilization" in spec.rollout.engine_args:
+        return settings
+    reserved = reserved_bytes(spec, device_type)
+    share = _VLLM_SHARE - reserved / total_bytes
+    if share < _LEAST_SHARE:
         raise UserError(
-            f"vLLM refuses the model, rollout.engineArgs or producers.parallelism: {' '.join(str(error).split())}"
-        ) from None
-    lifeline.update(config.additional_config)  # where vLLM keeps some of its own arguments too
-    config.additional_config = lifeline
-    if not on_cpu:
-        # Lets the workers go down to one thread after loading; more would spin at every token. It is set only now,
-        # because making the config warns of it as unknown.
-        os.environ[OMP_NUM_THREADS_SET_BY_VLLM] = "1"
-    return AsyncLLM(config, Executor.get_class(config), log_stats=False, log_requests=False)
-
-
-def _accelerator_defaults(spec: Spec, device: torch.device) -> dict[str, Any]:
-    # From torch, because vLLM would ask NVML, which tells nothing about a slice of a GPU.
-    total_bytes = torch.get_device_module(device).get_device_properties(device).total_memory
-    defaults: dict[str, Any] = vllm_memory_settings(spec, device.type, total_bytes)
-    if current_platform.is_cuda() and not has_flashinfer():
-        # FlashInfer needs nvcc, which our image lacks. vLLM checks for that, except in these two choices.
-        defaults["gdn_prefill_backend"] = "triton"
-        if current_platform.is_device_capability_family(100) and "attention_config" not in spec.rollout.engine_args:
-            defaults["attention_backend"] = "FLASH_ATTN"
-    return defaults
+            f"vLLM would have to leave {reserved / 2**30:.0f} of the accelerator's {total_bytes / 2**30:.0f} GiB to "
+            "others. Give each reward model a `role`, or turn producers.colocate off."
+        )
+    return settings | {"gpu_memory_utilization": round(share, 3)}
 
 
 def _config_changes(model: Model) -> dict[str, Any]:
@@ -148,8 +223,10 @@ def _config_changes(model: Model) -> dict[str, Any]:
     return {key: value for key, value in config.to_dict().items() if value != base.get(key)}
 
 
-def _state_longrope_scale(config: PreTrainedConfig) -> None:
+def _state_longrope_scale(config: Any) -> None:
     """transformers takes LongRoPE's attention factor from `factor` and `attention_factor`, and vLLM from `*_mscale`."""
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
     rope = getattr(config, "rope_parameters", None) or {}
     is_stated = rope.keys() & {"factor", "attention_factor", "short_mscale", "long_mscale"}
     if rope.get("rope_type") == "longrope" and is_stated and not family_of(config).reads_longrope_mscale:

@@ -1,0 +1,225 @@
+"""The interface of an inference engine, and what all engines share: tokens in, tokens out, and new weights in place.
+
+Importing this imports neither torch nor transformers.
+"""
+
+import asyncio
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from rljob.core.episode import StopReason
+from rljob.errors import GroupFailed, ProducerCrashed, WorkerLost
+from rljob.models.families import sees_images, within_rope_limit
+from rljob.models.resolve import load_config, model_folder
+from rljob.models.reward_model import resident_bytes
+from rljob.processes import peak_resident_bytes
+from rljob.weights.format import Chunk
+from rljob_api.job import Spec
+from rljob_api.model import Model
+
+if TYPE_CHECKING:
+    import torch
+
+T = TypeVar("T")
+
+_OFFLOADED_TRAINER_BYTES = 4 << 30  # its context, kernels and buffers for collectives, which grow in the first step
+_PRODUCER_BYTES = 2 << 30  # its context, and a reward model's batch or a layer being merged
+
+
+@dataclass(frozen=True, eq=False)
+class ImageSet:
+    """A prompt's image files. The requests of a group share one, by which an engine knows to encode them once."""
+
+    files: Sequence[bytes] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Request:
+    """An order for one sample after these tokens."""
+
+    tokens: Sequence[int]
+    max_new_tokens: int
+    temperature: float  # 0 is greedy
+    seed: int
+    stop: Sequence[str] = ()
+    images: ImageSet | None = None  # `tokens` has a placeholder for each of their features
+    ignore_end: bool = False  # the end-of-sequence token does not end it, so that a measurement can set its length
+    end_token: int | None = None  # the chat template's end of a turn, which ends it as an end-of-sequence token does
+
+
+@dataclass(frozen=True)
+class Completion:
+    """The sampled tokens, with the end-of-sequence token or the tokens of the stop text."""
+
+    tokens: list[int]
+    logprobs: list[float]  # after temperature
+    versions: list[int]
+    stop_reason: StopReason
+
+
+class Engine(ABC):
+    """Samples from the policy. Once it has failed, every call raises ProducerCrashed."""
+
+    worker_peak_bytes = 0  # the most memory that any one of its worker processes has held
+    _failure: str | None = None
+    _is_asleep = False
+
+    @abstractmethod
+    async def generate(self, request: Request) -> Completion:
+        """One sample. Concurrent requests are batched, and equal prompts are computed once.
+
+        Cancelling it frees its place. Raises GroupFailed if this request cannot be served, and WorkerLost if none can.
+        """
+
+    @abstractmethod
+    async def update(self, version: int, chunks: Sequence[Chunk]) -> None:
+        """Applies the chunks in order. Running requests keep their tokens and go on under the new weights."""
+
+    async def sleep(self) -> None:
+        """Leaves the accelerator's memory to others. No request may be running, and none may come until `wake`."""
+        if not self._is_asleep:
+            with self._all_or_fail("going to sleep"):
+                self._is_asleep = True
+                await self._offload()
+
+    async def wake(self) -> None:
+        """Comes back with the weights that it had."""
+        if self._is_asleep:
+            with self._all_or_fail("waking"):
+                await self._onload()
+                self._is_asleep = False
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    @abstractmethod
+    async def _offload(self) -> None: ...
+
+    @abstractmethod
+    async def _onload(self) -> None: ...
+
+    @abstractmethod
+    def _release_callers(self) -> None:
+        """Wakes whoever waits for the engine, which has failed."""
+
+    def _fail(self, reason: str) -> None:
+        if not self._failure:
+            self._failure = reason
+            self._release_callers()
+
+    def _require_alive(self) -> None:
+        if self._failure:
+            raise ProducerCrashed(self._failure)
+
+    def _require_awake(self) -> None:
+        self._require_alive()
+        if self._is_asleep:  # also on a CPU, so that the mistake shows before it meets an accelerator
+            raise WorkerLost("the engine was given work while it slept")
+
+    @contextmanager
+    def _all_or_fail(self, what: str) -> Iterator[None]:
+        """Ends the engine unless the block finishes, since it may have changed half of the weights."""
+        self._require_alive()
+        try:
+            yield
+        except Exception as error:
+            self._fail(f"{what} failed: {error}")
+            raise ProducerCrashed(self._failure) from error
+        except BaseException:
+            self._fail(f"{what} was cancelled")
+            raise
+
+
+class Limits:
+    """Which requests a model can serve, and where they end."""
+
+    def __init__(self, model: Model) -> None:
+        from transformers import AutoTokenizer, GenerationConfig
+
+        folder = model_folder(model)
+        config = load_config(model)
+        text_config = config.get_text_config()
+        self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
+        self.placeholder: Any = config.image_token_id if sees_images(config) else None  # the token for an image's part
+        self.vocabulary = text_config.vocab_size
+        positions = getattr(text_config, "max_position_embeddings", None) or self.tokenizer.model_max_length
+        self.context = within_rope_limit(text_config, positions)
+        has_own = Path(folder, "generation_config.json").exists()
+        named = getattr(GenerationConfig.from_pretrained(folder) if has_own else text_config, "eos_token_id", None)
+        self.end_tokens = {self.tokenizer.eos_token_id, *(named if isinstance(named, list) else [named])}
+
+    def max_length(self, request: Request) -> int:
+        """How long the request may grow, with its prompt. Raises GroupFailed if it cannot be served."""
+        length = len(request.tokens)
+        if not 0 < length < self.context:
+            raise GroupFailed(f"a prompt has {length} tokens, and the engine takes 1 to {self.context - 1}")
+        if min(request.tokens) < 0 or max(request.tokens) >= self.vocabulary:
+            raise GroupFailed(f"a prompt has a token outside the model's vocabulary of {self.vocabulary}")
+        if request.max_new_tokens < 1 or not request.temperature >= 0:
+            raise GroupFailed(f"cannot sample {request.max_new_tokens} tokens at temperature {request.temperature}")
+        if request.images and self.placeholder is None:
+            raise GroupFailed("a prompt has images, but the model reads only text")
+        return min(length + request.max_new_tokens, self.context)
+
+    def check_placeholders(self, request: Request, features: int) -> None:
+        found = request.tokens.count(self.placeholder)
+        if found != features:
+            raise GroupFailed(f"a prompt has {found} image placeholders, but its images have {features} features")
+
+    def last_tokens(self, request: Request) -> list[int]:
+        """The tokens that end the request as soon as they are sampled."""
+        last = {*self.end_tokens, request.end_token, self.placeholder}
+        return [] if request.ignore_end else [token for token in last if token is not None]
+
+    def stop_reason(self, request: Request, tokens: Sequence[int]) -> StopReason | None:
+        """Why the last of the sampled tokens ends the request, if it does."""
+        if tokens[-1] in self.last_tokens(request):
+            # A placeholder is not forbidden, for that would change the probabilities. But no image can follow it.
+            return StopReason.IMAGE_TOKEN if tokens[-1] == self.placeholder else StopReason.END
+        if request.stop:
+            # A token is at least a byte. One more keeps the leading space, which some tokenizers strip.
+            reach = max(len(text.encode()) for text in request.stop) + 1
+            tail = self.tokenizer.decode(tokens[-reach:], clean_up_tokenization_spaces=False)
+            if any(text and text in tail for text in request.stop):
+                return StopReason.STOP_TEXT
+        if len(tokens) >= request.max_new_tokens:
+            return StopReason.MAX_NEW_TOKENS
+        return StopReason.MAX_EPISODE_TOKENS if len(request.tokens) + len(tokens) >= self.context else None
+
+
+class OncePerGroup(Generic[T]):
+    """Work on a group's images, which its first request starts. The result is kept for as long as the images are."""
+
+    def __init__(self, work: Callable[[Sequence[bytes]], Coroutine[Any, Any, T]]) -> None:
+        self._work = work
+        self._tasks: weakref.WeakKeyDictionary[ImageSet, asyncio.Task[T]] = weakref.WeakKeyDictionary()
+
+    async def __call__(self, images: ImageSet) -> T:
+        if images not in self._tasks:
+            self._tasks[images] = asyncio.create_task(self._work(images.files))
+        try:
+            return await asyncio.shield(self._tasks[images])
+        except Exception:
+            self._tasks.pop(images, None)  # the error's traceback would keep the images alive
+            raise
+
+
+def reserved_bytes(spec: Spec, device_type: str) -> int:
+    """The memory that others on the engine's accelerator need while it is awake."""
+    weights = resident_bytes(spec, device_type)
+    work = _PRODUCER_BYTES if weights or spec.model.lora else 0
+    return weights + work + (_OFFLOADED_TRAINER_BYTES if spec.producers.colocate else 0)
+
+
+def peak_bytes(device: "torch.device | None") -> int:
+    """The most memory that this process has held: on its accelerator, or else on the host."""
+    if device is None or device.type == "cpu":
+        return peak_resident_bytes()
+    import torch
+
+    return torch.accelerator.max_memory_allocated(device)
