@@ -23,11 +23,11 @@ from rljob.consumer.trainer import Trainer
 from rljob.core.episode import Prompt, Task
 from rljob.core.recipe import PRESETS, recipe_of
 from rljob.driver.buffer import passes
-from rljob.driver.train_step import Workers, train_step
 from rljob.producer.engines import start_engine
 from rljob.producer.producer import Producer
 from rljob.weights.sender import WeightSender
 from rljob_api.job import Spec
+from support.episodes import train_here
 from support.runs import LETTERS
 from support.tiny import spec_fields, write_model
 from support.weight_versions import CopyingStore
@@ -36,14 +36,6 @@ CPU = torch.device("cpu")
 GROUPS = SAMPLES = 8
 ENDS = 5  # steps that are averaged at each end of a curve
 LEAST_GAIN = 0.1
-
-
-class OneRank:
-    def __init__(self, trainer: Trainer) -> None:
-        self.trainer = trainer
-
-    async def call(self, method: str, arguments: list[tuple]) -> list:
-        return [getattr(self.trainer, method)(*arguments[0])]
 
 
 def job(model: str, name: str) -> Spec:
@@ -73,7 +65,7 @@ async def rewards(spec: Spec, steps: int) -> list[float]:
             made += await asyncio.gather(*map(producer.generate, tasks))
             kept = [group for group in made if passes(group, recipe_of(spec).filter)]
         curve.append(statistics.mean(episode.reward for group in made for episode in group.episodes))
-        await train_step(kept, spec, Workers(OneRank(trainer)), step, steps)
+        await train_here(trainer, kept, step, steps)
         await engine.update(step, publisher.capture(step, trainer.weights()).result().handles)
     await producer.close()
     await engine.close()

@@ -1,6 +1,6 @@
 """The driver's own time for a step, as a job grows to 512 producers, 64 ranks and 8,192 episodes of 8,000 tokens.
 
-The driver is the real one. The workers are simulated and take no time, but groups and shares are pickled and copied as
+The driver is the real one. The workers are simulated and take no time, but groups and batches are pickled and copied as
 on their way through Ray.
 """
 
@@ -35,12 +35,12 @@ class Producer(simulated_workers.Producer):
 
 
 class Consumers(simulated_workers.Consumers):
-    async def call(self, method, arguments):
-        for own in arguments:
+    async def train(self, batches):
+        for own in batches:
             buffers = []
             pickle.dumps(own, protocol=5, buffer_callback=buffers.append)
             b"".join(buffer.raw() for buffer in buffers)
-        return await super().call(method, arguments)
+        return await super().train(batches)
 
 
 def seconds_a_step(producers: int) -> float:

@@ -22,7 +22,6 @@ from trainer import CONSUMERS, DEVICE, groups_of
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from rljob import stats
 from rljob.consumer.trainer import Trainer
-from rljob.core.batching import share_out
 from rljob.core.episode import Group
 from rljob.driver.logs import TRACE_SHARE, Logs
 from rljob.driver.measures import measure_groups, step_values
@@ -31,6 +30,7 @@ from rljob.driver.status import Monitor
 from rljob.stats.summary import Stats
 from rljob.stats.tracker import collect
 from rljob_api.job import Spec
+from support.episodes import consumer_batches
 from support.tiny import make_spec
 
 GROUPS, SAMPLES, PROMPT, ANSWER = 4, 8, 64, 32  # a step about as small as the quickstart's
@@ -105,9 +105,9 @@ def main() -> None:
         torch.cuda.set_device(DEVICE)
     dist.init_process_group("nccl" if DEVICE.type == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1)
     trainer, groups = Trainer(spec, DEVICE), groups_of(GROUPS, SAMPLES, PROMPT, ANSWER)
-    (share,), planned = share_out(groups, spec)
-    trained = sent(trainer.train(share, 1, 1))
-    step = seconds(lambda: trainer.train(share, 1, 1).flatten(), 2)
+    (batch,), planned = consumer_batches(groups, spec)
+    trained = sent(trainer.train(batch))
+    step = seconds(lambda: trainer.train(batch).flatten(), 2)
     dist.destroy_process_group()
 
     microbatches = int(planned.flatten()["microbatches"])

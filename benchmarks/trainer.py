@@ -16,8 +16,8 @@ import torch.distributed as dist
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from rljob.consumer.trainer import Trainer
-from rljob.core.batching import share_out
-from rljob.core.episode import Episode, Group, Prompt, StopReason
+from rljob.core.episode import Group, Prompt
+from support.episodes import consumer_batches, episode_of
 from support.tiny import make_spec, write_model
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -27,31 +27,29 @@ CONSUMERS = {"gpus": int(DEVICE.type == "cuda")}
 def groups_of(count: int, samples: int, prompt: int, answer: int) -> list[Group]:
     random = np.random.default_rng(0)
     tokens = random.integers(256, size=max(prompt, answer), dtype=np.int32)
-    arrays = tokens[:answer], np.ones(answer, bool), np.full(answer, -9, np.float32), np.zeros(answer, np.int32)
-    episodes = [
-        [Episode(*arrays, StopReason.END, reward=random.random()) for _ in range(samples)] for _ in range(count)
-    ]
+    arrays = tokens[:answer], np.full(answer, -9, np.float32), np.zeros(answer, np.int32)
+    episodes = [[episode_of(*arrays, reward=random.random()) for _ in range(samples)] for _ in range(count)]
     return [Group(Prompt("train", row, [], None, {}), tokens[:prompt], each) for row, each in enumerate(episodes)]
 
 
 def step_seconds(trainer: Trainer, groups: list[Group]) -> float:
-    (share,), _ = share_out(groups, trainer.spec)
+    (batch,), _ = consumer_batches(groups, trainer.spec)
     start = time.perf_counter()
-    trainer.train(share, 1, 1)  # reading the stats waits for the device
+    trainer.train(batch)  # reading the stats waits for the device
     return time.perf_counter() - start
 
 
 def speed(model: str) -> None:
     trainer = Trainer(make_spec(model, consumers=CONSUMERS, training={"learningRate": 1e-6}), DEVICE)
-    assert not trainer.plain, trainer.notices
+    assert trainer.packed, trainer.notices
     step_seconds(trainer, groups_of(1, 2, 8, 8))
     for prompt, answer in ((96, 64), (512, 32), (32, 256)):
         seconds = {}
-        for trainer.plain in (False, True):
-            seconds[trainer.plain] = step_seconds(trainer, groups_of(1, 8, prompt, answer))
+        for trainer.packed in (True, False):
+            seconds[trainer.packed] = step_seconds(trainer, groups_of(1, 8, prompt, answer))
         print(
-            f"8 episodes of {prompt} + {answer} tokens: {seconds[False]:.1f} s, "
-            f"{seconds[True] / seconds[False]:.1f} times as fast as plain rows",
+            f"8 episodes of {prompt} + {answer} tokens: {seconds[True]:.1f} s, "
+            f"{seconds[False] / seconds[True]:.1f} times as fast as plain rows",
             flush=True,
         )
 
@@ -59,8 +57,8 @@ def speed(model: str) -> None:
 def peak_bytes(trainer: Trainer, groups: list[Group]) -> int:
     """The most that a step's tensors take at once, on top of what is there before it."""
     if DEVICE.type == "cuda":
-        before, ((share,), _) = torch.cuda.memory_allocated(), share_out(groups, trainer.spec)
-        return int(trainer.train(share, 1, 1).flatten()["memory/consumer_peak_bytes"]) - before
+        before, ((batch,), _) = torch.cuda.memory_allocated(), consumer_batches(groups, trainer.spec)
+        return int(trainer.train(batch).flatten()["memory/consumer_peak_bytes"]) - before
     with torch.profiler.profile(profile_memory=True) as profile:
         step_seconds(trainer, groups)
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
@@ -76,8 +74,8 @@ def growth(prompt: int, answer: int, window: int | None = None, plain: bool = Fa
     with tempfile.TemporaryDirectory() as folder:
         model = write_model(folder, "mistral", hidden_size=576, sliding_window=window, max_position_embeddings=16384)
         trainer = Trainer(make_spec(model, consumers=CONSUMERS, algorithm={"advantage": {"type": "reinforce"}}), DEVICE)
-        assert not trainer.plain, trainer.notices
-        trainer.plain = plain
+        assert trainer.packed, trainer.notices
+        trainer.packed = not plain
         step_seconds(trainer, groups_of(1, 1, 8, 8))  # libraries keep what they allocate on first use
         # An episode's last token is never read, so it comes on top.
         short, long = (peak_bytes(trainer, groups_of(1, 1, times * prompt, times * answer + 1)) for times in (1, 10))
@@ -99,7 +97,7 @@ def memory() -> bool:
 def packing() -> None:
     groups, spec = groups_of(512, 16, 500, 8000), make_spec(consumers={"replicas": 8, "gpus": 8})
     start = time.perf_counter()
-    share_out(groups, spec)
+    consumer_batches(groups, spec)
     print(f"Sharing out 8,192 episodes of 8,000 tokens among 64 ranks takes {time.perf_counter() - start:.2f} s")
 
 

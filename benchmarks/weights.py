@@ -21,14 +21,14 @@ import torch.distributed as dist
 from transformers import AutoTokenizer
 
 from rljob.consumer.trainer import Trainer
-from rljob.core.batching import share_out
-from rljob.core.episode import Episode, Group, Prompt
+from rljob.core.episode import Group, Prompt
 from rljob.models.resolve import model_folder
 from rljob.producer.engines.base import Engine, Request
 from rljob.producer.engines.transformers.engine import TransformersEngine
 from rljob.weights.format import Chunk
 from rljob.weights.sender import WeightSender
 from rljob_api.job import Spec
+from support.episodes import episode_of, train_here
 
 TARGET = 0.1
 
@@ -45,9 +45,7 @@ async def sample_group(engine: Engine, tokenizer: Any, draws: random.Random) -> 
     requests = [Request(prompt, 12, 1.0, draws.getrandbits(32)) for _ in range(4)]
     episodes = []
     for turn in await asyncio.gather(*map(engine.generate, requests)):
-        tokens, versions = np.array(turn.tokens, np.int32), np.array(turn.versions, np.int32)
-        logprobs = np.array(turn.logprobs, np.float32)
-        episodes.append(Episode(tokens, versions >= 0, logprobs, versions, turn.stop_reason, reward=draws.random()))
+        episodes.append(episode_of(turn.tokens, turn.logprobs, turn.versions, reward=draws.random()))
     return Group(Prompt("train", 0, messages, None, {}), np.array(prompt, np.int32), episodes)
 
 
@@ -62,8 +60,7 @@ async def measure(spec: Spec, device: torch.device, steps: int) -> dict[str, Any
     tokenizer, draws = AutoTokenizer.from_pretrained(model_folder(spec.model)), random.Random(0)
     chain, sizes, seconds = [], [], []
     for version in range(1, steps + 2):  # the first is a snapshot
-        (share,), _ = share_out([await sample_group(engine, tokenizer, draws)], spec)
-        trainer.train(share, version, steps + 1)
+        await train_here(trainer, [await sample_group(engine, tokenizer, draws)], version, steps + 1)
         started = time.perf_counter()
         published = publisher.capture(version, trainer.weights())
         captured = time.perf_counter()

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from rljob.core.episode import LOSS_MASK
 from rljob.producer.engines import start_engine
 from rljob_api.manifest import load_job
 from support.scripted_engine import ScriptedEngine, producing, tool_call
@@ -41,7 +42,9 @@ async def test_example_runs_on_a_real_engine_and_can_be_solved(name, tiny_model,
     real, scripted = await start_engine(spec, torch.device("cpu")), ScriptedEngine(spec, turns)
     either = Either(real)
     async with producing(spec, either, EXAMPLES / name) as generate:
-        assert all(episode.sampled.any() and episode.reward < 1 for episode in (await generate(samples=2)).episodes)
+        assert all(
+            episode.column(LOSS_MASK).any() and episode.reward < 1 for episode in (await generate(samples=2)).episodes
+        )
         either.engine = scripted
         episode = (await generate()).episodes[0]
     await real.close()

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from rljob.core.episode import StopReason
+from rljob.core.episode import LOSS_MASK, StopReason
 from rljob.errors import GroupFailed, UserError, WorkerLost
 from rljob.producer.engines.base import Completion
 from support.scripted_engine import ScriptedEngine, checked_data, producing, tool_call
@@ -181,7 +181,7 @@ async def test_each_limit_has_its_stop_reason(job, agent, rollout, reason, turns
     group = await play(job(rollout, agent=agent), ["ten tokens"])
     episode = group.episodes[0]
     assert (episode.stop_reason, len(episode.messages) // 2) == (reason, turns)
-    assert episode.sampled[-1]
+    assert episode.column(LOSS_MASK)[-1]
     assert len(group.prompt_tokens) + len(episode.tokens) <= rollout.get("maxEpisodeTokens", 4096)
 
 
@@ -191,7 +191,7 @@ async def test_an_environment_continues_the_message_and_gives_rewards(job, name,
     spec = job({"stop": ["</s>"]}, agent=game(name, replies=replies, opening="Hi", log=str(tmp_path / "log")))
     for episode in (await play(spec, ["<s>q</s>", "hm", "1"], samples=2)).episodes:
         assert [message["content"] for message in episode.messages] == ["Hi", "<s>q</s> found hm", "Go on.", "1"]
-        assert bytes(map(int, episode.sampled[:17])) == b"\1" * 8 + b"\0" * 7 + b"\1" * 2
+        assert bytes(map(int, episode.column(LOSS_MASK)[:17])) == b"\1" * 8 + b"\0" * 7 + b"\1" * 2
         assert (episode.reward, episode.reward_parts) == (1.75, {"exact": 1, "environment": 0.75})
     assert (tmp_path / "log").read_text() == "closed\n" * 2
 
@@ -211,7 +211,7 @@ async def test_episodes_that_open_differently_share_what_they_can(job):
     assert engine.chat.decode(group.prompt_tokens).startswith("user\nGuess ")
     whole = [[*group.prompt_tokens, *episode.tokens] for episode in group.episodes]
     assert sorted(whole) == sorted(context + made for context, made in engine.seen)
-    assert [episode.sampled.sum() for episode in group.episodes] == [2, 2, 2]
+    assert [episode.column(LOSS_MASK).sum() for episode in group.episodes] == [2, 2, 2]
 
 
 async def test_each_source_has_its_own_agent_and_rewards(job):

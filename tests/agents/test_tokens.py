@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from rljob.core.episode import LOSS_MASK
 from rljob.data.dataset import Lengths
 from rljob.errors import UserError
 from rljob.models.chat import Chat
@@ -99,8 +100,8 @@ def assert_trains_on_what_the_engine_saw(group, episode, exchanges):
     for context, made in exchanges:
         assert tokens[: len(context) + len(made)] == [*context, *made]
         sampled[len(context) : len(context) + len(made)] = True
-    assert episode.sampled.tolist() == sampled[len(group.prompt_tokens) :].tolist()
-    assert episode.sampled[-1]
+    assert episode.column(LOSS_MASK).tolist() == sampled[len(group.prompt_tokens) :].tolist()
+    assert episode.column(LOSS_MASK)[-1]
 
 
 async def converse(model, turns, end=None):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from rljob.core.episode import ENGINE_LOGPROBS, LOSS_MASK
 from support.ranks import assert_close, make_groups, run, save, saved_tensors, train
 from support.tiny import make_spec
 
@@ -51,7 +52,7 @@ def trl_gradients(folder, reference, groups, settings, scratch):
         "prompt_mask": padded([np.ones_like(group.prompt_tokens) for group, _ in pairs], "left"),
         "completion_ids": padded([episode.tokens for _, episode in pairs]),
         "completion_mask": padded([np.ones_like(episode.tokens) for _, episode in pairs]),
-        "tool_mask": padded([episode.sampled for _, episode in pairs]),
+        "tool_mask": padded([episode.column(LOSS_MASK) for _, episode in pairs]),
         "advantages": ((rewards - rewards.mean(1, keepdim=True)) / scale).flatten().float(),
     }
     tokens = torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], 1)
@@ -62,7 +63,7 @@ def trl_gradients(folder, reference, groups, settings, scratch):
             for model in (trainer.model, trainer.ref_model)
         )
     for (_, episode), logprobs in zip(pairs, own, strict=True):  # as if the trainer's weights had sampled them
-        episode.logprobs = logprobs[: len(episode.tokens)].numpy()
+        episode.nodes[0].columns[ENGINE_LOGPROBS] = logprobs[: len(episode.tokens)].numpy()
     trainer.model.train()
     trainer._compute_loss(trainer.model, inputs | {"num_items_in_batch": inputs["tool_mask"].sum()}).backward()
     return {name: parameter.grad for name, parameter in trainer.model.named_parameters()}

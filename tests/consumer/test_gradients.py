@@ -1,4 +1,7 @@
-"""Whatever the packing, layout, model or algorithm, a step is the one that the oracle takes on plain rows."""
+"""Whatever the packing, layout, model or algorithm, a step is the one that the oracle takes on plain rows.
+
+In every group that `check` makes, one episode is a tree of depth three.
+"""
 
 import pytest
 
@@ -20,6 +23,7 @@ from support.ranks import (
     use_plain_rows,
     weights,
     with_model,
+    with_trees,
 )
 from support.tiny import make_spec
 
@@ -29,7 +33,7 @@ def check(folder, tmp_path, *, steps=1, groups=4, before=(), lora=None, training
     training = {"learningRate": 1e-4, "maxTokensPerMicrobatch": 48, "promptsPerStep": 4} | (training or {})
     spec = make_spec(folder, rollout={"temperature": 0.7, "maxNewTokens": 10}, training=training, **sections)
     spec = with_model(spec, lora=lora)
-    batches = [make_groups(seed, groups) for seed in range(steps)]
+    batches = [with_trees(make_groups(seed, groups)) for seed in range(steps)]
     actions = [(train, batch, step) for step, batch in enumerate(batches, 1)]
     *_, stats, _, told = run(spec, *before, *actions, (save, tmp_path), (notices,))
     oracle = Oracle(spec)

@@ -76,7 +76,7 @@ def test_images_and_traces(model, tmp_path):
     spec = spec_for(model("idefics3"), {}, tracking={"trace": {"profileSteps": [1], "tensorSteps": [1]}})
     groups = with_images(make_groups(), model("idefics3"))
     with all_roles(spec, "cuda") as workers:
-        workers.consumers.all(lend_gpu)
+        workers["consumer"].all(lend_gpu)
         stats = step(spec, workers, groups, 1, tmp_path)
     assert stats["grad_norm"] == pytest.approx(Oracle(spec).step(groups)["grad_norm"], rel=0.1)
     assert len(list(tmp_path.glob("traces/step-1/*"))) == 2

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from rljob import usercode
 from rljob.consumer.profiling import peak_flops
+from rljob.core.episode import LOSS_MASK
 from rljob.stats.catalogue import look_up
 from support.ranks import all_roles, install_code, layout, make_groups, run, save, saved_tensors, step, stored, train
 from support.tiny import make_spec
@@ -44,9 +45,9 @@ def traced(model, tmp_path_factory):
     )
     usercode.install(spec.code, None)
     with all_roles(spec) as workers:
-        workers.consumers.all(install_code)
+        workers["consumer"].all(install_code)
         stats = step(spec, workers, make_groups(), 1, folder)
-        workers.consumers.all(save, folder / "shards")
+        workers["consumer"].all(save, folder / "shards")
         step(spec, workers, poisoned, 2, folder)
         step(spec, workers, make_groups(), 3, folder)
         (folder / "traces/step-4").write_text("in the way")
@@ -86,7 +87,7 @@ def test_arithmetic_agrees_with_torchs_count_and_every_stat_is_in_the_catalogue(
     (group,) = make_groups(3, count=1, samples=2)
     del group.episodes[0]
     (episode,) = group.episodes
-    episode.sampled[:] = True
+    episode.nodes[0].columns[LOSS_MASK][:] = True
     spec = make_spec(model("llama"), algorithm={"advantage": {"type": "reinforce"}})
     ((stats,),) = run(spec, (train, [group]))
     values, tokens = stats.flatten(), torch.tensor([[*group.prompt_tokens, *episode.tokens[:-1]]])

@@ -26,7 +26,7 @@ def assert_same_stats(found, expected):
 
 
 def save_all(workers, url):
-    for pods in filter(None, (workers.consumers, workers.reference, workers.critic)):
+    for pods in workers.values():
         pods.all(save, url)
 
 
@@ -49,7 +49,7 @@ def test_ppo_with_roles_apart_and_checkpoints_that_move_them(model, tmp_path):
             step(specs[name], workers[name], FIRST, 3)
             save_all(workers[name], tmp_path / f"{name}-unbroken")
         for name, other in (("inside", "apart"), ("apart", "inside")):
-            for pods in filter(None, vars(workers[name]).values()):
+            for pods in workers[name].values():
                 pods.all(load, tmp_path / other)
             stats[name].append(step(specs[name], workers[name], FIRST, 3))
             save_all(workers[name], tmp_path / f"{name}-resumed")

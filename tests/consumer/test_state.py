@@ -8,6 +8,7 @@ import safetensors.torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rljob.consumer.export import export_checkpoint
+from rljob.core.episode import LOSS_MASK
 from rljob.errors import UserError
 from rljob.storage import Folder
 from support import ranks
@@ -207,7 +208,7 @@ def test_packed_tokens_count_a_prompt_for_each_plain_row(model, split):
     groups = make_groups()
     spec = make_spec(model("llama"), consumers=layout(**split))
     shared, _, plain = run(spec, (train, groups), (ranks.use_plain_rows,), (train, groups, 2))
-    answers = sum(episode.sampled.nonzero()[0][-1] for group in groups for episode in group.episodes)
+    answers = sum(episode.column(LOSS_MASK).nonzero()[0][-1] for group in groups for episode in group.episodes)
     prompts = sum(len(group.prompt_tokens) for group in groups)
     assert answers + prompts <= merged(shared)["tokens/packed"] < answers + 4 * prompts
     assert merged(plain)["tokens/packed"] == answers + 4 * prompts

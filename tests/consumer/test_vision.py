@@ -25,6 +25,7 @@ from support.ranks import (
     weights,
     with_images,
     with_model,
+    with_trees,
 )
 from support.tiny import VISION_TEMPLATE, make_spec
 
@@ -39,21 +40,21 @@ APART = {"algorithm": {"name": "ppo"}, "critic": {"role": layout(1)}, "visionEnc
 def test_from_pixels_to_the_export(model, tmp_path, family, sections):
     folder, template = model(family), VISION_TEMPLATE + "!"
     spec = make_spec(folder, training={"maxTokensPerMicrobatch": 32, "learningRate": 1e-4}, **sections)
-    spec, groups = with_model(spec, chatTemplate=template), with_images(make_groups(), folder)
+    spec, groups = with_model(spec, chatTemplate=template), with_images(with_trees(make_groups(), 256), folder)
     check_trainable(spec)
     oracle = Oracle(spec)
     with all_roles(spec) as workers:
-        assert_same(together(workers.consumers.all(weights)), stored(folder))
+        assert_same(together(workers["consumer"].all(weights)), stored(folder))
         for number in (1, 2):  # the second on plain rows, after the accelerator was lent
             stats, expected = step(spec, workers, groups, number), oracle.step(groups)
             assert {name: stats[name] for name in expected} == pytest.approx(expected, rel=1e-4, abs=1e-6)
             assert stats["images/encoded"] == 3
-            workers.consumers.all(use_plain_rows)
-            workers.consumers.all(park)
-        workers.consumers.all(save, tmp_path / "shards")
-        workers.consumers.all(export, tmp_path / "model")
-        published = together(workers.consumers.all(weights))
-        assert workers.consumers.all(notices)[0] == []
+            workers["consumer"].all(use_plain_rows)
+            workers["consumer"].all(park)
+        workers["consumer"].all(save, tmp_path / "shards")
+        workers["consumer"].all(export, tmp_path / "model")
+        published = together(workers["consumer"].all(weights))
+        assert workers["consumer"].all(notices)[0] == []
     assert_close(saved_tensors(tmp_path / "shards", suffix="/exp_avg"), oracle.momentum())
 
     export_checkpoint(spec, str(tmp_path / "shards"), str(tmp_path / "again"))
@@ -72,8 +73,8 @@ def test_lora_adapts_the_decoder_alone_in_bfloat16(model, tmp_path):
     spec = with_model(spec, lora={"rank": 2}, dtype="bfloat16", imageProcessorArgs=size)
     with all_roles(spec) as workers:
         assert step(spec, workers, with_images(make_groups(), folder))["grad_norm"] > 0
-        assert all(".text_model." in name and ".lora_" in name for name in workers.consumers.all(weights)[0])
-        workers.consumers.all(export, tmp_path)
+        assert all(".text_model." in name and ".lora_" in name for name in workers["consumer"].all(weights)[0])
+        workers["consumer"].all(export, tmp_path)
     adapted = PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(folder), tmp_path / "adapter")
     assert not any("vision" in name and "lora" in name for name in adapted.state_dict())
     exported = AutoModelForImageTextToText.from_pretrained(tmp_path).float()

@@ -7,19 +7,22 @@ import types
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
+from rljob.consumer import objective
 from rljob.consumer.optimizer import schedule_factor
-from rljob.core import losses
-from rljob.core.advantages import episode_advantages, length_penalty, token_advantages
+from rljob.core.advantages import gae, kl_estimate, length_penalty, subtract_baseline
 from rljob.core.recipe import AdvantageRecipe, KLRecipe, LossRecipe, check_recipe, recipe_of
 from rljob.errors import UserError
 from rljob_api.algorithm import Filter, LengthPenalty
 from rljob_api.training import Schedule
+from support.episodes import episode_of, node_of
 from support.tiny import make_spec
 
 
 def advantages(rewards, **recipe):
-    return episode_advantages(np.array(rewards, float), np.ones(len(rewards), int), AdvantageRecipe(**recipe))
+    return subtract_baseline(np.array(rewards, float), np.ones(len(rewards), int), AdvantageRecipe(**recipe))
 
 
 @pytest.mark.parametrize(
@@ -33,25 +36,43 @@ def test_group_advantages(kind, expected):
     assert not advantages([0.7], type=kind).any()
 
 
-def test_token_advantages():
+def test_gae():
     rewards = np.array([0.0, -0.5, 1.0])
-    assert token_advantages(rewards, np.zeros(3), 1, 1) == pytest.approx([0.5, 0.5, 1])
-    assert token_advantages(rewards, np.zeros(3), 0.5, 1) == pytest.approx([0, 0, 1])
-    # The surprises are 0, -0.5 and 0.2.
-    assert token_advantages(rewards, np.array([0.2, 0.4, 0.8]), 0.5, 0.5) == pytest.approx([-0.1125, -0.45, 0.2])
+    assert gae(rewards, np.zeros(3), 1, 1) == pytest.approx([0.5, 0.5, 1])
+    assert gae(rewards, np.zeros(3), 0.5, 1) == pytest.approx([0, 0, 1])
+    # The TD errors are 0, -0.5 and 0.2.
+    assert gae(rewards, np.array([0.2, 0.4, 0.8]), 0.5, 0.5) == pytest.approx([-0.1125, -0.45, 0.2])
+
+
+@given(st.lists(st.floats(-9, 9), min_size=1, max_size=70), st.floats(0, 1), st.floats(0, 1))
+def test_gae_is_its_recursion(rewards, discount, gae_lambda):
+    values = np.sin(np.arange(len(rewards)))
+    expected, later, next_value = [], 0, 0
+    for reward, value in zip(rewards[::-1], values[::-1], strict=True):
+        later = reward + discount * next_value - value + discount * gae_lambda * later
+        next_value = value
+        expected.append(later)
+    assert gae(np.array(rewards), values, discount, gae_lambda) == pytest.approx(expected[::-1], abs=1e-9)
 
 
 @pytest.mark.parametrize(("turns", "expected"), [([6], 0), ([7], 0.5), ([10], 2), ([6, 6], 0), ([1, 8, 2], 1), ([], 0)])
 def test_length_penalty(turns, expected):
-    sampled = np.array([flag for length in turns for flag in [True] * length + [False]], bool)
-    assert length_penalty(sampled, 10, LengthPenalty(bufferTokens=4, factor=2)) == expected
+    versions = [-1, *(version for length in turns for version in [0] * length + [-1])]
+    episode = episode_of(versions, versions, versions)
+    assert length_penalty(episode, 10, LengthPenalty(bufferTokens=4, factor=2)) == expected
+
+
+def test_a_turn_that_a_branch_divides_counts_whole_and_its_siblings_do_not_add_to_it():
+    episode = episode_of(*[[0] * 5] * 3)
+    episode.nodes += [node_of(*[[0] * 2] * 3, parent=0), node_of(*[[0] * 3] * 3, parent=0)]
+    assert length_penalty(episode, 10, LengthPenalty(bufferTokens=4, factor=2)) == 1
 
 
 def tokens(ratios, advantages, episode=None):
     old = torch.full((len(ratios),), -2.0)
     logprobs = (old + torch.tensor(ratios).log()).requires_grad_()
     episode = torch.tensor(episode or [0] * len(ratios))
-    return losses.Tokens(logprobs, old, old, torch.tensor(advantages).float(), old, episode)
+    return objective.Tokens(logprobs, old, old, torch.tensor(advantages).float(), old, episode)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +88,7 @@ def tokens(ratios, advantages, episode=None):
 )
 def test_policy_losses(recipe, ratios, signs, gradients, clipped):
     given = tokens(ratios, signs)
-    loss, where = losses.policy_loss(given, recipe)
+    loss, where = objective.surrogate_loss(given, recipe)
     loss.sum().backward()
     assert given.logprobs.grad.tolist() == pytest.approx(gradients, abs=1e-5)
     assert where.tolist() == clipped
@@ -75,7 +96,7 @@ def test_policy_losses(recipe, ratios, signs, gradients, clipped):
 
 def test_importance_weights_are_truncated_and_never_infinite():
     old, engine = torch.tensor([-1.0, -1.0, -2.0, -1.0]), torch.tensor([-1.0, -1.5, -1.0, -500.0])
-    weights = losses.importance_weights(losses.Tokens(old, old, engine, old, old, old), cap=2)
+    weights = objective.importance_weights(objective.Tokens(old, old, engine, old, old, old), cap=2)
     assert weights.tolist() == pytest.approx([1, math.exp(0.5), math.exp(-1), 2])
 
 
@@ -84,11 +105,13 @@ def test_importance_weights_are_truncated_and_never_infinite():
 )
 def test_kl_estimators(estimator, expected):
     logprobs, reference = torch.tensor([-3.0, -1.0, -500.0]), torch.full((3,), -3.0)
-    assert losses.kl_estimate(logprobs, reference, KLRecipe(estimator=estimator)).tolist() == pytest.approx(expected)
+    recipe = KLRecipe(estimator=estimator)
+    assert kl_estimate(logprobs - reference, recipe, torch.expm1).tolist() == pytest.approx(expected)
+    assert kl_estimate((logprobs - reference).numpy(), recipe).tolist() == pytest.approx(expected)
 
 
 def test_the_value_loss_stops_rewarding_a_prediction_that_moved_far():
-    loss = losses.value_loss(torch.tensor([0.1, 0.9, -0.9]), torch.zeros(3), torch.ones(3), clip=0.2)
+    loss = objective.value_loss(torch.tensor([0.1, 0.9, -0.9]), torch.zeros(3), torch.ones(3), clip=0.2)
     assert loss.tolist() == pytest.approx([0.9**2 / 2, 0.8**2 / 2, 1.9**2 / 2])
 
 
@@ -165,4 +188,4 @@ def test_a_mistake_in_a_users_part_names_the_field(monkeypatch, part, function, 
         if part == "advantage":
             advantages([0, 1], function="own:part")
         else:
-            losses.policy_loss(tokens([1.0], [1]), LossRecipe(function="own:part"))
+            objective.surrogate_loss(tokens([1.0], [1]), LossRecipe(function="own:part"))

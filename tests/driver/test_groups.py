@@ -1,37 +1,50 @@
 """A group, as it reaches the driver."""
 
 import pickle
+from dataclasses import asdict
 
 import numpy as np
 import pytest
 
-from rljob.core.episode import Episode, Group, StopReason, Task
+from rljob.core.episode import ROOT, Episode, Group, StopReason, Task
 from rljob.core.recipe import PRESETS
 from rljob.driver.buffer import passes
 from rljob.driver.measures import measure_evaluation
+from support.episodes import node_of
 from support.simulated_workers import group_of, prompt_at
 
 
 def episode_of(*versions):
-    versions, places = np.int32(versions), np.arange(len(versions), dtype=np.int32)
-    return Episode(places + 7, versions >= 0, np.float32(-places), versions, StopReason.END, reward=len(versions))
+    """With a node for each list of versions, each below the one before."""
+    nodes = [
+        node_of(np.arange(len(own)) + 7, -np.arange(len(own)), own, parent) for parent, own in enumerate(versions, ROOT)
+    ]
+    return Episode(nodes, StopReason.END, reward=len(versions))
 
 
-def test_each_tokens_version_is_kept_as_runs():
-    group = Group(prompt_at(0), np.int32([1]), [episode_of(3, 3, -1, -1, -1, 3, 4), episode_of(5)])
-    assert [episode.version_runs for episode in group.episodes] == [[(3, 2), (-1, 3), (3, 1), (4, 1)], [(5, 1)]]
+def test_a_group_knows_the_versions_that_sampled_it():
+    group = Group(prompt_at(0), np.int32([1]), [episode_of([3, 3], [-1, -1], [-1, 3, 4]), episode_of([5])])
     assert group.versions == {3, 4, 5}
 
 
+def test_a_version_that_holds_for_a_whole_node_travels_once():
+    sizes = [
+        len(pickle.dumps(Group(prompt_at(0), np.int32([1]), [episode_of([3] * 9_999 + [last])]))) for last in (3, 4)
+    ]
+    assert sizes[1] - sizes[0] >= 4 * 9_999
+
+
 def test_pickling_changes_nothing():
-    sent = Group(
-        prompt_at(0), np.int32([1, 2]), [episode_of(0), episode_of(0, -1, 1), episode_of(1, 1)], images=(b"a",)
-    )
+    episodes = [episode_of([0]), episode_of([0, 0], [-1, -1], [0, -1, 1]), episode_of([1, 1])]
+    for node in (node for episode in episodes for node in episode.nodes):
+        node.columns["experts"] = np.stack([node.tokens, -node.tokens], axis=1)
+    sent = Group(prompt_at(0), np.int32([1, 2]), episodes, images=(b"a",))
     sent.stats.total("calls", 2)
     got = pickle.loads(pickle.dumps(sent, protocol=5))
     for before, after in zip(sent.episodes, got.episodes, strict=True):
-        np.testing.assert_equal(vars(after), vars(before))
-        assert (after.tokens.dtype, after.sampled.dtype, after.logprobs.dtype) == (np.int32, bool, np.float32)
+        np.testing.assert_equal(asdict(after), asdict(before))
+        assert after.tokens.dtype == np.int32
+        assert all(after.column(name).dtype == before.column(name).dtype for name in before.nodes[0].columns)
     assert (got.prompt, got.images, got.stats, list(got.prompt_tokens)) == (
         sent.prompt,
         sent.images,

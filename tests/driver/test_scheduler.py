@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 
-from rljob.core.episode import Group, Task
+from rljob.core.episode import VERSIONS, Group, Task
 from rljob.driver.buffer import Buffer, Ledger, LedgerState, passes
 from rljob.driver.evaluation import Evaluation
 from rljob.driver.scheduler import FIRST_WAVE, Generate, Load, Scheduler
@@ -144,7 +144,7 @@ class World:
         assert step.number == self.step + 1 <= step.total
         for group in step.groups:
             for episode in group.episodes:
-                assert all(0 <= self.step - version <= self.bound for version, _ in episode.version_runs)
+                assert all(0 <= self.step - version <= self.bound for version in episode.column(VERSIONS))
         short = len(step.groups) < self.spec.training.prompts_per_step
         assert step.groups and (not short or (self.spec.training.epochs and self.scheduler.buffer.finished))
         self.step, self.ledger_state = step.number, step.ledger_state

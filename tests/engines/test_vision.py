@@ -15,7 +15,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from rljob.core.episode import StopReason
+from rljob.core.episode import ENGINE_LOGPROBS, LOSS_MASK, StopReason
 from rljob.errors import GroupFailed, UserError
 from rljob.models.chat import Chat
 from rljob.producer.engines import start_engine
@@ -111,7 +111,7 @@ def largest_gap(folder, row, group):
         ids = torch.tensor([[*group.prompt_tokens.tolist(), *episode.tokens[:-1].tolist()]])
         logits = model(**inputs | {"input_ids": ids, "attention_mask": None}).logits[0, -len(episode.tokens) :]
         logprobs = logits.log_softmax(-1)[range(len(logits)), episode.tokens.tolist()].numpy()
-        gaps.append(abs(logprobs - episode.logprobs)[episode.sampled].max())
+        gaps.append(abs(logprobs - episode.column(ENGINE_LOGPROBS))[episode.column(LOSS_MASK)].max())
     return max(gaps)
 
 

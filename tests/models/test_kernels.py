@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from rljob import cpu_tuning
 from rljob.models import attention, logprobs
 
-trees = st.lists(st.tuples(st.integers(1, 9), st.lists(st.integers(1, 12), max_size=3)), min_size=1, max_size=3)
+# For each segment, its length, and how far back its parent is. Too far back makes it a root.
+trees = st.lists(st.tuples(st.integers(1, 9), st.integers(1, 4)), min_size=1, max_size=9)
 
 
 def dense(query, key, value, visible):
@@ -39,16 +40,18 @@ def assert_same_values_and_gradients(found, expected, inputs):
 @pytest.mark.parametrize("attend", [attention._one_by_one, attention._all_at_once])
 @settings(max_examples=30)
 @given(trees=trees, window=st.none() | st.integers(1, 12))
-def test_a_branch_sees_its_prompt_and_itself_within_the_window(attend, trees, window):
-    lengths, parents, tokens = [], [], []  # a token is (its tree, its branch or -1, its position)
-    for tree, (prompt, branches) in enumerate(trees):
-        parents += [None] + [len(lengths)] * len(branches)
-        lengths += [prompt, *branches]
-        tokens += [(tree, -1, position) for position in range(prompt)]
-        tokens += [(tree, branch, prompt + at) for branch, length in enumerate(branches) for at in range(length)]
-    visible = torch.tensor(
-        [[a[0] == b[0] and b[1] in (-1, a[1]) and 0 <= a[2] - b[2] < (window or 99) for b in tokens] for a in tokens]
-    )
+def test_a_segment_sees_its_ancestors_and_itself_within_the_window(attend, trees, window):
+    lengths = [length for length, _ in trees]
+    parents = [index - back if back <= index else None for index, (_, back) in enumerate(trees)]
+    histories, ends = [], {None: []}  # a token's history is the places that lead to it, and its own
+    for index, length in enumerate(lengths):
+        history = ends[parents[index]]
+        for _ in range(length):
+            history = [*history, len(histories)]
+            histories.append(history)
+        ends[index] = history
+    tokens = range(len(histories))
+    visible = torch.tensor([[place in history[-(window or 99) :] for place in tokens] for history in histories])
     states = [torch.randn(len(tokens), heads, 8, requires_grad=True) for heads in (4, 2, 2)]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(attention, "varlen_attn", kernel)

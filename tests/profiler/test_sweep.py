@@ -5,7 +5,6 @@ import asyncio
 import pytest
 
 from rljob.driver.status import Monitor
-from rljob.driver.train_step import Workers
 from rljob.errors import GroupFailed, UserError, WorkerFailed, WorkerLost
 from rljob.profiler.folder import SweepFolder
 from rljob.profiler.prepare import prepare
@@ -23,7 +22,7 @@ class Bench:
 
     def __init__(self, trouble=lambda setup: None):
         self.trouble, self.tried, self.discards = trouble, [], 0
-        self.engines, self.trainers = self, Workers(self)
+        self.engines, self.trainers = self, {"consumer": self}
 
     async def gather(self, setup, job):
         self.setup = setup
@@ -37,6 +36,9 @@ class Bench:
         if method == "generate":
             return [[self.group] * len(tasks) for (tasks,) in arguments]
         return [Stats() for _ in arguments]
+
+    async def train(self, batches):
+        return await self.call("train", batches)
 
     async def publish(self, version):
         return asyncio.sleep(0)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from rljob.core.episode import ENGINE_LOGPROBS, LOSS_MASK
 from rljob.stats.catalogue import look_up
 from support.ranks import install_code, make_groups, merged, run, train
 from support.tiny import make_spec
@@ -38,7 +39,9 @@ def test_merged_ranks_equal_the_data_counted_once(tiny_model, split, reporting):
     _, results = run(spec, (install_code,), (train, groups))
     values = merged(results)
 
-    sampled = np.concatenate([episode.logprobs[episode.sampled] for group in groups for episode in group.episodes])
+    sampled = np.concatenate(
+        [episode.column(ENGINE_LOGPROBS)[episode.column(LOSS_MASK)] for group in groups for episode in group.episodes]
+    )
     likely = sampled[sampled > np.float32(-5.6)].astype(np.float64)
     expected = {"avg": likely.mean(), "sum": likely.sum(), "min": likely.min(), "max": likely.max()}
     expected = {f"user/engine/{end}": value for end, value in expected.items()}

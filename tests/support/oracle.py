@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
+from rljob.core.episode import ENGINE_LOGPROBS, LOSS_MASK, ROOT
 from rljob.core.recipe import recipe_of
 from rljob.models.loading import empty_model
 from rljob.models.lora import add_adapter, initial_adapter
@@ -58,9 +59,14 @@ class Oracle:
         }
 
     def _row(self, group, episode):
-        tokens = torch.tensor([*group.prompt_tokens, *episode.tokens]).long()
-        places = torch.tensor(np.flatnonzero(episode.sampled)) + len(group.prompt_tokens)
-        row = {"tokens": tokens, "places": places, "engine": torch.tensor(episode.logprobs[episode.sampled])}
+        """One plain row for each node: the prompt, the node's ancestors and itself. Only its own tokens are scored."""
+        lines = []
+        for node in episode.nodes:
+            before = [*group.prompt_tokens, *_ancestors(episode, node, lambda each: each.tokens)]
+            places = torch.tensor(np.flatnonzero(node.columns[LOSS_MASK])) + len(before)
+            lines.append((torch.tensor([*before, *node.tokens]).long(), places))
+        places = np.flatnonzero(episode.column(LOSS_MASK))
+        row = {"lines": lines, "engine": torch.tensor(episode.column(ENGINE_LOGPROBS)[places])}
         row["pixels"] = self._pixels(group.images) if group.images else {}
         row["old"], row["reference"] = (self._scores(model, row)[0] for model in (self.policy, self.reference))
         row["values"] = self._values(row) if self.recipe.has_critic else torch.zeros(len(places))
@@ -94,21 +100,33 @@ class Oracle:
     def _reward(self, episode):
         if not self.recipe.length_penalty:
             return episode.reward
-        longest = max(map(len, "".join("x" if each else " " for each in episode.sampled).split()))
+        masks = [
+            [*_ancestors(episode, node, lambda each: each.columns[LOSS_MASK]), *node.columns[LOSS_MASK]]
+            for node in episode.nodes
+        ]
+        longest = max(len(run) for mask in masks for run in "".join("x" if each else " " for each in mask).split())
         limit = self.spec.rollout.max_new_tokens
         buffer = self.recipe.length_penalty.buffer_tokens or limit // 5
         factor = self.recipe.length_penalty.factor or self.reward_range / 2
         return episode.reward - factor * np.clip((longest - (limit - buffer)) / buffer, 0, 1)
 
     def _scores(self, model, row):
-        output = model(row["tokens"][None], **{"output_router_logits": True} if _is_mixture(model) else row["pixels"])
-        logits = output.logits[0, row["places"] - 1] / self.spec.rollout.temperature
-        distribution = torch.distributions.Categorical(logits=logits)
-        return distribution.log_prob(row["tokens"][row["places"]]), distribution.entropy(), output
+        logits, targets, routers = [], [], []
+        for tokens, places in row["lines"]:
+            output = model(tokens[None], **{"output_router_logits": True} if _is_mixture(model) else row["pixels"])
+            logits.append(output.logits[0, places - 1] / self.spec.rollout.temperature)
+            targets.append(tokens[places])
+            routers.append([layer[places - 1] for layer in getattr(output, "router_logits", ())])
+        distribution = torch.distributions.Categorical(logits=torch.cat(logits))
+        layers = [torch.cat(layer) for layer in zip(*routers, strict=True)]
+        return distribution.log_prob(torch.cat(targets)), distribution.entropy(), layers
 
     def _values(self, row):
-        hidden = self.critic(row["tokens"][None], **row["pixels"]).last_hidden_state
-        return self.value(hidden[0, row["places"] - 1])[:, 0]
+        hidden = [
+            self.critic(tokens[None], **row["pixels"]).last_hidden_state[0, places - 1]
+            for tokens, places in row["lines"]
+        ]
+        return self.value(torch.cat(hidden))[:, 0]
 
     def _update(self, rows):
         roles = {"policy": ("", self._policy_loss)}
@@ -136,7 +154,7 @@ class Oracle:
 
     def _policy_loss(self, row):
         settings, advantages = self.recipe.loss, row["advantages"]
-        logprobs, entropy, output = self._scores(self.policy, row)
+        logprobs, entropy, routers = self._scores(self.policy, row)
         row["entropy"] = entropy.detach()
         ratio = (logprobs - row["old"]).mean().exp() if settings.type == "gspo" else (logprobs - row["old"]).exp()
         weight = (row["old"] - row["engine"]).exp().clamp(max=settings.importance_cap)
@@ -152,14 +170,13 @@ class Oracle:
             odds = (row["reference"] - logprobs).exp()
             loss = loss + self.recipe.kl.coefficient * (odds - odds.log() - 1).clamp(max=10)
         if _is_mixture(self.policy):
-            loss = loss + self.policy.config.router_aux_loss_coef * self._imbalance(output, row)
+            loss = loss + self.policy.config.router_aux_loss_coef * self._load_balancing_loss(routers)
         return loss
 
-    def _imbalance(self, output, row):
+    def _load_balancing_loss(self, layers):
         """transformers' own balancing loss, over one episode's sampled tokens, a layer at a time."""
         from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func as balance
 
-        layers = [logits[row["places"] - 1] for logits in output.router_logits]
         top = self.policy.config.num_experts_per_tok
         return sum(balance((logits,), logits.shape[-1], top) for logits in layers) / len(layers)
 
@@ -167,6 +184,13 @@ class Oracle:
         values, clip = self._values(row), self.spec.critic.value_clip if self.spec.critic else 0.2
         clipped = row["values"] + (values - row["values"]).clamp(-clip, clip)
         return torch.maximum((values - row["returns"]) ** 2, (clipped - row["returns"]) ** 2) / 2
+
+
+def _ancestors(episode, node, values_of):
+    if node.parent == ROOT:
+        return []
+    parent = episode.nodes[node.parent]
+    return [*_ancestors(episode, parent, values_of), *values_of(parent)]
 
 
 def _load(folder):

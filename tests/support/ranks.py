@@ -32,11 +32,12 @@ from rljob.consumer.checkpoint import SavedShards, Shard
 from rljob.consumer.parallel.dims import local_shard
 from rljob.consumer.trainer import Trainer
 from rljob.consumer.vision import ImageEncoder
-from rljob.core.batching import share_out
-from rljob.core.episode import Episode, Group, Prompt, StopReason
-from rljob.core.roles import own_pods
-from rljob.driver.train_step import Workers, train_step
+from rljob.core.episode import ROOT, Group, Prompt
+from rljob.core.roles import trainer_roles
+from rljob.driver.train_step import train_step
 from rljob.stats.summary import Stats
+from rljob_api.roles import CONSUMER, VISION
+from support.episodes import episode_of, node_of, train_here
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FAMILIES = ["llama", "qwen2", "qwen3", "qwen3_moe", "mistral", "mixtral", "idefics3", "llava", "clip"]
@@ -61,9 +62,26 @@ def make_groups(seed=0, count=4, samples=4, vocabulary=258):
             logprobs = np.where(sampled, random.normal(-5.6, 0.6, length), 0).astype(np.float32)
             tokens = random.integers(vocabulary, size=length, dtype=np.int32)
             reward = 0.2 if row == 1 else float(random.random())
-            episodes.append(Episode(tokens, sampled, logprobs, sampled - np.int32(1), StopReason.END, reward=reward))
+            episodes.append(episode_of(tokens, logprobs, sampled - 1, reward=reward))
         prompt = random.integers(vocabulary, size=random.integers(1, 16), dtype=np.int32)
         groups.append(Group(Prompt("train", row, [], None, {}), prompt, episodes))
+    return groups
+
+
+def with_trees(groups, vocabulary=258):
+    """The groups, with each last episode grown into a tree of depth three.
+
+    It has a chain, forks, a second node below the prompt, children that do not follow their parents, a leaf of one
+    token, and nodes with nothing to train on, both inside and as a leaf.
+    """
+    random = np.random.default_rng(0)
+    shape = [(0, 4, 0.8), (1, 3, 1), (0, 2, 0), (ROOT, 3, 1), (1, 1, 1), (3, 4, 1), (4, 2, 1), (4, 2, 0), (7, 2, 1)]
+    for group in groups:
+        for parent, length, share in shape:
+            sampled = random.random(length) < share
+            logprobs = np.where(sampled, random.normal(-5.6, 0.6, length), 0)
+            tokens = random.integers(vocabulary, size=length)
+            group.episodes[-1].nodes.append(node_of(tokens, logprobs, sampled - 1, parent))
     return groups
 
 
@@ -126,11 +144,11 @@ def end_idle_ranks():
 
 
 class Pods:
-    """One role's ranks. `part` is a trainer's, or `encoder`."""
+    """One role's ranks."""
 
-    def __init__(self, spec, part="policy", device="cpu"):
-        self._size = spec.vision_encoder.role.replicas if part == "encoder" else own_pods(spec)[part].ranks
-        self._start, kind = (spec, part, dict(os.environ)), (self._size, device, part == "encoder")
+    def __init__(self, spec, role=CONSUMER, device="cpu"):
+        self._size = spec.worker_roles[role].ranks
+        self._start, kind = (spec, role, dict(os.environ)), (self._size, device, role == VISION)
         self._reusable = device == "cpu"  # tests on a GPU count its memory
         if found := next((each for each in reversed(_idle) if each.kind == kind), None):
             _idle.remove(found)
@@ -149,8 +167,14 @@ class Pods:
         """Every rank's `action(trainer, *arguments)`."""
         return self._each(action, [arguments] * self._size)
 
-    async def call(self, method, arguments):
-        return await asyncio.to_thread(self._each, _call, [(method, *own) for own in arguments])
+    async def forward(self, batches):
+        return await asyncio.to_thread(self._each, Trainer.forward, [(batch,) for batch in batches])
+
+    async def train(self, batches):
+        return await asyncio.to_thread(self._each, Trainer.train, [(batch,) for batch in batches])
+
+    async def encode(self, prompts):
+        return await asyncio.to_thread(self._each, _encode, [(own,) for own in prompts])
 
     def _each(self, action, arguments):
         start, self._start = self._start, None
@@ -170,14 +194,15 @@ def run(spec, *actions, device="cpu"):
 
 @contextmanager
 def all_roles(spec, device="cpu"):
-    parts = [*own_pods(spec), *(["encoder"] if spec.vision_encoder and spec.vision_encoder.role else [])]
+    """Each role's pods, by its name."""
+    roles = [*trainer_roles(spec), *spec.worker_roles.keys() & {VISION}]
     with ExitStack() as stack:
-        pods = {part: stack.enter_context(Pods(spec, part, device)) for part in parts}
-        yield Workers(pods.pop("policy"), **pods)
+        yield {role: stack.enter_context(Pods(spec, role, device)) for role in roles}
 
 
 def step(spec, workers, groups, number=1, run_url=None):
-    return merged([asyncio.run(train_step(groups, spec, workers, number, 10, run_url))])
+    encoders = workers.get(VISION, workers[CONSUMER])
+    return merged([asyncio.run(train_step(groups, spec, workers, encoders, number, 10, run_url))])
 
 
 def _rank(rank, size, device, alone, folder, environment, pipe):
@@ -203,21 +228,17 @@ def _rank(rank, size, device, alone, folder, environment, pipe):
             pipe.send_bytes(pickle.dumps((None, error)))
 
 
-def _start(place, spec, part, environment):
+def _start(place, spec, role, environment):
     os.environ.update(environment)
-    return ImageEncoder(spec, place) if part == "encoder" else Trainer(spec, place, part)
+    return ImageEncoder(spec, place) if role == VISION else Trainer(spec, place, role)
 
 
-def _call(worker, method, *arguments):
-    return getattr(worker, method)(*arguments)
+def _encode(worker, prompts):
+    return worker.encode(prompts)
 
 
 def train(trainer, groups, step=1):
-    shares, stats = share_out(groups, trainer.spec)
-    own = trainer.train(pickle.loads(pickle.dumps(shares[dist.get_rank()])), step, 10)
-    if dist.get_rank() == 0:
-        own.merge(stats)
-    return own
+    return asyncio.run(train_here(trainer, groups, step, 10))
 
 
 def merged(all_stats):
@@ -250,17 +271,17 @@ def notices(trainer):
 
 
 def use_plain_rows(trainer):
-    trainer.plain = True
+    trainer.packed = False
 
 
 def park(trainer):
     """Offloads even on a CPU. Returns the bytes that the tensors' storages hold before and after."""
-    modules = [*trainer.networks.values(), *([trainer._encoder.lm] if trainer._encoder else [])]
+    modules = [*trainer.models.values(), *([trainer._encoder.lm] if trainer._encoder else [])]
     tensors = [parameter for module in modules for parameter in module.parameters()]
     tensors += [moment for each in trainer.optimizers.values() for pair in each.moments.values() for moment in pair]
     storages = [local_shard(tensor).untyped_storage() for tensor in tensors]
     before = sum(storage.nbytes() for storage in storages)
-    trainer._park()
+    trainer._move_to_host()
     return before, sum(storage.nbytes() for storage in storages)
 
 
@@ -337,7 +358,7 @@ def bypass_an_mlp(trainer, ranks, scale=None):
 
 def leftovers(trainer):
     """How many process groups there have been, and how many of the reference's passes FSDP still lists."""
-    passes = trainer.networks["reference"]._get_fsdp_state()._comm_ctx.post_forward_order
+    passes = trainer.models["reference"]._get_fsdp_state()._comm_ctx.post_forward_order
     return dist.get_pg_count(), len(passes)
 
 

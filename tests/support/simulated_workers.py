@@ -8,13 +8,14 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from rljob.core.episode import Episode, Group, Prompt, StopReason
+from rljob.core.batching import ForwardResult
+from rljob.core.episode import Group, Prompt
 from rljob.driver.preflight import Plan
-from rljob.driver.train_step import Workers
 from rljob.errors import DamagedCheckpoint, UnfitCheckpoint, WorkerLost
 from rljob.stats.summary import Stats
 from rljob.storage import Folder
 from rljob.weights.format import WeightShard
+from support.episodes import episode_of
 
 
 def prompt_at(position, rows=10, source="train"):
@@ -25,15 +26,13 @@ def group_of(task, versions, rewards=(0, 1)):
     """Each episode has one token for each of `versions`."""
     size = len(versions)
     episodes = [
-        Episode(
-            np.ones(size, np.int32),
-            np.ones(size, bool),
-            np.zeros(size, np.float32),
-            np.array(versions, np.int32),
-            StopReason.END,
-            [{"role": "assistant", "content": "1"}],
-            reward,
-            {"exact": reward},
+        episode_of(
+            np.ones(size),
+            np.zeros(size),
+            versions,
+            messages=[{"role": "assistant", "content": "1"}],
+            reward=reward,
+            reward_parts={"exact": reward},
             is_correct=reward >= 1,
         )
         for reward in itertools.islice(itertools.cycle(rewards), task.samples)
@@ -108,7 +107,8 @@ class Consumers(Mortal):
         self.cluster = cluster
         self.steps = []
         self.has_published = False
-        self.workers = Workers(self)
+        self.trainers = {"consumer": self}
+        self.encoders = None
 
     async def start(self, shards):
         if shards:
@@ -123,13 +123,16 @@ class Consumers(Mortal):
     def turn(self):
         return self.cluster.turn()
 
-    async def call(self, method, arguments):
-        step = arguments[0][1]
+    async def forward(self, batches):
+        return [ForwardResult({}, 0.0, Stats()) for _ in batches]
+
+    async def train(self, batches):
+        step = batches[0].step
         await self.cluster.on_step(step, self)
         self.steps.append(step)
         stats = Stats()
         stats.average("grad_norm", 1)
-        return [stats, *(Stats() for _ in arguments[1:])]
+        return [stats, *(Stats() for _ in batches[1:])]
 
     async def publish(self, version):
         is_snapshot = not self.has_published

@@ -11,10 +11,10 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
-from rljob.core.batching import share_out
-from rljob.core.episode import Episode, Group, Prompt
+from rljob.core.episode import Group, Prompt
 from rljob.producer.engines.base import Request
 from rljob.weights.sender import WeightSender
+from support.episodes import episode_of, train_here
 from support.tiny import make_spec
 
 
@@ -71,8 +71,8 @@ async def gaps_to_trainer(engine, folder):
             trainer, publisher, gaps = Trainer(spec, torch.device("cpu")), WeightSender(CopyingStore()), []
             for step in (1, 2, 3):
                 await engine.update(step, publisher.capture(step, trainer.weights()).result().handles)
-                (share,), _ = share_out([await _sample_group(engine, list(range(20, 60)))], spec)
-                stats = trainer.train(share, step, 3).flatten()
+                group = await _sample_group(engine, list(range(20, 60)))
+                stats = (await train_here(trainer, [group], step, 3)).flatten()
                 assert stats["grad_norm"] > 0
                 gaps.append(stats["logprob_gap/max"])
         finally:
@@ -83,6 +83,5 @@ async def gaps_to_trainer(engine, folder):
 async def _sample_group(engine, prompt):
     episodes = []
     for turn in await asyncio.gather(*(engine.generate(Request(prompt, 8, 0.7, seed)) for seed in range(4))):
-        tokens, logprobs, versions = np.int32(turn.tokens), np.float32(turn.logprobs), np.int32(turn.versions)
-        episodes.append(Episode(tokens, versions >= 0, logprobs, versions, turn.stop_reason, reward=len(episodes)))
+        episodes.append(episode_of(turn.tokens, turn.logprobs, turn.versions, reward=len(episodes)))
     return Group(Prompt("train", 0, [], None, {}), np.int32(prompt), episodes)

@@ -24,7 +24,6 @@ from rljob import usercode
 from rljob.cluster.calls import answer
 from rljob.cluster.placement import Whereabouts
 from rljob.core.episode import Group, Message, Task
-from rljob.core.roles import PARTS
 from rljob.cpu_tuning import malloc_inherited, trim_now_and_then
 from rljob.errors import GroupFailed, WorkerLost
 from rljob.processes import GC_THRESHOLD
@@ -253,7 +252,7 @@ class ConsumerActor(Worker):
         listener = self._listener.detach() if self._listener else None
         store = dist.TCPStore(*meeting, ranks, rank == 0, COLLECTIVE_TIMEOUT, master_listen_fd=listener)
         dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=COLLECTIVE_TIMEOUT)
-        self._trainer = Trainer(setup.spec, device, PARTS[role])
+        self._trainer = Trainer(setup.spec, device, role)
         self._publisher = WeightSender(RayStore())
         if shards:
             self._trainer.load(shards)

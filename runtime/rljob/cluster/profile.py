@@ -13,14 +13,13 @@ from rljob.cluster.calls import spawn
 from rljob.cluster.placement import Placement
 from rljob.cluster.profile_actors import MeasuredProducer, MeasuredRank
 from rljob.cluster.trainers import RankGroup, place_all
-from rljob.core.roles import PARTS
+from rljob.core.roles import TRAINER_ROLES
 from rljob.driver.preflight import Plan
-from rljob.driver.train_step import Workers
 from rljob.profiler.plan import Setup
 from rljob_api.driver import role_resource
 from rljob_api.pods import bytes_of
 from rljob_api.profile import Sweep
-from rljob_api.roles import CONSUMER, CRITIC, PRODUCER, REFERENCE, reward_role
+from rljob_api.roles import CONSUMER, PRODUCER, reward_role
 
 log = logging.getLogger(__name__)
 
@@ -64,8 +63,8 @@ class RayBench:
         return self._groups[PRODUCER]
 
     @property
-    def trainers(self) -> Workers:
-        return Workers(self._groups[CONSUMER], self._groups.get(REFERENCE), self._groups.get(CRITIC))
+    def trainers(self) -> dict[str, RankGroup]:
+        return {role: self._groups[role] for role in TRAINER_ROLES if role in self._groups}
 
     @property
     def shares_cores(self) -> bool:
@@ -80,7 +79,7 @@ class RayBench:
             wanted = [reward_role(index) for index in range(len(spec.rewards))]
             roles = [PRODUCER, *(role for role in wanted if role in spec.worker_roles)]
         else:
-            roles = [role for role in PARTS if role in spec.worker_roles]
+            roles = [role for role in TRAINER_ROLES if role in spec.worker_roles]
         # On an accelerator, communicators and graphs outlive their model, and would count against the next.
         if roles != list(self._groups) or any(group.pods.gpus for group in self._groups.values()):
             self.discard()
@@ -121,11 +120,11 @@ class RayBench:
     def _group(self, role: str, placement: Placement) -> RankGroup:
         if role == PRODUCER:
             return EngineGroup(CONSUMER if placement.spec.producers.colocate else PRODUCER, placement, self._setup)
-        return RankGroup(role, placement, self._setup, MeasuredRank if role in PARTS else None)
+        return RankGroup(role, placement, self._setup, MeasuredRank if role in TRAINER_ROLES else None)
 
     def _gauged(self) -> list[RankGroup]:
         """All but the reward models, beginning with the engines or the consumers."""
-        return [group for role, group in self._groups.items() if role == PRODUCER or role in PARTS]
+        return [group for role, group in self._groups.items() if role == PRODUCER or role in TRAINER_ROLES]
 
     def _setup(self, threads: int, accelerated: bool) -> actors.Setup:
         return actors.Setup(self._job.spec, self._job.code_folder, self._job.context_length, threads, accelerated)

@@ -10,7 +10,6 @@ from ray._common.utils import get_system_memory  # which knows a container's lim
 
 from rljob.cluster.actors import ConsumerActor, ProducerActor, RayStore, Setup, Worker
 from rljob.core.episode import Task
-from rljob.core.roles import PARTS
 from rljob.errors import GroupFailed
 from rljob.producer.engines.base import Request
 from rljob.profiler.batches import Lengths, lengths_of
@@ -92,5 +91,5 @@ class MeasuredRank(Gauged, ConsumerActor):
 
         del self._trainer, self._publisher
         self._gauge.reset()
-        self._trainer, self._publisher = Trainer(setup.spec, self._device, PARTS[role]), WeightSender(RayStore())
+        self._trainer, self._publisher = Trainer(setup.spec, self._device, role), WeightSender(RayStore())
         return self._trainer.notices

@@ -8,17 +8,19 @@ from contextlib import asynccontextmanager, nullcontext
 from typing import Any, Protocol
 
 import ray
+from numpy.typing import NDArray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rljob.cluster.actors import ConsumerActor, ServiceActor, Setup
 from rljob.cluster.calls import answer, spawn
 from rljob.cluster.placement import Placement, Whereabouts
-from rljob.core.roles import PARTS
+from rljob.core.batching import ForwardResult, RankBatch
+from rljob.core.roles import TRAINER_ROLES
 from rljob.driver.status import waiting_for
-from rljob.driver.train_step import Workers
 from rljob.errors import WorkerLost
+from rljob.stats.summary import Stats
 from rljob.weights.format import WeightShard
-from rljob_api.roles import CONSUMER, CRITIC, REFERENCE, VISION
+from rljob_api.roles import CONSUMER, CRITIC, VISION
 
 SWITCH_SECONDS = 600
 DYING_SECONDS = 15  # until the processes of a dismissed engine have gone, and its memory with them
@@ -100,7 +102,7 @@ class RankGroup:
         self.placed = asyncio.Event()
         self._placement = placement
         self._setup = setup
-        self._is_collective = role in PARTS
+        self._is_collective = role in TRAINER_ROLES
         self._kind = kind or (ConsumerActor if self._is_collective else ServiceActor)
         self.threads = 1
         self._reservation: Any = None
@@ -137,6 +139,15 @@ class RankGroup:
         sent = ([stored.get(id(argument), argument) for argument in own] for own in arguments)
         calls = (actor.call.remote(method, *own) for actor, own in zip(self.actors, sent, strict=True))
         return await self._all(method, calls)
+
+    async def forward(self, batches: Sequence[RankBatch]) -> list[ForwardResult]:
+        return await self.call("forward", [(batch,) for batch in batches])
+
+    async def train(self, batches: Sequence[RankBatch]) -> list[Stats]:
+        return await self.call("train", [(batch,) for batch in batches])
+
+    async def encode(self, prompts: Sequence[Sequence[Sequence[bytes]]]) -> list[list[NDArray]]:
+        return await self.call("encode", [(own,) for own in prompts])
 
     async def each(self, method: str, *arguments: Any) -> list[Any]:
         """Calls a method of each actor."""
@@ -200,7 +211,8 @@ async def place_all(groups: Iterable[RankGroup], nodes: Mapping[str, Sequence[st
 class RayConsumers:
     def __init__(self, groups: Mapping[str, RankGroup], turns: Turns | None, nodes: Mapping[str, list[str]]) -> None:
         """`turns` is for producers that share the consumers' accelerators. `nodes` are those chosen for roles."""
-        self.workers = Workers(groups[CONSUMER], groups.get(REFERENCE), groups.get(CRITIC), groups.get(VISION))
+        self.trainers = {role: groups[role] for role in TRAINER_ROLES if role in groups}
+        self.encoders = groups.get(VISION, groups[CONSUMER])
         self.ranks = groups[CONSUMER]
         self.placed = asyncio.Event()
         self._groups = list(groups.values())

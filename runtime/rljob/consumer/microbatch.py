@@ -1,120 +1,180 @@
-"""A pack of trees as tensors on the device."""
+"""Lays a pack of prefix trees out as the tensors of one micro-batch."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rljob.consumer.parallel.dims import ParallelDims
-from rljob.core.batching import Pack, Scores, Tree
+from rljob.core.batching import LOSS_WEIGHTS, Pack, PrefixTree, Trajectory, trajectories_in
+from rljob.core.episode import LOSS_MASK, ROOT, Node, paths
 from rljob.models.attention import Segments
 
-_FILLER = Tree(np.zeros(1, np.int32), [])
+_FILLER = PrefixTree(np.zeros(1, np.int32), [])
 
 
 class Microbatch:
-    """One row of tokens. `tokens` and `positions` cover this rank's stretch of it, the rest its sampled tokens.
+    """The input of one forward pass, and the columns that its loss needs.
 
-    A plain micro-batch holds at most one episode, which makes it an ordinary row that any model can read.
+    Packed, it is one row in which every node stands once, and `segments` says which others it attends to. Unpacked,
+    it holds one episode as ordinary rows that any model can read: one for each leaf, padded on the right.
+
+    Shapes: `tokens` are this rank's sequence shard of the rows, end to end. `trained` are the tokens in the loss mask,
+    episode after episode, on every rank. `local` are those of them that a token of this rank's shard predicts.
     """
 
-    # Filled in before the updates, where the algorithm needs them.
-    old_logprobs: Tensor | None = None
-    reference_logprobs: Tensor
-    old_values: Tensor
-    returns: Tensor
+    def __init__(self, trees: Pack, dims: ParallelDims, packed: bool = True) -> None:
+        def tensor(values: NDArray) -> Tensor:
+            return torch.from_numpy(values).to(dims.device)
 
-    def __init__(self, trees: Pack, dims: ParallelDims, plain: bool = False) -> None:
-        def tensor(parts: list, dtype: torch.dtype = torch.int64) -> Tensor:
-            return torch.from_numpy(np.concatenate(parts) if parts else np.zeros(0)).to(dims.device, dtype)
+        layout = _Layout()
+        if packed or not trees:
+            for tree in trees or [_FILLER]:
+                layout.add_tree(tree)
+        else:
+            layout.add_rows(trees[0])
+        shards = dims.sequence if packed else 1
+        layout.add_segment(np.zeros(-layout.size % shards, np.int32))
+        start = dims.sequence_rank * layout.size // shards if packed else 0
+        self._shard = slice(start, start + layout.size // shards)
+        self._prompts = layout.prompts
 
-        row = _Row()
-        for tree in trees or [_FILLER]:
-            row.add_tree(tree)
-        stretches, stretch = (1, 0) if plain else (dims.sequence, dims.sequence_rank)
-        row.add_segment(np.zeros(-row.size % stretches, np.int32))
-        own = slice(stretch * row.size // stretches, (stretch + 1) * row.size // stretches)
-        self.tokens, self.positions = tensor(row.tokens)[own], tensor(row.positions)[own]
-        lengths = [len(tokens) for tokens in row.tokens]
-        self.segments = None if plain else Segments(lengths, row.parents, dims.device, dims.sequence_group)
+        self.rows = layout.rows
+        self.tokens = tensor(_joined(layout.tokens)[self._shard])  # [tokens]
+        self.positions = tensor(_joined(layout.positions)[self._shard])  # [tokens]
+        lengths = [len(tokens) for tokens in layout.tokens]
+        self.segments = Segments(lengths, layout.parents, dims.device, dims.sequence_group) if packed else None
+        self.size = layout.size if trees and not packed else sum(tree.size for tree in trees)  # over all shards
+        self.pairs = sum(int(positions.sum()) + len(positions) for positions in layout.positions)  # of query and key
 
-        self.trees, self.prompt_starts, self.stretch = trees, row.prompt_starts, own
-        self.pairs = row.pairs
+        trajectories = trajectories_in(trees)
+        nodes = [node for trajectory in trajectories for node in trajectory.nodes]
+        self._indices = [trajectory.index for trajectory in trajectories]
+        self.counts = [trajectory.length for trajectory in trajectories]  # of each episode's trained tokens
+        self.episode = tensor(np.repeat(np.arange(len(trajectories)), self.counts))  # [trained], from 0
+        self.targets = tensor(_joined([node.tokens[node.columns[LOSS_MASK]] for node in nodes]))  # [trained]
+        columns = [trajectory.all_columns() for trajectory in trajectories] or [{LOSS_WEIGHTS: np.zeros(0, np.float32)}]
+        self.columns = {name: tensor(np.concatenate([each[name] for each in columns])) for name in columns[0]}
+        self.weights = self.columns[LOSS_WEIGHTS]  # [trained], like every column
 
-        branches = [branch for tree in trees for branch in tree.branches]
-        self.counts = [len(each) for each in row.sources]  # of each episode's sampled tokens
-        self.numbers = [branch.number for branch in branches]
-        self.episode_advantages = [branch.advantage for branch in branches]
-        # The place in the whole row that predicts each sampled token.
-        sources = np.concatenate(row.sources) if branches else np.zeros(0, np.int64)
-        self.targets = tensor([branch.tokens[branch.sampled] for branch in branches])
-        self.engine_logprobs = tensor([branch.logprobs[branch.sampled] for branch in branches], torch.float32)
-        self.episode = tensor([np.repeat(np.arange(len(branches)), self.counts)] if branches else [])
-        self.advantages = tensor([self.episode_advantages], torch.float32)[self.episode]
-        self.weights = tensor([[branch.weight for branch in branches]], torch.float32)[self.episode]
-        here = np.flatnonzero((own.start <= sources) & (sources < own.stop))
-        self.own, self.own_sources = tensor([here]), tensor([sources[here] - own.start])
+        sources = _joined(layout.sources)
+        own = np.flatnonzero(self._in_shard(sources))
+        self.own = tensor(own)  # [local]: indices into `trained`
+        self.own_sources = tensor(sources[own] - start)  # [local]: the indices into `tokens` that predict them
 
     def images(self, placeholder: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """For each prompt with images, its placeholders' places in this rank's stretch, and their embeddings."""
-        for tree, start in zip(self.trees, self.prompt_starts, strict=False):
+        """For each prompt with images: its placeholders' indices into `tokens`, and their embeddings [n, hidden]."""
+        for tree, start in self._prompts:
             if tree.image_embeddings is None:
                 continue
             places = start + np.flatnonzero(tree.prompt == placeholder)
             if len(places) != len(tree.image_embeddings):
                 raise ValueError(f"{len(tree.image_embeddings)} image embeddings for {len(places)} placeholders")
-            here = (self.stretch.start <= places) & (places < self.stretch.stop)
+            here = self._in_shard(places)
             embeddings = torch.from_numpy(tree.image_embeddings[here]).to(self.tokens.device)
-            yield (
-                torch.from_numpy(places[here] - self.stretch.start).to(self.tokens.device),
-                embeddings.view(torch.bfloat16) if embeddings.dtype == torch.int16 else embeddings,
-            )
+            if embeddings.dtype == torch.int16:
+                embeddings = embeddings.view(torch.bfloat16)
+            yield torch.from_numpy(places[here] - self._shard.start).to(self.tokens.device), embeddings
 
-    def scores(self, name: str) -> Scores:
-        """One of the tensors that are filled in before the updates, for a role that packs its episodes otherwise."""
-        episodes = getattr(self, name).cpu().split(self.counts) if self.counts else []
-        return {(name, number): values.numpy() for number, values in zip(self.numbers, episodes, strict=True)}
+    def by_trajectory(self, values: Tensor) -> dict[int, NDArray]:
+        """Splits [trained, ...] values into each trajectory's, by its index."""
+        pieces = np.split(values.cpu().numpy(), list(accumulate(self.counts)))
+        return dict(zip(self._indices, pieces[:-1], strict=True))
 
-    def fill(self, name: str, scores: Scores) -> None:
-        values = np.concatenate([np.zeros(0, np.float32), *(scores[name, number] for number in self.numbers)])
-        setattr(self, name, torch.from_numpy(values).to(self.tokens.device))
+    def _in_shard(self, places: NDArray[np.int64]) -> NDArray[np.bool_]:
+        return (self._shard.start <= places) & (places < self._shard.stop)
 
 
-def collate(packs: list[Pack], dims: ParallelDims, plain: bool) -> list[Microbatch]:
-    """A collective. Every rank gets as many micro-batches as every other."""
-    if plain:
-        packs = [[replace(tree, branches=[each])] for trees in packs for tree in trees for each in tree.branches]
+def collate(packs: list[Pack], dims: ParallelDims, packed: bool) -> list[Microbatch]:
+    """Makes micro-batches of a rank's packs. It is a collective: every rank gets as many as every other."""
+    if not packed:
+        trees = [tree for trees in packs for tree in trees]
+        packs = [[replace(tree, trajectories=[each])] for tree in trees for each in tree.trajectories]
         (most,) = dims.all_reduce(len(packs), op=torch.distributed.ReduceOp.MAX)
         packs += [[] for _ in range(int(most) - len(packs))]
-    return [Microbatch(trees, dims, plain) for trees in packs]
+    return [Microbatch(trees, dims, packed) for trees in packs]
 
 
-class _Row:
+class _Layout:
+    """A micro-batch's tokens as segments, end to end. A place is an index into all of them."""
+
     def __init__(self) -> None:
         self.size = 0
-        self.pairs = 0  # of a query and a key that it sees
-        self.prompt_starts: list[int] = []
-        self.tokens: list[np.ndarray] = []
-        self.positions: list[np.ndarray] = []
+        self.rows = 1
+        self.prompts: list[tuple[PrefixTree, int]] = []  # with the place of its first token
+        # For each segment:
+        self.tokens: list[NDArray] = []
+        self.positions: list[NDArray] = []
         self.parents: list[int | None] = []
-        self.sources: list[np.ndarray] = []
+        # For each node, the places that predict its trained tokens.
+        self.sources: list[NDArray] = []
 
-    def add_tree(self, tree: Tree) -> None:
-        parent = len(self.tokens)
-        self.prompt_starts.append(self.size)
-        self.add_segment(tree.prompt)
-        prompt_end = self.size - 1
-        for branch in tree.branches:
-            before = np.append(prompt_end, self.size + np.arange(branch.size))
-            self.sources.append(before[branch.sampled])
-            self.add_segment(branch.tokens[:-1], parent)
-
-    def add_segment(self, tokens: np.ndarray, parent: int | None = None) -> None:
+    def add_segment(self, tokens: NDArray, parent: int | None = None) -> None:
         if len(tokens):
-            self.positions.append(np.arange(len(tokens)) + (0 if parent is None else len(self.tokens[parent])))
-            self.pairs += int(self.positions[-1].sum()) + len(tokens)
+            first = 0 if parent is None else self.positions[parent][-1] + 1
+            self.positions.append(first + np.arange(len(tokens)))
             self.tokens.append(tokens)
             self.parents.append(parent)
             self.size += len(tokens)
+
+    def add_tree(self, tree: PrefixTree) -> None:
+        self.prompts.append((tree, self.size))
+        self.add_segment(tree.prompt)
+        prompt_end = self._end()
+        for trajectory in tree.trajectories:
+            self._add_trajectory(trajectory, prompt_end)
+
+    def add_rows(self, tree: PrefixTree) -> None:
+        """A row for each leaf of the tree's only episode. A node is trained in the first row that holds it."""
+        (trajectory,) = tree.trajectories
+        nodes = trajectory.nodes
+        leaves = paths(nodes)
+        rows = [np.concatenate([tree.prompt, *(nodes[index].tokens for index in path)])[:-1] for path in leaves]
+        width = max(map(len, rows))
+        starts: dict[int, int] = {}
+        for path, row in zip(leaves, rows, strict=True):
+            self.prompts.append((tree, self.size))
+            start = self.size + len(tree.prompt)
+            for index in path:
+                starts.setdefault(index, start)
+                start += len(nodes[index].tokens)
+            self.add_segment(np.pad(row, (0, width - len(row))))
+        self.rows = len(rows)
+        self.sources += [_sources(node, starts[index] - 1, starts[index]) for index, node in enumerate(nodes)]
+
+    def _add_trajectory(self, trajectory: Trajectory, prompt_end: tuple[int, int]) -> None:
+        """Attention copies a segment's ancestors' keys, so a chain of nodes, such as a dialogue, is one segment."""
+        nodes = trajectory.nodes
+        children = Counter(node.parent for node in nodes)
+        ends = {ROOT: prompt_end}
+        chain: list[NDArray] = []
+        for index, node in enumerate(nodes):
+            if not chain:
+                parent_segment, before = ends[node.parent]
+                start = self.size
+            self.sources.append(_sources(node, before, start))
+            chain.append(node.tokens if children[index] else node.tokens[:-1])
+            start += len(chain[-1])
+            before = start - 1
+            if children[index] != 1 or nodes[index + 1].parent != index:
+                self.add_segment(np.concatenate(chain), parent_segment)
+                ends[index] = self._end()
+                chain = []
+
+    def _end(self) -> tuple[int, int]:
+        """The last segment, and the place of its last token."""
+        return len(self.tokens) - 1, self.size - 1
+
+
+def _sources(node: Node, before: int, start: int) -> NDArray:
+    """The places that predict a node's trained tokens, if it is laid out at `start` and its parent ends at `before`."""
+    return np.append(before, start + np.arange(len(node.tokens) - 1))[node.columns[LOSS_MASK]]
+
+
+def _joined(arrays: list[NDArray]) -> NDArray[np.int64]:
+    return np.concatenate([np.zeros(0, np.int64), *arrays])

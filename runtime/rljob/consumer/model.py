@@ -11,7 +11,6 @@ from torch.distributed.fsdp import FSDPModule
 from rljob.consumer.microbatch import Microbatch
 from rljob.consumer.parallel import parallelize
 from rljob.consumer.parallel.dims import ParallelDims, is_tensor_parallel, local_shard, shared, summed
-from rljob.core.roles import Part
 from rljob.cpu_tuning import speed_up_linear_layers
 from rljob.models.attention import BRANCHING
 from rljob.models.loading import ModelFiles, decoder_of, empty_model, named_tensors, vision_parts
@@ -39,7 +38,7 @@ class Pass(NamedTuple):
 
 
 class ShardedModel(nn.Module):
-    def __init__(self, name: Part, model: Model, spec: Spec, dims: ParallelDims) -> None:
+    def __init__(self, name: str, model: Model, spec: Spec, dims: ParallelDims) -> None:
         super().__init__()
         self.name, self.dims, self.temperature = name, dims, spec.rollout.temperature
         self.dtype, self.lora = compute_dtype(model, dims.device.type), model.lora
@@ -91,7 +90,11 @@ class ShardedModel(nn.Module):
         inputs |= {"output_router_logits": True} if self.load_balancing_weight else {}
         # A plain row goes through the model's own head, whatever that does to the logits.
         own_head = not batch.segments and self.dims.is_last_stage and self.name != "critic"
-        if selects := own_head and "logits_to_keep" in inspect.signature(self.lm.forward).parameters:
+        if (
+            selects := own_head
+            and batch.rows == 1
+            and "logits_to_keep" in inspect.signature(self.lm.forward).parameters
+        ):
             inputs["logits_to_keep"] = batch.own_sources
         result = (self.lm if own_head else decoder_of(self.lm))(**inputs, use_cache=False)
 
@@ -100,15 +103,18 @@ class ShardedModel(nn.Module):
         if not self.dims.is_last_stage:
             return ModelOutput(zeros, zeros, imbalance, result.last_hidden_state)
         if own_head:
-            logits = result.logits.squeeze(0) if selects else result.logits[0].index_select(0, batch.own_sources)
+            logits = (
+                result.logits.squeeze(0) if selects else result.logits.flatten(0, 1).index_select(0, batch.own_sources)
+            )
             return ModelOutput(*score_logits(logits, batch.targets, self.temperature), imbalance)
         return ModelOutput(
-            *self._head(batch, result.last_hidden_state[0].index_select(0, batch.own_sources)), imbalance
+            *self._head(batch, result.last_hidden_state.flatten(0, 1).index_select(0, batch.own_sources)), imbalance
         )
 
     def hidden_like(self, batch: Microbatch) -> Tensor:
         """Room for what two stages exchange."""
-        return batch.tokens.new_empty((1, len(batch.tokens), self.config.hidden_size), dtype=self.dtype)
+        shape = batch.rows, len(batch.tokens) // batch.rows, self.config.hidden_size
+        return batch.tokens.new_empty(shape, dtype=self.dtype)
 
     def release(self) -> None:
         """After forward passes alone, FSDP still holds the embedding and the head whole, and a list of the passes."""
@@ -148,11 +154,11 @@ class ShardedModel(nn.Module):
 
     def _first_inputs(self, batch: Microbatch) -> dict[str, Tensor]:
         if not self.files.vision:
-            return {"input_ids": batch.tokens[None]}
+            return {"input_ids": batch.tokens.view(batch.rows, -1)}
         embedded = self.lm.get_input_embeddings()(batch.tokens)
         for places, images in batch.images(self.lm.config.image_token_id):
             embedded = embedded.index_copy(0, places, images.to(embedded.dtype))
-        return {"inputs_embeds": embedded[None]}
+        return {"inputs_embeds": embedded.unflatten(0, (batch.rows, -1))}
 
     def _head(self, batch: Microbatch, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """The ranks that share a micro-batch each score some of its sampled tokens, and all get all the scores."""

@@ -1,100 +1,158 @@
-"""One step's losses: what they need before the first update, their sums, and what is reported about them."""
+"""The whole objective. For one mini-batch, with sums over its trained tokens:
 
-import math
+    policy:  sum(loss_weight * (importance * surrogate - entropy_bonus * entropy + kl_coefficient * kl)) + router loss
+    critic:  sum(loss_weight * clipped squared error / 2)
 
-import numpy as np
+This is decoupled PPO: the surrogate's clip holds the policy near the step's first weights, and a truncated importance
+weight corrects for the lag between those and the weights that sampled the token. The driver has given each token its
+advantage (`core/advantages.py`) and its loss weight (`core/batching.py`). Every tensor here is [trained tokens].
+"""
+
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
+from rljob import usercode
 from rljob.consumer.microbatch import Microbatch
 from rljob.consumer.model import ModelOutput
 from rljob.consumer.parallel.dims import ParallelDims
-from rljob.core import losses
-from rljob.core.advantages import token_advantages
-from rljob.core.recipe import Recipe
+from rljob.core.advantages import ADVANTAGES, MAX_LOG_RATIO, RETURNS, kl_estimate
+from rljob.core.episode import ENGINE_LOGPROBS
+from rljob.core.recipe import LossRecipe, Recipe
+from rljob.core.roles import OLD_LOGPROBS, OLD_VALUES, REFERENCE_LOGPROBS
+from rljob.errors import UserError
 from rljob.stats.summary import Stats
 from rljob.stats.tracker import collect
 
 
-class Objective:
-    def __init__(self, recipe: Recipe, dims: ParallelDims, kl_coefficient: float, updates: int, stats: Stats) -> None:
-        self.recipe, self.dims, self.kl_coefficient, self.updates = recipe, dims, kl_coefficient, updates
-        self._stats = stats
-        self._reported = stats if dims.is_logging_rank else Stats()  # the others would count it again
+@dataclass(frozen=True)
+class Tokens:
+    """What a surrogate loss is given, a user's own included. An episode is never divided between micro-batches."""
 
-    def assign_advantages(self, batches: list[Microbatch]) -> None:
-        """A collective. Turns each episode's advantage into its tokens' advantages."""
-        recipe = self.recipe
-        if recipe.has_critic or recipe.has_kl_reward or recipe.advantage.discount < 1:
-            for batch in batches:
-                self._spread_rewards(batch)
-        if recipe.advantage.whiten and batches:
-            own = torch.cat([batch.advantages for batch in batches]).double()[
-                : None if self.dims.is_logging_rank else 0
-            ]
-            total, count = self.dims.all_reduce(own.sum(), len(own))
-            (squares,) = self.dims.all_reduce((own - total / count).square().sum())
-            for batch in batches:
-                centered = batch.advantages.double() - total / count
-                batch.advantages = (centered / math.sqrt(squares / max(1, count - 1) + 1e-8)).float()
+    logprobs: Tensor  # under the current weights, with gradient
+    old_logprobs: Tensor  # under the weights at the start of the step
+    engine_logprobs: Tensor  # under the weights that sampled the token
+    advantages: Tensor
+    entropy: Tensor  # with gradient
+    episode: Tensor  # which of the micro-batch's episodes the token belongs to, from 0, in order
+
+    def episode_mean(self, values: Tensor) -> Tensor:
+        """For each token, the mean of `values` over its episode."""
+        counts = torch.bincount(self.episode)
+        sums = values.new_zeros(len(counts)).index_add(0, self.episode, values)
+        return (sums / counts).index_select(0, self.episode)
+
+
+class Objective:
+    """One step's losses on one rank. Each method returns a micro-batch's term of its mini-batch's loss."""
+
+    def __init__(self, recipe: Recipe, kl_coefficient: float, updates: int, dims: ParallelDims, stats: Stats) -> None:
+        self._recipe = recipe
+        self._kl_coefficient = kl_coefficient
+        self._updates = updates
+        self._dims = dims
+        self._stats = stats
+        self._logged = stats if dims.is_logging_rank else Stats()  # its peers would count the same tokens again
 
     def policy_loss(self, batch: Microbatch, output: ModelOutput, load_balancing_weight: float) -> Tensor:
-        """This rank's term of the update's loss."""
-        loss = output.load_balancing_loss * load_balancing_weight
-        if load_balancing_weight and self.dims.tensor_rank == 0:
-            part = 1 / (self.updates * self.dims.sequence)
-            self._stats.total("router/imbalance", output.load_balancing_loss * part)
-            self._stats.total("loss", loss * part)
-        if not self.dims.is_last_stage or not batch.counts:
-            return loss + output.scores.sum() * 0  # a rank with nothing to learn still joins the backward pass
-
-        settings = self.recipe.loss
-        old = output.scores.detach() if batch.old_logprobs is None else batch.old_logprobs
-        tokens = losses.Tokens(
-            output.scores, old, batch.engine_logprobs, batch.advantages, output.entropy, batch.episode
+        router_loss = self._router_loss(output, load_balancing_weight)
+        if not self._has_tokens(batch):
+            return router_loss + output.scores.sum() * 0
+        recipe = self._recipe
+        columns = batch.columns
+        old = columns.get(OLD_LOGPROBS, output.scores.detach())  # a step's first update needs no pass before it
+        tokens = Tokens(
+            output.scores, old, columns[ENGINE_LOGPROBS], columns[ADVANTAGES], output.entropy, batch.episode
         )
-        with collect(self._reported):
-            per_token, clipped = losses.policy_loss(tokens, settings)
-        importance = losses.importance_weights(tokens, settings.importance_cap)
-        per_token = per_token * importance
-        if settings.entropy_bonus:
-            per_token = per_token - settings.entropy_bonus * output.entropy
-        if self.recipe.has_reference:
-            in_loss = self.recipe.kl.placement == "loss"
-            kl = losses.kl_estimate(output.scores if in_loss else old, batch.reference_logprobs, self.recipe.kl)
-            per_token = per_token + self.kl_coefficient * kl if in_loss else per_token
-            self._reported.spread("kl", kl)
-        own = (per_token * batch.weights).sum()
 
-        self._reported.total("loss", own / self.updates)
-        self._reported.total("tokens/trained", len(old))
-        self._reported.spread("advantage", batch.advantages)
-        self._reported.spread("entropy", output.entropy)
-        self._reported.spread("logprob_gap", (old - batch.engine_logprobs).abs())
-        self._reported.spread("importance_weight", importance)
-        self._reported.average("clip_fraction", clipped)
-        return loss + own
+        with collect(self._logged):
+            surrogate, clipped = surrogate_loss(tokens, recipe.loss)
+        importance = importance_weights(tokens, recipe.loss.importance_cap)
+        per_token = surrogate * importance
+        if recipe.loss.entropy_bonus:
+            per_token = per_token - recipe.loss.entropy_bonus * output.entropy
+        if recipe.has_kl_reward:  # it is in the advantages already
+            self._logged.spread("kl", kl_estimate(old - columns[REFERENCE_LOGPROBS], recipe.kl, torch.expm1))
+        elif recipe.has_reference:
+            kl = kl_estimate(output.scores - columns[REFERENCE_LOGPROBS], recipe.kl, torch.expm1)
+            per_token = per_token + self._kl_coefficient * kl
+            self._logged.spread("kl", kl)
+        loss = (per_token * batch.weights).sum()
+
+        self._logged.total("loss", loss / self._updates)
+        self._logged.total("tokens/trained", len(old))
+        self._logged.spread("advantage", tokens.advantages)
+        self._logged.spread("entropy", output.entropy)
+        self._logged.spread("logprob_gap", (old - tokens.engine_logprobs).abs())
+        self._logged.spread("importance_weight", importance)
+        self._logged.average("clip_fraction", clipped)
+        return router_loss + loss
 
     def critic_loss(self, batch: Microbatch, output: ModelOutput, clip: float) -> Tensor:
-        per_token = losses.value_loss(output.scores, batch.old_values, batch.returns, clip)
+        if not self._has_tokens(batch):
+            return output.scores.sum() * 0
+        per_token = value_loss(output.scores, batch.columns[OLD_VALUES], batch.columns[RETURNS], clip)
         loss = (per_token * batch.weights).sum()
-        self._reported.total("critic/loss", loss / self.updates)
-        self._reported.spread("critic/value", batch.old_values)
+        self._logged.total("critic/loss", loss / self._updates)
+        self._logged.spread("critic/value", batch.columns[OLD_VALUES])
         return loss
 
-    def _spread_rewards(self, batch: Microbatch) -> None:
-        recipe = self.recipe
-        rewards, values = np.zeros(len(batch.targets)), np.zeros(len(batch.targets))
-        if recipe.has_kl_reward and batch.old_logprobs is not None:
-            kl = losses.kl_estimate(batch.old_logprobs, batch.reference_logprobs, recipe.kl)
-            rewards -= self.kl_coefficient * kl.cpu().numpy()
-        if recipe.has_critic:
-            values += batch.old_values.cpu().numpy()
-        advantages, end = np.zeros_like(rewards), 0
-        gae_lambda = recipe.advantage.gae_lambda if recipe.has_critic else 1.0
-        for count, outcome in zip(batch.counts, batch.episode_advantages, strict=True):
-            span = slice(end, end := end + count)
-            rewards[end - 1] += outcome
-            advantages[span] = token_advantages(rewards[span], values[span], recipe.advantage.discount, gae_lambda)
-        batch.advantages = torch.from_numpy(advantages).to(batch.weights)
-        batch.returns = torch.from_numpy(advantages + values).to(batch.weights)
+    def _router_loss(self, output: ModelOutput, weight: float) -> Tensor:
+        """A mixture's load-balancing loss, of which every stage and sequence shard has a part."""
+        loss = output.load_balancing_loss * weight
+        if weight and self._dims.tensor_rank == 0:
+            share = 1 / (self._updates * self._dims.sequence)
+            self._stats.total("router/imbalance", output.load_balancing_loss * share)
+            self._stats.total("loss", loss * share)
+        return loss
+
+    def _has_tokens(self, batch: Microbatch) -> bool:
+        """Whether this rank has any to learn from. One that has none still joins the backward pass."""
+        return self._dims.is_last_stage and bool(batch.counts)
+
+
+def surrogate_loss(tokens: Tokens, recipe: LossRecipe) -> tuple[Tensor, Tensor]:
+    """PPO's, GSPO's, CISPO's or the user's loss for each token, and where its clip acted."""
+    if recipe.function:
+        return _users_loss(tokens, recipe.function), torch.zeros_like(tokens.episode, dtype=torch.bool)
+    log_ratio = tokens.logprobs - tokens.old_logprobs
+    if recipe.type == "gspo":  # the episode's ratio in value, and the token's own in gradient
+        log_ratio = tokens.episode_mean(log_ratio.detach()) + (log_ratio - log_ratio.detach())
+    ratio = log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+    bounded = ratio.clamp(1 - recipe.clip_low, 1 + recipe.clip_high)
+    if recipe.type == "cispo":
+        return -bounded.detach() * tokens.advantages * tokens.logprobs, bounded != ratio
+    unclipped = -ratio * tokens.advantages
+    loss = torch.maximum(unclipped, -bounded * tokens.advantages)
+    if recipe.dual_clip:
+        loss = torch.where(tokens.advantages < 0, torch.minimum(loss, -recipe.dual_clip * tokens.advantages), loss)
+    return loss, loss != unclipped
+
+
+def importance_weights(tokens: Tokens, cap: float) -> Tensor:
+    """Truncated importance sampling, from the engine's policy to that of the step's start."""
+    return (tokens.old_logprobs - tokens.engine_logprobs).exp().clamp(max=cap)
+
+
+def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
+    """PPO's clipped value loss for each token."""
+    bounded = values.clamp(old_values - clip, old_values + clip)
+    return torch.maximum((values - returns).square(), (bounded - returns).square()) / 2
+
+
+def _users_loss(tokens: Tokens, reference: str) -> Tensor:
+    field = "algorithm.loss.function"
+    function = usercode.load(reference, field)
+    try:
+        loss = function(tokens)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise UserError(f"{field}: {reference} failed: {usercode.describe(error)}") from None
+    if not isinstance(loss, Tensor) or loss.shape != tokens.logprobs.shape:
+        returned = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise UserError(f"{field}: {reference} returned {returned}. Return a tensor shaped like `tokens.logprobs`.")
+    if tokens.logprobs.requires_grad and not loss.requires_grad:
+        raise UserError(f"{field}: what {reference} returned has no gradient. Compute it from `tokens.logprobs`.")
+    return loss

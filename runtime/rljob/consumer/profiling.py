@@ -17,12 +17,12 @@ from torch import Tensor
 from rljob.consumer.model import ShardedModel
 from rljob.consumer.parallel.dims import ParallelDims, local_shard
 from rljob.core.batching import Trace
-from rljob.core.roles import Part
 from rljob.models.families import experts_per_token
 from rljob.models.loading import layers_of
 from rljob.processes import peak_resident_bytes
 from rljob.stats.summary import Stats
 from rljob.storage import Folder
+from rljob_api.roles import CONSUMER
 
 # Dense bfloat16 TFLOP/s. The first whose words are all in the device's name counts.
 _PEAKS = {
@@ -91,11 +91,10 @@ log = logging.getLogger(__name__)
 
 
 class StepProfiler:
-    def __init__(self, part: Part, dims: ParallelDims, trace: Trace | None) -> None:
+    def __init__(self, role: str, dims: ParallelDims, trace: Trace | None) -> None:
         self.stats = Stats()
-        self._part, self._dims, self._trace = part, dims, trace
-        self._role = "consumer" if part == "policy" else part
-        self._updates: Counter[Part] = Counter()
+        self._role, self._dims, self._trace = role, dims, trace
+        self._updates: Counter[str] = Counter()
         self._lines: list[dict] = []
         self._profiler = None
         if trace and trace.profile and dims.rank % dims.ranks_per_stage == 0:  # a stage's ranks move in step
@@ -105,7 +104,7 @@ class StepProfiler:
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
         """Roles with pods of their own work at the same time as the consumers, so only their spans are kept."""
-        timed = self.stats.phase if self._part == "policy" else self.stats.spans.span
+        timed = self.stats.phase if self._role == CONSUMER else self.stats.spans.span
         with timed(name), torch.profiler.record_function(name):
             yield
             if self._dims.device.type != "cpu":  # or queued work would be put down to the next phase
@@ -134,7 +133,7 @@ class StepProfiler:
     def finish(self, networks: Iterable[ShardedModel]) -> Stats:
         stats, dims = self.stats, self._dims
         flops, dtypes = zip(*((take_flops(network), network.dtype) for network in networks), strict=True)
-        if self._part == "policy":
+        if self._role == CONSUMER:
             stats.total("flops/step", sum(flops))
             is_rated = dims.device.type == "cuda" and set(dtypes) == {torch.bfloat16}
             if is_rated and (peak := peak_flops(torch.cuda.get_device_name(dims.device))):

@@ -7,7 +7,8 @@ from rljob.consumer.microbatch import Microbatch, collate
 from rljob.consumer.model import ShardedModel
 from rljob.consumer.parallel.dims import local_shard
 from rljob.consumer.parallel.pipeline import forward_only
-from rljob.core.batching import Branch, Pack, Tree
+from rljob.core.batching import LOSS_WEIGHTS, Pack, PrefixTree, Trajectory
+from rljob.core.episode import LOSS_MASK, ROOT, Node
 
 # On the mean difference. In bfloat16 a logit of 16 is rounded to an eighth, and wrong attention is off by over 1.
 _TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.25}
@@ -33,7 +34,7 @@ def _objection(network: ShardedModel) -> str | None:
     if network.name != "critic" and getattr(network.lm.get_output_embeddings(), "bias", None) is not None:
         return "its head has a bias"
     trees = _sample(network.config.vocab_size)
-    plain = torch.cat([output.scores for output in forward_only(network, collate([trees], network.dims, plain=True))])
+    plain = torch.cat([output.scores for output in forward_only(network, collate([trees], network.dims, packed=False))])
     batch = Microbatch(trees, network.dims)
     try:
         (tuned,) = forward_only(network, [batch])
@@ -55,5 +56,8 @@ def _sample(vocabulary: int) -> Pack:
     def tokens(count: int) -> np.ndarray:
         return random.integers(vocabulary, size=count, dtype=np.int32)
 
-    branches = [Branch(tokens(count), np.ones(count, bool), np.zeros(count, np.float32), 0, 0) for count in (5, 10)]
-    return [Tree(tokens(7), branches)]
+    trajectories = []
+    for index, count in enumerate((5, 10)):
+        node = Node(ROOT, tokens(count), {LOSS_MASK: np.ones(count, bool)})
+        trajectories.append(Trajectory(index, [node], count, {LOSS_WEIGHTS: 0.0}, {}))
+    return [PrefixTree(tokens(7), trajectories)]

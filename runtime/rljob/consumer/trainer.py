@@ -1,8 +1,12 @@
-"""One rank of a role that holds networks. Most methods are collectives: all its ranks call them in the same order."""
+"""One rank of a role that holds models: its part of each step, and its state between steps."""
 
+import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -13,77 +17,194 @@ from torch import Tensor
 from rljob.consumer.build import build_model
 from rljob.consumer.checkpoint import SavedShards, write_shards
 from rljob.consumer.export import export_policy, published_weights
+from rljob.consumer.microbatch import Microbatch, collate
 from rljob.consumer.model import ShardedModel
-from rljob.consumer.optimizer import CpuOffload, Optimizer
+from rljob.consumer.objective import Objective
+from rljob.consumer.optimizer import CpuOffload, Optimizer, schedule_factor
 from rljob.consumer.parallel.dims import ParallelDims
+from rljob.consumer.parallel.pipeline import LossFunction, accumulate_gradients, forward_only
+from rljob.consumer.profiling import StepProfiler
 from rljob.consumer.self_check import packing_unsupported_reason
-from rljob.consumer.step import Step
 from rljob.consumer.vision import ImageEncoder
-from rljob.core.batching import Scores, Share
+from rljob.core.batching import ForwardResult, RankBatch
+from rljob.core.episode import Columns
 from rljob.core.recipe import recipe_of
-from rljob.core.roles import Part, host_of, models_in, own_pods
-from rljob.stats.summary import Stats
+from rljob.core.roles import POLICY, NamedModel, models_of, trainer_roles
+from rljob.models.lora import adapter_off
+from rljob.stats.summary import Stats, Summary
+from rljob_api.algorithm import Critic
 from rljob_api.job import Spec
-from rljob_api.model import Model
-from rljob_api.roles import VISION
+from rljob_api.roles import CONSUMER, CRITIC, VISION
 
 
 class Trainer:
-    """What lasts from step to step.
+    """One rank's shards of its role's models, with their optimisers.
 
-    The caller has set the device and initialised the default process group, of this part's ranks alone.
+    The caller has set the device, and initialised the default process group with this role's ranks alone. Most methods
+    are collectives: all those ranks call them in the same order.
     """
 
-    def __init__(self, spec: Spec, device: torch.device, part: Part = "policy") -> None:
-        self.spec, self.part = spec, part
-        self.dims = ParallelDims(own_pods(spec)[part], device)
+    def __init__(self, spec: Spec, device: torch.device, role: str = CONSUMER) -> None:
+        self.spec = spec
+        self.role = role
+        self.dims = ParallelDims(trainer_roles(spec)[role], device)
         self.notices: list[str] = []
-        self.plain = False  # whether episodes go through the networks one by one, as plain rows
+        self.packed = True  # until the start-up check finds a model that needs plain rows
+        self._recipe = recipe_of(spec)
         self._kl_scale = 1.0  # what an adaptive coefficient has been multiplied by so far
+        self._profiler: StepProfiler | None = None  # of the step under way
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._offload = CpuOffload()
 
-        self.networks = {each: self._network(each, model) for each, model in models_in(spec, part).items()}
-        self.optimizers: dict[Part, Optimizer] = {
-            each: Optimizer(network, spec.training) for each, network in self.networks.items() if each != "reference"
-        }
-        if part == "policy" == host_of(spec, "reference") and recipe_of(spec).has_reference:
-            self.networks.setdefault("reference", self.policy)  # with its adapter off
-        encodes = part == "policy" and self.policy.files.vision and VISION not in spec.worker_roles
+        self._named = [named for named in models_of(spec).values() if named.role == role]
+        self.models: dict[str, ShardedModel] = {}
+        self.optimizers: dict[str, Optimizer] = {}
+        for named in self._named:
+            self.models[named.name] = self.policy if named.is_policy_base else self._build(named)
+            if named.is_trained:
+                self.optimizers[named.name] = Optimizer(self.models[named.name], spec.training)
+        encodes = role == CONSUMER and self.policy.files.vision and VISION not in spec.worker_roles
         self._encoder = ImageEncoder(spec, device) if encodes else None
 
     @property
     def policy(self) -> ShardedModel:
-        return self.networks["policy"]
+        return self.models[POLICY]
+
+    @property
+    def _kl_coefficient(self) -> float:
+        return self._recipe.kl.coefficient * (self._kl_scale if self._recipe.kl.target else 1)
+
+    def _build(self, named: NamedModel) -> ShardedModel:
+        model = build_model(named.name, named.model, self.spec, self.dims)
+        if self.models and named.model == self.spec.model:  # what there is to say has been said of the policy
+            return model
+        if self.dims.tensor > 1 and hasattr(model.config, "num_experts_per_tok"):
+            self.notices.append("Tensor parallelism does not divide experts. Without it, they take less memory.")
+        if reason := packing_unsupported_reason(model):
+            self.packed = False
+            self.notices.append(
+                f"Training on plain rows, which is slower: {named.model.name} cannot share prompts, because {reason}."
+            )
+        return model
+
+    # A step. `driver/train_step.py` makes these calls.
 
     def encode(self, prompts: Sequence[Sequence[bytes]]) -> list[NDArray]:
+        """The embeddings of each prompt's image files."""
         assert self._encoder
         self.onload()
         return self._encoder.encode(prompts)
 
-    def train(self, share: Share, step: int, total_steps: int) -> Stats:
-        """A whole step, where no part has pods of its own."""
-        self.measure(share)
-        self.assess({})
-        return self.update({}, step, total_steps)
+    def forward(self, batch: RankBatch) -> ForwardResult:
+        """Each model's column, under the weights from before the step's first update."""
+        profiler = self._profiler = StepProfiler(self.role, self.dims, batch.trace)
+        minibatches, _ = self._collate(batch)
+        columns: defaultdict[int, Columns] = defaultdict(dict)
+        for named in self._named:
+            # The first update's own pass gives the policy's column, unless the advantages need it.
+            first = 1 if named.name == POLICY and not self._recipe.has_kl_reward else 0
+            microbatches = list(chain(*minibatches[first:]))
+            model = self.models[named.name]
+            with profiler.phase("inference"), adapter_off(model.lm) if named.is_policy_base else nullcontext():
+                outputs = forward_only(model, microbatches)
+            if self.dims.is_logging_rank:
+                for microbatch, output in zip(microbatches, outputs, strict=True):
+                    for index, values in microbatch.by_trajectory(output.scores).items():
+                        columns[index][named.column] = values
+        stats = Stats() if self.optimizers else self._finish(profiler)  # otherwise `train` follows, and reports
+        return ForwardResult(dict(columns), self._kl_coefficient, stats)
 
-    def infer(self, share: Share) -> None:
-        """For a sweep to time."""
-        self._begin(share).infer()
+    def train(self, batch: RankBatch) -> Stats:
+        """Updates each trained model, once for each mini-batch."""
+        profiler = self._profiler or StepProfiler(self.role, self.dims, batch.trace)
+        minibatches, unlearned = self._collate(batch)
+        objective = Objective(self._recipe, self._kl_coefficient, len(minibatches), self.dims, profiler.stats)
+        factor = schedule_factor(self.spec.training.schedule, batch.step, batch.total_steps)
+        for named in self._named:
+            if named.learning_rate is None:
+                continue
+            loss_of = self._loss_function(named, objective)
+            if batch.step > named.warmup_steps:
+                rate = named.learning_rate * factor
+                self._report_only(named.name, unlearned, loss_of, profiler)
+                norms = [self._update(named.name, each, loss_of, rate, profiler) for each in minibatches]
+            else:
+                rate = 0.0
+                self._report_only(named.name, list(chain(unlearned, *minibatches)), loss_of, profiler)
+                norms = [0.0]
+            if named.name == POLICY:
+                self._end_policy_step(list(chain(*minibatches, unlearned)), norms, rate, profiler.stats)
+            elif self.dims.rank == 0:
+                profiler.stats.total(f"{named.name}/skipped", not all(map(math.isfinite, norms)))
+                profiler.stats.average(f"{named.name}/grad_norm", norms)
+        return self._finish(profiler)
 
-    def measure(self, share: Share) -> Scores:
-        """Begins a step, which `assess` and `update` go on with."""
-        self._step = self._begin(share)
-        return self._step.measure()
+    def infer(self, batch: RankBatch) -> None:
+        """The policy's forward passes and nothing else, for a sweep to time."""
+        minibatches, unlearned = self._collate(batch)
+        forward_only(self.policy, list(chain(*minibatches, unlearned)))
+        self.policy.passes.clear()
 
-    def assess(self, measured: Scores) -> Scores:
-        return self._step.assess(measured)
+    def _collate(self, batch: RankBatch) -> tuple[list[list[Microbatch]], list[Microbatch]]:
+        """The micro-batches of each update, and those from which nothing can be learnt."""
+        self.onload()
+        if any(model.load_balancing_weight for model in self.models.values()):  # routers learn from every episode
+            updates = [each.trainable + each.forward_only for each in batch.minibatches]
+            unlearned = []
+        else:
+            updates = [each.trainable for each in batch.minibatches]
+            unlearned = [trees for each in batch.minibatches for trees in each.forward_only]
+        return [collate(packs, self.dims, self.packed) for packs in updates], collate(unlearned, self.dims, self.packed)
 
-    def update(self, returns: Scores, step: int, total_steps: int) -> Stats:
-        stats = self._step.update(returns, step, total_steps)
-        self._kl_scale = self._step.kl_scale
-        del self._step  # and its micro-batches, which would stay on the accelerator
-        return stats
+    def _loss_function(self, named: NamedModel, objective: Objective) -> LossFunction:
+        if named.has_value_head:
+            return partial(objective.critic_loss, clip=(self.spec.critic or Critic()).value_clip)
+        return partial(objective.policy_loss, load_balancing_weight=self.models[named.name].load_balancing_weight)
+
+    def _report_only(self, name: str, batches: list[Microbatch], loss_of: LossFunction, profiler: StepProfiler) -> None:
+        """Records the loss's stats. Without these, entropy would look healthy just when no group has an advantage."""
+        with profiler.phase("inference"):
+            for batch, output in zip(batches, forward_only(self.models[name], batches), strict=True):
+                loss_of(batch, output)
+
+    def _update(
+        self, name: str, batches: list[Microbatch], loss_of: LossFunction, rate: float, profiler: StepProfiler
+    ) -> float:
+        """One update of one model. Returns the gradient's norm. Unless that is finite, nothing changes."""
+        model = self.models[name]
+        optimizer = self.optimizers[name]
+        with profiler.phase("backward"):
+            accumulate_gradients(model, batches, loss_of)
+            norm = optimizer.gradient_norm()
+        profiler.inspect(model)
+        with profiler.phase("optimizer"):
+            if math.isfinite(norm):
+                optimizer.update(rate, norm)
+            model.zero_grad()
+        return norm
+
+    def _end_policy_step(self, batches: list[Microbatch], norms: list[float], rate: float, stats: Stats) -> None:
+        """Records the step's own stats, and moves an adaptive KL coefficient."""
+        skipped = not all(map(math.isfinite, norms))
+        if self.dims.is_logging_rank:
+            stats.total("tokens/packed", [batch.size for batch in batches])
+        if self.dims.rank == 0:
+            stats.total("microbatches", len(batches))
+            stats.total("steps/skipped", skipped)
+            stats.average("learning_rate", rate)
+            stats.average("grad_norm", norms)
+            stats.average("kl/coefficient", [self._kl_coefficient] if self._recipe.has_reference else [])
+        target = self._recipe.kl.target
+        if self._recipe.has_reference and target and not skipped:
+            kl = stats.summaries.get("kl", Summary("spread"))
+            total, count = self.dims.all_reduce(kl.sum, kl.count)
+            self._kl_scale *= 1 + 0.1 * min(0.2, max(-0.2, total / max(1, count) / target - 1))
+
+    def _finish(self, profiler: StepProfiler) -> Stats:
+        self._profiler = None
+        return profiler.finish(set(self.models.values()))
+
+    # Between steps.
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """The whole tensors that this rank publishes. Copy each before asking for the next, and take them all."""
@@ -99,71 +220,54 @@ class Trainer:
             for optimizer in self.optimizers.values()
             for shard in optimizer.shards(primary_only=True)
         ]
-        state: dict[str, Any] = {f"{part}Updates": optimizer.updates for part, optimizer in self.optimizers.items()}
-        if "policy" in self.optimizers:
+        state: dict[str, Any] = {f"{name}Updates": optimizer.updates for name, optimizer in self.optimizers.items()}
+        if POLICY in self.optimizers:
             state |= {"klScale": self._kl_scale, "deviceType": self.dims.device.type}
-        if "critic" in self.optimizers:
+        if CRITIC in self.optimizers:
             state["criticModel"] = self._critic_model()
-        stem = f"{'' if self.part == 'policy' else 'critic-'}rank-{self.dims.rank}"
-        return self._writer.submit(write_shards, url, stem, shards, state)
+        prefix = "" if self.role == CONSUMER else f"{self.role}-"
+        return self._writer.submit(write_shards, url, f"{prefix}rank-{self.dims.rank}", shards, state)
 
     def load(self, url: str) -> None:
+        """Takes the weights and the optimisers' state from a checkpoint's shards, which any layout may have saved."""
         if not self.optimizers:
             return
         self.onload()
         saved = SavedShards(url)
         self._kl_scale = saved.state["klScale"]
-        for part, optimizer in self.optimizers.items():
-            if part == "policy" or saved.state.get("criticModel", "none") == self._critic_model():
-                saved.fill(list(optimizer.shards(primary_only=False)))
-                optimizer.updates = saved.state[f"{part}Updates"]
-            else:
+        for name, optimizer in self.optimizers.items():
+            if name == CRITIC and saved.state.get("criticModel", "none") != self._critic_model():
                 self.notices.append("The checkpoint has no critic of this model, so the critic starts untrained.")
+                continue
+            saved.fill(list(optimizer.shards(primary_only=False)))
+            optimizer.updates = saved.state[f"{name}Updates"]
+
+    def _critic_model(self) -> dict[str, Any] | None:
+        """What a checkpoint records of the critic's model, which unlike the policy's may change between attempts."""
+        if not self.spec.critic or not self.spec.critic.model:
+            return None
+        return self.spec.critic.model.model_dump(mode="json", include={"name", "revision", "config_overrides", "lora"})
 
     def export(self, url: str, adapter_url: str | None = None) -> None:
-        """A model folder. With LoRA it is merged, and the adapter goes in a folder of its own, by default inside."""
+        """Writes a model folder. LoRA is merged, and its adapter goes in a folder of its own, by default inside."""
         self.onload()
         export_policy(self.policy, self.spec.model, url, adapter_url or f"{url}/adapter")
 
     def offload(self) -> None:
         """Frees the accelerator for an engine. Between steps there are no gradients."""
         if self.dims.device.type != "cpu":
-            self._park()
+            self._move_to_host()
             torch.accelerator.empty_cache()
 
     def onload(self) -> None:
-        """Every method that computes with the tensors does this first."""
+        """Undoes `offload`. Every method that computes with the tensors does this first."""
         self._offload.onload()
 
-    def _park(self) -> None:
-        modules = [*self.networks.values(), *([self._encoder.lm] if self._encoder else [])]
+    def _move_to_host(self) -> None:
+        modules = [*self.models.values(), *([self._encoder.lm] if self._encoder else [])]
         moments = [each.moments.values() for each in self.optimizers.values() if not each.offload]
         parameters = [parameter for module in modules for parameter in module.parameters()]
         self._offload.offload(
             changing=[*(each for each in parameters if each.requires_grad), *chain(*chain(*moments))],
             frozen=[each for each in parameters if not each.requires_grad],
-        )
-
-    def _network(self, part: Part, model: Model) -> ShardedModel:
-        network = build_model(part, model, self.spec, self.dims)
-        if part != self.part and model == self.spec.model:  # what there is to say has been said of the policy
-            return network
-        if self.dims.tensor > 1 and hasattr(network.config, "num_experts_per_tok"):
-            self.notices.append("Tensor parallelism does not divide experts. Without it, they take less memory.")
-        if reason := packing_unsupported_reason(network):
-            self.plain = True
-            self.notices.append(
-                f"Training on plain rows, which is slower: {model.name} cannot share prompts, because {reason}."
-            )
-        return network
-
-    def _begin(self, share: Share) -> Step:
-        self.onload()
-        return Step(self.spec, self.networks, self.optimizers, share, self.plain, self._kl_scale)
-
-    def _critic_model(self) -> dict[str, Any] | None:
-        """Unlike the policy's, it may change between attempts."""
-        model = self.spec.critic and self.spec.critic.model
-        return (
-            model.model_dump(mode="json", include={"name", "revision", "config_overrides", "lora"}) if model else None
         )

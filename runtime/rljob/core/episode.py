@@ -1,9 +1,12 @@
-"""Prompts, episodes and groups: what travels between the driver, producers and consumers."""
+"""Prompts, episodes and groups: what travels between the driver, producers and consumers.
 
-from dataclasses import InitVar, dataclass, field
+An episode is a tree of nodes below its group's prompt. The path from the prompt to a node is what the model had read
+when it came to that node, so a history that is rewritten or shortened is a new branch. One completion is one node.
+"""
+
+from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -12,6 +15,16 @@ from numpy.typing import NDArray
 from rljob.stats.summary import Stats
 
 Message = dict[str, Any]
+
+Columns = dict[str, NDArray]
+"""Per-token arrays by name, each [tokens, ...]. All but `VERSIONS` reach the loss, in `Microbatch.columns`."""
+
+# The columns that a producer records.
+LOSS_MASK = "loss_mask"  # bool: True where the policy sampled the token, end-of-sequence included
+ENGINE_LOGPROBS = "engine_logprobs"  # float32: the engine's, after temperature; 0 where not sampled
+VERSIONS = "versions"  # int32: the policy version that sampled the token; -1 where not sampled
+
+ROOT = -1  # the parent of a node that directly follows the group's prompt
 
 IMAGE_MARK = "<image>"  # stands for the prompt's next image in a message's text, if the prompt has images
 
@@ -49,6 +62,8 @@ def with_image_marks(messages: list[Message], images: int) -> list[Message]:
 
 
 class StopReason(StrEnum):
+    """Why a turn or an episode ended."""
+
     END = "end"  # the model ended its turn
     STOP_TEXT = "stop_text"  # it wrote one of `rollout.stop`
     MAX_NEW_TOKENS = "max_new_tokens"
@@ -63,35 +78,60 @@ CUT_OFF = (StopReason.MAX_NEW_TOKENS, StopReason.MAX_EPISODE_TOKENS, StopReason.
 """The reasons for which a turn stops before the model has finished it."""
 
 
+@dataclass(slots=True)
+class Node:
+    """A run of one or more tokens in an episode, with their columns. All nodes of a group have the same columns."""
+
+    parent: int  # the index of an earlier node of the episode, or ROOT
+    tokens: NDArray[np.int32]  # [tokens]
+    columns: Columns
+
+
+def paths(nodes: list[Node]) -> list[list[int]]:
+    """For each leaf, the indices of the nodes from the prompt down to it."""
+    parents = {node.parent for node in nodes}
+    found = []
+    for leaf in range(len(nodes)):
+        if leaf in parents:
+            continue
+        path = [leaf]
+        while nodes[path[-1]].parent != ROOT:
+            path.append(nodes[path[-1]].parent)
+        found.append(path[::-1])
+    return found
+
+
 @dataclass
 class Episode:
-    """All that followed the prompt in one try. The four arrays have one entry for each token."""
+    """All that followed the prompt in one try. A sampled token is in one node, so it is trained on once."""
 
-    tokens: NDArray[np.int32]
-    sampled: NDArray[np.bool_]  # True where the policy chose the token, end-of-sequence included
-    logprobs: NDArray[np.float32]  # the engine's, after temperature; 0 where not sampled
-    versions: InitVar[NDArray[np.int32]]  # the policy version that chose the token; -1 where not sampled
+    nodes: list[Node]  # in the order in which they were sampled
     stop_reason: StopReason
     messages: list[Message] = field(default_factory=list)  # with the prompt's; for rewards and logs, never tokenised
     reward: float = 0.0
     reward_parts: dict[str, float] = field(default_factory=dict)
     completion: str = ""  # the text of the last turn
     reward_notes: dict[str, dict[str, str | None]] = field(default_factory=dict)  # by reward, such as what it read
-    is_correct: bool | None = None  # by the reward that judges correctness; None where that passed over the episode
-    version_runs: list[tuple[int, int]] = field(init=False)  # `versions` as (version, tokens), in order
+    is_correct: bool | None = None  # by the reward that judges correctness; None where that skipped the episode
 
-    def __post_init__(self, versions: NDArray[np.int32]) -> None:
-        # Versions seldom change, and in full they would be a third of the arrays that the driver copies and holds.
-        edges = [0, *(np.flatnonzero(versions[1:] != versions[:-1]) + 1).tolist(), len(versions)]
-        self.version_runs = [(int(versions[start]), end - start) for start, end in pairwise(edges)]
+    @property
+    def tokens(self) -> NDArray[np.int32]:
+        """All nodes' tokens, end to end."""
+        return np.concatenate([node.tokens for node in self.nodes])
 
+    def column(self, name: str) -> NDArray:
+        """All nodes' values in one column, end to end."""
+        return np.concatenate([node.columns[name] for node in self.nodes])
 
-_ARRAYS = ("tokens", "sampled", "logprobs")
+    @cached_property
+    def length(self) -> int:
+        """The number of tokens in the loss mask."""
+        return sum(int(np.count_nonzero(node.columns[LOSS_MASK])) for node in self.nodes)
 
 
 @dataclass
 class Group:
-    """The episodes of one prompt."""
+    """The episodes of one prompt, which is the root of their trees."""
 
     prompt: Prompt  # without its images
     prompt_tokens: NDArray[np.int32]  # with as many placeholders as its images have features
@@ -101,20 +141,42 @@ class Group:
 
     @cached_property
     def versions(self) -> set[int]:
-        """Those that sampled its tokens."""
-        return {version for episode in self.episodes for version, _ in episode.version_runs if version >= 0}
+        """The policy versions that sampled its tokens."""
+        columns = [_compact(node.columns[VERSIONS]) for episode in self.episodes for node in episode.nodes]
+        return {version for column in columns for version in np.unique(column).tolist() if version >= 0}
 
     def __getstate__(self) -> tuple[Any, ...]:
-        """The episodes' arrays travel end to end. Unpickling thousands of small ones would be much of a step."""
-        arrays = [np.concatenate([getattr(episode, name) for episode in self.episodes]) for name in _ARRAYS]
-        edges = [0, *accumulate(len(episode.tokens) for episode in self.episodes)]
-        episodes = [vars(episode) | dict.fromkeys(_ARRAYS) for episode in self.episodes]
-        return vars(self) | {"episodes": []}, episodes, arrays, edges
+        """The driver unpickles every group, so the producer prepares it.
+
+        Each column travels end to end, since thousands of small arrays would take much of a step. A node's versions
+        are mostly one number, and in full they would be a third of the bytes.
+        """
+        nodes = [node for episode in self.episodes for node in episode.nodes]
+        tokens = np.concatenate([node.tokens for node in nodes])
+        names = [name for name in nodes[0].columns if name != VERSIONS]
+        columns = {name: np.concatenate([node.columns[name] for node in nodes]) for name in names}
+        episodes = []
+        for episode in self.episodes:
+            outline = [(node.parent, len(node.tokens), _compact(node.columns[VERSIONS])) for node in episode.nodes]
+            episodes.append(vars(episode) | {"nodes": outline, "length": episode.length})
+        return vars(self) | {"episodes": [], "versions": self.versions}, episodes, tokens, columns
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.__dict__, episodes, arrays, edges = state
-        for fields, (start, end) in zip(episodes, pairwise(edges), strict=True):
+        self.__dict__, episodes, tokens, columns = state
+        repeated = {version: np.broadcast_to(np.int32(version), len(tokens)) for version in (-1, *self.versions)}
+        end = 0
+        for fields in episodes:
+            nodes = []
+            for parent, size, versions in fields["nodes"]:
+                span = slice(end, end + size)
+                end += size
+                own = {name: column[span] for name, column in columns.items()}
+                own[VERSIONS] = repeated[versions][span] if isinstance(versions, int) else versions
+                nodes.append(Node(parent, tokens[span], own))
             episode = Episode.__new__(Episode)
-            episode.__dict__ = fields
-            episode.tokens, episode.sampled, episode.logprobs = (array[start:end] for array in arrays)
+            episode.__dict__ = fields | {"nodes": nodes}
             self.episodes.append(episode)
+
+
+def _compact(versions: NDArray[np.int32]) -> NDArray[np.int32] | int:
+    return int(versions[0]) if (versions == versions[0]).all() else versions

@@ -61,6 +61,11 @@ class Recipe:
         return self.has_reference and self.kl.placement == "reward"
 
     @property
+    def assigns_credit(self) -> bool:
+        """Whether the tokens of one episode differ in their advantages."""
+        return self.has_critic or self.has_kl_reward or self.advantage.discount < 1
+
+    @property
     def learns_only_from_advantages(self) -> bool:
         """Whether an episode whose advantage is zero is sure to have no gradient."""
         others = self.has_reference, self.has_critic, self.advantage.whiten, self.loss.entropy_bonus, self.loss.function

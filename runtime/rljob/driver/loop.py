@@ -91,9 +91,13 @@ class Loop:
 
     async def _train(self, step: TrainingStep) -> None:
         context = self._context
-        workers, folder = context.consumers.workers, context.run.root.url
+        consumers, folder = context.consumers, context.run.root.url
         with context.stats.phase("train"):
-            context.stats.merge(await train_step(step.groups, context.spec, workers, step.number, step.total, folder))
+            context.stats.merge(
+                await train_step(
+                    step.groups, context.spec, consumers.trainers, consumers.encoders, step.number, step.total, folder
+                )
+            )
         await self._saver.trained(step)
 
     async def _between_steps(self, work: Coroutine[Any, Any, T]) -> T:

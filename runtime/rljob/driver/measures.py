@@ -43,7 +43,7 @@ def measure_groups(groups: Sequence[Group], spec: Spec) -> Stats:
 def _measure_episodes(groups: Sequence[Group]) -> Stats:
     stats = Stats()
     episodes = [episode for group in groups for episode in group.episodes]
-    lengths = [np.count_nonzero(episode.sampled) for episode in episodes]
+    lengths = [episode.length for episode in episodes]
     stats.spread("reward", [episode.reward for episode in episodes])
     stats.average("accuracy", [episode.is_correct for episode in episodes if episode.is_correct is not None])
     stats.spread("length", lengths)

@@ -1,11 +1,11 @@
 """What the driver needs of a cluster. Every call raises WorkerLost once its worker is gone."""
 
-from collections.abc import AsyncIterator, Awaitable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
 
 from rljob.core.episode import Group, Task
-from rljob.driver.train_step import Workers
+from rljob.driver.train_step import ImageEncoders, TrainerGroup
 from rljob.weights.format import WeightShard
 
 
@@ -34,7 +34,12 @@ class ProducerHandle(Protocol):
 class Consumers(Protocol):
     """All ranks. The driver awaits one call before it makes the next, which keeps their collectives in order."""
 
-    workers: Workers  # what a step is trained on
+    @property
+    def trainers(self) -> Mapping[str, TrainerGroup]:
+        """What a step is trained on, by role."""
+
+    @property
+    def encoders(self) -> ImageEncoders | None: ...
 
     async def start(self, shards: str | None) -> list[str]:
         """Loads the model, and then these shards. Returns what the user should be told."""

@@ -11,7 +11,7 @@ from contextlib import suppress
 import torch
 from rich.filesize import decimal
 
-from rljob.core.roles import models_in, own_pods
+from rljob.core.roles import loaded_models
 from rljob.driver.buffer import LedgerState
 from rljob.driver.changes import by_the_user, in_words, of_the_result
 from rljob.driver.checkpoints import MANIFEST, Checkpoint, loadable_checkpoint, saved_steps, whole_steps
@@ -224,7 +224,7 @@ _TRAINED_BYTES = 12  # a float32 weight and AdamW's two moments
 
 def saved_bytes(spec: Spec) -> tuple[int, int]:
     """The sizes of a checkpoint and of an exported model."""
-    models = {part: model for host in own_pods(spec) for part, model in models_in(spec, host).items()}
+    models = {each.name: each.model for each in loaded_models(spec)}
     checkpoint = 0
     exported = 0
     for part, model in models.items():

@@ -1,101 +1,131 @@
-"""One step, over the consumers and whichever roles have pods of their own. It runs in the driver."""
+"""One step over the job's named models, whether they share ranks or have pods of their own.
+
+Each model turns the batch into a column, the columns become advantages, and each trained model learns from them.
+"""
 
 import asyncio
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
-from rljob.core.batching import Scores, Share, Trace, plan_updates, shares_for
+from rljob.core.advantages import ADVANTAGES, assign_token_advantages, episode_advantages
+from rljob.core.batching import (
+    ForwardResult,
+    RankBatch,
+    Trace,
+    Trajectory,
+    rank_batches,
+    split_minibatches,
+    trajectories_in,
+)
 from rljob.core.episode import Group
-from rljob.core.roles import Part, own_pods
+from rljob.core.recipe import Recipe, recipe_of
+from rljob.core.roles import models_of, trainer_roles
 from rljob.stats.summary import Stats
 from rljob_api.job import Spec
-from rljob_api.roles import VISION
+from rljob_api.roles import CONSUMER, VISION
 
 
-class Ranks(Protocol):
-    """The workers of one role: a `Trainer` in each, or an `ImageEncoder`."""
+class TrainerGroup(Protocol):
+    """The ranks of one role, each with a `Trainer`. A call takes a batch for each rank, and has a result for each."""
 
-    async def call(self, method: str, arguments: Sequence[tuple]) -> list[Any]:
-        """Calls the method on every rank at once, each with its own arguments. The results are in the ranks' order."""
+    async def forward(self, batches: Sequence[RankBatch]) -> list[ForwardResult]: ...
+
+    async def train(self, batches: Sequence[RankBatch]) -> list[Stats]: ...
 
 
-@dataclass(frozen=True)
-class Workers:
-    """A role that is None lives in the consumers' processes, if the job needs it at all."""
+class ImageEncoders(Protocol):
+    """The ranks that hold the vision tower: those of its own role, or the consumers'."""
 
-    consumers: Ranks
-    reference: Ranks | None = None
-    critic: Ranks | None = None
-    encoder: Ranks | None = None
+    async def encode(self, prompts: Sequence[Sequence[Sequence[bytes]]]) -> list[list[NDArray]]:
+        """Takes the image files of each prompt of each rank, and returns the embeddings of each prompt of each."""
 
 
 async def train_step(
-    groups: Sequence[Group], spec: Spec, workers: Workers, step: int, total_steps: int, run_url: str | None = None
+    groups: Sequence[Group],
+    spec: Spec,
+    trainers: Mapping[str, TrainerGroup],
+    encoders: ImageEncoders | None,
+    step: int,
+    total_steps: int,
+    run_url: str | None = None,
 ) -> Stats:
+    """Trains on a step's groups. `trainers` are by role."""
     stats = Stats()
-    embeddings = await _encode(groups, spec, workers, stats)
-    chosen = step in spec.tracking.trace.profile_steps, step in spec.tracking.trace.tensor_steps
-    trace = Trace(f"{run_url}/traces/step-{step}", *chosen) if run_url and any(chosen) else None
-    shares = await asyncio.to_thread(_share_out, groups, spec, embeddings, trace, stats)
-    if len(shares) == 1:
-        results = await workers.consumers.call("train", [(share, step, total_steps) for share in shares["policy"]])
-    else:
-        results = await _train_apart(workers, shares, step, total_steps)
-    for result in results:
-        stats.merge(result)
+    recipe = recipe_of(spec)
+    models = models_of(spec).values()
+    embeddings = await _encode_images(groups, spec, encoders, stats)
+    trace = _trace(spec, step, run_url)
+    trajectories, batches = await asyncio.to_thread(
+        plan_step, groups, spec, embeddings, step, total_steps, trace, stats
+    )
+
+    kl_coefficient = 0.0
+    if len(models) > 1 or len(batches[CONSUMER][0].minibatches) > 1:  # a lone policy's only update needs no column
+        results = await asyncio.gather(*(trainers[role].forward(own) for role, own in batches.items()))
+        kl_coefficient = results[0][0].kl_coefficient
+        for result in (result for own in results for result in own):
+            stats.merge(result.stats)
+            for index, columns in result.columns.items():
+                trajectories[index].columns |= columns
+
+    if recipe.assigns_credit or recipe.advantage.whiten:
+        await asyncio.to_thread(_assign_advantages, trajectories, recipe, kl_coefficient)
+
+    learning = dict.fromkeys(model.role for model in models if model.is_trained)
+    for own in await asyncio.gather(*(trainers[role].train(batches[role]) for role in learning)):
+        for rank_stats in own:
+            stats.merge(rank_stats)
     return stats
 
 
-async def _encode(groups: Sequence[Group], spec: Spec, workers: Workers, stats: Stats) -> dict[int, NDArray]:
-    """The embeddings of each group's images. The tower is frozen, so every pass of every role can use them."""
+def plan_step(
+    groups: Sequence[Group],
+    spec: Spec,
+    embeddings: Mapping[int, NDArray],
+    step: int,
+    total_steps: int,
+    trace: Trace | None,
+    stats: Stats,
+) -> tuple[list[Trajectory], dict[str, list[RankBatch]]]:
+    """The step's trajectories, in the order of their indices, and each role's batches, which hold the same objects."""
+    advantages = episode_advantages(groups, recipe_of(spec), spec.rollout.max_new_tokens, stats)
+    minibatches = split_minibatches(groups, advantages, embeddings, spec)
+    trees = [tree for trees in minibatches for tree in trees]
+    stats.total("groups/no_advantage", [not tree.has_advantage for tree in trees])
+    learning = {model.role for model in models_of(spec).values() if model.is_trained}
+    batches = {}
+    for name, role in trainer_roles(spec).items():
+        own_trace = trace if name in learning else None  # other pods cannot write to the run folder
+        batches[name] = rank_batches(minibatches, spec, role, step, total_steps, own_trace)
+    return trajectories_in(trees), batches
+
+
+def _assign_advantages(trajectories: list[Trajectory], recipe: Recipe, kl_coefficient: float) -> None:
+    for each in trajectories:
+        each.columns[ADVANTAGES] = np.broadcast_to(each.constants[ADVANTAGES], each.length)
+    assign_token_advantages([each.columns for each in trajectories], recipe, kl_coefficient)
+
+
+async def _encode_images(
+    groups: Sequence[Group], spec: Spec, encoders: ImageEncoders | None, stats: Stats
+) -> dict[int, NDArray]:
+    """The embeddings of each group's images, by its index. The tower is frozen, so every pass can use them."""
     indices = [index for index, group in enumerate(groups) if group.images]
     if not indices:
         return {}
+    assert encoders
     ranks = spec.worker_roles.get(VISION, spec.consumers).ranks
-    turns = [indices[rank::ranks] for rank in range(ranks)]
-    arguments = [([groups[index].images for index in turn],) for turn in turns]
+    by_rank = [indices[rank::ranks] for rank in range(ranks)]
     with stats.phase("encode"):
-        results = await (workers.encoder or workers.consumers).call("encode", arguments)
+        results = await encoders.encode([[groups[index].images for index in own] for own in by_rank])
     stats.total("images/encoded", [len(groups[index].images) for index in indices])
-    return {index: each for pair in zip(turns, results, strict=True) for index, each in zip(*pair, strict=True)}
+    return {index: each for pair in zip(by_rank, results, strict=True) for index, each in zip(*pair, strict=True)}
 
 
-def _share_out(
-    groups: Sequence[Group], spec: Spec, embeddings: dict[int, NDArray], trace: Trace | None, stats: Stats
-) -> dict[Part, list[Share]]:
-    updates, shares = plan_updates(groups, spec, embeddings, stats), {}
-    for part, role in own_pods(spec).items():
-        own_trace = None if part == "reference" else trace  # its pods cannot write to the run folder
-        shares[part] = shares_for(updates, spec, role, own_trace)
-    return shares
-
-
-async def _train_apart(workers: Workers, shares: dict[Part, list[Share]], step: int, total_steps: int) -> list[Stats]:
-    """All measure at once, the policy turns that into advantages and returns, and all update at once."""
-    ranks = {"policy": workers.consumers, "reference": workers.reference, "critic": workers.critic}
-
-    async def call(part: Part, method: str, arguments: list[tuple]) -> list[Any]:
-        role = ranks[part]
-        assert role
-        return await role.call(method, arguments)
-
-    measuring = (call(part, "measure", [(share,) for share in own]) for part, own in shares.items())
-    measured = [scores for results in await asyncio.gather(*measuring) for scores in results]
-    returns = await call("policy", "assess", [(scores,) for scores in _routed(measured, shares["policy"])])
-
-    def update(part: Part) -> Any:
-        routed = _routed(returns if part == "critic" else [], shares[part])
-        return call(part, "update", [(scores, step, total_steps) for scores in routed])
-
-    return [stats for results in await asyncio.gather(*map(update, shares)) for stats in results]
-
-
-def _routed(results: list[Scores], shares: list[Share]) -> list[Scores]:
-    """For each share, the scores of its own episodes."""
-    scores = {key: values for result in results for key, values in result.items()}
-    names = {name for name, _ in scores}
-    numbers = ([branch.number for tree in share.trees() for branch in tree.branches] for share in shares)
-    return [{(name, number): scores[name, number] for name in names for number in own} for own in numbers]
+def _trace(spec: Spec, step: int, run_url: str | None) -> Trace | None:
+    profile = step in spec.tracking.trace.profile_steps
+    tensors = step in spec.tracking.trace.tensor_steps
+    return Trace(f"{run_url}/traces/step-{step}", profile, tensors) if run_url and (profile or tensors) else None

@@ -1,6 +1,6 @@
-"""Attention over a micro-batch whose episodes branch from one copy of their prompt.
+"""Tree attention, for a packed micro-batch in which every shared prefix stands once, with Ulysses sequence parallelism.
 
-The micro-batch is one row of segments. A segment attends to itself, causally, and to the whole of its parent.
+The micro-batch is one row of segments. A segment attends to itself, causally, and to the whole of its ancestors.
 """
 
 import math
@@ -31,8 +31,10 @@ class Segments:
 
     def context(self, index: int) -> list[int]:
         """The segments whose keys this one reads, in order."""
-        parent = self.parents[index]
-        return [index] if parent is None else [parent, index]
+        path = [index]
+        while (parent := self.parents[path[-1]]) is not None:
+            path.append(parent)
+        return path[::-1]
 
     @cached_property
     def gathered(self) -> tuple[Tensor, Tensor, Tensor, int, int]:

@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING
 
 from rljob import usercode
 from rljob.core.recipe import check_recipe, recipe_of
-from rljob.core.roles import Part, host_of, models_in, own_pods
+from rljob.core.roles import loaded_models, models_of, trainer_roles
 from rljob.errors import UserError
 from rljob.models.families import FAMILIES, family_of, rope_limit, sees_images
 from rljob.models.resolve import compute_dtype, load_config, resolve_model, within
 from rljob_api.algorithm import Critic, Reference
 from rljob_api.job import Spec
 from rljob_api.model import Model
+from rljob_api.roles import CONSUMER
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -34,7 +35,7 @@ def check_trainable(spec: Spec) -> Spec:
         raise UserError("reference.model.lora is set, but the reference is never trained. Remove it.")
     _check_layout(spec, "policy", policy)
     _check_adapter(spec.model)
-    sections: dict[Part, Reference | Critic | None] = {"reference": spec.reference, "critic": spec.critic}
+    sections: dict[str, Reference | Critic | None] = {"reference": spec.reference, "critic": spec.critic}
     for part, section in sections.items():
         config = policy
         if section and section.model:
@@ -46,7 +47,7 @@ def check_trainable(spec: Spec) -> Spec:
 
 def exact_context(spec: Spec, context: int) -> int:
     """How much of the policy's context an episode may use, so that every model that reads it is exact."""
-    models = {part: model for host in own_pods(spec) for part, model in models_in(spec, host).items()}
+    models = {each.name: each.model for each in loaded_models(spec)}
     limits = {part: limit for part, model in models.items() if (limit := rope_limit(load_config(model)))}
     if not limits:
         return context
@@ -72,11 +73,13 @@ def exact_context(spec: Spec, context: int) -> int:
     return tokens
 
 
-def _check_layout(spec: Spec, part: Part, whole: "PreTrainedConfig") -> None:
+def _check_layout(spec: Spec, part: str, whole: "PreTrainedConfig") -> None:
     """Whether the pods that hold this part can split a model of this config."""
-    host, config = host_of(spec, part), whole.get_text_config() if sees_images(whole) else whole
-    field = "consumers.parallelism" if host == "policy" else f"{host}.role.parallelism"
-    split = own_pods(spec)[host].parallelism
+    named = models_of(spec).get(part)
+    host = named.role if named else CONSUMER
+    config = whole.get_text_config() if sees_images(whole) else whole
+    field = "consumers.parallelism" if host == CONSUMER else f"{host}.role.parallelism"
+    split = trainer_roles(spec)[host].parallelism
     if split.ranks_per_copy == 1:
         return
     if not family_of(config).parts:
@@ -98,7 +101,7 @@ def _check_layout(spec: Spec, part: Part, whole: "PreTrainedConfig") -> None:
 
 
 def _resolve_beside(
-    part: Part, model: Model, policy: Model, needed: "PreTrainedConfig"
+    part: str, model: Model, policy: Model, needed: "PreTrainedConfig"
 ) -> tuple[Model, "PreTrainedConfig"]:
     """Checks a model that reads the policy's episodes, and returns it pinned, with its config."""
     with within(part):
@@ -120,7 +123,7 @@ def _resolve_beside(
     return model, config
 
 
-def _check_reads_tokens(part: Part, model: Model, policy: Model) -> None:
+def _check_reads_tokens(part: str, model: Model, policy: Model) -> None:
     """Settings that make tokens can only repeat the policy's, as they do where a YAML alias copies its model."""
     policys = policy.model_dump()
     for field, value in model.model_dump(

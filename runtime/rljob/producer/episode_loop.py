@@ -8,7 +8,21 @@ from typing import Any
 import numpy as np
 
 from rljob.core import reasoning
-from rljob.core.episode import CUT_OFF, Episode, Message, Prompt, StopReason, Task, with_image_marks
+from rljob.core.episode import (
+    CUT_OFF,
+    ENGINE_LOGPROBS,
+    LOSS_MASK,
+    ROOT,
+    VERSIONS,
+    Columns,
+    Episode,
+    Message,
+    Node,
+    Prompt,
+    StopReason,
+    Task,
+    with_image_marks,
+)
 from rljob.errors import GroupFailed
 from rljob.models.chat import Chat
 from rljob.models.tool_calls import MalformedCall, Schema, ToolCall
@@ -66,11 +80,10 @@ class Transcript:
 
     def episode(self, start: int, score: Score) -> Episode:
         versions = np.array(self.versions[start:], np.int32)
+        logprobs = np.array(self.logprobs[start:], np.float32)
+        columns: Columns = {LOSS_MASK: versions >= 0, ENGINE_LOGPROBS: logprobs, VERSIONS: versions}
         return Episode(
-            tokens=np.array(self.tokens[start:], np.int32),
-            sampled=versions >= 0,
-            logprobs=np.array(self.logprobs[start:], np.float32),
-            versions=versions,
+            nodes=[Node(ROOT, np.array(self.tokens[start:], np.int32), columns)],
             stop_reason=self.stop_reason,
             messages=self.messages,
             reward=score.reward,

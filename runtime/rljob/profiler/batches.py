@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rljob.core.episode import Episode, Group, Prompt, StopReason
+from rljob.core.episode import ENGINE_LOGPROBS, LOSS_MASK, ROOT, VERSIONS, Episode, Group, Node, Prompt, StopReason
 
 Lengths = tuple[int, Sequence[tuple[int, int]]]
 """Of one group: its prompt's tokens, and for each episode the tokens that followed and how many were sampled."""
 
 
 def lengths_of(group: Group) -> Lengths:
-    return len(group.prompt_tokens), [(len(each.tokens), int(each.sampled.sum())) for each in group.episodes]
+    return len(group.prompt_tokens), [(len(each.tokens), each.length) for each in group.episodes]
 
 
 def uniform(prompt: int, answer: int, samples: int) -> Lengths:
@@ -27,6 +27,7 @@ def random_group(lengths: Lengths, vocabulary: int, seed: int) -> Group:
         mask = np.arange(tokens) >= tokens - sampled
         logprobs, versions = np.where(mask, -math.log(vocabulary), 0).astype(np.float32), mask.astype(np.int32) - 1
         ids = random.integers(vocabulary, size=tokens, dtype=np.int32)
-        episodes.append(Episode(ids, mask, logprobs, versions, StopReason.END, reward=float(index % 2)))
+        node = Node(ROOT, ids, {LOSS_MASK: mask, ENGINE_LOGPROBS: logprobs, VERSIONS: versions})
+        episodes.append(Episode([node], StopReason.END, reward=float(index % 2)))
     prompt = random.integers(vocabulary, size=lengths[0], dtype=np.int32)
     return Group(Prompt("synthetic", seed, [], None, {}), prompt, episodes)

@@ -13,7 +13,7 @@ import psutil
 
 from rljob.core.batching import microbatch_tokens
 from rljob.core.recipe import recipe_of
-from rljob.core.roles import PARTS, models_in
+from rljob.core.roles import TRAINER_ROLES, loaded_models
 from rljob.driver.preflight import Plan
 from rljob.models.chat import Chat
 from rljob.models.families import expert_count, experts_per_token, stated
@@ -125,7 +125,7 @@ def estimate_roles(spec: Spec, prompt: int, answer: int, engine: str) -> dict[st
     """For episodes with this many tokens of prompt, and of all that follows it."""
     estimates = {PRODUCER: _engine(spec, prompt, answer, engine)}
     for name, role in spec.worker_roles.items():
-        if name in PARTS:
+        if name in TRAINER_ROLES:
             estimates[name] = estimate_rank(spec, prompt, answer, name)
         elif name == VISION:
             estimates[name] = _frozen(role, Shape.of(spec.model).tower * _width(spec.model, role))
@@ -141,7 +141,9 @@ def estimate_rank(spec: Spec, prompt: int, answer: int, name: str = CONSUMER) ->
     assert isinstance(role, Consumers)
     device, host = _runtime(role)
     passes = []
-    for part, model in models_in(spec, PARTS[name]).items():
+    for named in loaded_models(spec, name):
+        part = named.name
+        model = named.model
         shape, width, split = Shape.of(model), _width(model, role), role.parallelism
         shards = role.data_parallel * split.sequence
         layers = math.ceil(shape.layers / split.pipeline)
@@ -291,7 +293,7 @@ def _warnings(plan: Plan, role: str, estimates: dict[str, Estimate], room: int |
     spec, estimate = plan.spec, estimates[role]
     field = role_field(role)
     remedy = "Give it larger accelerators, or a smaller model."
-    if role in PARTS:
+    if role in TRAINER_ROLES:
         remedy = _TRAINING_REMEDIES.get(max(estimate.device, key=estimate.device.__getitem__), "Add ranks.")
     elif role == PRODUCER and plan.engine == "vllm":
         remedy = "Raise producers.parallelism.tensor."

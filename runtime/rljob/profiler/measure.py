@@ -3,26 +3,31 @@
 import asyncio
 import statistics
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from rljob.core.batching import share_out
 from rljob.core.episode import Group, Task
 from rljob.driver.preflight import Plan
-from rljob.driver.train_step import Ranks, Workers, train_step
+from rljob.driver.train_step import TrainerGroup, plan_step, train_step
 from rljob.errors import GroupFailed, WorkerFailed, quotes_out_of_memory
 from rljob.models.resolve import load_config
 from rljob.producer.engines.base import Request
 from rljob.profiler.batches import Lengths, random_group, uniform
 from rljob.profiler.estimate import episode_tokens, estimate_rank
 from rljob.profiler.plan import Setup
+from rljob.stats.summary import Stats
 from rljob_api.profile import Sweep
+from rljob_api.roles import CONSUMER
 
 T = TypeVar("T")
 
 _FAILED_SHARE = 0.25  # of a run's groups. With more, its time would say little about a step's.
+
+
+class Ranks(TrainerGroup, Protocol):
+    async def call(self, method: str, arguments: Sequence[tuple]) -> list[Any]: ...
 
 
 class Bench(Protocol):
@@ -33,7 +38,7 @@ class Bench(Protocol):
         """Each has `generate(tasks)`, `complete(groups of requests)` and `hand_over()`."""
 
     @property
-    def trainers(self) -> Workers: ...
+    def trainers(self) -> Mapping[str, Ranks]: ...
 
     @property
     def shares_cores(self) -> bool:
@@ -109,7 +114,7 @@ class Measurement:
             if colocated:
                 ranks, facts["handover_seconds"] = [()] * self._spec.consumers.ranks, 0
                 for method in ("offload", "onload"):
-                    facts["handover_seconds"] += (await self.timed(bench.trainers.consumers.call(method, ranks)))[1]
+                    facts["handover_seconds"] += (await self.timed(bench.trainers[CONSUMER].call(method, ranks)))[1]
         return facts
 
     async def _generate(self, first: int, count: int) -> dict[str, float]:
@@ -136,14 +141,14 @@ class Measurement:
         if self._setup.phase == "inference":
             return {"tokens": tokens, "seconds": (await self.timed(self._infer(groups)))[1]}
         step = run + 1 + (self._spec.critic.warmup_steps if self._spec.critic else 0)  # in which the policy learns too
-        _, seconds = await self.timed(train_step(groups, self._spec, self._bench.trainers, step, step))
+        _, seconds = await self.timed(train_step(groups, self._spec, self._bench.trainers, None, step, step))
         publishing, capture = await self.timed(self._bench.publish(step))
         _, rest = await self.timed(publishing)
         return {"tokens": tokens, "seconds": seconds, "capture_seconds": capture, "publish_seconds": capture + rest}
 
     async def _infer(self, groups: list[Group]) -> None:
-        shares, _ = share_out(groups, self._spec)
-        await self._bench.trainers.consumers.call("infer", [(share,) for share in shares])
+        _, batches = plan_step(groups, self._spec, {}, 1, 1, None, Stats())
+        await self._bench.trainers[CONSUMER].call("infer", [(batch,) for batch in batches[CONSUMER]])
 
     def _assumed_lengths(self) -> Lengths:
         dataset = self._setup.dataset
