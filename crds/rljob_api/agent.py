@@ -1,4 +1,4 @@
-"""`spec.agent`."""
+"""`spec.agent`: tools and environments."""
 
 from typing import Any, Literal
 
@@ -36,11 +36,11 @@ class Tool(Section):
     function: str | None = None
     """`module:function`: a typed function with a docstring, sync or async."""
     mcp: Mcp | None = None
-    """An MCP server."""
+    """A Model Context Protocol (MCP) server."""
     timeout_seconds: float | None = Field(None, gt=0)
     """The longest that one call may take. If left out, 5 of CPU time for the built-in tool and 60 for others."""
     max_output_characters: int = Field(4000, ge=1, le=1_000_000)
-    """Longer output is cut off, and the model is told so."""
+    """Longer output is truncated, and the model is told so."""
     concurrency: int | None = Field(None, ge=1)
     """The most calls at a time in each producer. If left out, 256 for a sync function and 1,024 for others."""
 
@@ -65,10 +65,10 @@ class Environment(Section):
 
 
 class Agent(Section):
-    """What answers the model between its turns."""
+    """Multi-turn rollouts: the tools and the environment that answer the model between its turns."""
 
     tools: list[Tool] = Field(default_factory=list, max_length=32)
-    """What the model may call."""
+    """Tools for function calling: what the model may call."""
     environment: Environment | None = None
     """Answers each turn that calls no tool."""
     max_turns: int = Field(8, ge=1)

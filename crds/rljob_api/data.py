@@ -1,4 +1,4 @@
-"""`spec.data`."""
+"""`spec.data`: the sources of prompts."""
 
 import re
 from collections.abc import Iterable
@@ -39,7 +39,7 @@ class Source(Section):
     limit: int | None = Field(None, ge=1)
     """Uses only this many rows, from the top."""
     weight: float | None = Field(None, gt=0)
-    """Its share of the training prompts, against the other sources' weights (1 if left out).
+    """The mixture weight: its share of the training prompts, against the other sources' weights (1 if left out).
     Where no source has a weight, every row is used once in an epoch."""
     prompt_field: str | None = None
     """Replaces `data.promptField` for this source."""
@@ -69,7 +69,7 @@ class Data(Section):
     train: list[Source] = Field(default_factory=list, max_length=64)
     """Training sources. An environment that needs none is given rows that hold only a `seed`."""
     eval: list[Source] = Field(default_factory=list, max_length=64)
-    """Evaluation sets, each reported under its own name."""
+    """Evaluation (validation) sets, each reported under its own name."""
     prompt_field: str = "prompt"
     """The column that holds the prompt, as text or as messages. A dotted path reaches into nested columns."""
     answer_field: str = "answer"
@@ -89,7 +89,7 @@ class Data(Section):
     max_prompt_tokens: int | None = Field(None, ge=1)
     """Longer rows are dropped and counted. The tokens of images count too."""
     shuffle: bool = True
-    """Takes each epoch in a new order."""
+    """Shuffles the rows: takes each epoch in a new order."""
     keep_eval_prompts: bool = Field(False, exclude_if=_is_unset)
     """Trains on held-out rows too: those whose prompts are in `eval`, and a folder's files such as `heldout.jsonl`."""
 

@@ -48,40 +48,40 @@ class Spec(Lifecycle):
     """What to train, on what, and where."""
 
     model: Model
-    """The model to train."""
+    """The policy: the model to train."""
     data: Data = Field(default_factory=Data)
     """The prompts to train and evaluate on."""
     rewards: list[Reward] = Field(default_factory=list, max_length=32)
-    """An episode's reward is the weighted sum of these."""
+    """Reward functions and reward models. An episode's reward is their weighted sum."""
     agent: Agent = Field(default_factory=Agent)
-    """Tools and an environment, for episodes of several turns."""
+    """Multi-turn rollouts: tools and an environment, which answer the model between its turns."""
     sandbox: Literal["auto", "none"] = "auto"
     """Where model-written code runs. `auto` is a sidecar on Kubernetes and bubblewrap elsewhere. With `none` it runs
     with the job's own files, secrets and network."""
     code: Code = Field(default_factory=Code)
     """The user's own Python modules."""
     algorithm: Algorithm = Field(default_factory=Algorithm)
-    """How rewards become gradients."""
+    """The RL algorithm: how rewards become gradients."""
     reference: Reference | None = None
-    """The frozen model that `algorithm.kl` compares the policy with."""
+    """The reference model: the frozen model that `algorithm.kl` compares the policy with."""
     critic: Critic | None = None
-    """The model that predicts rewards for the `gae` advantage, as in `ppo`."""
+    """The critic, or value model, which predicts returns for the `gae` advantage, as in `ppo`."""
     vision_encoder: VisionEncoder | None = None
-    """The frozen part of a vision-language model that encodes images for training."""
+    """The vision tower: the frozen part of a vision-language model that encodes images for training."""
     rollout: Rollout = Field(default_factory=Rollout)
-    """How training episodes are generated."""
+    """The rollouts: how training episodes are generated."""
     training: Training
     """The length of the run and the optimiser."""
     evaluation: Evaluation = Field(default_factory=Evaluation)
     """When and how `data.eval` is scored."""
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
-    """When the run's state is saved."""
+    """Checkpointing: when the run's state is saved."""
     tracking: Tracking = Field(default_factory=Tracking)
     """What is recorded besides `metrics.jsonl`."""
     producers: Producers = Field(default_factory=Producers)
-    """The pods that generate and score groups."""
+    """The rollout workers: the pods that generate and score groups."""
     consumers: Consumers = Field(default_factory=Consumers)
-    """The pods that train."""
+    """The trainers: the pods that compute gradients and update the weights."""
     driver: Pods = Field(default_factory=Pods)
     """The pod that checks the job and then leads it."""
     head: Pods = Field(default_factory=Pods)

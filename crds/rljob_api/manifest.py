@@ -55,7 +55,7 @@ def load_manifest(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -
 
 
 def load_document(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> dict[str, Any]:
-    """The file's job or profile as it was written, with the overrides applied. Other objects are passed over."""
+    """The file's job or profile as it was written, with the overrides applied. Other objects are ignored."""
     try:
         with open(path, "rb") as file:
             text = file.read(manifest_yaml.MAX_BYTES + 1)

@@ -1,4 +1,4 @@
-"""`spec.model`."""
+"""`spec.model`, whose fields also describe a reference, a critic and a reward model."""
 
 from typing import Any, Literal
 
@@ -8,12 +8,12 @@ from rljob_api.section import Section
 
 
 class Lora(Section):
-    """Trains a low-rank adapter, and leaves the model's own weights frozen."""
+    """LoRA: trains a low-rank adapter, and leaves the model's own weights frozen."""
 
     rank: int = Field(16, ge=1, le=1024)
     """The adapter's rank."""
     alpha: float = Field(32, gt=0)
-    """The adapter's output is multiplied by this over the rank."""
+    """LoRA's alpha: the adapter's output is multiplied by this over the rank."""
     target_modules: list[str] | None = Field(None, min_length=1, max_length=64)
     """The linear layers to adapt, such as `q_proj`. All of those in the decoder's layers if left out."""
     path: str | None = Field(None, min_length=1, max_length=1024)
@@ -25,15 +25,15 @@ class Lora(Section):
 
 
 class Model(Section):
-    """The model to train."""
+    """A model that transformers loads."""
 
     name: str = Field(min_length=1, max_length=1024)
     """A hub id, or a folder that `from_pretrained` loads."""
     revision: str | None = Field(None, max_length=256)
     """A branch, tag or commit on the hub."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The precision of generation and of training's arithmetic. `auto` is bfloat16 on a GPU and float32 on a CPU.
-    Master weights are always float32."""
+    """The compute precision of generation and training. `auto` is bfloat16 on a GPU and float32 on a CPU. This is
+    mixed precision: master weights are always float32."""
     trust_remote_code: bool = False
     """Allows the model's own Python code to run."""
     chat_template: str | None = None
@@ -48,4 +48,4 @@ class Model(Section):
     """Values that replace the image processor's own, such as `size`, which decides how many tokens an image takes.
     Only the policy's apply."""
     lora: Lora | None = None
-    """Trains a low-rank adapter, and leaves the model's own weights frozen."""
+    """LoRA: trains a low-rank adapter, and leaves the model's own weights frozen."""

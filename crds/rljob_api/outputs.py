@@ -8,7 +8,7 @@ from rljob_api.section import Section
 
 
 class Checkpoint(Section):
-    """When the run's state is saved. It is also saved after the last step and at SIGTERM."""
+    """Checkpointing: when the run's state is saved. It is also saved after the last step and at SIGTERM."""
 
     every_steps: int | None = Field(None, ge=1)
     """Saves after every this many steps."""

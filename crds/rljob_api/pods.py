@@ -1,4 +1,4 @@
-"""The parts of a spec that say where and how pods run. `rljob run` has no pods, and passes over them."""
+"""The parts of a spec that say where and how pods run. `rljob run` has no pods, and ignores them."""
 
 import re
 from typing import Annotated, Any, Literal
@@ -26,7 +26,7 @@ Quantity = Annotated[
 
 
 def bytes_of(quantity: str) -> int:
-    """Of a `Quantity`."""
+    """The number of bytes that a `Quantity` stands for."""
     match = re.fullmatch(r"(.*?)(?:([mkKMGTPE])(i?))?", quantity)
     assert match
     power = "m kMGTPE".index((match[2] or " ").replace("K", "k")) - 1
@@ -58,7 +58,7 @@ class Pods(Section):
 
 
 class Toleration(Section):
-    """A taint that pods put up with."""
+    """A toleration: a taint that does not keep pods off a node."""
 
     key: str | None = None
     """The taint's key. Every key if left out."""

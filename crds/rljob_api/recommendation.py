@@ -9,13 +9,13 @@ class Layout(Section):
     """How a role's ranks are used. The four numbers multiply to the ranks."""
 
     data: int = Field(1, ge=1, le=2**18)
-    """Copies of the model that take different groups. When generating, these are engines."""
+    """Data parallelism (DP): copies of the model that take different groups. When generating, these are engines."""
     tensor: int = Field(1, ge=1, le=64)
-    """Ranks that share each layer."""
+    """Tensor parallelism (TP): the ranks that share each layer."""
     pipeline: int = Field(1, ge=1, le=64)
-    """Stages that the layers are divided into."""
+    """Pipeline parallelism (PP): the stages that the layers are divided into."""
     sequence: int = Field(1, ge=1, le=64)
-    """Ranks that share each micro-batch's tokens."""
+    """Ulysses sequence parallelism: the ranks that share each micro-batch's tokens."""
 
     @property
     def ranks(self) -> int:

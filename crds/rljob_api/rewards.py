@@ -27,7 +27,7 @@ class Reward(Section):
     function: str | None = Field(None, min_length=1)
     """`module:function`, for type `python`."""
     model: Model | None = None
-    """A sequence classifier, for type `model`. It reads the conversation with its own chat template and tokenizer."""
+    """The reward model, for type `model`: a sequence classifier, with its own chat template and tokenizer."""
     role: Role | None = None
     """Pods of its own for `model`, with one copy on each accelerator. Without it, every producer holds a copy."""
     timeout_seconds: float | None = Field(None, gt=0)

@@ -17,14 +17,14 @@ class Parallelism(Section):
     """How one copy of the model is split. Data parallelism takes the rest."""
 
     tensor: int = Field(1, ge=1, le=64)
-    """Accelerators, or ranks on CPUs, that share each layer."""
+    """Tensor parallelism (TP): the accelerators, or ranks on CPUs, that share each layer."""
 
 
 class ConsumerParallelism(Parallelism):
     pipeline: int = Field(1, ge=1, le=64)
-    """Stages that the layers are divided into."""
+    """Pipeline parallelism (PP), on a 1F1B schedule: the stages that the layers are divided into."""
     sequence: int = Field(1, ge=1, le=64)
-    """Ranks that share each micro-batch's tokens."""
+    """Ulysses sequence (context) parallelism: the ranks that share each micro-batch's tokens."""
 
     @property
     def ranks_per_copy(self) -> int:
@@ -69,16 +69,16 @@ class Autoscale(Section):
 
 
 class Producers(Role):
-    """The pods that generate and score groups."""
+    """The rollout workers: the pods that generate and score groups."""
 
     replicas: int = Field(1, ge=0, le=4096)
     """How many pods. With 0, training waits. With `autoscale`, how many a job starts with."""
     parallelism: Parallelism = Field(default_factory=Parallelism)
-    """How an engine is split over a pod's accelerators."""
+    """Model parallelism: how an engine is split over a pod's accelerators."""
     autoscale: Autoscale | None = None
-    """On Kubernetes, resizes the producers within these bounds, to what keeps the consumers busy."""
+    """Autoscaling: on Kubernetes, resizes the producers within these bounds, to what keeps the consumers busy."""
     colocate: bool = False
-    """The producers have no pods of their own. They take turns with the consumers, on the consumers' accelerators."""
+    """Colocation (a hybrid engine): the producers have no pods, and take turns on the consumers' accelerators."""
 
     @rule(
         "parallelism.tensor must divide gpus: an engine's accelerators are in one pod",
@@ -101,10 +101,10 @@ class Producers(Role):
 
 
 class Consumers(Role):
-    """The pods that train."""
+    """The trainers: the pods that compute gradients and update the weights."""
 
     parallelism: ConsumerParallelism = Field(default_factory=ConsumerParallelism)
-    """How the model is split over the ranks."""
+    """Model parallelism: how one copy of the model is split. Data parallelism, with FSDP, takes the other ranks."""
 
     @rule(
         "parallelism's tensor * pipeline * sequence must divide the ranks, which are replicas * gpus (or replicas)",

@@ -71,6 +71,6 @@ class Section(BaseModel):
 
 
 class Record(Section):
-    """What a program writes, and not a user. Its reader may be older than its writer, and passes over new fields."""
+    """What a program writes, and not a user. Its reader may be older than its writer, and ignores new fields."""
 
     model_config = ConfigDict(extra="ignore", validate_by_name=True)

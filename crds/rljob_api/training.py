@@ -1,4 +1,4 @@
-"""`spec.training`."""
+"""`spec.training`: the length of the run, the batch sizes and the optimiser."""
 
 from typing import Annotated, Literal
 
@@ -8,23 +8,23 @@ from rljob_api.section import Section, rule
 
 
 class Schedule(Section):
-    """How the learning rate changes over the run."""
+    """The learning-rate schedule: how the rate changes over the run."""
 
     type: Literal["constant", "linear", "cosine"] = "constant"
-    """`linear` and `cosine` fall towards zero at the last step."""
+    """The decay. `linear` and `cosine` fall towards zero at the last step."""
     warmup_steps: int = Field(0, ge=0)
-    """Steps over which the rate first rises from zero."""
+    """Learning-rate warm-up: steps over which the rate first rises from zero."""
 
 
 class Optimizer(Section):
     """AdamW's settings."""
 
     weight_decay: float = Field(0.0, ge=0)
-    """Each update shrinks the weights by this times the learning rate."""
+    """Decoupled weight decay: each update shrinks the weights by this times the learning rate."""
     betas: list[Annotated[float, Field(ge=0, lt=1)]] = Field([0.9, 0.999], min_length=2, max_length=2)
-    """How slowly the averages of the gradient and of its square forget."""
+    """Adam's betas: the decay rates of the moving averages of the gradient and of its square."""
     max_grad_norm: float = Field(1.0, ge=0)
-    """A longer gradient is scaled down to this length. 0 turns that off."""
+    """Gradient clipping: a gradient with a larger norm is scaled down to this one. 0 turns that off."""
 
 
 class Training(Section):
@@ -35,23 +35,23 @@ class Training(Section):
     epochs: int | None = Field(None, ge=1)
     """How many times to go through the training data. The last step takes the groups that are left."""
     prompts_per_step: int = Field(16, ge=1)
-    """Groups trained on in one step."""
+    """The batch size, in prompts: the groups trained on in one step."""
     updates_per_step: int | None = Field(None, ge=1)
-    """Divides a step's groups into this many mini-batches, and updates the weights after each. If left out it is 1, or
-    4 for `dapo`, `gspo` and `cispo`, whose clips act only from a step's second update on."""
+    """Mini-batches in a step: its groups are divided into this many, with an optimiser update after each. If left out
+    it is 1, or 4 for `dapo`, `gspo` and `cispo`, whose clips act only from a step's second update on."""
     learning_rate: float = Field(1e-6, ge=0)
     """The peak learning rate."""
     schedule: Schedule = Field(default_factory=Schedule)
-    """How the learning rate changes over the run."""
+    """The learning-rate schedule: how the rate changes over the run."""
     optimizer: Optimizer = Field(default_factory=Optimizer)
     """AdamW's settings."""
     max_tokens_per_microbatch: int | None = Field(None, ge=1)
-    """Tokens that a rank computes at once. It changes memory and speed, and not the gradient. A longer episode goes
-    alone. 16384 on accelerators and 1024 on CPUs if left out."""
+    """The micro-batch size: tokens that a rank computes at once. Gradients are accumulated, so it changes only memory
+    and speed. A longer episode goes alone. 16384 on accelerators and 1024 on CPUs if left out."""
     activation_checkpointing: bool | None = None
-    """Saves memory by computing each layer again in the backward pass. On for accelerators if left out."""
+    """Gradient checkpointing: recomputes each layer in the backward pass. On for accelerators if left out."""
     offload: bool = False
-    """Keeps the optimiser's state in host memory, which frees 8 bytes a parameter on the accelerators."""
+    """CPU offload of the optimiser's state, to host memory. It frees 8 bytes a parameter on the accelerators."""
     seed: int = Field(0, ge=0)
     """Seeds the order of the data and all sampling."""
 

@@ -43,8 +43,8 @@ _EPISODES = [
     Stat("reward_errors/{part}", "reward_errors", "calls", "Calls of a reward that failed."),
     Stat("reward_cuts/{part}", "reward_cuts", "calls", "Conversations that were cut to fit a reward model."),
     Stat("reward_skips/{part}", "reward_skips", "calls", "Calls of a reward that returned None."),
-    Stat("length/*", "length", "tokens", "An episode's sampled tokens."),
-    Stat("prompt_length/*", "prompt_length", "tokens", "A group's prompt."),
+    Stat("length/*", "length", "tokens", "The response length: an episode's sampled tokens."),
+    Stat("prompt_length/*", "prompt_length", "tokens", "The length of a group's prompt."),
     Stat("stop/{reason}", "stop_ratio", "share", "Episodes that ended for this reason."),
     Stat("turns/*", "turns", "turns", "The turns of an agent's episode."),
     Stat("tool_calls/*", "tool_calls", "calls", "The tool calls of an episode."),
@@ -61,9 +61,9 @@ _GROUPS = [
     Stat("source/{source}/reward/*", "source_reward", "", "An episode's reward in one of several sources."),
     Stat("source/{source}/groups", "source_groups", "groups", "Groups from this source, before filtering."),
     Stat("groups/trained", "groups_trained", "groups", "Groups trained on."),
-    Stat("groups/filtered", "groups_filtered", "groups", "Groups that algorithm.filter dropped."),
+    Stat("groups/filtered", "groups_filtered", "groups", "Dynamic sampling: groups that algorithm.filter dropped."),
     Stat("groups/no_advantage", "groups_no_advantage", "groups", "Trained groups whose advantages are all 0."),
-    Stat("staleness/*", "staleness", "versions", "A trained group's age."),
+    Stat("staleness/*", "staleness", "versions", "Staleness, or off-policy lag: a trained group's age."),
     Stat("length_penalty/*", "length_penalty", "", "What algorithm.lengthPenalty takes from a reward."),
 ]
 _TRAINING = [
@@ -73,30 +73,30 @@ _TRAINING = [
     Stat("steps/skipped", "steps_skipped", "steps", "1 if an update had non-finite gradients and was not applied."),
     Stat("advantage/*", "advantage", "", "A token's advantage."),
     Stat("entropy/*", "entropy", "nats", "The policy's entropy at a sampled token."),
-    Stat("clip_fraction", "clip_fraction", "share", "Tokens at which the loss's clip acted."),
-    Stat("logprob_gap/*", "logprob_gap", "nats", "How far engine and trainer differ on a token's log-probability."),
-    Stat("importance_weight/*", "importance_weight", "", "The capped factor that corrects a token for that gap."),
+    Stat("clip_fraction", "clip_fraction", "share", "The clip fraction: tokens at which the loss's clip acted."),
+    Stat("logprob_gap/*", "logprob_gap", "nats", "Engine-trainer mismatch in a sampled token's log-probability."),
+    Stat("importance_weight/*", "importance_weight", "", "The truncated importance sampling weight of a token."),
     Stat("kl/*", "kl", "nats", "A token's estimate of the KL divergence from the reference."),
     Stat("kl/coefficient", "kl_coefficient", "", "The weight of the KL term."),
     Stat("critic/loss", "critic_loss", "", "The value loss."),
     Stat("critic/grad_norm", "critic_grad_norm", "", "The norm of the critic's gradient, before clipping."),
     Stat("critic/skipped", "critic_skipped", "steps", "1 if an update of the critic had non-finite gradients."),
     Stat("critic/value/*", "critic_value", "", "The critic's value at a token."),
-    Stat("router/imbalance", "router_imbalance", "", "The load-balancing loss of a mixture of experts."),
+    Stat("router/imbalance", "router_imbalance", "", "The load-balancing loss of a mixture of experts (MoE)."),
 ]
 _MEMORY = Stat("memory/{role}_peak_bytes", "peak_memory_bytes", "bytes",
                "The most memory that one of a role's workers, or the driver, has held: on an accelerator if it has "
                "one, or else in its processes. On the accelerator of a rank, it is this step's.")
 _WORK = [
-    Stat("tokens/trained", "tokens_trained", "tokens", "Sampled tokens, after filtering."),
-    Stat("tokens/packed", "tokens_packed", "tokens", "Tokens through the policy, with each copy of a prompt."),
+    Stat("tokens/trained", "tokens_trained", "tokens", "Tokens in the loss mask: those sampled, after filtering."),
+    Stat("tokens/packed", "tokens_packed", "tokens", "Tokens through the policy, after prefix sharing."),
     Stat("images/encoded", "images_encoded", "images", "Images that the vision encoder took for training."),
-    Stat("microbatches", "microbatches", "", "Micro-batches of each copy of the model."),
+    Stat("microbatches", "microbatches", "", "Micro-batches of each data-parallel copy of the model."),
     Stat("throughput/generated", "generated_tokens_per_second", "tokens/s", "tokens/generated over time/step."),
     Stat("throughput/packed", "packed_tokens_per_second", "tokens/s", "tokens/packed over time/train."),
     Stat("flops/step", "flops_step", "FLOP", "The consumers' arithmetic, estimated from the model's shape."),
     Stat("flops/peak", "flops_peak", "FLOP/s", "The peak of all the consumers' accelerators, where it is known."),
-    Stat("flops/utilization", "flops_utilization_ratio", "share", "flops/step over flops/peak and time/train."),
+    Stat("flops/utilization", "flops_utilization_ratio", "share", "MFU: flops/step over flops/peak and time/train."),
     Stat("weights/bytes", "weights_bytes", "bytes", "The size of a version published since the step before."),
     _MEMORY,
     Stat("accelerators/{role}", "accelerators", "", "The accelerators that a role held."),
@@ -110,15 +110,15 @@ _TIME = [
     Stat("time/backward", "time_backward_seconds", "s", "Of that, a rank's forward and backward passes."),
     Stat("time/optimizer", "time_optimizer_seconds", "s", "Of that, a rank's clipping and optimiser."),
     Stat("time/publish_wait", "time_publish_wait_seconds", "s", "What publishing held the consumers up for."),
-    Stat("time/publish", "time_publish_seconds", "s", "Publishing a version, mostly beside the next step."),
-    Stat("time/load", "time_load_seconds", "s", "A producer's fetching and applying of a version."),
+    Stat("time/publish", "time_publish_seconds", "s", "Weight sync: publishing, mostly beside the next step."),
+    Stat("time/load", "time_load_seconds", "s", "Weight sync: a producer's fetching and applying of a version."),
     Stat("time/checkpoint", "time_checkpoint_seconds", "s", "How long a checkpoint or an export held training up."),
     Stat("time/handover", "time_handover_seconds", "s", "Passing colocated accelerators between the roles."),
     Stat("time/consumer_idle", "time_consumer_idle_seconds", "s", "How long the consumers waited for groups."),
     Stat("time/producer_idle", "time_producer_idle_seconds", "s", "How long a producer had no group to make."),
     Stat("idle/{role}", "idle_ratio", "share", "time/consumer_idle or time/producer_idle over time/step."),
 ]
-_PASS = Stat("pass@{k}", "pass_ratio", "share", "With several samples: the chance that one of k = 1, 2, 4… is right.")
+_PASS = Stat("pass@{k}", "pass_ratio", "share", "pass@k: the chance that one of k = 1, 2, 4… samples is right.")
 # fmt: on
 
 

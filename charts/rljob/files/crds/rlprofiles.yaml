@@ -241,7 +241,7 @@ spec:
                 type: integer
                 description: Deletes the job and its logs this long after it completes or fails. The run folder stays.
               model:
-                description: The model to train.
+                description: 'The policy: the model to train.'
                 properties:
                   name:
                     description: A hub id, or a folder that `from_pretrained` loads.
@@ -254,8 +254,8 @@ spec:
                     description: A branch, tag or commit on the hub.
                   dtype:
                     default: auto
-                    description: The precision of generation and of training's arithmetic. `auto` is bfloat16 on a GPU and
-                      float32 on a CPU. Master weights are always float32.
+                    description: 'The compute precision of generation and training. `auto` is bfloat16 on a GPU and float32
+                      on a CPU. This is mixed precision: master weights are always float32.'
                     enum:
                     - auto
                     - float32
@@ -288,7 +288,7 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   lora:
-                    description: Trains a low-rank adapter, and leaves the model's own weights frozen.
+                    description: 'LoRA: trains a low-rank adapter, and leaves the model''s own weights frozen.'
                     properties:
                       rank:
                         default: 16
@@ -298,7 +298,7 @@ spec:
                         type: integer
                       alpha:
                         default: 32
-                        description: The adapter's output is multiplied by this over the rank.
+                        description: 'LoRA''s alpha: the adapter''s output is multiplied by this over the rank.'
                         exclusiveMinimum: true
                         type: number
                         minimum: 0
@@ -365,8 +365,8 @@ spec:
                         weight:
                           exclusiveMinimum: true
                           type: number
-                          description: Its share of the training prompts, against the other sources' weights (1 if left out).
-                            Where no source has a weight, every row is used once in an epoch.
+                          description: 'The mixture weight: its share of the training prompts, against the other sources''
+                            weights (1 if left out). Where no source has a weight, every row is used once in an epoch.'
                           minimum: 0
                         promptField:
                           type: string
@@ -394,7 +394,7 @@ spec:
                           properties:
                             tools:
                               default: []
-                              description: What the model may call.
+                              description: 'Tools for function calling: what the model may call.'
                               items:
                                 description: Something that the model may call.
                                 properties:
@@ -407,7 +407,7 @@ spec:
                                     type: string
                                     description: '`module:function`: a typed function with a docstring, sync or async.'
                                   mcp:
-                                    description: An MCP server.
+                                    description: A Model Context Protocol (MCP) server.
                                     properties:
                                       command:
                                         items:
@@ -448,7 +448,7 @@ spec:
                                     minimum: 0
                                   maxOutputCharacters:
                                     default: 4000
-                                    description: Longer output is cut off, and the model is told so.
+                                    description: Longer output is truncated, and the model is told so.
                                     maximum: 1000000
                                     minimum: 1
                                     type: integer
@@ -509,7 +509,7 @@ spec:
                     type: array
                   eval:
                     default: []
-                    description: Evaluation sets, each reported under its own name.
+                    description: Evaluation (validation) sets, each reported under its own name.
                     items:
                       description: One dataset.
                       properties:
@@ -549,8 +549,8 @@ spec:
                         weight:
                           exclusiveMinimum: true
                           type: number
-                          description: Its share of the training prompts, against the other sources' weights (1 if left out).
-                            Where no source has a weight, every row is used once in an epoch.
+                          description: 'The mixture weight: its share of the training prompts, against the other sources''
+                            weights (1 if left out). Where no source has a weight, every row is used once in an epoch.'
                           minimum: 0
                         promptField:
                           type: string
@@ -578,7 +578,7 @@ spec:
                           properties:
                             tools:
                               default: []
-                              description: What the model may call.
+                              description: 'Tools for function calling: what the model may call.'
                               items:
                                 description: Something that the model may call.
                                 properties:
@@ -591,7 +591,7 @@ spec:
                                     type: string
                                     description: '`module:function`: a typed function with a docstring, sync or async.'
                                   mcp:
-                                    description: An MCP server.
+                                    description: A Model Context Protocol (MCP) server.
                                     properties:
                                       command:
                                         items:
@@ -632,7 +632,7 @@ spec:
                                     minimum: 0
                                   maxOutputCharacters:
                                     default: 4000
-                                    description: Longer output is cut off, and the model is told so.
+                                    description: Longer output is truncated, and the model is told so.
                                     maximum: 1000000
                                     minimum: 1
                                     type: integer
@@ -724,7 +724,7 @@ spec:
                     description: Longer rows are dropped and counted. The tokens of images count too.
                   shuffle:
                     default: true
-                    description: Takes each epoch in a new order.
+                    description: 'Shuffles the rows: takes each epoch in a new order.'
                     type: boolean
                   keepEvalPrompts:
                     default: false
@@ -740,7 +740,7 @@ spec:
                   shuffle: true
               rewards:
                 default: []
-                description: An episode's reward is the weighted sum of these.
+                description: Reward functions and reward models. An episode's reward is their weighted sum.
                 items:
                   description: One part of an episode's reward.
                   properties:
@@ -776,8 +776,8 @@ spec:
                       type: string
                       description: '`module:function`, for type `python`.'
                     model:
-                      description: A sequence classifier, for type `model`. It reads the conversation with its own chat template
-                        and tokenizer.
+                      description: 'The reward model, for type `model`: a sequence classifier, with its own chat template
+                        and tokenizer.'
                       properties:
                         name:
                           description: A hub id, or a folder that `from_pretrained` loads.
@@ -790,8 +790,8 @@ spec:
                           description: A branch, tag or commit on the hub.
                         dtype:
                           default: auto
-                          description: The precision of generation and of training's arithmetic. `auto` is bfloat16 on a GPU
-                            and float32 on a CPU. Master weights are always float32.
+                          description: 'The compute precision of generation and training. `auto` is bfloat16 on a GPU and
+                            float32 on a CPU. This is mixed precision: master weights are always float32.'
                           enum:
                           - auto
                           - float32
@@ -824,7 +824,7 @@ spec:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                         lora:
-                          description: Trains a low-rank adapter, and leaves the model's own weights frozen.
+                          description: 'LoRA: trains a low-rank adapter, and leaves the model''s own weights frozen.'
                           properties:
                             rank:
                               default: 16
@@ -834,7 +834,7 @@ spec:
                               type: integer
                             alpha:
                               default: 32
-                              description: The adapter's output is multiplied by this over the rank.
+                              description: 'LoRA''s alpha: the adapter''s output is multiplied by this over the rank.'
                               exclusiveMinimum: true
                               type: number
                               minimum: 0
@@ -950,11 +950,11 @@ spec:
                 maxItems: 32
                 type: array
               agent:
-                description: Tools and an environment, for episodes of several turns.
+                description: 'Multi-turn rollouts: tools and an environment, which answer the model between its turns.'
                 properties:
                   tools:
                     default: []
-                    description: What the model may call.
+                    description: 'Tools for function calling: what the model may call.'
                     items:
                       description: Something that the model may call.
                       properties:
@@ -967,7 +967,7 @@ spec:
                           type: string
                           description: '`module:function`: a typed function with a docstring, sync or async.'
                         mcp:
-                          description: An MCP server.
+                          description: A Model Context Protocol (MCP) server.
                           properties:
                             command:
                               items:
@@ -1008,7 +1008,7 @@ spec:
                           minimum: 0
                         maxOutputCharacters:
                           default: 4000
-                          description: Longer output is cut off, and the model is told so.
+                          description: Longer output is truncated, and the model is told so.
                           maximum: 1000000
                           minimum: 1
                           type: integer
@@ -1086,7 +1086,7 @@ spec:
                 default:
                   files: {}
               algorithm:
-                description: How rewards become gradients.
+                description: 'The RL algorithm: how rewards become gradients.'
                 properties:
                   name:
                     default: grpo
@@ -1102,7 +1102,7 @@ spec:
                     - ppo
                     type: string
                   advantage:
-                    description: How much better than expected each sampled token turned out.
+                    description: 'The advantage estimator: how much better than expected each sampled token turned out.'
                     properties:
                       type:
                         enum:
@@ -1112,9 +1112,9 @@ spec:
                         - reinforce
                         - gae
                         type: string
-                        description: '`grpo`: the reward less the group''s mean, over its standard deviation. `drgrpo`: without
-                          the division. `rloo`: less the mean of the group''s other episodes. `reinforce`: the reward itself.
-                          `gae`: judged by a critic.'
+                        description: '`grpo`: the reward less the group''s mean, over its standard deviation. `drgrpo`: undivided.
+                          `rloo`: with a leave-one-out baseline. `reinforce`: the reward. `gae`: generalised advantage estimation
+                          (GAE), with a critic.'
                       function:
                         maxLength: 256
                         type: string
@@ -1122,21 +1122,25 @@ spec:
                           their advantages.'
                       whiten:
                         type: boolean
-                        description: Scales the advantages of a step's tokens to mean 0 and variance 1.
+                        description: 'Advantage whitening: scales the advantages of a step''s tokens to mean 0 and variance
+                          1.'
                       discount:
                         exclusiveMinimum: true
                         maximum: 1
                         type: number
-                        description: How much a reward counts for the token before it.
+                        description: 'The discount factor, gamma: a reward is multiplied by it once for each sampled token
+                          further back.'
                         minimum: 0
                       gaeLambda:
                         maximum: 1
                         minimum: 0
                         type: number
-                        description: 'For `gae`: 0 trusts the critic and 1 trusts the rewards.'
+                        description: 'GAE''s lambda: 0 gives one-step TD errors, which trust the critic, and 1 gives Monte
+                          Carlo returns.'
                     type: object
                   loss:
-                    description: What is minimised.
+                    description: 'The policy loss, which is decoupled PPO: a clipped surrogate times a truncated importance
+                      weight.'
                     properties:
                       type:
                         enum:
@@ -1144,8 +1148,8 @@ spec:
                         - gspo
                         - cispo
                         type: string
-                        description: '`ppo` clips each token''s probability ratio and `gspo` each episode''s. `cispo` keeps
-                          clipped tokens'' gradients.'
+                        description: The surrogate. `ppo` clips each token's ratio and `gspo` each episode's. `cispo` keeps
+                          clipped gradients.
                       function:
                         maxLength: 256
                         type: string
@@ -1155,15 +1159,17 @@ spec:
                         maximum: 1
                         minimum: 0
                         type: number
-                        description: The ratio is clipped below at 1 minus this.
+                        description: 'PPO''s lower clip range, epsilon: the probability ratio is clipped below at 1 minus
+                          this.'
                       clipHigh:
                         minimum: 0
                         type: number
-                        description: The ratio is clipped above at 1 plus this.
+                        description: 'PPO''s upper clip range, DAPO''s clip-higher: the probability ratio is clipped above
+                          at 1 plus this.'
                       dualClip:
                         exclusiveMinimum: true
                         type: number
-                        description: Where the advantage is negative, a ratio above this gives no gradient.
+                        description: 'Dual-clip PPO: where the advantage is negative, a ratio above this gives no gradient.'
                         minimum: 1
                       normalization:
                         enum:
@@ -1172,25 +1178,26 @@ spec:
                         - group
                         - constant
                         type: string
-                        description: 'What counts equally: each `token`, each `episode` or each `group`. `constant` divides
-                          the sum over tokens by the number of episodes times `rollout.maxNewTokens`.'
+                        description: 'Loss aggregation, or what counts equally: each `token`, each `episode` or each `group`.
+                          `constant` divides the sum over tokens by the number of episodes times `rollout.maxNewTokens`.'
                       importanceCap:
                         minimum: 1
                         type: number
-                        description: The limit on the weight that corrects a token for having been sampled by an older policy.
-                          2 in every preset.
+                        description: 'Truncated importance sampling (TIS): the cap on the weight that corrects an off-policy
+                          token. 2 if left out.'
                       entropyBonus:
                         minimum: 0
                         type: number
-                        description: Subtracts this multiple of the policy's entropy.
+                        description: 'The entropy coefficient: this multiple of the policy''s entropy is subtracted from the
+                          loss.'
                     type: object
                   kl:
-                    description: A penalty for moving away from the reference model.
+                    description: 'The KL penalty: a cost for moving away from the reference model.'
                     properties:
                       coefficient:
                         minimum: 0
                         type: number
-                        description: The penalty's weight. With 0, no reference model is loaded.
+                        description: 'The KL coefficient, beta: the penalty''s weight. With 0, no reference model is loaded.'
                       placement:
                         enum:
                         - loss
@@ -1203,17 +1210,18 @@ spec:
                         - k2
                         - k3
                         type: string
-                        description: How the divergence is estimated from sampled tokens. `k3` in the loss and `k1` in the
+                        description: The KL estimator, which needs only the sampled tokens. `k3` in the loss and `k1` in the
                           reward if left out.
                       target:
                         exclusiveMinimum: true
                         type: number
-                        description: Adapts the coefficient after each step, to hold the mean divergence per token near this.
+                        description: 'Adaptive KL control: moves the coefficient after each step, to hold the mean divergence
+                          per token near this.'
                         minimum: 0
                     type: object
                   filter:
-                    description: Drops groups that teach nothing, and refills the step. `{}` drops those whose rewards are
-                      all equal.
+                    description: 'Dynamic sampling: replaces groups that teach nothing. `{}` drops those whose rewards are
+                      all equal.'
                     properties:
                       reward:
                         type: string
@@ -1229,13 +1237,13 @@ spec:
                     - message: above must be less than below, or no group could pass
                       rule: '!has(self.above) || !has(self.below) || self.above < self.below'
                   lengthPenalty:
-                    description: Lowers the reward of episodes that come close to the token limit.
+                    description: 'Overlong reward shaping: lowers the reward of episodes that come close to the token limit.'
                     properties:
                       bufferTokens:
                         minimum: 1
                         type: integer
-                        description: The penalty grows linearly over this many tokens before the limit. A fifth of the limit
-                          if left out.
+                        description: 'The overlong buffer: the penalty grows linearly over this many last tokens. A fifth
+                          of the limit if left out.'
                       factor:
                         minimum: 0
                         type: number
@@ -1246,7 +1254,7 @@ spec:
                 default:
                   name: grpo
               reference:
-                description: The frozen model that `algorithm.kl` compares the policy with.
+                description: 'The reference model: the frozen model that `algorithm.kl` compares the policy with.'
                 properties:
                   model:
                     description: A model with the policy's vocabulary. `spec.model`, as it was before training, if left out.
@@ -1262,8 +1270,8 @@ spec:
                         description: A branch, tag or commit on the hub.
                       dtype:
                         default: auto
-                        description: The precision of generation and of training's arithmetic. `auto` is bfloat16 on a GPU
-                          and float32 on a CPU. Master weights are always float32.
+                        description: 'The compute precision of generation and training. `auto` is bfloat16 on a GPU and float32
+                          on a CPU. This is mixed precision: master weights are always float32.'
                         enum:
                         - auto
                         - float32
@@ -1296,7 +1304,7 @@ spec:
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                       lora:
-                        description: Trains a low-rank adapter, and leaves the model's own weights frozen.
+                        description: 'LoRA: trains a low-rank adapter, and leaves the model''s own weights frozen.'
                         properties:
                           rank:
                             default: 16
@@ -1306,7 +1314,7 @@ spec:
                             type: integer
                           alpha:
                             default: 32
-                            description: The adapter's output is multiplied by this over the rank.
+                            description: 'LoRA''s alpha: the adapter''s output is multiplied by this over the rank.'
                             exclusiveMinimum: true
                             type: number
                             minimum: 0
@@ -1386,19 +1394,21 @@ spec:
                         properties:
                           tensor:
                             default: 1
-                            description: Accelerators, or ranks on CPUs, that share each layer.
+                            description: 'Tensor parallelism (TP): the accelerators, or ranks on CPUs, that share each layer.'
                             maximum: 64
                             minimum: 1
                             type: integer
                           pipeline:
                             default: 1
-                            description: Stages that the layers are divided into.
+                            description: 'Pipeline parallelism (PP), on a 1F1B schedule: the stages that the layers are divided
+                              into.'
                             maximum: 64
                             minimum: 1
                             type: integer
                           sequence:
                             default: 1
-                            description: Ranks that share each micro-batch's tokens.
+                            description: 'Ulysses sequence (context) parallelism: the ranks that share each micro-batch''s
+                              tokens.'
                             maximum: 64
                             minimum: 1
                             type: integer
@@ -1407,7 +1417,8 @@ spec:
                           tensor: 1
                           pipeline: 1
                           sequence: 1
-                        description: How the model is split over the ranks.
+                        description: 'Model parallelism: how one copy of the model is split. Data parallelism, with FSDP,
+                          takes the other ranks.'
                     type: object
                     x-kubernetes-validations:
                     - message: parallelism's tensor * pipeline * sequence must divide the ranks, which are replicas * gpus
@@ -1416,7 +1427,7 @@ spec:
                         * self.parallelism.sequence) == 0'
                 type: object
               critic:
-                description: The model that predicts rewards for the `gae` advantage, as in `ppo`.
+                description: The critic, or value model, which predicts returns for the `gae` advantage, as in `ppo`.
                 properties:
                   model:
                     description: A model with the policy's vocabulary, which gets a new value head. `spec.model` if left out.
@@ -1432,8 +1443,8 @@ spec:
                         description: A branch, tag or commit on the hub.
                       dtype:
                         default: auto
-                        description: The precision of generation and of training's arithmetic. `auto` is bfloat16 on a GPU
-                          and float32 on a CPU. Master weights are always float32.
+                        description: 'The compute precision of generation and training. `auto` is bfloat16 on a GPU and float32
+                          on a CPU. This is mixed precision: master weights are always float32.'
                         enum:
                         - auto
                         - float32
@@ -1466,7 +1477,7 @@ spec:
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                       lora:
-                        description: Trains a low-rank adapter, and leaves the model's own weights frozen.
+                        description: 'LoRA: trains a low-rank adapter, and leaves the model''s own weights frozen.'
                         properties:
                           rank:
                             default: 16
@@ -1476,7 +1487,7 @@ spec:
                             type: integer
                           alpha:
                             default: 32
-                            description: The adapter's output is multiplied by this over the rank.
+                            description: 'LoRA''s alpha: the adapter''s output is multiplied by this over the rank.'
                             exclusiveMinimum: true
                             type: number
                             minimum: 0
@@ -1505,13 +1516,13 @@ spec:
                     type: number
                   warmupSteps:
                     default: 0
-                    description: Steps at the start in which only the critic learns.
+                    description: 'Critic warm-up: steps at the start in which only the critic learns.'
                     minimum: 0
                     type: integer
                   valueClip:
                     default: 0.2
-                    description: How far a prediction is pushed within one step. It acts only with `training.updatesPerStep`
-                      above 1.
+                    description: 'Value clipping: how far a value is pushed in one step. It acts only with `training.updatesPerStep`
+                      above 1.'
                     exclusiveMinimum: true
                     type: number
                     minimum: 0
@@ -1573,19 +1584,21 @@ spec:
                         properties:
                           tensor:
                             default: 1
-                            description: Accelerators, or ranks on CPUs, that share each layer.
+                            description: 'Tensor parallelism (TP): the accelerators, or ranks on CPUs, that share each layer.'
                             maximum: 64
                             minimum: 1
                             type: integer
                           pipeline:
                             default: 1
-                            description: Stages that the layers are divided into.
+                            description: 'Pipeline parallelism (PP), on a 1F1B schedule: the stages that the layers are divided
+                              into.'
                             maximum: 64
                             minimum: 1
                             type: integer
                           sequence:
                             default: 1
-                            description: Ranks that share each micro-batch's tokens.
+                            description: 'Ulysses sequence (context) parallelism: the ranks that share each micro-batch''s
+                              tokens.'
                             maximum: 64
                             minimum: 1
                             type: integer
@@ -1594,7 +1607,8 @@ spec:
                           tensor: 1
                           pipeline: 1
                           sequence: 1
-                        description: How the model is split over the ranks.
+                        description: 'Model parallelism: how one copy of the model is split. Data parallelism, with FSDP,
+                          takes the other ranks.'
                     type: object
                     x-kubernetes-validations:
                     - message: parallelism's tensor * pipeline * sequence must divide the ranks, which are replicas * gpus
@@ -1603,7 +1617,7 @@ spec:
                         * self.parallelism.sequence) == 0'
                 type: object
               visionEncoder:
-                description: The frozen part of a vision-language model that encodes images for training.
+                description: 'The vision tower: the frozen part of a vision-language model that encodes images for training.'
                 properties:
                   role:
                     description: Pods of its own, with one copy on each accelerator. It lives in the consumers' processes
@@ -1663,11 +1677,12 @@ spec:
                     type: object
                 type: object
               rollout:
-                description: How training episodes are generated.
+                description: 'The rollouts: how training episodes are generated.'
                 properties:
                   engine:
                     default: auto
-                    description: '`auto` is vLLM where it is installed and the producers have GPUs, and transformers elsewhere.'
+                    description: The inference engine. `auto` is vLLM where it is installed and the producers have GPUs, or
+                      else transformers.
                     enum:
                     - auto
                     - vllm
@@ -1675,13 +1690,14 @@ spec:
                     type: string
                   samplesPerPrompt:
                     default: 8
-                    description: Episodes in a group. Advantages compare them with each other.
+                    description: 'The group size: how many episodes are sampled for each prompt. Advantages compare them with
+                      each other.'
                     maximum: 4096
                     minimum: 2
                     type: integer
                   maxNewTokens:
                     default: 512
-                    description: The most tokens that the model may generate in one turn.
+                    description: 'The maximum response length: the most tokens that the model may generate in one turn.'
                     minimum: 1
                     type: integer
                   maxEpisodeTokens:
@@ -1697,7 +1713,7 @@ spec:
                     minimum: 0
                   stop:
                     default: []
-                    description: Texts that end a turn, besides the model's end-of-sequence tokens.
+                    description: 'Stop sequences: texts that end a turn, besides the model''s end-of-sequence tokens.'
                     items:
                       type: string
                     maxItems: 16
@@ -1706,8 +1722,8 @@ spec:
                     maximum: 64
                     minimum: 0
                     type: integer
-                    description: How many policy versions old a token may be when it is trained on. 0 is synchronous. If left
-                      out it is 1, or 0 with `producers.colocate`.
+                    description: 'The staleness (off-policy) bound: how many policy versions old a token may be when it is
+                      trained on. 0 is synchronous and on-policy. If left out it is 1, or 0 with `producers.colocate`.'
                   timeoutSeconds:
                     default: 3600
                     description: A group's deadline, for generation and scoring together. A prompt that misses it three times
@@ -1743,26 +1759,26 @@ spec:
                     description: How many times to go through the training data. The last step takes the groups that are left.
                   promptsPerStep:
                     default: 16
-                    description: Groups trained on in one step.
+                    description: 'The batch size, in prompts: the groups trained on in one step.'
                     minimum: 1
                     type: integer
                   updatesPerStep:
                     minimum: 1
                     type: integer
-                    description: Divides a step's groups into this many mini-batches, and updates the weights after each.
-                      If left out it is 1, or 4 for `dapo`, `gspo` and `cispo`, whose clips act only from a step's second
-                      update on.
+                    description: 'Mini-batches in a step: its groups are divided into this many, with an optimiser update
+                      after each. If left out it is 1, or 4 for `dapo`, `gspo` and `cispo`, whose clips act only from a step''s
+                      second update on.'
                   learningRate:
                     default: 1.0e-06
                     description: The peak learning rate.
                     minimum: 0
                     type: number
                   schedule:
-                    description: How the learning rate changes over the run.
+                    description: 'The learning-rate schedule: how the rate changes over the run.'
                     properties:
                       type:
                         default: constant
-                        description: '`linear` and `cosine` fall towards zero at the last step.'
+                        description: The decay. `linear` and `cosine` fall towards zero at the last step.
                         enum:
                         - constant
                         - linear
@@ -1770,7 +1786,7 @@ spec:
                         type: string
                       warmupSteps:
                         default: 0
-                        description: Steps over which the rate first rises from zero.
+                        description: 'Learning-rate warm-up: steps over which the rate first rises from zero.'
                         minimum: 0
                         type: integer
                     type: object
@@ -1782,14 +1798,14 @@ spec:
                     properties:
                       weightDecay:
                         default: 0.0
-                        description: Each update shrinks the weights by this times the learning rate.
+                        description: 'Decoupled weight decay: each update shrinks the weights by this times the learning rate.'
                         minimum: 0
                         type: number
                       betas:
                         default:
                         - 0.9
                         - 0.999
-                        description: How slowly the averages of the gradient and of its square forget.
+                        description: 'Adam''s betas: the decay rates of the moving averages of the gradient and of its square.'
                         items:
                           exclusiveMaximum: true
                           minimum: 0
@@ -1800,7 +1816,8 @@ spec:
                         type: array
                       maxGradNorm:
                         default: 1.0
-                        description: A longer gradient is scaled down to this length. 0 turns that off.
+                        description: 'Gradient clipping: a gradient with a larger norm is scaled down to this one. 0 turns
+                          that off.'
                         minimum: 0
                         type: number
                     type: object
@@ -1813,15 +1830,17 @@ spec:
                   maxTokensPerMicrobatch:
                     minimum: 1
                     type: integer
-                    description: Tokens that a rank computes at once. It changes memory and speed, and not the gradient. A
-                      longer episode goes alone. 16384 on accelerators and 1024 on CPUs if left out.
+                    description: 'The micro-batch size: tokens that a rank computes at once. Gradients are accumulated, so
+                      it changes only memory and speed. A longer episode goes alone. 16384 on accelerators and 1024 on CPUs
+                      if left out.'
                   activationCheckpointing:
                     type: boolean
-                    description: Saves memory by computing each layer again in the backward pass. On for accelerators if left
-                      out.
+                    description: 'Gradient checkpointing: recomputes each layer in the backward pass. On for accelerators
+                      if left out.'
                   offload:
                     default: false
-                    description: Keeps the optimiser's state in host memory, which frees 8 bytes a parameter on the accelerators.
+                    description: CPU offload of the optimiser's state, to host memory. It frees 8 bytes a parameter on the
+                      accelerators.
                     type: boolean
                   seed:
                     default: 0
@@ -1855,7 +1874,7 @@ spec:
                     description: Also evaluates after every this many steps.
                   samplesPerPrompt:
                     default: 1
-                    description: Episodes for each evaluation prompt.
+                    description: Episodes for each evaluation prompt. With several, pass@k is reported too.
                     maximum: 4096
                     minimum: 1
                     type: integer
@@ -2017,7 +2036,7 @@ spec:
                     profileSteps: []
                     tensorSteps: []
               producers:
-                description: The pods that generate and score groups.
+                description: 'The rollout workers: the pods that generate and score groups.'
                 properties:
                   pool:
                     maxLength: 63
@@ -2071,11 +2090,11 @@ spec:
                     minimum: 0
                     type: integer
                   parallelism:
-                    description: How an engine is split over a pod's accelerators.
+                    description: 'Model parallelism: how an engine is split over a pod''s accelerators.'
                     properties:
                       tensor:
                         default: 1
-                        description: Accelerators, or ranks on CPUs, that share each layer.
+                        description: 'Tensor parallelism (TP): the accelerators, or ranks on CPUs, that share each layer.'
                         maximum: 64
                         minimum: 1
                         type: integer
@@ -2083,7 +2102,8 @@ spec:
                     default:
                       tensor: 1
                   autoscale:
-                    description: On Kubernetes, resizes the producers within these bounds, to what keeps the consumers busy.
+                    description: 'Autoscaling: on Kubernetes, resizes the producers within these bounds, to what keeps the
+                      consumers busy.'
                     properties:
                       minReplicas:
                         default: 1
@@ -2104,8 +2124,8 @@ spec:
                       rule: self.minReplicas <= self.maxReplicas
                   colocate:
                     default: false
-                    description: The producers have no pods of their own. They take turns with the consumers, on the consumers'
-                      accelerators.
+                    description: 'Colocation (a hybrid engine): the producers have no pods, and take turns on the consumers''
+                      accelerators.'
                     type: boolean
                 type: object
                 x-kubernetes-validations:
@@ -2122,7 +2142,7 @@ spec:
                     tensor: 1
                   colocate: false
               consumers:
-                description: The pods that train.
+                description: 'The trainers: the pods that compute gradients and update the weights.'
                 properties:
                   pool:
                     maxLength: 63
@@ -2179,19 +2199,20 @@ spec:
                     properties:
                       tensor:
                         default: 1
-                        description: Accelerators, or ranks on CPUs, that share each layer.
+                        description: 'Tensor parallelism (TP): the accelerators, or ranks on CPUs, that share each layer.'
                         maximum: 64
                         minimum: 1
                         type: integer
                       pipeline:
                         default: 1
-                        description: Stages that the layers are divided into.
+                        description: 'Pipeline parallelism (PP), on a 1F1B schedule: the stages that the layers are divided
+                          into.'
                         maximum: 64
                         minimum: 1
                         type: integer
                       sequence:
                         default: 1
-                        description: Ranks that share each micro-batch's tokens.
+                        description: 'Ulysses sequence (context) parallelism: the ranks that share each micro-batch''s tokens.'
                         maximum: 64
                         minimum: 1
                         type: integer
@@ -2200,7 +2221,8 @@ spec:
                       tensor: 1
                       pipeline: 1
                       sequence: 1
-                    description: How the model is split over the ranks.
+                    description: 'Model parallelism: how one copy of the model is split. Data parallelism, with FSDP, takes
+                      the other ranks.'
                 type: object
                 x-kubernetes-validations:
                 - message: parallelism's tensor * pipeline * sequence must divide the ranks, which are replicas * gpus (or
@@ -2323,7 +2345,7 @@ spec:
                       default: []
                       description: Taints that the nodes have.
                       items:
-                        description: A taint that pods put up with.
+                        description: 'A toleration: a taint that does not keep pods off a node.'
                         properties:
                           key:
                             type: string
@@ -2473,7 +2495,7 @@ spec:
                     default: []
                     description: Values of `model`.
                     items:
-                      description: The model to train.
+                      description: A model that transformers loads.
                       properties:
                         name:
                           description: A hub id, or a folder that `from_pretrained` loads.
@@ -2486,8 +2508,8 @@ spec:
                           description: A branch, tag or commit on the hub.
                         dtype:
                           default: auto
-                          description: The precision of generation and of training's arithmetic. `auto` is bfloat16 on a GPU
-                            and float32 on a CPU. Master weights are always float32.
+                          description: 'The compute precision of generation and training. `auto` is bfloat16 on a GPU and
+                            float32 on a CPU. This is mixed precision: master weights are always float32.'
                           enum:
                           - auto
                           - float32
@@ -2520,7 +2542,7 @@ spec:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                         lora:
-                          description: Trains a low-rank adapter, and leaves the model's own weights frozen.
+                          description: 'LoRA: trains a low-rank adapter, and leaves the model''s own weights frozen.'
                           properties:
                             rank:
                               default: 16
@@ -2530,7 +2552,7 @@ spec:
                               type: integer
                             alpha:
                               default: 32
-                              description: The adapter's output is multiplied by this over the rank.
+                              description: 'LoRA''s alpha: the adapter''s output is multiplied by this over the rank.'
                               exclusiveMinimum: true
                               type: number
                               minimum: 0
@@ -2605,8 +2627,8 @@ spec:
                             weight:
                               exclusiveMinimum: true
                               type: number
-                              description: Its share of the training prompts, against the other sources' weights (1 if left
-                                out). Where no source has a weight, every row is used once in an epoch.
+                              description: 'The mixture weight: its share of the training prompts, against the other sources''
+                                weights (1 if left out). Where no source has a weight, every row is used once in an epoch.'
                               minimum: 0
                             promptField:
                               type: string
@@ -2634,7 +2656,7 @@ spec:
                               properties:
                                 tools:
                                   default: []
-                                  description: What the model may call.
+                                  description: 'Tools for function calling: what the model may call.'
                                   items:
                                     description: Something that the model may call.
                                     properties:
@@ -2647,7 +2669,7 @@ spec:
                                         type: string
                                         description: '`module:function`: a typed function with a docstring, sync or async.'
                                       mcp:
-                                        description: An MCP server.
+                                        description: A Model Context Protocol (MCP) server.
                                         properties:
                                           command:
                                             items:
@@ -2688,7 +2710,7 @@ spec:
                                         minimum: 0
                                       maxOutputCharacters:
                                         default: 4000
-                                        description: Longer output is cut off, and the model is told so.
+                                        description: Longer output is truncated, and the model is told so.
                                         maximum: 1000000
                                         minimum: 1
                                         type: integer
@@ -2766,7 +2788,7 @@ spec:
                     default: []
                     description: Values of `algorithm`.
                     items:
-                      description: How rewards become gradients.
+                      description: 'The RL algorithm: how rewards become gradients.'
                       properties:
                         name:
                           default: grpo
@@ -2782,7 +2804,7 @@ spec:
                           - ppo
                           type: string
                         advantage:
-                          description: How much better than expected each sampled token turned out.
+                          description: 'The advantage estimator: how much better than expected each sampled token turned out.'
                           properties:
                             type:
                               enum:
@@ -2793,8 +2815,8 @@ spec:
                               - gae
                               type: string
                               description: '`grpo`: the reward less the group''s mean, over its standard deviation. `drgrpo`:
-                                without the division. `rloo`: less the mean of the group''s other episodes. `reinforce`: the
-                                reward itself. `gae`: judged by a critic.'
+                                undivided. `rloo`: with a leave-one-out baseline. `reinforce`: the reward. `gae`: generalised
+                                advantage estimation (GAE), with a critic.'
                             function:
                               maxLength: 256
                               type: string
@@ -2802,21 +2824,25 @@ spec:
                                 and returns their advantages.'
                             whiten:
                               type: boolean
-                              description: Scales the advantages of a step's tokens to mean 0 and variance 1.
+                              description: 'Advantage whitening: scales the advantages of a step''s tokens to mean 0 and variance
+                                1.'
                             discount:
                               exclusiveMinimum: true
                               maximum: 1
                               type: number
-                              description: How much a reward counts for the token before it.
+                              description: 'The discount factor, gamma: a reward is multiplied by it once for each sampled
+                                token further back.'
                               minimum: 0
                             gaeLambda:
                               maximum: 1
                               minimum: 0
                               type: number
-                              description: 'For `gae`: 0 trusts the critic and 1 trusts the rewards.'
+                              description: 'GAE''s lambda: 0 gives one-step TD errors, which trust the critic, and 1 gives
+                                Monte Carlo returns.'
                           type: object
                         loss:
-                          description: What is minimised.
+                          description: 'The policy loss, which is decoupled PPO: a clipped surrogate times a truncated importance
+                            weight.'
                           properties:
                             type:
                               enum:
@@ -2824,8 +2850,8 @@ spec:
                               - gspo
                               - cispo
                               type: string
-                              description: '`ppo` clips each token''s probability ratio and `gspo` each episode''s. `cispo`
-                                keeps clipped tokens'' gradients.'
+                              description: The surrogate. `ppo` clips each token's ratio and `gspo` each episode's. `cispo`
+                                keeps clipped gradients.
                             function:
                               maxLength: 256
                               type: string
@@ -2835,15 +2861,17 @@ spec:
                               maximum: 1
                               minimum: 0
                               type: number
-                              description: The ratio is clipped below at 1 minus this.
+                              description: 'PPO''s lower clip range, epsilon: the probability ratio is clipped below at 1
+                                minus this.'
                             clipHigh:
                               minimum: 0
                               type: number
-                              description: The ratio is clipped above at 1 plus this.
+                              description: 'PPO''s upper clip range, DAPO''s clip-higher: the probability ratio is clipped
+                                above at 1 plus this.'
                             dualClip:
                               exclusiveMinimum: true
                               type: number
-                              description: Where the advantage is negative, a ratio above this gives no gradient.
+                              description: 'Dual-clip PPO: where the advantage is negative, a ratio above this gives no gradient.'
                               minimum: 1
                             normalization:
                               enum:
@@ -2852,25 +2880,27 @@ spec:
                               - group
                               - constant
                               type: string
-                              description: 'What counts equally: each `token`, each `episode` or each `group`. `constant`
-                                divides the sum over tokens by the number of episodes times `rollout.maxNewTokens`.'
+                              description: 'Loss aggregation, or what counts equally: each `token`, each `episode` or each
+                                `group`. `constant` divides the sum over tokens by the number of episodes times `rollout.maxNewTokens`.'
                             importanceCap:
                               minimum: 1
                               type: number
-                              description: The limit on the weight that corrects a token for having been sampled by an older
-                                policy. 2 in every preset.
+                              description: 'Truncated importance sampling (TIS): the cap on the weight that corrects an off-policy
+                                token. 2 if left out.'
                             entropyBonus:
                               minimum: 0
                               type: number
-                              description: Subtracts this multiple of the policy's entropy.
+                              description: 'The entropy coefficient: this multiple of the policy''s entropy is subtracted
+                                from the loss.'
                           type: object
                         kl:
-                          description: A penalty for moving away from the reference model.
+                          description: 'The KL penalty: a cost for moving away from the reference model.'
                           properties:
                             coefficient:
                               minimum: 0
                               type: number
-                              description: The penalty's weight. With 0, no reference model is loaded.
+                              description: 'The KL coefficient, beta: the penalty''s weight. With 0, no reference model is
+                                loaded.'
                             placement:
                               enum:
                               - loss
@@ -2883,18 +2913,18 @@ spec:
                               - k2
                               - k3
                               type: string
-                              description: How the divergence is estimated from sampled tokens. `k3` in the loss and `k1`
+                              description: The KL estimator, which needs only the sampled tokens. `k3` in the loss and `k1`
                                 in the reward if left out.
                             target:
                               exclusiveMinimum: true
                               type: number
-                              description: Adapts the coefficient after each step, to hold the mean divergence per token near
-                                this.
+                              description: 'Adaptive KL control: moves the coefficient after each step, to hold the mean divergence
+                                per token near this.'
                               minimum: 0
                           type: object
                         filter:
-                          description: Drops groups that teach nothing, and refills the step. `{}` drops those whose rewards
-                            are all equal.
+                          description: 'Dynamic sampling: replaces groups that teach nothing. `{}` drops those whose rewards
+                            are all equal.'
                           properties:
                             reward:
                               type: string
@@ -2910,13 +2940,14 @@ spec:
                           - message: above must be less than below, or no group could pass
                             rule: '!has(self.above) || !has(self.below) || self.above < self.below'
                         lengthPenalty:
-                          description: Lowers the reward of episodes that come close to the token limit.
+                          description: 'Overlong reward shaping: lowers the reward of episodes that come close to the token
+                            limit.'
                           properties:
                             bufferTokens:
                               minimum: 1
                               type: integer
-                              description: The penalty grows linearly over this many tokens before the limit. A fifth of the
-                                limit if left out.
+                              description: 'The overlong buffer: the penalty grows linearly over this many last tokens. A
+                                fifth of the limit if left out.'
                             factor:
                               minimum: 0
                               type: number
@@ -2953,25 +2984,26 @@ spec:
                       properties:
                         data:
                           default: 1
-                          description: Copies of the model that take different groups. When generating, these are engines.
+                          description: 'Data parallelism (DP): copies of the model that take different groups. When generating,
+                            these are engines.'
                           maximum: 262144
                           minimum: 1
                           type: integer
                         tensor:
                           default: 1
-                          description: Ranks that share each layer.
+                          description: 'Tensor parallelism (TP): the ranks that share each layer.'
                           maximum: 64
                           minimum: 1
                           type: integer
                         pipeline:
                           default: 1
-                          description: Stages that the layers are divided into.
+                          description: 'Pipeline parallelism (PP): the stages that the layers are divided into.'
                           maximum: 64
                           minimum: 1
                           type: integer
                         sequence:
                           default: 1
-                          description: Ranks that share each micro-batch's tokens.
+                          description: 'Ulysses sequence parallelism: the ranks that share each micro-batch''s tokens.'
                           maximum: 64
                           minimum: 1
                           type: integer
@@ -3288,22 +3320,23 @@ spec:
                         description: How the ranks are used. All but `data` go in the role's `parallelism`.
                         properties:
                           data:
-                            description: Copies of the model that take different groups. When generating, these are engines.
+                            description: 'Data parallelism (DP): copies of the model that take different groups. When generating,
+                              these are engines.'
                             maximum: 262144
                             minimum: 1
                             type: integer
                           tensor:
-                            description: Ranks that share each layer.
+                            description: 'Tensor parallelism (TP): the ranks that share each layer.'
                             maximum: 64
                             minimum: 1
                             type: integer
                           pipeline:
-                            description: Stages that the layers are divided into.
+                            description: 'Pipeline parallelism (PP): the stages that the layers are divided into.'
                             maximum: 64
                             minimum: 1
                             type: integer
                           sequence:
-                            description: Ranks that share each micro-batch's tokens.
+                            description: 'Ulysses sequence parallelism: the ranks that share each micro-batch''s tokens.'
                             maximum: 64
                             minimum: 1
                             type: integer
@@ -3330,22 +3363,23 @@ spec:
                         description: How the ranks are used. All but `data` go in the role's `parallelism`.
                         properties:
                           data:
-                            description: Copies of the model that take different groups. When generating, these are engines.
+                            description: 'Data parallelism (DP): copies of the model that take different groups. When generating,
+                              these are engines.'
                             maximum: 262144
                             minimum: 1
                             type: integer
                           tensor:
-                            description: Ranks that share each layer.
+                            description: 'Tensor parallelism (TP): the ranks that share each layer.'
                             maximum: 64
                             minimum: 1
                             type: integer
                           pipeline:
-                            description: Stages that the layers are divided into.
+                            description: 'Pipeline parallelism (PP): the stages that the layers are divided into.'
                             maximum: 64
                             minimum: 1
                             type: integer
                           sequence:
-                            description: Ranks that share each micro-batch's tokens.
+                            description: 'Ulysses sequence parallelism: the ranks that share each micro-batch''s tokens.'
                             maximum: 64
                             minimum: 1
                             type: integer
