@@ -356,8 +356,8 @@ spec:
                             or `train[:10%]+train[20%:]`.
                         encoding:
                           type: string
-                          description: The encoding of text files, such as `cp1251`. Needed if it is neither UTF-8 nor UTF-16,
-                            and cannot be told for sure.
+                          description: The encoding of text files, such as `cp1251`. Needed if it is not UTF-8 or UTF-16,
+                            and cannot be detected.
                         limit:
                           minimum: 1
                           type: integer
@@ -465,7 +465,8 @@ spec:
                               maxItems: 32
                               type: array
                             environment:
-                              description: Answers each turn that calls no tool.
+                              description: A class that answers each of the model's turns that calls no tool. Each episode
+                                gets an instance.
                               properties:
                                 class:
                                   description: '`module:Class`, with the methods `reset(row)`, `step(text)` and `close()`.'
@@ -540,8 +541,8 @@ spec:
                             or `train[:10%]+train[20%:]`.
                         encoding:
                           type: string
-                          description: The encoding of text files, such as `cp1251`. Needed if it is neither UTF-8 nor UTF-16,
-                            and cannot be told for sure.
+                          description: The encoding of text files, such as `cp1251`. Needed if it is not UTF-8 or UTF-16,
+                            and cannot be detected.
                         limit:
                           minimum: 1
                           type: integer
@@ -649,7 +650,8 @@ spec:
                               maxItems: 32
                               type: array
                             environment:
-                              description: Answers each turn that calls no tool.
+                              description: A class that answers each of the model's turns that calls no tool. Each episode
+                                gets an instance.
                               properties:
                                 class:
                                   description: '`module:Class`, with the methods `reset(row)`, `step(text)` and `close()`.'
@@ -950,7 +952,7 @@ spec:
                 maxItems: 32
                 type: array
               agent:
-                description: 'Multi-turn rollouts: tools and an environment, which answer the model between its turns.'
+                description: 'Multi-turn rollouts: the tools and the environment that answer the model between its turns.'
                 properties:
                   tools:
                     default: []
@@ -1024,7 +1026,7 @@ spec:
                     maxItems: 32
                     type: array
                   environment:
-                    description: Answers each turn that calls no tool.
+                    description: A class that answers each of the model's turns that calls no tool. Each episode gets an instance.
                     properties:
                       class:
                         description: '`module:Class`, with the methods `reset(row)`, `step(text)` and `close()`.'
@@ -1139,8 +1141,8 @@ spec:
                           Carlo returns.'
                     type: object
                   loss:
-                    description: 'The policy loss, which is decoupled PPO: a clipped surrogate times a truncated importance
-                      weight.'
+                    description: The policy loss, which is decoupled PPO. The clip, and so its fields, need `training.updatesPerStep`
+                      above 1.
                     properties:
                       type:
                         enum:
@@ -1228,16 +1230,16 @@ spec:
                         description: The reward part to judge by. The whole reward if left out.
                       above:
                         type: number
-                        description: A group is kept only if its mean is above this.
+                        description: Keeps instead the groups whose mean reward is above this.
                       below:
                         type: number
-                        description: A group is kept only if its mean is below this.
+                        description: Keeps instead the groups whose mean reward is below this. With `above`, both must hold.
                     type: object
                     x-kubernetes-validations:
                     - message: above must be less than below, or no group could pass
                       rule: '!has(self.above) || !has(self.below) || self.above < self.below'
                   lengthPenalty:
-                    description: 'Overlong reward shaping: lowers the reward of episodes that come close to the token limit.'
+                    description: 'Overlong reward shaping: lowers the reward of an episode whose longest turn nears `rollout.maxNewTokens`.'
                     properties:
                       bufferTokens:
                         minimum: 1
@@ -1391,6 +1393,8 @@ spec:
                         minimum: 0
                         type: integer
                       parallelism:
+                        description: 'Model parallelism: how one copy of the model is split. Data parallelism, with FSDP,
+                          takes the other ranks.'
                         properties:
                           tensor:
                             default: 1
@@ -1417,8 +1421,6 @@ spec:
                           tensor: 1
                           pipeline: 1
                           sequence: 1
-                        description: 'Model parallelism: how one copy of the model is split. Data parallelism, with FSDP,
-                          takes the other ranks.'
                     type: object
                     x-kubernetes-validations:
                     - message: parallelism's tensor * pipeline * sequence must divide the ranks, which are replicas * gpus
@@ -1581,6 +1583,8 @@ spec:
                         minimum: 0
                         type: integer
                       parallelism:
+                        description: 'Model parallelism: how one copy of the model is split. Data parallelism, with FSDP,
+                          takes the other ranks.'
                         properties:
                           tensor:
                             default: 1
@@ -1607,8 +1611,6 @@ spec:
                           tensor: 1
                           pipeline: 1
                           sequence: 1
-                        description: 'Model parallelism: how one copy of the model is split. Data parallelism, with FSDP,
-                          takes the other ranks.'
                     type: object
                     x-kubernetes-validations:
                     - message: parallelism's tensor * pipeline * sequence must divide the ranks, which are replicas * gpus
@@ -1617,7 +1619,7 @@ spec:
                         * self.parallelism.sequence) == 0'
                 type: object
               visionEncoder:
-                description: 'The vision tower: the frozen part of a vision-language model that encodes images for training.'
+                description: 'The vision tower: the frozen part of a vision-language model, which turns images into embeddings.'
                 properties:
                   role:
                     description: Pods of its own, with one copy on each accelerator. It lives in the consumers' processes
@@ -1945,7 +1947,8 @@ spec:
                       everySteps: 10
                       limit: 64
                   wandb:
-                    description: Sends stats to Weights & Biases. Needs the `wandb` extra.
+                    description: Sends every stat to Weights & Biases. Needs the `wandb` extra, and WANDB_API_KEY in `env`
+                      or `envFrom`.
                     properties:
                       project:
                         default: rljob
@@ -1987,7 +1990,7 @@ spec:
                         type: string
                     type: object
                   tensorboard:
-                    description: Writes stats for TensorBoard; `{}` turns it on. Needs the `tensorboard` extra.
+                    description: Writes every stat for TensorBoard; `{}` turns it on. Needs the `tensorboard` extra.
                     properties:
                       path:
                         maxLength: 1024
@@ -1997,7 +2000,7 @@ spec:
                           folder if left out.
                     type: object
                   trace:
-                    description: The timeline, the profiler and dumps of tensors.
+                    description: 'Tracing: the timeline, the torch profiler and tensors'' norms, for slow steps and bad gradients.'
                     properties:
                       maxSpans:
                         default: 20000
@@ -2196,6 +2199,8 @@ spec:
                     minimum: 0
                     type: integer
                   parallelism:
+                    description: 'Model parallelism: how one copy of the model is split. Data parallelism, with FSDP, takes
+                      the other ranks.'
                     properties:
                       tensor:
                         default: 1
@@ -2221,8 +2226,6 @@ spec:
                       tensor: 1
                       pipeline: 1
                       sequence: 1
-                    description: 'Model parallelism: how one copy of the model is split. Data parallelism, with FSDP, takes
-                      the other ranks.'
                 type: object
                 x-kubernetes-validations:
                 - message: parallelism's tensor * pipeline * sequence must divide the ranks, which are replicas * gpus (or
@@ -2387,8 +2390,8 @@ spec:
                         cannot fit.
                     spot:
                       default: false
-                      description: The nodes can be taken away at any time. Pods tolerate the clouds' spot taints, and leave
-                        a lost node after 10 seconds instead of 60.
+                      description: Spot (preemptible) nodes. Pods tolerate the clouds' spot taints, and leave a lost node
+                        after 10 s, not 60.
                       type: boolean
                   required:
                   - name
@@ -2489,7 +2492,8 @@ spec:
                   `main`.
                 x-kubernetes-preserve-unknown-fields: true
               sweep:
-                description: What to measure. Every combination of the axes is a setup.
+                description: What to measure. Every combination of the axes is a setup. An axis that is left out has the job's
+                  own value.
                 properties:
                   models:
                     default: []
@@ -2618,8 +2622,8 @@ spec:
                                 or `train[:10%]+train[20%:]`.
                             encoding:
                               type: string
-                              description: The encoding of text files, such as `cp1251`. Needed if it is neither UTF-8 nor
-                                UTF-16, and cannot be told for sure.
+                              description: The encoding of text files, such as `cp1251`. Needed if it is not UTF-8 or UTF-16,
+                                and cannot be detected.
                             limit:
                               minimum: 1
                               type: integer
@@ -2727,7 +2731,8 @@ spec:
                                   maxItems: 32
                                   type: array
                                 environment:
-                                  description: Answers each turn that calls no tool.
+                                  description: A class that answers each of the model's turns that calls no tool. Each episode
+                                    gets an instance.
                                   properties:
                                     class:
                                       description: '`module:Class`, with the methods `reset(row)`, `step(text)` and `close()`.'
@@ -2841,8 +2846,8 @@ spec:
                                 Monte Carlo returns.'
                           type: object
                         loss:
-                          description: 'The policy loss, which is decoupled PPO: a clipped surrogate times a truncated importance
-                            weight.'
+                          description: The policy loss, which is decoupled PPO. The clip, and so its fields, need `training.updatesPerStep`
+                            above 1.
                           properties:
                             type:
                               enum:
@@ -2931,17 +2936,18 @@ spec:
                               description: The reward part to judge by. The whole reward if left out.
                             above:
                               type: number
-                              description: A group is kept only if its mean is above this.
+                              description: Keeps instead the groups whose mean reward is above this.
                             below:
                               type: number
-                              description: A group is kept only if its mean is below this.
+                              description: Keeps instead the groups whose mean reward is below this. With `above`, both must
+                                hold.
                           type: object
                           x-kubernetes-validations:
                           - message: above must be less than below, or no group could pass
                             rule: '!has(self.above) || !has(self.below) || self.above < self.below'
                         lengthPenalty:
-                          description: 'Overlong reward shaping: lowers the reward of episodes that come close to the token
-                            limit.'
+                          description: 'Overlong reward shaping: lowers the reward of an episode whose longest turn nears
+                            `rollout.maxNewTokens`.'
                           properties:
                             bufferTokens:
                               minimum: 1
@@ -3012,8 +3018,8 @@ spec:
                     type: array
                   phases:
                     default: []
-                    description: '`generate` runs on the producers. `inference`, a forward pass, and `train`, a whole step,
-                      run on the consumers. All three if left out.'
+                    description: '`generate` on the producers; `inference` (a forward pass) and `train` (a step) on consumers.
+                      All if left out.'
                     items:
                       enum:
                       - generate
@@ -3268,7 +3274,7 @@ spec:
                     type: string
                     description: Since when progress is expected. Absent while it is queued or has no producers.
                   ending:
-                    description: Why it ended.
+                    description: Why an attempt ended.
                     properties:
                       verdict:
                         description: What follows. `Retry` follows a crash, `Resume` a preemption and `Pause` the user's own

@@ -8,7 +8,7 @@ from rljob_api.section import Section, rule
 
 
 class Mcp(Section):
-    """An MCP server."""
+    """A Model Context Protocol (MCP) server."""
 
     command: list[str] | None = Field(None, min_length=1, max_length=64)
     """The program and arguments of a server that each producer starts and talks to over stdio."""
@@ -36,7 +36,6 @@ class Tool(Section):
     function: str | None = None
     """`module:function`: a typed function with a docstring, sync or async."""
     mcp: Mcp | None = None
-    """A Model Context Protocol (MCP) server."""
     timeout_seconds: float | None = Field(None, gt=0)
     """The longest that one call may take. If left out, 5 of CPU time for the built-in tool and 60 for others."""
     max_output_characters: int = Field(4000, ge=1, le=1_000_000)
@@ -54,7 +53,7 @@ class Tool(Section):
 
 
 class Environment(Section):
-    """A class that answers the model's turns. Each episode gets an instance."""
+    """A class that answers each of the model's turns that calls no tool. Each episode gets an instance."""
 
     class_: str = Field(alias="class")
     """`module:Class`, with the methods `reset(row)`, `step(text)` and `close()`."""
@@ -70,7 +69,6 @@ class Agent(Section):
     tools: list[Tool] = Field(default_factory=list, max_length=32)
     """Tools for function calling: what the model may call."""
     environment: Environment | None = None
-    """Answers each turn that calls no tool."""
     max_turns: int = Field(8, ge=1)
     """The most turns of the model in an episode."""
     timeout_seconds: float | None = Field(None, gt=0)

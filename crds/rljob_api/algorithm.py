@@ -33,7 +33,7 @@ class Advantage(Section):
 
 
 class Loss(Section):
-    """The policy loss. The clip acts only with `training.updatesPerStep` above 1, and its fields need that."""
+    """The policy loss, which is decoupled PPO. The clip, and so its fields, need `training.updatesPerStep` above 1."""
 
     type: LossType | None = None
     """The surrogate. `ppo` clips each token's ratio and `gspo` each episode's. `cispo` keeps clipped gradients."""
@@ -68,15 +68,14 @@ class KL(Section):
 
 
 class Filter(Section):
-    """Dynamic sampling. Drops a group whose rewards are all equal or, if bounds are set, one whose mean reward is not
-    strictly between them, and refills the step."""
+    """Dynamic sampling: replaces groups that teach nothing. `{}` drops those whose rewards are all equal."""
 
     reward: str | None = None
     """The reward part to judge by. The whole reward if left out."""
     above: float | None = None
-    """A group is kept only if its mean is above this."""
+    """Keeps instead the groups whose mean reward is above this."""
     below: float | None = None
-    """A group is kept only if its mean is below this."""
+    """Keeps instead the groups whose mean reward is below this. With `above`, both must hold."""
 
     @rule(
         "above must be less than below, or no group could pass",
@@ -102,15 +101,10 @@ class Algorithm(Section):
     name: Preset = "grpo"
     """A preset. The other fields override its parts."""
     advantage: Advantage | None = None
-    """The advantage estimator: how much better than expected each sampled token turned out."""
     loss: Loss | None = None
-    """The policy loss, which is decoupled PPO: a clipped surrogate times a truncated importance weight."""
     kl: KL | None = None
-    """The KL penalty: a cost for moving away from the reference model."""
     filter: Filter | None = None
-    """Dynamic sampling: replaces groups that teach nothing. `{}` drops those whose rewards are all equal."""
     length_penalty: LengthPenalty | None = None
-    """Overlong reward shaping: lowers the reward of episodes that come close to the token limit."""
 
 
 class Reference(Section):
@@ -123,7 +117,7 @@ class Reference(Section):
 
 
 class Critic(Section):
-    """The critic, or value model, which predicts returns for the `gae` advantage."""
+    """The critic, or value model, which predicts returns for the `gae` advantage, as in `ppo`."""
 
     model: Model | None = None
     """A model with the policy's vocabulary, which gets a new value head. `spec.model` if left out."""

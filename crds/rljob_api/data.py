@@ -15,7 +15,7 @@ _LOGIN = re.compile(r"\A(?:[^/@]*@)+|\A[^/:@]*:(?!\d+/)[^@]*@")  # a password ma
 
 
 def _is_unset(value: Any) -> bool:
-    """Such a field is not dumped, so it changes no digest of a spec, by which a sweep knows its stored results."""
+    """Whether to leave a field out of dumps, so that it changes no digest by which a sweep knows its results."""
     return value is None or value is False
 
 
@@ -34,8 +34,7 @@ class Source(Section):
     """The split of a hub dataset, or a word in the names of a folder's files. A file, or `rows`, is the one split
     `train`. Any split may be sliced, as in `train[:80%]`, `train[-500:]` or `train[:10%]+train[20%:]`."""
     encoding: str | None = None
-    """The encoding of text files, such as `cp1251`. Needed if it is neither UTF-8 nor UTF-16, and cannot be told
-    for sure."""
+    """The encoding of text files, such as `cp1251`. Needed if it is not UTF-8 or UTF-16, and cannot be detected."""
     limit: int | None = Field(None, ge=1)
     """Uses only this many rows, from the top."""
     weight: float | None = Field(None, gt=0)
@@ -97,13 +96,13 @@ class Data(Section):
     def _check_sources(self) -> Self:
         for role, sources in (("train", self.train), ("eval", self.eval)):
             names = [source.name for source in sources if source.name]
-            if repeated := [name for name in names if names.count(name) > 1]:
-                raise ValueError(f"two sources in {role} are named {repeated[0]!r}. Give each its own name.")
+            for name in names:
+                if names.count(name) > 1:
+                    raise ValueError(f"two sources in {role} are named {name!r}. Give each its own name.")
         agents = {source.name: source.agent for source in self.train if source.name}
-        if twins := [
-            source.name for source in self.eval if agents.get(source.name or "", source.agent) != source.agent
-        ]:
-            raise ValueError(f"two sources named {twins[0]!r} have different agents. Give each its own name.")
+        for source in self.eval:
+            if source.name in agents and agents[source.name] != source.agent:
+                raise ValueError(f"two sources named {source.name!r} have different agents. Give each its own name.")
         if any(source.weight for source in self.eval):
             raise ValueError("an evaluation set has a weight, but each is scored whole and alone. Remove it.")
         return self
@@ -125,7 +124,7 @@ class Data(Section):
 
 
 def distinct_names(choices: Iterable[tuple[str | None, str]]) -> list[str]:
-    """From pairs of a given name and a default one. Defaults that are taken get a number."""
+    """A unique name for each pair of a given name and a default one. Defaults that are taken get a number."""
     choices = list(choices)
     taken = {given for given, _ in choices}
     names = []
@@ -137,7 +136,7 @@ def distinct_names(choices: Iterable[tuple[str | None, str]]) -> list[str]:
 
 
 def _name_from_path(path: str | None) -> str:
-    """Never from a URL's password or query, which may hold slashes."""
+    """A source's default name, which is its file's. It never comes from a URL's password or query."""
     scheme, is_url, rest = (path or "").partition("://")
     if is_url:
         query = r"[?#]" if scheme.lower().startswith("http") else r"\?[^/]*="  # elsewhere, `?` may be a glob's

@@ -28,7 +28,7 @@ OUTCOME_ENV = "RLJOB_OUTCOME_FILE"
 AUTOSCALE_ENV = "RLJOB_AUTOSCALE_FILE"
 """Names a file that the operator keeps equal to `producers.autoscale`, as JSON, since that may change at any time."""
 PRODUCER_PODS_ENV = "RLJOB_PRODUCER_PODS"
-"""How many the attempt starts with. After autoscaling, that is not `producers.replicas`."""
+"""How many producer pods the attempt starts with. After autoscaling, that is not `producers.replicas`."""
 
 QUIET_ENV = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -48,8 +48,7 @@ RAY_ENV = {
     "RAY_worker_maximum_startup_concurrency": "64",  # or a node starts only as many at a time as it has CPUs
     "RAY_AUTH_MODE": "token",
 }
-"""For every Ray node that we start."""
-
+"""The environment of every Ray node that we start."""
 
 Stage = Literal["Checking", "Starting", "Training", "Finishing", "Done"]
 
@@ -108,13 +107,12 @@ class Progress(Record):
     diagnosis: Diagnosis | None = None
     """The bottleneck and the warnings as records. A 0.1.0 driver sends only their texts, as does an `Outcome`."""
     recommendation: Recommendation | None = None
-    """What a finished sweep recommends."""
     idle_seconds: float = 0
     """The time since anything moved: a new stage, a group, a step or a checkpoint."""
 
 
 class Outcome(Record):
-    """The driver's last words, which fit in a termination message of 4,096 bytes."""
+    """How the driver ended, and how far it had come. It fits in a termination message of 4,096 bytes."""
 
     message: str = ""
     progress: Progress = Field(default_factory=Progress)

@@ -4,6 +4,8 @@ from enum import IntEnum
 
 
 class ExitCode(IntEnum):
+    """The exit code of an `rljob` command, by which the operator decides whether to retry."""
+
     DONE = 0
     CRASHED = 1
     USER_ERROR = 2  # never retried

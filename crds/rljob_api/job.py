@@ -30,7 +30,7 @@ CHANGES: dict[str, Literal["always", "suspended", "never"]] = {
     "data.keepEvalPrompts": "suspended",
     "storage": "never",
 }
-_LEAST: dict[str, Any] = {
+_MINIMAL_SPEC: dict[str, Any] = {
     "model": {"name": "org/model"},
     "training": {"steps": 1},
     "agent": {"environment": {"class": "a:B"}},
@@ -39,9 +39,10 @@ _LEAST: dict[str, Any] = {
 
 def role_field(role: str) -> str:
     """Where in the spec a role's pods are described."""
+    if role.startswith("reward-"):
+        return f"rewards[{role.removeprefix('reward-')}].role"
     fields = {PRODUCER: "producers", CONSUMER: "consumers", VISION: "visionEncoder.role"}
-    name, _, index = role.partition("-")
-    return fields.get(role) or (f"rewards[{index}].role" if index else f"{name}.role")
+    return fields.get(role, f"{role}.role")
 
 
 class Spec(Lifecycle):
@@ -50,38 +51,24 @@ class Spec(Lifecycle):
     model: Model
     """The policy: the model to train."""
     data: Data = Field(default_factory=Data)
-    """The prompts to train and evaluate on."""
     rewards: list[Reward] = Field(default_factory=list, max_length=32)
     """Reward functions and reward models. An episode's reward is their weighted sum."""
     agent: Agent = Field(default_factory=Agent)
-    """Multi-turn rollouts: tools and an environment, which answer the model between its turns."""
     sandbox: Literal["auto", "none"] = "auto"
     """Where model-written code runs. `auto` is a sidecar on Kubernetes and bubblewrap elsewhere. With `none` it runs
     with the job's own files, secrets and network."""
     code: Code = Field(default_factory=Code)
-    """The user's own Python modules."""
     algorithm: Algorithm = Field(default_factory=Algorithm)
-    """The RL algorithm: how rewards become gradients."""
     reference: Reference | None = None
-    """The reference model: the frozen model that `algorithm.kl` compares the policy with."""
     critic: Critic | None = None
-    """The critic, or value model, which predicts returns for the `gae` advantage, as in `ppo`."""
     vision_encoder: VisionEncoder | None = None
-    """The vision tower: the frozen part of a vision-language model that encodes images for training."""
     rollout: Rollout = Field(default_factory=Rollout)
-    """The rollouts: how training episodes are generated."""
     training: Training
-    """The length of the run and the optimiser."""
     evaluation: Evaluation = Field(default_factory=Evaluation)
-    """When and how `data.eval` is scored."""
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
-    """Checkpointing: when the run's state is saved."""
     tracking: Tracking = Field(default_factory=Tracking)
-    """What is recorded besides `metrics.jsonl`."""
     producers: Producers = Field(default_factory=Producers)
-    """The rollout workers: the pods that generate and score groups."""
     consumers: Consumers = Field(default_factory=Consumers)
-    """The trainers: the pods that compute gradients and update the weights."""
     driver: Pods = Field(default_factory=Pods)
     """The pod that checks the job and then leads it."""
     head: Pods = Field(default_factory=Pods)
@@ -93,9 +80,7 @@ class Spec(Lifecycle):
     )
     """Node pools besides the chart's, where the chart allows them."""
     storage: Storage = Field(default_factory=Storage)
-    """Where the run folder is. A job on a cluster needs a claim or a URL."""
     scheduling: Scheduling = Field(default_factory=Scheduling)
-    """How the job competes for nodes."""
     image: str | None = Field(None, max_length=1024, pattern=r"^\S+$")
     """The image of every pod. The chart's runtime image if left out."""
     env: list[EnvVar] = Field(default_factory=list, max_length=256)
@@ -120,25 +105,26 @@ class Spec(Lifecycle):
         "consumers.gpus",
         cel="!self.producers.colocate || (!has(self.rollout.maxStaleness) || self.rollout.maxStaleness == 0) && "
         "(self.consumers.gpus > 0 ? self.consumers.gpus : 1) % self.producers.parallelism.tensor == 0",
-        broken_by=_LEAST
+        broken_by=_MINIMAL_SPEC
         | {"producers": {"colocate": True, "parallelism": {"tensor": 2}}, "rollout": {"maxStaleness": 1}},
     )
-    def can_take_turns(self) -> bool:
+    def can_colocate(self) -> bool:
         fills_pod = self.consumers.ranks_per_pod % self.producers.parallelism.tensor == 0
         return not self.producers.colocate or (not self.rollout.max_staleness and fills_pod)
 
     @rule(
         "producers.autoscale cannot be used with scheduling.queue, which admits a job at one size",
         cel="!(has(self.producers.autoscale) && has(self.scheduling.queue))",
-        broken_by=_LEAST | {"producers": {"autoscale": {"maxReplicas": 2}}, "scheduling": {"queue": "team"}},
+        broken_by=_MINIMAL_SPEC | {"producers": {"autoscale": {"maxReplicas": 2}}, "scheduling": {"queue": "team"}},
     )
     def can_autoscale(self) -> bool:
         return not (self.producers.autoscale and self.scheduling.queue)
 
     @property
     def staleness_bound(self) -> int:
-        bound = self.rollout.max_staleness
-        return int(not self.producers.colocate) if bound is None else bound
+        if self.rollout.max_staleness is not None:
+            return self.rollout.max_staleness
+        return 0 if self.producers.colocate else 1
 
     @property
     def engine_pods(self) -> Role:
@@ -164,9 +150,8 @@ class Spec(Lifecycle):
 
     def ray_resources(self, role: str) -> dict[str, int]:
         """What each pod of a role is marked with: one unit for each of its workers."""
-        return {
-            role_resource(role): self.engines_per_pod if role == PRODUCER else self.worker_roles[role].ranks_per_pod
-        }
+        workers = self.engines_per_pod if role == PRODUCER else self.worker_roles[role].ranks_per_pod
+        return {role_resource(role): workers}
 
     @property
     def needs_sandbox(self) -> bool:

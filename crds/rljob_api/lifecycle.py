@@ -8,6 +8,8 @@ MAX_SECONDS = 2**31 - 1
 
 
 class Lifecycle(Section):
+    """Suspension, retries, deadlines and clean-up, as in a Kubernetes Job."""
+
     suspend: bool = False
     """Saves a checkpoint and releases every pod. Set it back to false to resume."""
     backoff_limit: int = Field(3, ge=0)

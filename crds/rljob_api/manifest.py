@@ -75,6 +75,7 @@ def validate(document: dict[str, Any], where: str) -> Manifest:
 
 
 def validated(root: type[S], document: dict[str, Any], where: str) -> S:
+    """The document as a `root`, or a UserError that names each mistake."""
     try:
         return root.model_validate(_without_nulls(document, root))
     except ValidationError as error:
@@ -96,7 +97,10 @@ def _only_job(documents: list[Any], where: str) -> dict[str, Any]:
     objects: list[Any] = []
     for document in documents:
         is_list = isinstance(document, dict) and str(document.get("kind")).endswith("List")
-        objects += document["items"] if is_list and isinstance(document.get("items"), list) else [document]
+        if is_list and isinstance(document.get("items"), list):
+            objects += document["items"]
+        else:
+            objects.append(document)
     objects = [found for found in objects if isinstance(found, dict)]
     jobs = [found for found in objects if found.get("kind") in ("RLJob", "RLProfile")]
     if len(jobs) > 1:
@@ -135,7 +139,8 @@ def _with_value(parent: Any, keys: list[str], depth: int, value: Any, where: str
     """`parent`, which is at `keys[:depth]`, with `value` put at `keys`. None stands for what is not there."""
     if depth == len(keys):
         return value
-    key, name = keys[depth], ".".join(keys[:depth])
+    key = keys[depth]
+    name = ".".join(keys[:depth])
     if parent is None:
         if value is None:
             return None
@@ -166,7 +171,7 @@ def _fields(section: type[BaseModel] | None) -> dict[Key, type[BaseModel] | None
 
 
 def _without_nulls(value: Any, section: type[BaseModel] | None) -> Any:
-    """The API server takes an empty field for one left out, and so do we."""
+    """A copy without null fields. The API server takes those for fields left out, and so do we."""
     if section and isinstance(value, list):
         return [_without_nulls(item, section) for item in value]
     if not section or not isinstance(value, dict):
@@ -205,6 +210,7 @@ def _homes(name: Key, section: type[BaseModel] | None, path: str) -> Iterator[st
 
 
 def _describe(root: type[BaseModel], error: dict[str, Any]) -> str:
+    """One of pydantic's errors, as a sentence that names the field, the value and the remedy."""
     location, kind, value = error["loc"], error["type"], error["input"]
     field = "".join(f"[{key}]" if isinstance(key, int) else f".{key[:100]}" for key in location).lstrip(".")
     if kind == "extra_forbidden":
@@ -213,16 +219,17 @@ def _describe(root: type[BaseModel], error: dict[str, Any]) -> str:
         if _plain(location[-1]) in _OTHER_SAMPLING:
             return f"{field} is not a field: sampling takes a temperature, and no top-p, top-k or penalty. Remove it."
         homes = _homes(location[-1], _fields(root).get("spec"), "spec")
-        guess, beside = _closest_field(root, location) or " or ".join(homes), _fields_beside(root, location)
-        remedy = f"Did you mean {guess}?" if guess else f"The fields here are {', '.join(beside)}."
-        return f"{field} is not a field. {remedy}"
+        guess = _closest_field(root, location) or " or ".join(homes)
+        if guess:
+            return f"{field} is not a field. Did you mean {guess}?"
+        return f"{field} is not a field. The fields here are {', '.join(_fields_beside(root, location))}."
     if kind == "missing":
         return f"{field} is missing. Add it."
     if kind == "value_error":
         return f"{field}: {error['ctx']['error']}"
-    rule = (
-        "it should be a mapping of fields" if kind == "model_type" else re.sub(r"^\w+ (?=should)", "it ", error["msg"])
-    )
+    rule = re.sub(r"^\w+ (?=should)", "it ", error["msg"])
+    if kind == "model_type":
+        rule = "it should be a mapping of fields"
     remedy = " Put it in quotes." if kind == "string_type" else ""
     if kind == "literal_error":
         close = difflib.get_close_matches(str(value)[:100].lower(), re.findall("'(.*?)'", error["msg"]), n=1)
@@ -234,7 +241,8 @@ def _describe(root: type[BaseModel], error: dict[str, Any]) -> str:
 
 def _short(value: Any) -> str:
     shortener = reprlib.Repr()
-    shortener.maxstring, shortener.maxlevel = 100, 2
+    shortener.maxstring = 100
+    shortener.maxlevel = 2
     return shortener.repr(value)
 
 
@@ -247,7 +255,7 @@ def _texts(value: Any) -> Iterator[str]:
 
 
 def _start_of(path: str, folder: str) -> str:
-    """For a path from the command line: the manifest's folder, unless more of the path exists from the current one."""
+    """Where a path from the command line starts: at the manifest's folder, unless more of it exists from here."""
     parts = os.path.normpath(path).split(os.sep)
     heads = [os.sep.join(parts[:end]) for end in range(1, len(parts) + 1)]
     there, here = (
@@ -261,7 +269,7 @@ def _start_of(path: str, folder: str) -> str:
 
 
 def make_paths_absolute(spec: dict[str, Any], folder: str, typed: Collection[str] = ()) -> None:
-    """`typed` are the texts that come from the command line."""
+    """Makes a spec's local paths start at `folder`, in place. `typed` are the texts from the command line."""
 
     def resolve(section: Any, key: str, may_be_on_hub: bool, is_input: bool = True) -> None:
         value = section.get(key) if isinstance(section, dict) else None
@@ -275,7 +283,8 @@ def make_paths_absolute(spec: dict[str, Any], folder: str, typed: Collection[str
 
     sweep = spec.get("sweep") or {}
     owners = (spec, spec.get("reference"), spec.get("critic"), *(spec.get("rewards") or []))
-    for model in filter(None, (*(owner.get("model") for owner in owners if owner), *(sweep.get("models") or []))):
+    models = [owner["model"] for owner in owners if owner and owner.get("model")]
+    for model in filter(None, (*models, *(sweep.get("models") or []))):
         resolve(model, "name", may_be_on_hub=True)
         resolve(model.get("lora"), "path", may_be_on_hub=True)
     resolve(spec.get("checkpoint"), "resumeFrom", may_be_on_hub=False)

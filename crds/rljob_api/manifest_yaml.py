@@ -15,7 +15,7 @@ _TAG = "tag:yaml.org,2002:"
 
 
 class _Loader(yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader):  # type: ignore[misc]
-    pass
+    """PyYAML's safe loader, with kubectl's rules for the types of values."""
 
 
 # PyYAML alone reads `1e-6` as text, `12:30` as 750 and `2024-01-02` as a date. kubectl does none of these.
@@ -56,7 +56,7 @@ def parse(text: bytes | str, where: str) -> list[Any]:
 
 
 def _check_size(text: bytes | str, where: str) -> None:
-    """Works on events, so that neither deep nesting nor aliases of aliases are ever built."""
+    """Refuses a text that is too deep or too large. It works on events, so that such a document is never built."""
     values = 0
     anchored: dict[str | None, int] = {}
     unclosed: list[tuple[str | None, int]] = []
@@ -67,11 +67,12 @@ def _check_size(text: bytes | str, where: str) -> None:
             anchor, before = unclosed.pop()
             anchored[anchor] = values - before
         elif isinstance(event, yaml.ScalarEvent):
-            anchored[event.anchor] = size = len(event.value) // 16
-            values += size
+            anchored[event.anchor] = len(event.value) // 16
+            values += anchored[event.anchor]
         elif isinstance(event, yaml.AliasEvent):
             values += anchored.get(event.anchor, 0)
-        values += not isinstance(event, yaml.CollectionEndEvent)
+        if not isinstance(event, yaml.CollectionEndEvent):
+            values += 1
         if len(unclosed) > MAX_DEPTH:
             raise _too_deep(where, event.start_mark)
         if values > MAX_VALUES:

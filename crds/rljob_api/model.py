@@ -48,4 +48,3 @@ class Model(Section):
     """Values that replace the image processor's own, such as `size`, which decides how many tokens an image takes.
     Only the policy's apply."""
     lora: Lora | None = None
-    """LoRA: trains a low-rank adapter, and leaves the model's own weights frozen."""

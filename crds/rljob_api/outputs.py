@@ -35,7 +35,7 @@ class EpisodeLog(Section):
 
 
 class Wandb(Section):
-    """A Weights & Biases run that gets every stat. Give the key as WANDB_API_KEY, in `env` or `envFrom`."""
+    """Sends every stat to Weights & Biases. Needs the `wandb` extra, and WANDB_API_KEY in `env` or `envFrom`."""
 
     project: str = Field("rljob", max_length=128, pattern=r"^[^/\\#?%:]+$")
     """The project that the run belongs to."""
@@ -52,14 +52,14 @@ class Wandb(Section):
 
 
 class Tensorboard(Section):
-    """Event files with every stat, for TensorBoard."""
+    """Writes every stat for TensorBoard; `{}` turns it on. Needs the `tensorboard` extra."""
 
     path: str | None = Field(None, min_length=1, max_length=1024)
     """A folder or an fsspec URL that holds this run's events alone. `tensorboard/` in the run folder if left out."""
 
 
 class Trace(Section):
-    """What is recorded about where time goes, and where numbers go wrong."""
+    """Tracing: the timeline, the torch profiler and tensors' norms, for slow steps and bad gradients."""
 
     max_spans: int = Field(20_000, ge=0, le=1_000_000)
     """How many of the latest spans `trace.json` keeps. 0 writes no timeline."""
@@ -73,10 +73,6 @@ class Tracking(Section):
     """What is recorded besides `metrics.jsonl`."""
 
     episodes: EpisodeLog = Field(default_factory=EpisodeLog)
-    """Which episodes are written to `episodes/`."""
     wandb: Wandb | None = None
-    """Sends stats to Weights & Biases. Needs the `wandb` extra."""
     tensorboard: Tensorboard | None = None
-    """Writes stats for TensorBoard; `{}` turns it on. Needs the `tensorboard` extra."""
     trace: Trace = Field(default_factory=Trace)
-    """The timeline, the profiler and dumps of tensors."""

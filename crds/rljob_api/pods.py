@@ -29,8 +29,9 @@ def bytes_of(quantity: str) -> int:
     """The number of bytes that a `Quantity` stands for."""
     match = re.fullmatch(r"(.*?)(?:([mkKMGTPE])(i?))?", quantity)
     assert match
-    power = "m kMGTPE".index((match[2] or " ").replace("K", "k")) - 1
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+    number, prefix, is_binary = match.groups("")
+    power = ["m", "", "k", "M", "G", "T", "P", "E"].index(prefix.replace("K", "k")) - 1
+    return int(float(number) * (1024 if is_binary else 1000) ** power)
 
 
 class Resources(Section):
@@ -86,12 +87,11 @@ class NodePool(Section):
     accelerator_memory: Quantity | None = None
     """The memory of one accelerator, such as `80Gi`. With it, the preflight warns of a role that cannot fit."""
     spot: bool = False
-    """The nodes can be taken away at any time. Pods tolerate the clouds' spot taints, and leave a lost node after 10
-    seconds instead of 60."""
+    """Spot (preemptible) nodes. Pods tolerate the clouds' spot taints, and leave a lost node after 10 s, not 60."""
 
 
 class Storage(Section):
-    """Where the run folder is."""
+    """Where the run folder is. A job on a cluster needs a claim or a URL."""
 
     persistent_volume_claim: ObjectName | None = None
     """A claim, mounted at `/storage`. It must be ReadWriteMany unless all pods share a node."""

@@ -80,10 +80,8 @@ class Sweep(Section):
     layouts: list[Layout] = Field(default_factory=list, max_length=256)
     """Each must use exactly the producers' or the consumers' ranks. Every factorisation of them if left out."""
     phases: list[SweepPhase] = Field(default_factory=list, max_length=3)
-    """`generate` runs on the producers. `inference`, a forward pass, and `train`, a whole step, run on the consumers.
-    All three if left out."""
+    """`generate` on the producers; `inference` (a forward pass) and `train` (a step) on consumers. All if left out."""
     files: AxisFiles = Field(default_factory=AxisFiles)
-    """JSON Lines files or URLs with one value of an axis on each line. Their values follow the inline ones."""
     warmups: int = Field(1, ge=0, le=100)
     """Runs of each setup before the timed ones."""
     repeats: int = Field(3, ge=1, le=1000)
@@ -117,7 +115,6 @@ class ProfileSpec(Spec):
     """A job, and the axes along which to measure it. The measurements run on the job's own pods."""
 
     training: ProfileTraining = Field(default_factory=ProfileTraining)
-    """The optimiser, and the length of the recommended job."""
     evaluation: Evaluation = Field(default_factory=Evaluation)
     """For the recommended job: when and how `data.eval` is scored. The sweep evaluates nothing."""
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
@@ -125,7 +122,6 @@ class ProfileSpec(Spec):
     tracking: Tracking = Field(default_factory=Tracking)
     """For the recommended job: what is recorded besides `metrics.jsonl`. The sweep sends nothing anywhere."""
     sweep: Sweep = Field(default_factory=Sweep)
-    """What to measure. Every combination of the axes is a setup."""
 
     @property
     def job(self) -> Spec:

@@ -14,13 +14,15 @@ def reward_role(index: int) -> str:
 
 
 class Parallelism(Section):
-    """How one copy of the model is split. Data parallelism takes the rest."""
+    """Model parallelism: how an engine is split over a pod's accelerators."""
 
     tensor: int = Field(1, ge=1, le=64)
     """Tensor parallelism (TP): the accelerators, or ranks on CPUs, that share each layer."""
 
 
 class ConsumerParallelism(Parallelism):
+    """Model parallelism: how one copy of the model is split. Data parallelism, with FSDP, takes the other ranks."""
+
     pipeline: int = Field(1, ge=1, le=64)
     """Pipeline parallelism (PP), on a 1F1B schedule: the stages that the layers are divided into."""
     sequence: int = Field(1, ge=1, le=64)
@@ -49,7 +51,7 @@ class Role(Pods):
 
 
 class Autoscale(Section):
-    """Bounds for the number of producer pods, which then follows what keeps the consumers busy."""
+    """Autoscaling: on Kubernetes, resizes the producers within these bounds, to what keeps the consumers busy."""
 
     min_replicas: int = Field(1, ge=1, le=4096)
     """The fewest pods."""
@@ -74,9 +76,7 @@ class Producers(Role):
     replicas: int = Field(1, ge=0, le=4096)
     """How many pods. With 0, training waits. With `autoscale`, how many a job starts with."""
     parallelism: Parallelism = Field(default_factory=Parallelism)
-    """Model parallelism: how an engine is split over a pod's accelerators."""
     autoscale: Autoscale | None = None
-    """Autoscaling: on Kubernetes, resizes the producers within these bounds, to what keeps the consumers busy."""
     colocate: bool = False
     """Colocation (a hybrid engine): the producers have no pods, and take turns on the consumers' accelerators."""
 
@@ -104,7 +104,6 @@ class Consumers(Role):
     """The trainers: the pods that compute gradients and update the weights."""
 
     parallelism: ConsumerParallelism = Field(default_factory=ConsumerParallelism)
-    """Model parallelism: how one copy of the model is split. Data parallelism, with FSDP, takes the other ranks."""
 
     @rule(
         "parallelism's tensor * pipeline * sequence must divide the ranks, which are replicas * gpus (or replicas)",
@@ -123,12 +122,8 @@ class Consumers(Role):
     def grid(self) -> dict[str, int]:
         """The ranks along each axis. They are numbered with the last axis fastest, whose ranks talk the most."""
         split = self.parallelism
-        return {
-            "pipeline": split.pipeline,
-            "data": self.data_parallel,
-            "sequence": split.sequence,
-            "tensor": split.tensor,
-        }
+        copies = self.data_parallel
+        return {"pipeline": split.pipeline, "data": copies, "sequence": split.sequence, "tensor": split.tensor}
 
     def coordinates(self, rank: int) -> dict[str, int]:
         """A rank's place on each axis of the grid."""

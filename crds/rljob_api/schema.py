@@ -22,6 +22,7 @@ Schema = dict[str, Any]
 
 
 def _column(name: str, type: str, field: str, wide: bool = False) -> Schema:
+    """A column of `kubectl get`. A wide one shows only with `-o wide`."""
     return {"name": name, "type": type, "jsonPath": f".status.{field}"} | ({"priority": 1} if wide else {})
 
 
@@ -35,7 +36,7 @@ _COMMON_COLUMNS = [
 
 
 class Definition(NamedTuple):
-    """One of our kinds."""
+    """What the CRD of one of our kinds is made from."""
 
     manifest: type[BaseModel]
     spec: type[Spec]
@@ -85,9 +86,10 @@ DEFINITIONS = {
 
 
 class _WithFactories(GenerateJsonSchema):
-    """The API server fills in a nested default only where the parent exists, so a section needs a default too.
+    """A schema generator that also writes the defaults that come from factories.
 
-    It is written out in full, because the server checks the section's rules against it as it stands.
+    The API server fills in a nested default only where the parent exists, so a section needs a default too. It is
+    written out in full, because the server checks the section's rules against it as it stands.
     """
 
     def get_default_value(self, schema: core_schema.WithDefaultSchema) -> Any:
@@ -98,6 +100,7 @@ class _WithFactories(GenerateJsonSchema):
 
 
 def structural_schema(model: type[BaseModel], defaults: bool = True) -> Schema:
+    """A model's schema as a CRD takes it: with no references, unions or tuples."""
     root = model.model_json_schema(schema_generator=_WithFactories)
     definitions = root.pop("$defs", {})
 
@@ -112,8 +115,8 @@ def structural_schema(model: type[BaseModel], defaults: bool = True) -> Schema:
             node = definitions[node.pop("$ref").rpartition("/")[2]] | node
         if "properties" in node:
             node["properties"] = {name: convert(child, f"{path}.{name}") for name, child in node["properties"].items()}
-        if prefix := node.pop("prefixItems", None):  # a tuple, whose items must be alike
-            node["items"] = prefix[0]
+        if "prefixItems" in node:  # a tuple, whose items must be alike
+            node["items"] = node.pop("prefixItems")[0]
         for key in ("items", "additionalProperties"):
             if isinstance(node.get(key), dict):
                 node[key] = convert(node[key], f"{path}[]")
@@ -135,7 +138,8 @@ def _in_openapi_words(node: Schema) -> Schema:
         node["enum"] = [node.pop("const")]
     for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
         if exclusive in node:
-            node[bound], node[exclusive] = node[exclusive], True
+            node[bound] = node[exclusive]
+            node[exclusive] = True
     is_open = isinstance(node.get("additionalProperties"), bool) and node.pop("additionalProperties")
     if is_open or not ("type" in node or "x-kubernetes-int-or-string" in node):
         node["x-kubernetes-preserve-unknown-fields"] = True
@@ -162,14 +166,16 @@ def _present(root: str, field: str) -> str:
 
 def _unchanged(field: str) -> str:
     # `self.?a == oldSelf.?a` would be shorter, but the API server estimates its cost as unbounded.
-    has, had = _present("self.spec", field), _present("oldSelf.spec", field)
+    has = _present("self.spec", field)
+    had = _present("oldSelf.spec", field)
     return f"({has} ? {had} && self.spec.{field} == oldSelf.spec.{field} : !({had}))"
 
 
 def _transition_rules(spec: Schema, changes: Mapping[str, str]) -> Iterator[Schema]:
-    """These sit on the root, since a rule on a field is skipped when the field is added or removed.
+    """The CEL rules that say which fields may change when.
 
-    The API server runs every rule at each write of the status too, where comparing the specs would double its work.
+    They sit on the root, since a rule on a field is skipped when the field is added or removed. The API server runs
+    every rule at each write of the status too, where comparing the specs would double its work.
     No request changes both, so a changed status ends the matter.
     """
     status_write = "has(self.status) && (!has(oldSelf.status) || self.status != oldSelf.status)"
@@ -192,15 +198,15 @@ def _transition_rules(spec: Schema, changes: Mapping[str, str]) -> Iterator[Sche
 
 
 def crd(kind: str) -> Schema:
-    definition, plural = DEFINITIONS[kind], f"{kind.lower()}s"
-    spec, status = structural_schema(definition.spec), structural_schema(definition.status, defaults=False)
+    """The CustomResourceDefinition of RLJob or RLProfile."""
+    definition = DEFINITIONS[kind]
+    plural = f"{kind.lower()}s"
+    spec = structural_schema(definition.spec)
+    status = structural_schema(definition.status, defaults=False)
     for field in definition.unused_status:
         del status["properties"][field]
-    name_rule = {
-        "rule": f"size(self.metadata.name) <= {definition.max_name_length} && "
-        f"self.metadata.name.matches('{NAME_PATTERN}')",
-        "message": f"metadata.name {definition.name_rule}",
-    }
+    fits = f"size(self.metadata.name) <= {definition.max_name_length} && self.metadata.name.matches('{NAME_PATTERN}')"
+    name_rule = {"rule": fits, "message": f"metadata.name {definition.name_rule}"}
     schema = {
         "type": "object",
         "description": definition.manifest.__doc__,
@@ -214,16 +220,18 @@ def crd(kind: str) -> Schema:
             "status": status,
         },
     }
-    scale = {
-        "specReplicasPath": ".spec.producers.replicas",
-        "statusReplicasPath": ".status.producers",
-        "labelSelectorPath": ".status.selector",
-    }
+    subresources: Schema = {"status": {}}
+    if "producers.replicas" in definition.changes:
+        subresources["scale"] = {
+            "specReplicasPath": ".spec.producers.replicas",
+            "statusReplicasPath": ".status.producers",
+            "labelSelectorPath": ".status.selector",
+        }
     version = {
         "name": VERSION,
         "served": True,
         "storage": True,
-        "subresources": {"status": {}} | ({"scale": scale} if "producers.replicas" in definition.changes else {}),
+        "subresources": subresources,
         "additionalPrinterColumns": [
             _column("Phase", "string", "phase"),
             *definition.columns,

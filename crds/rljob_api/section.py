@@ -1,9 +1,8 @@
 """What every part of a manifest has in common."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, model_validator
 from pydantic.alias_generators import to_camel
@@ -11,8 +10,7 @@ from pydantic.alias_generators import to_camel
 Check = Callable[[Any], bool]
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(NamedTuple):
     """A condition on several fields, which the API server checks in CEL and `rljob run` in Python."""
 
     message: str
@@ -38,19 +36,22 @@ def rule(message: str, *, cel: str, broken_by: dict[str, Any]) -> Callable[[Chec
 
 @cache
 def rules_of(section: type) -> list[Rule]:
-    """A subclass replaces a rule by giving its own the same name."""
+    """The rules of a section and its bases. A subclass replaces a rule by giving its own the same name."""
     members = {name: member for base in reversed(section.__mro__) for name, member in vars(base).items()}
     rules = (getattr(member, "rule", None) for member in members.values() if callable(member))
     return [each for each in rules if isinstance(each, Rule)]
 
 
 def _publish_rules(schema: dict[str, Any], section: type) -> None:
-    if rules := rules_of(section):
-        schema["x-kubernetes-validations"] = [{"rule": each.cel, "message": each.message} for each in rules]
+    for each in rules_of(section):
+        schema.setdefault("x-kubernetes-validations", []).append({"rule": each.cel, "message": each.message})
 
 
 class Section(BaseModel):
-    """camelCase outside and snake_case inside. The docstring under a field is its description in the CRD."""
+    """A part of a manifest: frozen, with no unknown fields, camelCase outside and snake_case inside.
+
+    The docstring under a field is its description in the CRD. A field without one has that of the section it holds.
+    """
 
     model_config = ConfigDict(
         alias_generator=to_camel,

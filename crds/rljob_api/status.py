@@ -16,6 +16,8 @@ Verdict = Literal["Complete", "Fail", "Retry", "Resume", "Pause"]
 
 
 class _Mutable(Record):
+    """A record that the operator edits during a reconcile pass."""
+
     model_config = ConfigDict(frozen=False)
 
 
@@ -78,7 +80,6 @@ class Attempt(_Mutable):
     working_since: datetime | None = None
     """Since when progress is expected. Absent while it is queued or has no producers."""
     ending: Ending | None = None
-    """Why it ended."""
     release_time: datetime | None = None
     """When its last pod was gone."""
 

@@ -42,9 +42,7 @@ class Training(Section):
     learning_rate: float = Field(1e-6, ge=0)
     """The peak learning rate."""
     schedule: Schedule = Field(default_factory=Schedule)
-    """The learning-rate schedule: how the rate changes over the run."""
     optimizer: Optimizer = Field(default_factory=Optimizer)
-    """AdamW's settings."""
     max_tokens_per_microbatch: int | None = Field(None, ge=1)
     """The micro-batch size: tokens that a rank computes at once. Gradients are accumulated, so it changes only memory
     and speed. A longer episode goes alone. 16384 on accelerators and 1024 on CPUs if left out."""

@@ -396,8 +396,8 @@ spec:
                             or `train[:10%]+train[20%:]`.
                         encoding:
                           type: string
-                          description: The encoding of text files, such as `cp1251`. Needed if it is neither UTF-8 nor UTF-16,
-                            and cannot be told for sure.
+                          description: The encoding of text files, such as `cp1251`. Needed if it is not UTF-8 or UTF-16,
+                            and cannot be detected.
                         limit:
                           minimum: 1
                           type: integer
@@ -505,7 +505,8 @@ spec:
                               maxItems: 32
                               type: array
                             environment:
-                              description: Answers each turn that calls no tool.
+                              description: A class that answers each of the model's turns that calls no tool. Each episode
+                                gets an instance.
                               properties:
                                 class:
                                   description: '`module:Class`, with the methods `reset(row)`, `step(text)` and `close()`.'
@@ -580,8 +581,8 @@ spec:
                             or `train[:10%]+train[20%:]`.
                         encoding:
                           type: string
-                          description: The encoding of text files, such as `cp1251`. Needed if it is neither UTF-8 nor UTF-16,
-                            and cannot be told for sure.
+                          description: The encoding of text files, such as `cp1251`. Needed if it is not UTF-8 or UTF-16,
+                            and cannot be detected.
                         limit:
                           minimum: 1
                           type: integer
@@ -689,7 +690,8 @@ spec:
                               maxItems: 32
                               type: array
                             environment:
-                              description: Answers each turn that calls no tool.
+                              description: A class that answers each of the model's turns that calls no tool. Each episode
+                                gets an instance.
                               properties:
                                 class:
                                   description: '`module:Class`, with the methods `reset(row)`, `step(text)` and `close()`.'
@@ -990,7 +992,7 @@ spec:
                 maxItems: 32
                 type: array
               agent:
-                description: 'Multi-turn rollouts: tools and an environment, which answer the model between its turns.'
+                description: 'Multi-turn rollouts: the tools and the environment that answer the model between its turns.'
                 properties:
                   tools:
                     default: []
@@ -1064,7 +1066,7 @@ spec:
                     maxItems: 32
                     type: array
                   environment:
-                    description: Answers each turn that calls no tool.
+                    description: A class that answers each of the model's turns that calls no tool. Each episode gets an instance.
                     properties:
                       class:
                         description: '`module:Class`, with the methods `reset(row)`, `step(text)` and `close()`.'
@@ -1179,8 +1181,8 @@ spec:
                           Carlo returns.'
                     type: object
                   loss:
-                    description: 'The policy loss, which is decoupled PPO: a clipped surrogate times a truncated importance
-                      weight.'
+                    description: The policy loss, which is decoupled PPO. The clip, and so its fields, need `training.updatesPerStep`
+                      above 1.
                     properties:
                       type:
                         enum:
@@ -1268,16 +1270,16 @@ spec:
                         description: The reward part to judge by. The whole reward if left out.
                       above:
                         type: number
-                        description: A group is kept only if its mean is above this.
+                        description: Keeps instead the groups whose mean reward is above this.
                       below:
                         type: number
-                        description: A group is kept only if its mean is below this.
+                        description: Keeps instead the groups whose mean reward is below this. With `above`, both must hold.
                     type: object
                     x-kubernetes-validations:
                     - message: above must be less than below, or no group could pass
                       rule: '!has(self.above) || !has(self.below) || self.above < self.below'
                   lengthPenalty:
-                    description: 'Overlong reward shaping: lowers the reward of episodes that come close to the token limit.'
+                    description: 'Overlong reward shaping: lowers the reward of an episode whose longest turn nears `rollout.maxNewTokens`.'
                     properties:
                       bufferTokens:
                         minimum: 1
@@ -1431,6 +1433,8 @@ spec:
                         minimum: 0
                         type: integer
                       parallelism:
+                        description: 'Model parallelism: how one copy of the model is split. Data parallelism, with FSDP,
+                          takes the other ranks.'
                         properties:
                           tensor:
                             default: 1
@@ -1457,8 +1461,6 @@ spec:
                           tensor: 1
                           pipeline: 1
                           sequence: 1
-                        description: 'Model parallelism: how one copy of the model is split. Data parallelism, with FSDP,
-                          takes the other ranks.'
                     type: object
                     x-kubernetes-validations:
                     - message: parallelism's tensor * pipeline * sequence must divide the ranks, which are replicas * gpus
@@ -1621,6 +1623,8 @@ spec:
                         minimum: 0
                         type: integer
                       parallelism:
+                        description: 'Model parallelism: how one copy of the model is split. Data parallelism, with FSDP,
+                          takes the other ranks.'
                         properties:
                           tensor:
                             default: 1
@@ -1647,8 +1651,6 @@ spec:
                           tensor: 1
                           pipeline: 1
                           sequence: 1
-                        description: 'Model parallelism: how one copy of the model is split. Data parallelism, with FSDP,
-                          takes the other ranks.'
                     type: object
                     x-kubernetes-validations:
                     - message: parallelism's tensor * pipeline * sequence must divide the ranks, which are replicas * gpus
@@ -1657,7 +1659,7 @@ spec:
                         * self.parallelism.sequence) == 0'
                 type: object
               visionEncoder:
-                description: 'The vision tower: the frozen part of a vision-language model that encodes images for training.'
+                description: 'The vision tower: the frozen part of a vision-language model, which turns images into embeddings.'
                 properties:
                   role:
                     description: Pods of its own, with one copy on each accelerator. It lives in the consumers' processes
@@ -1891,7 +1893,7 @@ spec:
                 - message: set either steps or epochs
                   rule: has(self.steps) != has(self.epochs)
               evaluation:
-                description: When and how `data.eval` is scored.
+                description: When and how `data.eval` is scored. It always runs before the first step and after the last.
                 properties:
                   everySteps:
                     minimum: 1
@@ -1913,7 +1915,7 @@ spec:
                   samplesPerPrompt: 1
                   temperature: 0.0
               checkpoint:
-                description: 'Checkpointing: when the run''s state is saved.'
+                description: 'Checkpointing: when the run''s state is saved. It is also saved after the last step and at SIGTERM.'
                 properties:
                   everySteps:
                     minimum: 1
@@ -1970,7 +1972,8 @@ spec:
                       everySteps: 10
                       limit: 64
                   wandb:
-                    description: Sends stats to Weights & Biases. Needs the `wandb` extra.
+                    description: Sends every stat to Weights & Biases. Needs the `wandb` extra, and WANDB_API_KEY in `env`
+                      or `envFrom`.
                     properties:
                       project:
                         default: rljob
@@ -2012,7 +2015,7 @@ spec:
                         type: string
                     type: object
                   tensorboard:
-                    description: Writes stats for TensorBoard; `{}` turns it on. Needs the `tensorboard` extra.
+                    description: Writes every stat for TensorBoard; `{}` turns it on. Needs the `tensorboard` extra.
                     properties:
                       path:
                         maxLength: 1024
@@ -2022,7 +2025,7 @@ spec:
                           folder if left out.
                     type: object
                   trace:
-                    description: The timeline, the profiler and dumps of tensors.
+                    description: 'Tracing: the timeline, the torch profiler and tensors'' norms, for slow steps and bad gradients.'
                     properties:
                       maxSpans:
                         default: 20000
@@ -2221,6 +2224,8 @@ spec:
                     minimum: 0
                     type: integer
                   parallelism:
+                    description: 'Model parallelism: how one copy of the model is split. Data parallelism, with FSDP, takes
+                      the other ranks.'
                     properties:
                       tensor:
                         default: 1
@@ -2246,8 +2251,6 @@ spec:
                       tensor: 1
                       pipeline: 1
                       sequence: 1
-                    description: 'Model parallelism: how one copy of the model is split. Data parallelism, with FSDP, takes
-                      the other ranks.'
                 type: object
                 x-kubernetes-validations:
                 - message: parallelism's tensor * pipeline * sequence must divide the ranks, which are replicas * gpus (or
@@ -2412,8 +2415,8 @@ spec:
                         cannot fit.
                     spot:
                       default: false
-                      description: The nodes can be taken away at any time. Pods tolerate the clouds' spot taints, and leave
-                        a lost node after 10 seconds instead of 60.
+                      description: Spot (preemptible) nodes. Pods tolerate the clouds' spot taints, and leave a lost node
+                        after 10 s, not 60.
                       type: boolean
                   required:
                   - name
@@ -2691,7 +2694,7 @@ spec:
                     type: string
                     description: Since when progress is expected. Absent while it is queued or has no producers.
                   ending:
-                    description: Why it ended.
+                    description: Why an attempt ended.
                     properties:
                       verdict:
                         description: What follows. `Retry` follows a crash, `Resume` a preemption and `Pause` the user's own
