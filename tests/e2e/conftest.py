@@ -3,14 +3,17 @@
 They run one at a time, since a job that starts keeps two cores busy.
 """
 
+import json
 import os
 import secrets
 from contextlib import ExitStack
 
 import pytest
+import yaml
 
 from rljob_operator.kube.kinds import EVENT, JOB_LABEL, OWNERS, POD, RAYCLUSTER, RLJOB
 from support.kube import ROOT, Kube, until
+from support.tutorial import Reader
 
 IMAGES = os.environ.get("RLJOB_E2E_IMAGES", "")
 PRIVATE = bool(os.environ.get("RLJOB_E2E_PRIVATE"))
@@ -38,8 +41,8 @@ def private():
 
 
 @pytest.fixture(scope="session")
-def release(missing):
-    """The chart, installed in a namespace of its own."""
+def release(missing, tmp_path_factory):
+    """The chart, installed by the tutorial's command, but with the tests' values and in a namespace of its own."""
     if not IMAGES:
         missing("A cluster", "run `make e2e`")
     with ExitStack() as stack:
@@ -50,42 +53,35 @@ def release(missing):
         first = {"enabled": not admin.answers(RLJOB.root)}  # an earlier run leaves the CRD behind
         if not (first["enabled"] or PRIVATE):
             admin.kubectl("apply", "-f", ROOT / "crds")
-        ours.helm("install", "rljob", values=VALUES | {"crds": first, "userRoles": first})
+        own = f"--namespace={ours.namespace} -f values.json"
+        own += f" --set image={VALUES['image']} --set defaults.image={VALUES['defaults']['image']}"
+        prelude = f'helm() {{ command helm "$@" {own}; }}'
+        reader = Reader(tmp_path_factory.mktemp("release"), prelude, {"REGISTRY": "unused"})
+        (reader.folder / "values.json").write_text(json.dumps(VALUES | {"crds": first, "userRoles": first}))
+        reader.follow("Install the chart")
         stack.callback(ours.run, "helm", "uninstall", "rljob", f"--namespace={ours.namespace}")
-        ours.kubectl("rollout", "status", "deploy/rljob-operator", "--timeout=300s")
         yield ours
 
 
 @pytest.fixture(scope="session")
 def jobs(release, tmp_path_factory):
-    """The namespace of the jobs. Its claim `runs` holds a two-layer model, and the pod `shell` mounts it."""
+    """The namespace of the jobs. It has the tutorial's claim `runs`, and its pod `shell`, which mounts that."""
     kube = Kube(namespace=f"{RUN}-jobs")
     if PRIVATE:
         folder = tmp_path_factory.mktemp("claim")
         folder.chmod(0o777)
-        volume = {"accessModes": ["ReadWriteMany"], "capacity": {"storage": "1Gi"}, "hostPath": {"path": str(folder)}}
+        volume = {"accessModes": ["ReadWriteMany"], "capacity": {"storage": "20Gi"}, "hostPath": {"path": str(folder)}}
         kube.request("POST", "/api/v1/persistentvolumes", {"metadata": {"name": RUN}, "spec": volume})
-    kube.claim(mode="ReadWriteMany" if PRIVATE else os.environ.get("RLJOB_E2E_ACCESS_MODE", "ReadWriteOnce"))
-    container = {
-        "name": "shell",
-        "image": IMAGES.format("runtime"),
-        "command": ["sleep", "infinity"],
-        "volumeMounts": [{"name": "runs", "mountPath": "/storage"}],
-        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
-    }
-    pod = {
-        "containers": [container],
-        "volumes": [{"name": "runs", "persistentVolumeClaim": {"claimName": "runs"}}],
-        "terminationGracePeriodSeconds": 1,
-        "securityContext": {
-            "runAsNonRoot": True,
-            "runAsUser": 1000,
-            "fsGroup": 1000,
-            "seccompProfile": {"type": "RuntimeDefault"},
-        },
-    }
-    kube.create({"metadata": {"name": "shell"}, "spec": pod}, POD)
-    kube.kubectl("wait", "pod/shell", "--for=condition=Ready", "--timeout=300s")
+    prelude = f'kubectl() {{ command kubectl --namespace={kube.namespace} "$@"; }}'
+    reader = Reader(tmp_path_factory.mktemp("jobs"), prelude)
+    reader.save_files("Make a place for files")
+    storage = reader.folder / "storage.yaml"
+    claim, pod = yaml.safe_load_all(storage.read_text())
+    if not PRIVATE:
+        claim["spec"]["accessModes"] = [os.environ.get("RLJOB_E2E_ACCESS_MODE", "ReadWriteOnce")]
+    pod["spec"]["containers"][0]["image"] = IMAGES.format("runtime")  # the private cluster can pull nothing
+    storage.write_text(yaml.safe_dump_all([claim, pod]))
+    reader.run_commands("Make a place for files")
     return kube
 
 
