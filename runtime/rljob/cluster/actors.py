@@ -18,11 +18,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import psutil
 import ray
-from ray._private.accelerators import get_accelerator_manager_for_resource
 
 from rljob import usercode
 from rljob.cluster.calls import answer
 from rljob.cluster.placement import Whereabouts
+from rljob.cluster.ray_internals import visible_devices_variable
 from rljob.core.episode import Group, Message, Task
 from rljob.cpu_tuning import malloc_inherited, trim_now_and_then
 from rljob.errors import GroupFailed, WorkerLost
@@ -91,7 +91,7 @@ class Worker:
 def _own_devices() -> dict[str, str]:
     """Ray sets these variables itself, unless an image or a shell has told it not to."""
     return {
-        get_accelerator_manager_for_resource(resource).get_visible_accelerator_ids_env_var(): ",".join(ids)
+        visible_devices_variable(resource): ",".join(ids)
         for resource, ids in ray.get_runtime_context().get_accelerator_ids().items()
         if ids
     }

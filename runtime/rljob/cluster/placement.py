@@ -1,15 +1,15 @@
 """Where workers go, and with what."""
 
-import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray._private.state import available_resources_per_node
 
+from rljob.cluster.ray_internals import container_cores, free_resources_by_node
 from rljob.errors import UserError
+from rljob.processes.pool import cores
 from rljob_api.driver import role_resource
 from rljob_api.job import Spec, role_field
 from rljob_api.roles import PRODUCER
@@ -75,7 +75,7 @@ class Placement:
         if self.embedded or self.managed:
             return {}
         nodes = _live_nodes()
-        kind, free = _accelerator(nodes), available_resources_per_node()
+        kind, free = _accelerator(nodes), free_resources_by_node()
         # Where other jobs are in the way, we wait for them.
         for resources in ([free.get(node["NodeID"], {}) for node in nodes], [node["Resources"] for node in nodes]):
             if not isinstance(found := packing(self.spec, [int(each.get(kind, 0)) for each in resources]), str):
@@ -85,9 +85,9 @@ class Placement:
     def shared_threads(self, workers_of_role: int) -> int:
         """Each worker's threads where roles share machines. A role may use all cores, since the other often waits."""
         if self.embedded:
-            return max(1, usable_cores() // workers_of_role)
-        cores = [node["Resources"]["CPU"] for node in _live_nodes() if node["Resources"].get("CPU")] or [1]
-        return max(1, int(min(min(cores), sum(cores) // workers_of_role)))
+            return max(1, min(cores(), container_cores()) // workers_of_role)
+        counts = [node["Resources"]["CPU"] for node in _live_nodes() if node["Resources"].get("CPU")] or [1]
+        return max(1, int(min(min(counts), sum(counts) // workers_of_role)))
 
 
 def colocated_seats(spec: Spec, ranks: Sequence[Whereabouts], threads: int) -> set[Seat]:
@@ -131,13 +131,6 @@ def check_room(spec: Spec) -> None:
         if time.monotonic() > deadline:
             raise UserError(f"{missing}. Add nodes, or lower the roles' `replicas` or `gpus`.")
         time.sleep(1)
-
-
-def usable_cores() -> int:
-    from ray._private.utils import get_num_cpus  # which knows a container's limit
-
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(allowed, get_num_cpus(override_docker_cpu_warning=True))
 
 
 def _engines(spec: Spec) -> int:

@@ -6,9 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ray._common.utils import get_system_memory  # which knows a container's limit
-
 from rljob.cluster.actors import ConsumerActor, ProducerActor, RayStore, Setup, Worker
+from rljob.cluster.ray_internals import container_memory_bytes
 from rljob.core.episode import Task
 from rljob.errors import GroupFailed
 from rljob.producer.engines.base import Request
@@ -30,7 +29,7 @@ class Gauged(Worker):
             importlib.import_module(module)
         model_folder(setup.spec.model)
         if not hasattr(self, "_gauge"):
-            self._gauge = Gauge(self._device, limit, int(get_system_memory() * _HOST_SHARE / peers), apart)
+            self._gauge = Gauge(self._device, limit, int(container_memory_bytes() * _HOST_SHARE / peers), apart)
 
     async def watch(self) -> None:
         await asyncio.wrap_future(self._gauge.exceeded)

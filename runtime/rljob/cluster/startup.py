@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import IO
 from urllib.parse import urlsplit
 
-from rljob.cluster.node import without_idle_processes
+from rljob.cluster.ray_internals import NODE_STARTED, start_embedded
 from rljob.cpu_tuning import configure_malloc
 from rljob.errors import Interrupted, UserError, WorkerLost
 from rljob.processes.lifetime import Watchdog, die_with_parent
@@ -45,13 +45,13 @@ def embedded_ray(on_cpus: bool) -> Iterator[None]:
         configure_malloc()
     import ray
 
-    with _ray_folder() as folder, without_idle_processes():
+    with _ray_folder() as folder:
         # Left to themselves, workers that were still starting would go on calling a dead head for a minute or more.
         watchdog = Watchdog([folder])
         try:
-            with watchdog.watching():
+            with watchdog.watching(), _keeping_sigterm_handler():
                 # Ray opens its own folder to all users, so it gets one inside ours.
-                _init(address="local", include_dashboard=False, num_cpus=0, _temp_dir=os.path.join(folder, "ray"))
+                start_embedded(os.path.join(folder, "ray"), num_cpus=0, logging_level=logging.ERROR)
             yield
         finally:
             ray.shutdown()
@@ -60,25 +60,26 @@ def embedded_ray(on_cpus: bool) -> Iterator[None]:
 
 @contextmanager
 def joined_ray(address: str, patient: bool) -> Iterator[None]:
-    """Joins as a node with no resources, since a driver needs an object store on its own machine."""
+    """Joins a cluster as a node with no resources, since a driver needs an object store on its own machine."""
     _wait_for_head(address, patient)
     import ray
 
     with _own_node(address):
         try:
-            _init(address=address)
+            with _keeping_sigterm_handler():
+                ray.init(address=address, logging_level=logging.ERROR)
             yield
         finally:
             ray.shutdown()
 
 
-def _init(**arguments: object) -> None:
-    import ray
-
+@contextmanager
+def _keeping_sigterm_handler() -> Iterator[None]:
+    """`ray.init` puts its own handler, which raises SystemExit, in place of ours."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        ray.init(logging_level=logging.ERROR, **arguments)
-    except SystemExit as error:  # from the SIGTERM handler that `ray.init` puts in place of ours
+        yield
+    except SystemExit as error:
         raise Interrupted from error
     finally:
         signal.signal(signal.SIGTERM, handler)
@@ -86,7 +87,7 @@ def _init(**arguments: object) -> None:
 
 @contextmanager
 def _ray_folder() -> Iterator[str]:
-    """For Ray's sockets and logs. It is kept after a crash."""
+    """A private folder for Ray's sockets and logs. It is kept after a crash."""
     short = len(tempfile.gettempdir()) <= 20  # a socket's path has at most 107 bytes
     folder = tempfile.mkdtemp(prefix="rljob-", dir=None if short else "/tmp")
     crashed = False
@@ -103,6 +104,7 @@ def _ray_folder() -> Iterator[str]:
 
 
 def _wait_for_head(address: str, patient: bool) -> None:
+    """Returns once the head accepts a connection. A `patient` caller waits without a limit."""
     try:
         parts = urlsplit(f"//{address}")
         host, port = parts.hostname, parts.port
@@ -124,6 +126,7 @@ def _wait_for_head(address: str, patient: bool) -> None:
 
 @contextmanager
 def _own_node(address: str) -> Iterator[None]:
+    """Runs a node of the cluster on this machine, for the length of the block."""
     command = [sys.executable, "-m", "rljob.cluster.node", "start", f"--address={address}", "--block"]
     command += ["--num-cpus=0", "--num-gpus=0", "--include-log-monitor=0"]
     # Port 0 lets the system choose, so that we keep clear of any other node on this machine.
@@ -131,7 +134,7 @@ def _own_node(address: str) -> Iterator[None]:
     for _ in range(JOIN_TRIES):
         with tempfile.NamedTemporaryFile() as output, _running(command, output) as node:
             while node.poll() is None:
-                if b"Ray runtime started" in Path(output.name).read_bytes():
+                if NODE_STARTED in Path(output.name).read_bytes():
                     yield
                     return
                 time.sleep(0.2)

@@ -1,0 +1,125 @@
+"""Every use of Ray's private parts. When Ray's version changes, `tests/run/test_ray_internals.py` names what broke.
+
+Ray reads its settings when it is imported, so each function imports it only when it is called.
+"""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+# A raylet insists on two agents, for the dashboard and for runtime environments, and dies with them. This one does
+# nothing until the raylet's pipe closes. The shell swallows the flags that the raylet adds, and must not stay:
+# a raylet that shuts down kills its agent and waits for the agent's children too.
+_IDLE_AGENT = '/bin/sh -c "exec cat"'
+
+NODE_STARTED = b"Ray runtime started"
+"""What `ray start --block` prints once its node is up. It gives no other sign."""
+
+
+def start_embedded(folder: str, **options: Any) -> None:
+    """`ray.init` of a new head with its files in `folder`, less the processes that a job never uses."""
+    import ray
+    from ray._private.node import Node
+
+    with _without_dashboard(), mock.patch.object(Node, "start_monitor"):  # only `ray start` has --no-monitor
+        ray.init(address="local", include_dashboard=False, _temp_dir=folder, **options)
+
+
+def run_command(arguments: list[str]) -> None:
+    """The `ray` command, less the processes that a job never uses."""
+    # It can do without Serve, which is half of its start-up.
+    sys.modules["ray.serve"] = None  # type: ignore[assignment]
+    from ray._private.node import Node
+    from ray.scripts.scripts import cli
+
+    if arguments[0] == "start":
+        arguments = [*arguments, "--no-monitor"]
+    with _without_dashboard(), _with_own_sockets(), mock.patch.object(Node, "start_ray_client_server"):
+        cli(arguments, prog_name="ray")
+
+
+def free_resources_by_node() -> dict[str, dict[str, float]]:
+    """What is not reserved, by node id."""
+    from ray._private.state import available_resources_per_node
+
+    return available_resources_per_node()
+
+
+def visible_devices_variable(resource: str) -> str:
+    """The environment variable that shows a process its accelerators of this kind, as CUDA_VISIBLE_DEVICES does."""
+    from ray._private.accelerators import get_accelerator_manager_for_resource
+
+    return get_accelerator_manager_for_resource(resource).get_visible_accelerator_ids_env_var()
+
+
+def container_cores() -> int:
+    """The machine's cores, or the container's limit."""
+    from ray._private.utils import get_num_cpus
+
+    return get_num_cpus(override_docker_cpu_warning=True)
+
+
+def container_memory_bytes() -> int:
+    """The machine's memory, or the container's limit."""
+    from ray._common.utils import get_system_memory
+
+    return get_system_memory()
+
+
+@contextmanager
+def _without_dashboard() -> Iterator[None]:
+    """Leaves out the API server and the raylet's agents, for which there is no setting.
+
+    Each costs seconds and memory, and some would run any code that they are sent. The API server would also ask the
+    cloud's metadata service, even with the dashboard and usage stats off.
+    """
+    from ray._private import services
+    from ray._private.node import Node
+
+    start = services.start_ray_process
+
+    def start_without_agents(command: list[str], kind: str, **options: Any) -> Any:
+        if kind == "raylet":
+            _declare_no_agent_ports(dict(flag.split("=", 1) for flag in command if "=" in flag))
+            command = command + [f"--{agent}_agent_command={_IDLE_AGENT}" for agent in ("dashboard", "runtime_env")]
+            pipe = {"RAY_enable_pipe_based_agent_to_parent_health_check": "1"}
+            options["env_updates"] = (options.get("env_updates") or {}) | pipe
+        return start(command, kind, **options)
+
+    with (
+        mock.patch.object(Node, "start_api_server"),
+        mock.patch.object(services, "start_ray_process", start_without_agents),
+    ):
+        yield
+
+
+def _declare_no_agent_ports(raylet_flags: dict[str, str]) -> None:
+    """A raylet waits for its agents to write their ports, and -1 says that there is none."""
+    from ray._raylet import (  # type: ignore[attr-defined]  # its stubs lack them
+        DASHBOARD_AGENT_LISTEN_PORT_NAME,
+        METRICS_AGENT_PORT_NAME,
+        METRICS_EXPORT_PORT_NAME,
+        RUNTIME_ENV_AGENT_PORT_NAME,
+        persist_port,
+    )
+
+    metrics = METRICS_AGENT_PORT_NAME, METRICS_EXPORT_PORT_NAME
+    for name in (*metrics, DASHBOARD_AGENT_LISTEN_PORT_NAME, RUNTIME_ENV_AGENT_PORT_NAME):
+        persist_port(raylet_flags["--session_dir"], raylet_flags["--node_id"], name, -1)
+
+
+@contextmanager
+def _with_own_sockets() -> Iterator[None]:
+    """Ray takes the first free name for a socket, so two nodes that start at once on one machine take the same."""
+    from ray._private.node import Node
+
+    prepare = Node._prepare_socket_file
+
+    def prepare_own(node: Node, path: str, default_prefix: str) -> Any:
+        return prepare(node, path, f"{default_prefix[:4]}.{os.getpid()}")  # no longer than Ray's own name
+
+    with mock.patch.object(Node, "_prepare_socket_file", prepare_own):
+        yield
