@@ -12,7 +12,8 @@ import tempfile
 from pathlib import Path
 
 from rljob.driver.preflight import preflight
-from rljob.profiler.estimate import gib, needs
+from rljob.profiler.estimate import needs
+from rljob.profiler.gauge import gib
 from rljob_api.manifest import load_job
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))

@@ -6,8 +6,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from rljob.cli.manifest import check_job
 from rljob.driver.preflight import preflight
-from rljob.profiler.estimate import GIB, Shape, estimate_rank, needs
-from rljob.profiler.gauge import Gauge
+from rljob.profiler.estimate import Shape, estimate_rank, needs
+from rljob.profiler.gauge import GIB, Gauge
 from rljob_api.model import Model
 from rljob_api.pods import ACCELERATOR_MEMORY_ENV, bytes_of
 from support.runs import write_job

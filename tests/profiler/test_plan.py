@@ -8,10 +8,8 @@ from hypothesis import strategies as st
 
 from rljob.cli.manifest import portable_manifest
 from rljob.errors import UserError
-from rljob.profiler.advice import job_manifest
-from rljob.profiler.axes import axes_of
-from rljob.profiler.plan import factorisations, must_fail, plan_setups
-from rljob.profiler.prepare import prepare
+from rljob.profiler.recommend import job_manifest
+from rljob.profiler.setups import axes_of, factorisations, must_fail, plan_setups, prepare
 from rljob_api.job import Spec
 from rljob_api.manifest import load_job, load_manifest
 from rljob_api.recommendation import Recommendation

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rljob.profiler.plan import Workload
 from rljob.profiler.recommend import Engines, rank, recommended_job, step_seconds
+from rljob.profiler.setups import Workload
 from rljob_api.job import Spec
 from rljob_api.recommendation import Layout
 from support.tiny import make_spec

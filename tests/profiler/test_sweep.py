@@ -6,9 +6,8 @@ import pytest
 
 from rljob.driver.status import Monitor
 from rljob.errors import GroupFailed, UserError, WorkerFailed, WorkerLost
-from rljob.profiler.folder import SweepFolder
-from rljob.profiler.prepare import prepare
-from rljob.profiler.sweep import Sweeper, settled
+from rljob.profiler.setups import prepare
+from rljob.profiler.sweep import Sweeper, SweepFolder, settled
 from rljob.stats.summary import Stats
 
 

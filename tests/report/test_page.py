@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from rljob.cli.results import write_report
-from rljob.profiler.folder import SweepFolder
+from rljob.profiler.sweep import SweepFolder
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 HOSTILE = (

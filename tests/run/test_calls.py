@@ -7,7 +7,7 @@ import pytest
 import torch
 from ray.exceptions import RayTaskError, UnserializableException
 
-from rljob.cluster.calls import MEMORY_REMEDY, answer
+from rljob.cluster.actors import MEMORY_REMEDY, answer
 from rljob.errors import ProducerCrashed, UserError, WorkerError
 
 

@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from rljob.cli.results import export_step, write_report
-from rljob.profiler.folder import SweepFolder
+from rljob.profiler.sweep import SweepFolder
 from rljob_api.manifest import load_manifest
 from support.released import RELEASES, own_hub, public_names
 from support.runs import Command, assert_each_once, read_log

@@ -58,7 +58,7 @@ def handling_signals(handler: Callable[[int], object]) -> Iterator[None]:
 
 
 if TYPE_CHECKING:
-    from rljob.cluster.roles import RayRoles
+    from rljob.cluster.producers import RayRoles
     from rljob.driver.preflight import Plan
 
 
@@ -125,7 +125,7 @@ def connected(plan: "Plan", address: str | None, managed: bool) -> Iterator["Ray
         log.info("Starting Ray, and the %s engine", plan.engine)
     with embedded_ray(on_cpus=not _asked(plan.spec)) if address is None else joined_ray(address, patient=managed):
         from rljob.cluster.placement import check_room
-        from rljob.cluster.roles import RayRoles
+        from rljob.cluster.producers import RayRoles
 
         if address and not managed:
             check_room(plan.spec)

@@ -53,7 +53,7 @@ def _job(spec: Spec, folder: str) -> tuple["Plan", str]:
 
 
 def _profile(spec: ProfileSpec, folder: str) -> tuple["Plan", str]:
-    from rljob.profiler.prepare import prepare
+    from rljob.profiler.setups import prepare
     from rljob.profiler.tables import left_out_lines
 
     plan = prepare(spec, folder)
@@ -98,7 +98,7 @@ def as_yaml(document: dict[str, Any]) -> str:
 
 
 def _with_axes_inlined(spec: ProfileSpec, document: dict[str, Any]) -> ProfileSpec:
-    from rljob.profiler.axes import with_files_read
+    from rljob.profiler.setups import with_files_read
 
     sweep = with_files_read(spec.sweep)
     if files := spec.sweep.files.model_dump(exclude_none=True):

@@ -18,11 +18,10 @@ from rljob_api.profile import RLProfile
 
 if TYPE_CHECKING:
     from rljob.driver.status import Monitor
-    from rljob.profiler.advice import Advice
-    from rljob.profiler.folder import SweepFolder
     from rljob.profiler.measure import Bench
-    from rljob.profiler.prepare import SweepPlan
-    from rljob.profiler.sweep import Sweeper
+    from rljob.profiler.recommend import Advice
+    from rljob.profiler.setups import SweepPlan
+    from rljob.profiler.sweep import Sweeper, SweepFolder
 
 log = logging.getLogger(__name__)
 
@@ -42,9 +41,8 @@ def run_profile(
     with monitored(profile.metadata.get("namespace"), profile.name, metrics_port, ending) as monitor:
         # Imported only now, so that a mistake in the manifest is told at once.
         from rljob.cli.display import live_progress
-        from rljob.profiler.folder import SweepFolder
-        from rljob.profiler.prepare import prepare
-        from rljob.profiler.sweep import Sweeper, settled
+        from rljob.profiler.setups import prepare
+        from rljob.profiler.sweep import Sweeper, SweepFolder, settled
         from rljob.profiler.tables import left_out_lines, print_tables
 
         folder = SweepFolder(output or os.path.join("runs", f"{profile.name}.profile"))
@@ -61,7 +59,7 @@ def run_profile(
             log.info("Measuring %d of %d setups", len(waiting), len(plan.setups))
             monitor.update(stage="Starting")
             with connected(plan.job_of(waiting[0]), address, managed) as cluster, live_progress(monitor):
-                from rljob.cluster.profile import RayBench
+                from rljob.cluster.bench import RayBench
 
                 bench = RayBench(cluster.placement, plan.spec.sweep)
                 asyncio.run(_sweep(Sweeper(plan, folder, monitor, record), bench, managed))
@@ -76,9 +74,8 @@ def run_profile(
 
 def _record(profile: RLProfile, plan: "SweepPlan", folder: "SweepFolder", monitor: "Monitor") -> "Advice":
     """Writes the results so far, and all that follows from them."""
-    from rljob.profiler.advice import advise, job_manifest
-    from rljob.profiler.folder import JOB
-    from rljob.profiler.sweep import settled
+    from rljob.profiler.recommend import advise, job_manifest
+    from rljob.profiler.sweep import JOB, settled
 
     results = list(settled(plan, folder).values())
     folder.write_results(results)

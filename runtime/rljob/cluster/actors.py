@@ -1,4 +1,7 @@
-"""The Ray actors: thin shells around a producer, a trainer, an image encoder and a reward model."""
+"""Starts actors, and turns Ray's errors into ours.
+
+The Ray actors: thin shells around a producer, a trainer, an image encoder and a reward model.
+"""
 
 import asyncio
 import gc
@@ -8,6 +11,7 @@ import logging
 import os
 import pickle
 import random
+import re
 import socket
 import sys
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -18,30 +22,79 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import psutil
 import ray
+from ray.exceptions import RayError, RayTaskError, UnserializableException
 
 from rljob import usercode
-from rljob.cluster.calls import answer
 from rljob.cluster.placement import Whereabouts
 from rljob.cluster.ray_internals import visible_devices_variable
 from rljob.core.episode import Group, Message, Task
 from rljob.cpu_tuning import malloc_inherited, trim_now_and_then
-from rljob.errors import GroupFailed, WorkerLost
+from rljob.errors import GroupFailed, UserError, WorkerFailed, WorkerLost, quotes_out_of_memory
 from rljob.processes import GC_THRESHOLD
 from rljob.weights.format import Chunk, WeightShard
 from rljob_api.driver import QUIET_ENV
 from rljob_api.job import Spec
 from rljob_api.roles import reward_role
 
+T = TypeVar("T")
+
+MEMORY_REMEDY = (
+    "For a consumer, lower training.maxTokensPerMicrobatch, set training.activationCheckpointing or add ranks. "
+    "For a producer, see rollout.engineArgs."
+)
+_COLOUR = re.compile(r"\x1b\[\d+m")
+
+
+def spawn(kind: type, resources: dict[str, float], strategy: Any) -> Any:
+    custom = {name: amount for name, amount in resources.items() if name != "GPU"}
+    options = {"num_cpus": 0, "num_gpus": resources.get("GPU", 0), "resources": custom, "max_concurrency": 100_000}
+    return ray.remote(kind).options(**options, scheduling_strategy=strategy).remote()
+
+
+async def answer(call: Awaitable[T], worker: str) -> T:
+    """Raises our own errors as the worker raised them, WorkerLost if it died, and WorkerFailed for any other."""
+    try:
+        return await call
+    except RayTaskError as error:
+        if isinstance(error.cause, WorkerLost):  # an engine's, which quotes what ended it
+            error.cause.out_of_memory |= quotes_out_of_memory(str(error.cause))
+        if isinstance(error.cause, GroupFailed | UserError | WorkerLost):
+            raise error.cause from None
+        message = _failure(error, worker) + _ending(error.cause, worker)
+        raise WorkerFailed(message, quotes_out_of_memory(str(error))) from None
+    except UnserializableException as error:
+        raise WorkerFailed(_failure(error, worker), quotes_out_of_memory(str(error))) from None
+    except RayError as error:
+        cause = "ran out of memory" if _is_memory(error) else "died, or its node did"
+        raise WorkerLost(f"{worker} {cause}.", _is_memory(error)) from error
+
+
+def _failure(error: RayError, worker: str) -> str:
+    """What Ray raises is a subclass of the cause's class, and has the traceback only in its coloured text."""
+    return f"{worker} failed:\n{_COLOUR.sub('', str(error))}"
+
+
+def _ending(cause: BaseException, worker: str) -> str:
+    """A status shows only an error's last line, and CUDA's errors end with advice on debugging."""
+    first, _, rest = str(cause).strip().partition("\n")
+    if _is_memory(cause) or "CUDA error: out of memory" in first:
+        return f"\n{worker} ran out of accelerator memory. {MEMORY_REMEDY}"
+    return f"\n{type(cause).__name__}: {first}" if first.startswith("CUDA error") and rest else ""
+
+
+def _is_memory(error: BaseException) -> bool:
+    return "OutOfMemory" in type(error).__name__  # torch's and Ray's
+
+
 if TYPE_CHECKING:
     import torch
 
-T = TypeVar("T")
 
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 
 
 @dataclass(frozen=True)
-class Setup:
+class WorkerConfig:
     spec: Spec
     code_folder: str | None
     context_length: int
@@ -77,7 +130,7 @@ class RayStore:
 
 
 class Worker:
-    def _prepare(self, setup: Setup) -> "torch.device":
+    def _prepare(self, setup: WorkerConfig) -> "torch.device":
         return setup.prepare_process()
 
     async def watch(self) -> None:
@@ -98,7 +151,7 @@ def _own_devices() -> dict[str, str]:
 
 
 class ProducerActor(Worker):
-    async def start(self, setup: Setup, judges: Mapping[str, Sequence[Any]]) -> None:
+    async def start(self, setup: WorkerConfig, judges: Mapping[str, Sequence[Any]]) -> None:
         device = self._prepare(setup)
         from rljob.producer.engines import start_engine
         from rljob.producer.producer import Producer
@@ -156,7 +209,7 @@ def _judge(actors: Sequence[Any]) -> Callable[[list[Message]], Awaitable[Any]]:
 class ServiceActor(Worker):
     """One copy of the image encoder or of a reward model. It has no state and no peers."""
 
-    async def start(self, setup: Setup, role: str) -> None:
+    async def start(self, setup: WorkerConfig, role: str) -> None:
         device = self._prepare(setup)
         from rljob.consumer.vision import ImageEncoder
         from rljob.models.reward_model import RewardModel
@@ -183,7 +236,7 @@ class ConsumerActor(Worker):
         return host, self._listener.getsockname()[1]
 
     async def start(
-        self, setup: Setup, role: str, rank: int, meeting: tuple[str, int], shards: str | None
+        self, setup: WorkerConfig, role: str, rank: int, meeting: tuple[str, int], shards: str | None
     ) -> list[str]:
         return await self._run(self._start, setup, role, rank, meeting, shards)
 
@@ -225,14 +278,16 @@ class ConsumerActor(Worker):
     def _capture(self, version: int) -> Future[WeightShard]:
         return self._publisher.capture(version, self._trainer.weights())
 
-    def _prepare(self, setup: Setup) -> "torch.device":
+    def _prepare(self, setup: WorkerConfig) -> "torch.device":
         # No two micro-batches have one shape, which would fragment the device. And pinned blocks would be rounded up
         # to a power of two. Engines must not have this: vLLM's sleep mode refuses it.
         if setup.accelerated and "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
             os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True,pinned_max_round_threshold_mb:1")
         return setup.prepare_process()
 
-    def _start(self, setup: Setup, role: str, rank: int, meeting: tuple[str, int], shards: str | None) -> list[str]:
+    def _start(
+        self, setup: WorkerConfig, role: str, rank: int, meeting: tuple[str, int], shards: str | None
+    ) -> list[str]:
         device = self._prepare(setup)
         import torch
         import torch.distributed as dist

@@ -11,8 +11,7 @@ import ray
 from numpy.typing import NDArray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from rljob.cluster.actors import ConsumerActor, ServiceActor, Setup
-from rljob.cluster.calls import answer, spawn
+from rljob.cluster.actors import ConsumerActor, ServiceActor, WorkerConfig, answer, spawn
 from rljob.cluster.placement import Placement, Whereabouts
 from rljob.core.batching import ForwardResult, RankBatch
 from rljob.core.roles import TRAINER_ROLES
@@ -95,7 +94,9 @@ _TASKS = {  # by method, where its name does not say it
 
 
 class RankGroup:
-    def __init__(self, role: str, placement: Placement, setup: Callable[..., Setup], kind: type | None = None) -> None:
+    def __init__(
+        self, role: str, placement: Placement, setup: Callable[..., WorkerConfig], kind: type | None = None
+    ) -> None:
         """`setup` takes `threads` and `accelerated`. `kind` is the actors' class, if not the role's usual one."""
         self.role, self.pods = role, placement.spec.worker_roles[role]
         self.actors: list[Any] = []

@@ -18,17 +18,11 @@ from rljob.driver.preflight import Plan
 from rljob.models.chat import Chat
 from rljob.models.families import expert_count, experts_per_token, stated
 from rljob.models.resolve import load_config
+from rljob.profiler.gauge import GIB, MIB, gib
 from rljob_api.job import Spec, role_field
 from rljob_api.model import Model
 from rljob_api.pods import ACCELERATOR_MEMORY_ENV, Pods, bytes_of
 from rljob_api.roles import CONSUMER, PRODUCER, VISION, Consumers, Role, reward_role
-
-MIB, GIB = 2**20, 2**30
-
-
-def gib(size: float) -> str:
-    return f"{size / GIB:.1f} GiB" if size >= GIB else f"{size / MIB:.0f} MiB"
-
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig

@@ -3,20 +3,34 @@
 import gc
 import threading
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import psutil
 
+from rljob.core.episode import Group
 from rljob.cpu_tuning import trim
 from rljob.errors import WorkerLost
-from rljob.profiler.estimate import gib
 
 if TYPE_CHECKING:
     import torch
 
 _SAMPLE_SECONDS = 0.02
+MIB, GIB = 2**20, 2**30
+
+
+def gib(size: float) -> str:
+    return f"{size / GIB:.1f} GiB" if size >= GIB else f"{size / MIB:.0f} MiB"
+
+
+Lengths = tuple[int, Sequence[tuple[int, int]]]
+"""Of one group: its prompt's tokens, and for each episode the tokens that followed and how many were sampled."""
+
+
+def lengths_of(group: Group) -> Lengths:
+    return len(group.prompt_tokens), [(len(each.tokens), each.length) for each in group.episodes]
 
 
 class Gauge:

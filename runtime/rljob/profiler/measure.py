@@ -1,6 +1,10 @@
-"""Times one setup on workers that are ready for it."""
+"""The groups that a sweep trains on: random tokens, in the lengths that generation found or that the sweep gives.
+
+Times one setup on workers that are ready for it.
+"""
 
 import asyncio
+import math
 import statistics
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -8,18 +12,48 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from rljob.core.episode import Group, Task
+from rljob.core.episode import (
+    ENGINE_LOGPROBS,
+    LOSS_MASK,
+    ROOT,
+    VERSIONS,
+    Episode,
+    Group,
+    Node,
+    Prompt,
+    StopReason,
+    Task,
+)
 from rljob.driver.preflight import Plan
 from rljob.driver.train_step import TrainerGroup, plan_step, train_step
 from rljob.errors import GroupFailed, WorkerFailed, quotes_out_of_memory
 from rljob.models.resolve import load_config
 from rljob.producer.engines.base import Request
-from rljob.profiler.batches import Lengths, random_group, uniform
 from rljob.profiler.estimate import episode_tokens, estimate_rank
-from rljob.profiler.plan import Setup
+from rljob.profiler.gauge import Lengths
+from rljob.profiler.setups import Setup
 from rljob.stats.summary import Stats
 from rljob_api.profile import Sweep
 from rljob_api.roles import CONSUMER
+
+
+def uniform(prompt: int, answer: int, samples: int) -> Lengths:
+    return prompt, [(answer, answer)] * samples
+
+
+def random_group(lengths: Lengths, vocabulary: int, seed: int) -> Group:
+    """Its rewards differ, because a group without an advantage would be spared the backward pass."""
+    random = np.random.default_rng(seed)
+    episodes = []
+    for index, (tokens, sampled) in enumerate(lengths[1]):
+        mask = np.arange(tokens) >= tokens - sampled
+        logprobs, versions = np.where(mask, -math.log(vocabulary), 0).astype(np.float32), mask.astype(np.int32) - 1
+        ids = random.integers(vocabulary, size=tokens, dtype=np.int32)
+        node = Node(ROOT, ids, {LOSS_MASK: mask, ENGINE_LOGPROBS: logprobs, VERSIONS: versions})
+        episodes.append(Episode([node], StopReason.END, reward=float(index % 2)))
+    prompt = random.integers(vocabulary, size=lengths[0], dtype=np.int32)
+    return Group(Prompt("synthetic", seed, [], None, {}), prompt, episodes)
+
 
 T = TypeVar("T")
 

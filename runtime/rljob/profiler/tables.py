@@ -6,11 +6,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from rljob.profiler.advice import Advice
-from rljob.profiler.estimate import gib
-from rljob.profiler.folder import Line
-from rljob.profiler.plan import Workload
-from rljob.profiler.prepare import SweepPlan
+from rljob.profiler.gauge import gib
+from rljob.profiler.recommend import Advice
+from rljob.profiler.setups import SweepPlan, Workload
+from rljob.profiler.sweep import Line
 from rljob_api.recommendation import Allocation, Layout, Recommendation
 
 _RANKS_SHOWN = 10

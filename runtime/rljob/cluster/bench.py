@@ -1,25 +1,118 @@
-"""The profiler's `Bench`, on Ray. Only the workers of one phase are up at a time."""
+"""A sweep's actors: a job's own, with a gauge, and able to load another model in the same process.
+
+The profiler's `Bench`, on Ray. Only the workers of one phase are up at a time.
+"""
 
 import asyncio
+import importlib
 import logging
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from rljob.cluster import actors
-from rljob.cluster.calls import spawn
+from rljob.cluster.actors import ConsumerActor, ProducerActor, RayStore, Worker, WorkerConfig, spawn
 from rljob.cluster.placement import Placement
-from rljob.cluster.profile_actors import MeasuredProducer, MeasuredRank
+from rljob.cluster.ray_internals import container_memory_bytes
 from rljob.cluster.trainers import RankGroup, place_all
+from rljob.core.episode import Task
 from rljob.core.roles import TRAINER_ROLES
-from rljob.driver.preflight import Plan
-from rljob.profiler.plan import Setup
+from rljob.errors import GroupFailed
+from rljob.producer.engines.base import Request
+from rljob.profiler.gauge import Gauge, Lengths, lengths_of
 from rljob_api.driver import role_resource
 from rljob_api.pods import bytes_of
 from rljob_api.profile import Sweep
 from rljob_api.roles import CONSUMER, PRODUCER, reward_role
+
+if TYPE_CHECKING:  # these import the hub's client, which a worker may do only once its environment is set
+    from rljob.driver.preflight import Plan
+    from rljob.profiler.setups import Setup
+
+_HOST_SHARE = 0.9  # so that the gauge ends a setup before the kernel ends its whole pod
+
+
+class Gauged(Worker):
+    _gauge: Gauge
+
+    async def warm(
+        self, setup: WorkerConfig, modules: Sequence[str], limit: int | None, peers: int, apart: bool
+    ) -> None:
+        """Imports and downloads, whose time says nothing about a setup. `peers` share this worker's host."""
+        self._device = self._prepare(setup)
+        from rljob.models.resolve import model_folder  # the hub reads the environment as it is imported
+
+        for module in modules:
+            importlib.import_module(module)
+        model_folder(setup.spec.model)
+        if not hasattr(self, "_gauge"):
+            self._gauge = Gauge(self._device, limit, int(container_memory_bytes() * _HOST_SHARE / peers), apart)
+
+    async def watch(self) -> None:
+        await asyncio.wrap_future(self._gauge.exceeded)
+
+    async def reset_peak(self) -> None:
+        self._gauge.reset()
+
+    async def memory(self) -> tuple[int, int]:
+        return self._gauge.peak(), self._gauge.capacity
+
+
+class MeasuredProducer(Gauged, ProducerActor):
+    async def start(self, setup: WorkerConfig, judges: Mapping[str, Sequence[Any]]) -> None:
+        if hasattr(self, "_producer"):
+            await self.close()
+            del self._producer, self._engine
+            self._gauge.reset()
+        if share := self._gauge.share_for_children:
+            from rljob.producer.engines.vllm.launch import vllm_memory_settings
+
+            rollout, total = setup.spec.rollout, round(self._gauge.capacity / share)
+            unlimited = vllm_memory_settings(setup.spec, self._device.type, total) | rollout.engine_args
+            asked = unlimited["gpu_memory_utilization"]
+            arguments = {"engine_args": rollout.engine_args | {"gpu_memory_utilization": min(asked, share)}}
+            setup = replace(setup, spec=setup.spec.model_copy(update={"rollout": rollout.model_copy(update=arguments)}))
+        await super().start(setup, judges)
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        return await getattr(self, method)(*arguments)
+
+    async def generate(self, tasks: Sequence[Task]) -> list[Lengths | GroupFailed]:
+        async def one(task: Task) -> Lengths | GroupFailed:
+            try:
+                return lengths_of(await self._producer.generate(task))
+            except GroupFailed as error:
+                return error
+
+        return await asyncio.gather(*map(one, tasks))
+
+    async def complete(self, groups: Sequence[Sequence[Request]]) -> list[Lengths]:
+        async def one(requests: Sequence[Request]) -> Lengths:
+            completions = await asyncio.gather(*map(self._engine.generate, requests))
+            return len(requests[0].tokens), [(len(each.tokens), len(each.tokens)) for each in completions]
+
+        return await asyncio.gather(*map(one, groups))
+
+    async def hand_over(self) -> None:
+        await self.sleep()
+        await self.wake()
+
+
+class MeasuredRank(Gauged, ConsumerActor):
+    def _start(
+        self, setup: WorkerConfig, role: str, rank: int, meeting: tuple[str, int], shards: str | None
+    ) -> list[str]:
+        if not hasattr(self, "_trainer"):
+            return super()._start(setup, role, rank, meeting, shards)
+        from rljob.consumer.trainer import Trainer
+        from rljob.weights.sender import WeightSender
+
+        del self._trainer, self._publisher
+        self._gauge.reset()
+        self._trainer, self._publisher = Trainer(setup.spec, self._device, role), WeightSender(RayStore())
+        return self._trainer.notices
+
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +164,7 @@ class RayBench:
         spec = self._placement.spec
         return self._placement.embedded and not spec.consumers.gpus and not spec.engine_pods.gpus
 
-    async def gather(self, setup: Setup, job: Plan) -> None:
+    async def gather(self, setup: "Setup", job: "Plan") -> None:
         if setup.loaded == self._loaded:
             return
         self._job, spec, generating = job, job.spec, setup.phase == "generate"
@@ -90,7 +183,7 @@ class RayBench:
         kind = job.engine if generating else "trainer"
         await asyncio.gather(*(self._warm(group, kind) for group in self._gauged()))
 
-    async def load(self, setup: Setup, job: Plan) -> None:
+    async def load(self, setup: "Setup", job: "Plan") -> None:
         if setup.loaded != self._loaded:
             others = {role: group for role, group in self._groups.items() if role != PRODUCER}
             for notices in await asyncio.gather(*(group.start() for group in others.values())):
@@ -126,8 +219,8 @@ class RayBench:
         """All but the reward models, beginning with the engines or the consumers."""
         return [group for role, group in self._groups.items() if role == PRODUCER or role in TRAINER_ROLES]
 
-    def _setup(self, threads: int, accelerated: bool) -> actors.Setup:
-        return actors.Setup(self._job.spec, self._job.code_folder, self._job.context_length, threads, accelerated)
+    def _setup(self, threads: int, accelerated: bool) -> WorkerConfig:
+        return WorkerConfig(self._job.spec, self._job.code_folder, self._job.context_length, threads, accelerated)
 
     async def _warm(self, group: RankGroup, kind: str) -> None:
         peers = len(group.actors) // (1 if self._placement.embedded else group.pods.replicas)

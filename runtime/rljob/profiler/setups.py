@@ -1,0 +1,434 @@
+"""A sweep's axes, with their files read and their defaults filled in.
+
+Which setups a sweep has, in which order, and which of them need not be tried. Nothing here does any I/O.
+
+A sweep's preflight: the job's own for each model and dataset, and then the plan.
+"""
+
+import hashlib
+import json
+import logging
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice, product
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import fsspec
+
+from rljob.core.batching import microbatch_tokens
+from rljob.core.recipe import recipe_of
+from rljob.driver.preflight import Plan, preflight
+from rljob.errors import UserError
+from rljob.models.checks import check_trainable
+from rljob.models.resolve import load_config
+from rljob.producer.engines import engine_name
+from rljob.usercode import local_modules
+from rljob_api.algorithm import Algorithm
+from rljob_api.data import Data, distinct_names
+from rljob_api.job import Spec
+from rljob_api.manifest import make_paths_absolute, validated
+from rljob_api.model import Model
+from rljob_api.profile import Dataset, ProfileSpec, Sweep, SweepPhase
+from rljob_api.recommendation import Layout
+from rljob_api.roles import ConsumerParallelism, Parallelism, Role
+
+T = TypeVar("T")
+
+PHASES: tuple[SweepPhase, ...] = ("generate", "inference", "train")
+_MAX_FILE_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Axes:
+    """The dicts are keyed by the names that results carry."""
+
+    models: dict[str, Model]
+    datasets: dict[str, Dataset]
+    algorithms: dict[str, Algorithm]
+    prompts_per_step: list[int]
+    max_tokens_per_microbatch: list[int]
+    layouts: list[Layout]  # empty for every factorisation
+    phases: list[SweepPhase]
+
+
+def axes_of(spec: ProfileSpec) -> Axes:
+    sweep = with_files_read(spec.sweep)
+    datasets = _distinct(sweep.datasets or [Dataset()])
+    given = [dataset.name for dataset in datasets if dataset.name]
+    if repeated := [name for name in given if given.count(name) > 1]:
+        raise UserError(f"sweep.datasets: two are named {repeated[0]!r}. Give each its own name.")
+    names = distinct_names((dataset.name, _dataset_name(dataset, spec.data)) for dataset in datasets)
+    return Axes(
+        _named(sweep.models or [spec.model], lambda model: os.path.basename(model.name) + "+lora" * bool(model.lora)),
+        dict(zip(names, datasets, strict=True)),
+        _named(sweep.algorithms or [spec.algorithm], lambda algorithm: algorithm.name),
+        _distinct(sweep.prompts_per_step or [spec.training.prompts_per_step]),
+        _distinct(sweep.max_tokens_per_microbatch or [microbatch_tokens(spec)]),
+        _distinct(sweep.layouts),
+        [phase for phase in PHASES if phase in (sweep.phases or PHASES)],
+    )
+
+
+def with_files_read(sweep: Sweep) -> Sweep:
+    fields = sweep.model_dump(mode="json", exclude_defaults=True)
+    for axis, location in fields.pop("files", {}).items():
+        fields[axis] = [*fields.get(axis, []), *_read_axis(axis, location)]
+    return validated(Sweep, fields, "sweep, with its files")
+
+
+def _read_axis(axis: str, location: str) -> Iterator[Any]:
+    field = f"sweep.files.{axis}"
+    try:
+        filesystem, path = fsspec.url_to_fs(location) if "://" in location else (fsspec.filesystem("file"), location)
+        with filesystem.open(path, "rb") as file:
+            content = file.read(_MAX_FILE_BYTES + 1)
+    except Exception as error:  # each store's client has errors of its own
+        raise UserError(f"{field}: cannot read {location} ({type(error).__name__}). Check the path.") from None
+    if not content.strip() or len(content) > _MAX_FILE_BYTES:
+        raise UserError(f"{field}: {location} is empty or over 1 MiB. Write one JSON value on each line.")
+    for number, line in enumerate(content.splitlines(), 1):
+        if not line.strip():
+            continue
+        where = f"{field}: {location}, line {number}"
+        try:
+            part = {axis: [json.loads(line)]}
+        except (ValueError, RecursionError):
+            raise UserError(f"{where} is not JSON. Write one value on each line, and text in quotes.") from None
+        validated(Sweep, part, where)
+        if "://" not in location:
+            make_paths_absolute({"sweep": part}, os.path.dirname(location))
+        yield from part[axis]
+
+
+def _dataset_name(dataset: Dataset, data: Data) -> str:
+    if dataset.prompt_tokens:
+        return f"{dataset.prompt_tokens}+{dataset.answer_tokens}"
+    return (Data(train=[dataset.source]) if dataset.source else data).source_names[0]
+
+
+def _distinct(values: Sequence[T]) -> list[T]:
+    return [value for index, value in enumerate(values) if value not in values[:index]]
+
+
+def _named(values: Sequence[T], name: Callable[[T], str]) -> dict[str, T]:
+    values = _distinct(values)
+    return dict(zip(distinct_names((None, name(value)) for value in values), values, strict=True))
+
+
+Failure = Literal["out_of_memory", "crash", "timeout", "skipped"]
+
+MAX_SETUPS = 5000
+MAX_SPLIT = 64  # the most that a role's `parallelism` takes
+
+# What a measurement depends on. A result is kept across a change to anything else.
+_SHARED: dict[str, Any] = {
+    "model": True,
+    "rollout": {"samples_per_prompt", "max_new_tokens", "max_episode_tokens", "temperature"},
+}
+_GENERATING: dict[str, Any] = _SHARED | dict.fromkeys(("rollout", "rewards", "agent", "producers"), True)
+_TRAINING: dict[str, Any] = _SHARED | dict.fromkeys(("algorithm", "reference", "critic", "consumers"), True)
+_TRAINING["training"] = {"updates_per_step", "max_tokens_per_microbatch", "activation_checkpointing", "offload"}
+
+
+class Workload(NamedTuple):
+    """What a job does. The rest of a setup changes only how fast."""
+
+    model: str
+    dataset: str
+    algorithm: str | None  # generation has none
+    prompts_per_step: int
+
+
+@dataclass(frozen=True)
+class Setup:
+    phase: SweepPhase
+    workload: Workload
+    layout: Layout
+    max_tokens_per_microbatch: int | None
+    dataset: Dataset
+    spec: Spec  # the job, with this setup's values
+
+    @cached_property
+    def id(self) -> str:
+        fields = self.spec.model_dump(mode="json", include=_GENERATING if self.phase == "generate" else _TRAINING)
+        prompts = self.dataset if self.dataset.prompt_tokens else self.spec.data.model_copy(update={"eval": []})
+        return digest([self.description, fields, prompts.model_dump(mode="json"), self.spec.image])
+
+    @cached_property
+    def episodes(self) -> str:
+        """The same for all setups whose episodes are alike, whatever their phase."""
+        return digest([self.workload.dataset, self.spec.model_dump(mode="json", include=_SHARED)])
+
+    @property
+    def description(self) -> dict[str, Any]:
+        sizes = {"max_tokens_per_microbatch": self.max_tokens_per_microbatch, "layout": self.layout.model_dump()}
+        return {"phase": self.phase, **self.workload._asdict(), **sizes}
+
+    @property
+    def line(self) -> dict[str, Any]:
+        return {"id": self.id, **self.description}
+
+    @property
+    def loaded(self) -> tuple[object, ...]:
+        """Setups with the same value run one after the other, on the same engines or trainers."""
+        if self.phase == "generate":  # a producer is built for its sources' agents and rewards
+            return self.workload.model, self.dataset.source and self.workload.dataset, None, self.layout
+        return self.workload.model, None, self.workload.algorithm, self.layout
+
+    def __str__(self) -> str:
+        *names, prompts = self.workload
+        size = f"micro-batch {self.max_tokens_per_microbatch}" if self.max_tokens_per_microbatch else None
+        return f"{self.phase} " + ", ".join(filter(None, [*names, f"{prompts} prompts", size, str(self.layout)]))
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def factorisations(ranks: int) -> list[Layout]:
+    """Every layout of these ranks, from the plainest on."""
+    divisors = [size for size in range(1, MAX_SPLIT + 1) if ranks % size == 0]
+    splits = sorted((split for split in product(divisors, repeat=3) if ranks % math.prod(split) == 0), key=math.prod)
+    return [Layout(data=ranks // (t * p * s), tensor=t, pipeline=p, sequence=s) for p, s, t in splits]
+
+
+def pods_of(spec: Spec, phase: SweepPhase) -> Role:
+    return spec.engine_pods if phase == "generate" else spec.consumers
+
+
+def plan_setups(
+    job: Spec, axes: Axes, obstacle: Callable[[Setup], str | None]
+) -> tuple[list[Setup], list[tuple[Setup, str]]]:
+    """The setups in their order, and those that are left out, with the reason. `obstacle` knows the models."""
+    ranks = {phase: pods_of(job, phase).replicas * pods_of(job, phase).ranks_per_pod for phase in axes.phases}
+    if 0 in ranks.values():
+        raise UserError("producers.replicas is 0, so nothing can generate. Raise it, or set sweep.phases without it.")
+    for layout in axes.layouts:
+        if layout.ranks not in ranks.values():
+            counts = ", ".join(f"{phase} has {count}" for phase, count in ranks.items())
+            raise UserError(
+                f"sweep.layouts: {layout} uses {layout.ranks} ranks, but {counts}. "
+                "Make data x tensor x pipeline x sequence equal to a role's ranks."
+            )
+    candidates = list(islice(_candidates(job, axes, ranks), MAX_SETUPS + 1))
+    if len(candidates) > MAX_SETUPS:
+        raise UserError(f"The sweep has over {MAX_SETUPS:,} setups. List sweep.layouts, or shorten another axis.")
+    judged = [(setup, _misfit(setup, ranks[setup.phase]) or obstacle(setup)) for setup in candidates]
+    return [setup for setup, reason in judged if not reason], [(setup, reason) for setup, reason in judged if reason]
+
+
+def must_fail(setup: Setup, failed: Setup, failure: Failure, while_loading: bool) -> bool:
+    """Whether `setup` asks for at least the memory, or the time, that `failed` did not have."""
+    if failure not in ("out_of_memory", "timeout") or setup.loaded != failed.loaded:
+        return False
+    if while_loading:
+        return True
+    tokens, failed_tokens = setup.max_tokens_per_microbatch or 0, failed.max_tokens_per_microbatch or 0
+    return (
+        setup.workload.dataset == failed.workload.dataset
+        and setup.phase in (failed.phase, "train")
+        and setup.workload.prompts_per_step >= failed.workload.prompts_per_step
+        and (tokens >= failed_tokens if failure == "out_of_memory" else tokens == failed_tokens)
+    )
+
+
+def job_for(job: Spec, axes: Axes, workload: Workload) -> Spec:
+    """The job with the workload's values, and without the roles that its algorithm has no use for."""
+    source = axes.datasets[workload.dataset].source
+    spec = job.model_copy(
+        update={
+            "model": axes.models[workload.model],
+            "data": job.data.model_copy(update={"train": [source]}) if source else job.data,
+            "algorithm": axes.algorithms[workload.algorithm or next(iter(axes.algorithms))],
+            "training": job.training.model_copy(update={"prompts_per_step": workload.prompts_per_step}),
+        }
+    )
+    recipe = recipe_of(spec)
+    unused = {"reference": not recipe.has_reference, "critic": not recipe.has_critic}
+    return spec.model_copy(update={role: None for role, is_unused in unused.items() if is_unused})
+
+
+def laid_out(spec: Spec, phase: SweepPhase, layout: Layout, max_tokens_per_microbatch: int | None = None) -> Spec:
+    if phase == "generate":
+        split = {"parallelism": Parallelism(tensor=layout.tensor)}
+        return spec.model_copy(update={"producers": spec.producers.model_copy(update=split)})
+    parallelism = ConsumerParallelism(**layout.model_dump(exclude={"data"}))
+    consumers = spec.consumers.model_copy(update={"parallelism": parallelism})
+    training = spec.training.model_copy(update={"max_tokens_per_microbatch": max_tokens_per_microbatch})
+    return spec.model_copy(update={"consumers": consumers, "training": training})
+
+
+def _candidates(job: Spec, axes: Axes, ranks: dict[SweepPhase, int]) -> Iterator[Setup]:
+    """Generation comes first, since it finds the answers' lengths. What takes new workers changes least often."""
+    batches, sizes = sorted(axes.prompts_per_step), sorted(axes.max_tokens_per_microbatch)
+
+    def layouts(phase: SweepPhase) -> list[Layout]:
+        if phase not in ranks:
+            return []
+        fitting = [layout for layout in axes.layouts if layout.ranks == ranks[phase]]
+        return axes.layouts if fitting else factorisations(ranks[phase])
+
+    def setup(phase: SweepPhase, workload: Workload, layout: Layout, size: int | None) -> Setup:
+        spec = laid_out(job_for(job, axes, workload), phase, layout, size)
+        return Setup(phase, workload, layout, size, axes.datasets[workload.dataset], spec)
+
+    datasets = sorted(axes.datasets, key=lambda name: axes.datasets[name].source is not None)
+    for model, layout, dataset, batch in product(axes.models, layouts("generate"), datasets, batches):
+        yield setup("generate", Workload(model, dataset, None, batch), layout, None)
+    phases = [phase for phase in axes.phases if phase != "generate"]
+    for model, algorithm, layout in product(axes.models, axes.algorithms, layouts(phases[0]) if phases else []):
+        for dataset, phase, batch, size in product(axes.datasets, phases, batches, sizes):
+            if phase == "train" or algorithm == next(iter(axes.algorithms)):  # a forward pass is the same in all
+                yield setup(phase, Workload(model, dataset, algorithm, batch), layout, size)
+
+
+def _misfit(setup: Setup, ranks: int) -> str | None:
+    layout, updates = setup.layout, recipe_of(setup.spec).updates
+    if layout.ranks != ranks:
+        return f"It uses {layout.ranks} ranks, and this phase has {ranks}."
+    if setup.phase != "generate":
+        too_few = setup.workload.prompts_per_step < updates
+        return f"training.updatesPerStep is {updates}, and each update needs a group." if too_few else None
+    for name in ("sequence", "pipeline"):
+        if getattr(layout, name) > 1:
+            return f"Engines have no {name} parallelism."
+    if (pod := setup.spec.engine_pods.ranks_per_pod) % layout.tensor:
+        return f"An engine's ranks are in one pod, which has {pod}."
+    return None
+
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class SweepPlan:
+    """A profile that has passed the preflight."""
+
+    spec: ProfileSpec
+    axes: Axes  # with the models' revisions pinned
+    setups: list[Setup]
+    left_out: list[tuple[Setup, str]]
+    jobs: dict[tuple[str, str], Plan]  # by model and dataset
+    inputs: dict[tuple[str, str], str]  # likewise: a digest of the code, environment and rows behind a measurement
+
+    def job_of(self, setup: Setup) -> Plan:
+        job = self.jobs[setup.workload[:2]]
+        return replace(job, spec=setup.spec.model_copy(update={"rewards": job.spec.rewards}))  # which are pinned too
+
+    @property
+    def recommended_for(self) -> Workload:
+        """Of each axis, the job's own value if it is there, and else the first."""
+        axes, spec = self.axes, self.spec
+        own_model = spec.model.model_dump(exclude={"revision"})
+        models = [name for name, model in axes.models.items() if model.model_dump(exclude={"revision"}) == own_model]
+        datasets = [name for name, dataset in axes.datasets.items() if not dataset.source and not dataset.prompt_tokens]
+        algorithms = [name for name, algorithm in axes.algorithms.items() if algorithm == spec.algorithm]
+        batches = [batch for batch in axes.prompts_per_step if batch == spec.training.prompts_per_step]
+        return Workload(
+            [*models, *axes.models][0],
+            [*datasets, *axes.datasets][0],
+            [*algorithms, *axes.algorithms][0],
+            [*batches, *axes.prompts_per_step][0],
+        )
+
+
+def prepare(spec: ProfileSpec, code_folder: str | None, resuming: bool = False) -> SweepPlan:
+    _check_sweep(spec)
+    axes, jobs = axes_of(spec), dict[tuple[str, str], Plan]()
+    _check_handed_on(spec, axes, resuming)
+    for model in axes.models:
+        own: Plan | None = None  # for all datasets that have no source
+        for name, dataset in axes.datasets.items():
+            with _blamed(spec, model, name if dataset.source else None):
+                job = _plain(spec.job, axes, Workload(model, name, None, max(axes.prompts_per_step)))
+                jobs[model, name] = (own if not dataset.source else None) or preflight(job, code_folder)
+            own = own if dataset.source else jobs[model, name]
+        axes = replace(axes, models=axes.models | {model: jobs[model, name].spec.model})
+        for algorithm in list(axes.algorithms)[1:]:
+            with _blamed(spec, model, algorithm):
+                check_trainable(_plain(spec.job, axes, Workload(model, name, algorithm, max(axes.prompts_per_step))))
+
+    verdicts: dict[tuple[object, ...], str | None] = {}
+
+    def obstacle(setup: Setup) -> str | None:
+        if setup.loaded not in verdicts:
+            verdicts[setup.loaded] = _unsupported(setup)
+        tokens = (setup.dataset.prompt_tokens or 0) + (setup.dataset.answer_tokens or 0)
+        context = jobs[setup.workload[:2]].context_length
+        too_long = f"An episode has {tokens} tokens, and the model's context {context}." if tokens > context else None
+        return verdicts[setup.loaded] or too_long
+
+    setups, left_out = plan_setups(spec.job, axes, obstacle)
+    if not setups:
+        raise UserError(f"sweep: no setup can work. The first is {left_out[0][0]}: {left_out[0][1]}")
+    every = spec.sweep.model_copy(update={"algorithms": list(axes.algorithms.values())})
+    modules = local_modules(spec.model_copy(update={"sweep": every}), code_folder) if code_folder else {}
+    inputs = {key: _inputs(job, modules, bool(axes.datasets[key[1]].prompt_tokens)) for key, job in jobs.items()}
+    return SweepPlan(spec, axes, setups, left_out, jobs, inputs)
+
+
+def _inputs(job: Plan, modules: dict[str, str], synthetic: bool) -> str:
+    spec = job.spec
+    fields = spec.model_dump(mode="json", include={"code", "env", "env_from"})
+    if synthetic:
+        return digest([fields, modules])
+    # These decide the answers' lengths, which training is then measured with.
+    answers = spec.model_dump(mode="json", include={"agent": True, "rollout": {"stop"}})
+    return digest([fields, modules, answers, job.data.train.rows_fingerprint])
+
+
+def _check_sweep(spec: ProfileSpec) -> None:
+    if spec.sweep.timeout_seconds >= spec.progress_deadline_seconds:
+        log.warning(
+            "On a cluster, a hang ends the attempt unless progressDeadlineSeconds is over sweep.timeoutSeconds."
+        )
+    if spec.sweep.accelerators and bool(spec.engine_pods.gpus) != bool(spec.consumers.gpus):
+        raise UserError("sweep.accelerators is set, but only one of producers and consumers has `gpus`. Remove it.")
+
+
+def _check_handed_on(spec: ProfileSpec, axes: Axes, resuming: bool) -> None:
+    """A sweep that has results is never stopped over settings that cannot change them."""
+    if not (fields := ", ".join(spec.handed_on)):
+        return
+    if {"generate", "train"} <= set(axes.phases):
+        log.info("Not used by the measurements, and passed on to the recommended job: %s", fields)
+    elif not resuming:
+        removal = " ".join(f"--set {field}=null" for field in spec.handed_on)
+        raise UserError(
+            f"{fields}: only a recommended job would use this, and with sweep.phases [{', '.join(axes.phases)}] there "
+            f"is none. Remove it ({removal}), or measure both generate and train."
+        )
+
+
+def _plain(job: Spec, axes: Axes, workload: Workload) -> Spec:
+    """Without the job's own layouts, which need not suit each model."""
+    spec = laid_out(job_for(job, axes, workload), "generate", Layout())
+    return laid_out(spec, "train", Layout(), job.training.max_tokens_per_microbatch)
+
+
+def _unsupported(setup: Setup) -> str | None:
+    try:
+        if setup.phase != "generate":
+            check_trainable(setup.spec)
+            return None
+        engine_name(setup.spec)
+    except UserError as error:
+        return str(error)
+    heads = getattr(load_config(setup.spec.model).get_text_config(), "num_attention_heads", 1)
+    return f"tensor does not divide the model's {heads} attention heads." if heads % setup.layout.tensor else None
+
+
+@contextmanager
+def _blamed(spec: ProfileSpec, *values: str | None) -> Iterator[None]:
+    """A message names the job's field, which an axis may have filled."""
+    try:
+        yield
+    except UserError as error:
+        sweep = spec.sweep
+        if not (sweep.models or sweep.datasets or sweep.algorithms or sweep.files.model_fields_set):
+            raise
+        raise UserError(f"In the sweep's setups with {' and '.join(filter(None, values))}: {error}") from None
