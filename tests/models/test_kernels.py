@@ -37,7 +37,7 @@ def assert_same_values_and_gradients(found, expected, inputs):
     torch.testing.assert_close([*found, *gradients[0]], [*expected, *gradients[1]], rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("attend", [attention._one_by_one, attention._all_at_once])
+@pytest.mark.parametrize("attend", [attention._looped_attention, attention._varlen_attention])
 @settings(max_examples=30)
 @given(trees=trees, window=st.none() | st.integers(1, 12))
 def test_a_segment_sees_its_ancestors_and_itself_within_the_window(attend, trees, window):
@@ -64,7 +64,7 @@ def test_what_attention_keeps_for_the_backward_pass_is_linear_in_the_tokens(prom
     states = [torch.randn(prompt + 1000, heads, 8, requires_grad=True) for heads in (4, 2, 2)]
     segments, kept = attention.Segments([prompt, 1000], [None, 0], torch.device("cpu"), None), []
     with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.append(each.untyped_storage().nbytes()), id):
-        attention._one_by_one(*states, segments, None, window)
+        attention._looped_attention(*states, segments, None, window)
     assert max(kept) <= states[0].nbytes
 
 

@@ -1,10 +1,12 @@
 """An algorithm with every part decided: a preset, with the manifest's overrides laid over it."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from rljob.errors import UserError
 from rljob_api import algorithm as api
 from rljob_api.job import Spec
+from rljob_api.section import Section
 
 # A ratio is 1 in a step's first update, so an algorithm that is defined by its clip needs more. GSPO's paper has four.
 _UPDATES_FOR_A_CLIP = 4
@@ -12,6 +14,8 @@ _UPDATES_FOR_A_CLIP = 4
 
 @dataclass(frozen=True)
 class AdvantageRecipe:
+    """`algorithm.advantage`, with every default filled in."""
+
     type: api.AdvantageType = "grpo"
     function: str | None = None
     whiten: bool = False
@@ -21,6 +25,8 @@ class AdvantageRecipe:
 
 @dataclass(frozen=True)
 class LossRecipe:
+    """`algorithm.loss`, with every default filled in."""
+
     type: api.LossType = "ppo"
     function: str | None = None
     clip_low: float = 0.2
@@ -33,6 +39,8 @@ class LossRecipe:
 
 @dataclass(frozen=True)
 class KLRecipe:
+    """`algorithm.kl`, with every default filled in."""
+
     coefficient: float = 0.0
     placement: api.KLPlacement = "loss"
     estimator: api.KLEstimator | None = None
@@ -41,6 +49,8 @@ class KLRecipe:
 
 @dataclass(frozen=True)
 class Recipe:
+    """A whole algorithm."""
+
     advantage: AdvantageRecipe = AdvantageRecipe()
     loss: LossRecipe = LossRecipe()
     kl: KLRecipe = KLRecipe()
@@ -91,13 +101,15 @@ PRESETS: dict[api.Preset, Recipe] = {
 
 
 def recipe_of(spec: Spec) -> Recipe:
-    algorithm, preset = spec.algorithm, PRESETS[spec.algorithm.name]
-    parts = {
-        name: replace(getattr(preset, name), **given.model_dump(by_alias=False, exclude_none=True))
-        for name in ("advantage", "loss", "kl")
-        if (given := getattr(algorithm, name))
-    }
-    recipe = replace(preset, **parts, filter=algorithm.filter or preset.filter)
+    """The job's algorithm."""
+    algorithm = spec.algorithm
+    preset = PRESETS[algorithm.name]
+    recipe = Recipe(
+        advantage=replace(preset.advantage, **_overrides(algorithm.advantage)),
+        loss=replace(preset.loss, **_overrides(algorithm.loss)),
+        kl=replace(preset.kl, **_overrides(algorithm.kl)),
+        filter=algorithm.filter or preset.filter,
+    )
     penalty = algorithm.length_penalty or preset.length_penalty
     if penalty and penalty.factor is None and not preset.length_penalty:
         penalty = penalty.model_copy(update={"factor": 1.0})
@@ -106,11 +118,18 @@ def recipe_of(spec: Spec) -> Recipe:
     return replace(recipe, length_penalty=penalty, updates=spec.training.updates_per_step or usual_updates)
 
 
+def _overrides(section: Section | None) -> dict[str, Any]:
+    return section.model_dump(by_alias=False, exclude_none=True) if section else {}
+
+
 def check_recipe(spec: Spec) -> None:
     """Refuses settings that contradict each other or would do nothing."""
-    recipe, training = recipe_of(spec), spec.training
-    advantage, loss = spec.algorithm.advantage or api.Advantage(), spec.algorithm.loss or api.Loss()
-    kl, penalty = spec.algorithm.kl or api.KL(), recipe.length_penalty or api.LengthPenalty()
+    recipe = recipe_of(spec)
+    training = spec.training
+    advantage = spec.algorithm.advantage or api.Advantage()
+    loss = spec.algorithm.loss or api.Loss()
+    kl = spec.algorithm.kl or api.KL()
+    penalty = recipe.length_penalty or api.LengthPenalty()
     clip_fields = list(loss.model_dump(include={"clip_low", "clip_high", "dual_clip"}, exclude_none=True))
     clip = f"algorithm.loss.{clip_fields[0]}" if clip_fields else None
     one_update = "with one update a step, where every probability ratio is 1"

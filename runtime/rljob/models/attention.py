@@ -5,16 +5,29 @@ The micro-batch is one row of segments. A segment attends to itself, causally, a
 
 import math
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed._functional_collectives import all_to_all_single, wait_tensor
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from rljob.models.families import SCORE_OPTIONS, other_layer_types
+
 BRANCHING = "rljob_branching"
+
+
+class _Varlen(NamedTuple):
+    """A micro-batch as the variable-length kernel takes it: each segment with a copy of its ancestors' keys."""
+
+    key_places: Tensor  # [copied keys]: where each is in the row
+    query_bounds: Tensor  # [segments + 1]
+    key_bounds: Tensor  # [segments + 1]
+    most_queries: int
+    most_keys: int
 
 
 class Segments:
@@ -26,7 +39,7 @@ class Segments:
         self.lengths = lengths
         self.parents = parents
         self.device = device
-        self.ranks = ranks  # under sequence parallelism, those that each hold an equal stretch of the row
+        self.ranks = ranks  # under sequence parallelism, those that each hold an equal shard of the row
         self.objection: str | None = None  # set by a layer that asked for something that is not computed here
 
     def context(self, index: int) -> list[int]:
@@ -37,13 +50,13 @@ class Segments:
         return path[::-1]
 
     @cached_property
-    def gathered(self) -> tuple[Tensor, Tensor, Tensor, int, int]:
-        """Where each segment's keys are in the row, and then the kernel's bounds and maxima for queries and keys."""
+    def gathered(self) -> _Varlen:
         places = torch.arange(sum(self.lengths)).split(self.lengths)
         keys = [torch.cat([places[part] for part in self.context(index)]) for index in range(len(places))]
-        lengths = self.lengths, [len(key) for key in keys]
-        bounds = torch.tensor([[0, *each] for each in lengths]).cumsum(1).to(self.device, torch.int32)
-        return torch.cat(keys).to(self.device), bounds[0].clone(), bounds[1].clone(), max(lengths[0]), max(lengths[1])
+        key_lengths = [len(each) for each in keys]
+        bounds = torch.tensor([[0, *self.lengths], [0, *key_lengths]]).cumsum(1).to(self.device, torch.int32)
+        key_places = torch.cat(keys).to(self.device)
+        return _Varlen(key_places, bounds[0].clone(), bounds[1].clone(), max(self.lengths), max(key_lengths))
 
 
 def branching_attention(
@@ -57,16 +70,16 @@ def branching_attention(
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
+    """An attention function for transformers. Returns [1, tokens, heads, width], and no weights."""
     segments.objection = segments.objection or _objection(module, attention_mask, options)
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))  # [tokens, heads, width]
-    if segments.ranks:  # each rank trades its stretch of all heads for the whole row of some heads
-        query, key, value = (
-            _Trade.apply(states, segments.ranks, 1, 0) for states in _shareable(query, key, value, segments.ranks)
-        )
-    attend = _all_at_once if _has_kernel(query, value) else _one_by_one
+    if segments.ranks:  # from this rank's shard of the row with all heads, to the whole row with some heads
+        key, value = (_repeat_heads(states, segments.ranks.size()) for states in (key, value))
+        query, key, value = (_all_to_all(states, segments.ranks, scatter=1, gather=0) for states in (query, key, value))
+    attend = _varlen_attention if _has_kernel(query, value) else _looped_attention
     output = attend(query, key, value, segments, scaling, options.get("sliding_window"))
     if segments.ranks:
-        output = _Trade.apply(output, segments.ranks, 0, 1)
+        output = _all_to_all(output, segments.ranks, scatter=0, gather=1)
     return output.unsqueeze(0), None
 
 
@@ -74,15 +87,15 @@ AttentionInterface.register(BRANCHING, branching_attention)
 
 
 def _objection(module: torch.nn.Module, mask: Tensor | None, options: dict[str, Any]) -> str | None:
-    """Some of these would show only in long episodes, where the comparison at start-up does not look."""
+    """What a layer asks for that is not computed here. Some of it shows only in longer episodes than start-up tries."""
     config = getattr(module, "config", None)
-    kinds = set(getattr(config, "layer_types", None) or ())
+    kinds = getattr(config, "layer_types", None)
     windowed = "sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None)
-    if other := kinds - {"full_attention", "sliding_attention"}:
+    if other := other_layer_types(config):
         return f"it has {min(other)} layers"
     if mask is not None or (windowed and "sliding_window" not in options):
         return "it builds its own attention mask"
-    if any(options.get(name) is not None for name in ("softcap", "s_aux", "position_bias")):
+    if any(options.get(name) is not None for name in SCORE_OPTIONS):
         return "it alters the attention scores"
     return None
 
@@ -93,18 +106,19 @@ def _has_kernel(query: Tensor, value: Tensor) -> bool:
     return suits and query.is_cuda and torch.cuda.get_device_capability(query.device) >= (8, 0)
 
 
-def _all_at_once(
+def _varlen_attention(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None, window: int | None
 ) -> Tensor:
-    # The kernel aligns a segment's last query with its last key, so the parent's keys are visible to every query.
+    """One call of the kernel, which aligns a segment's last query with its last key. All [tokens, heads, width]."""
     places, *bounds = segments.gathered
     reach = (window - 1 if window else -1, 0)
     return varlen_attn(query, key[places], value[places], *bounds, scale=scale, window_size=reach, enable_gqa=True)  # type: ignore
 
 
-def _one_by_one(
+def _looped_attention(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None, window: int | None
 ) -> Tensor:
+    """One call of SDPA for each segment. All [tokens, heads, width]."""
     if query.device.type != "cpu":  # where SDPA would serve grouped heads by storing every score
         key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
     queries, keys, values = (states.split(segments.lengths) for states in (query, key, value))
@@ -117,9 +131,11 @@ def _one_by_one(
 
 
 def _attend_to_end(query: Tensor, key: Tensor, value: Tensor, *, scale: float | None, window: int | None) -> Tensor:
-    """Causal attention for queries that are the last of the keys' positions, in memory linear in their number."""
-    own, everything = query.shape[2], key.shape[2]
-    before, window = everything - own, window or everything
+    """Causal attention in linear memory, for queries that are the last of the keys. All [1, heads, tokens, width]."""
+    own = query.shape[2]
+    everything = key.shape[2]
+    before = everything - own
+    window = window or everything
     if window >= everything and before <= own:  # a few blank queries cost less than a mask, which skips no block
         padded = pad(query, (0, 0, before, 0)) if before else query
         output = scaled_dot_product_attention(padded, key, value, is_causal=True, scale=scale, enable_gqa=True)
@@ -131,25 +147,14 @@ def _attend_to_end(query: Tensor, key: Tensor, value: Tensor, *, scale: float | 
     return scaled_dot_product_attention(query.flip(2), key, value, mask, scale=scale, enable_gqa=True).flip(2)
 
 
-def _shareable(query: Tensor, key: Tensor, value: Tensor, ranks: dist.ProcessGroup) -> tuple[Tensor, Tensor, Tensor]:
-    """Repeats key and value heads until they divide among the ranks."""
-    times = ranks.size() // math.gcd(ranks.size(), key.shape[1])
-    if times == 1:
-        return query, key, value
-    return query, key.repeat_interleave(times, dim=1), value.repeat_interleave(times, dim=1)
+def _repeat_heads(states: Tensor, ranks: int) -> Tensor:
+    """Repeats the heads of keys or values, [tokens, heads, width], until they divide among the ranks."""
+    times = ranks // math.gcd(ranks, states.shape[1])
+    return states if times == 1 else states.repeat_interleave(times, dim=1)
 
 
-class _Trade(torch.autograd.Function):
-    """Scatters one dimension over the ranks and gathers another."""
-
-    @staticmethod
-    def forward(ctx: Any, states: Tensor, ranks: dist.ProcessGroup, scatter: int, gather: int) -> Tensor:
-        ctx.back = ranks, gather, scatter
-        sent = torch.stack(states.chunk(ranks.size(), scatter))
-        received = torch.empty_like(sent)
-        dist.all_to_all_single(received, sent, group=ranks)
-        return torch.cat(received.unbind(), gather)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return _Trade.apply(gradient, *ctx.back), None, None, None
+def _all_to_all(states: Tensor, ranks: dist.ProcessGroup, scatter: int, gather: int) -> Tensor:
+    """Scatters one dimension over the ranks and gathers another, with a gradient."""
+    sent = torch.stack(states.chunk(ranks.size(), scatter))  # [ranks, tokens, heads, width]
+    received = wait_tensor(all_to_all_single(sent, None, None, ranks))
+    return torch.cat(received.unbind(), gather)
