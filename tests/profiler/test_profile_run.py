@@ -5,6 +5,7 @@ import json
 import pytest
 
 from rljob.cli.errors import Ending
+from rljob.cli.launch import launched, load_profile
 from rljob.cli.profile import run_profile
 from rljob_api.driver import OUTCOME_ENV, Outcome
 from rljob_api.manifest import load_job
@@ -75,7 +76,9 @@ def test_a_sweep_goes_on_past_a_hang_and_a_lack_of_memory(tmp_path, capsys):
     assert "out of memory" in command.stdout and str(out / "job.yaml") in command.stdout
 
     # A finished sweep plans again for another size, with no workers.
-    run_profile(job, ["kind=RLProfile", "sweep.accelerators=6"], str(out), False, None, None, Ending())
+    profile = load_profile(job, ["kind=RLProfile", "sweep.accelerators=6"])
+    with launched(profile, job, False, None, None, Ending()) as launch:
+        run_profile(profile, str(out), launch)
     larger = load_job(out / "job.yaml").spec
     assert larger.producers.replicas + larger.consumers.replicas == 6
     assert read_log(out, "results.jsonl") == results and "extrapolated" in capsys.readouterr().out

@@ -59,9 +59,14 @@ def run(
 ) -> None:
     """Trains, or resumes the run in DIR."""
     with handling_errors() as ending:
-        from rljob.cli.run import run_job
+        from rljob.cli.launch import launched
+        from rljob_api.manifest import load_job
 
-        run_job(manifest, overrides or [], output, fit, address, metrics_port, ending)
+        job = load_job(manifest, overrides or [])
+        with launched(job, manifest, fit, address, metrics_port, ending) as launch:
+            from rljob.cli.run import run_job
+
+            run_job(job, output, launch)
 
 
 @app.command()
@@ -99,10 +104,14 @@ def evaluate(
     address: Address = None,
 ) -> None:
     """Evaluates a model on data.eval, and prints the stats as JSON."""
-    with handling_errors():
-        from rljob.cli.run import evaluate_job
+    with handling_errors() as ending:
+        from rljob.cli.launch import launched, load_to_evaluate
 
-        evaluate_job(manifest, overrides or [], model, fit, address)
+        job = load_to_evaluate(manifest, overrides or [], model)
+        with launched(job, manifest, fit, address, None, ending) as launch:
+            from rljob.cli.run import evaluate_job
+
+            evaluate_job(job, launch)
 
 
 @app.command()
@@ -145,9 +154,13 @@ def profile(
 ) -> None:
     """Measures layouts and batch sizes, and recommends the fastest. Resumes the sweep in DIR."""
     with handling_errors() as ending:
-        from rljob.cli.profile import run_profile
+        from rljob.cli.launch import launched, load_profile
 
-        run_profile(manifest, overrides or [], output, fit, address, metrics_port, ending)
+        job = load_profile(manifest, overrides or [])
+        with launched(job, manifest, fit, address, metrics_port, ending) as launch:
+            from rljob.cli.profile import run_profile
+
+            run_profile(job, output, launch)
 
 
 @app.command("manifest")

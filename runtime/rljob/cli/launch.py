@@ -1,6 +1,10 @@
-"""What `run`, `eval` and `profile` share: fitting a job to this machine, a Ray to run on, a monitor and signals."""
+"""What `run`, `eval` and `profile` share: fitting a job to this machine, a Ray to run on, a monitor and signals.
+
+It imports nothing slow, so that `/status` answers while the command's own module is still being imported.
+"""
 
 import asyncio
+import json
 import logging
 import os
 import shutil
@@ -8,39 +12,72 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
-from typing import TYPE_CHECKING, Any, TypeVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
 from rljob.cli.errors import SIGNALS, Ending
+from rljob.driver.status import Monitor, serving
 from rljob.errors import UserError
 from rljob_api.driver import MANAGED_ENV
-from rljob_api.job import Spec
+from rljob_api.job import RLJob, Spec
+from rljob_api.manifest import load_job, load_manifest
+from rljob_api.profile import RLProfile
 
 if TYPE_CHECKING:
-    from rljob.driver.status import Monitor
+    from rljob.cluster.producers import RayRoles
+    from rljob.driver.preflight import Plan
 
 log = logging.getLogger(__name__)
 
 S = TypeVar("S", bound=Spec)
 
 
-def is_managed() -> bool:
-    """Whether the operator has started this process."""
-    return bool(os.environ.get(MANAGED_ENV))
+def load_profile(manifest: Path, overrides: list[str]) -> RLProfile:
+    profile = load_manifest(manifest, overrides)
+    if not isinstance(profile, RLProfile):
+        raise UserError(f"{manifest} holds an RLJob. To measure it, add --set kind=RLProfile.")
+    return profile
+
+
+def load_to_evaluate(manifest: Path, overrides: list[str], model: str | None) -> RLJob:
+    """The job, with `model` in place of its own. A model that a run exported has its adapter merged in."""
+    if model:
+        name = json.dumps(os.path.abspath(model) if os.path.exists(model) else model, ensure_ascii=False)
+        overrides = [*overrides, f"model.name={name}", "model.revision=null", "model.lora=null"]
+    job = load_job(manifest, overrides)
+    if not job.spec.data.eval:
+        raise UserError("data.eval is empty, so there is nothing to evaluate on. Add a source to it.")
+    return job
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A long command that has begun: its options, and the monitor that shows its progress."""
+
+    folder: str  # the manifest's
+    fit: bool
+    address: str | None
+    managed: bool  # whether the operator has started this process
+    monitor: Monitor
+    stdout: TextIO  # for the command's result
 
 
 @contextmanager
-def monitored(namespace: str | None, name: str, metrics_port: int | None, ending: Ending) -> Iterator["Monitor"]:
-    """Meanwhile, whatever users' code prints goes to stderr."""
-    from rljob.driver.status import Monitor, serving
-
-    monitor = Monitor(namespace or "", name)
+def launched(
+    job: RLJob | RLProfile, manifest: Path, fit: bool, address: str | None, metrics_port: int | None, ending: Ending
+) -> Iterator[Launch]:
+    """Serves the job's progress. Meanwhile, whatever users' code prints goes to stderr."""
+    monitor = Monitor(job.metadata.get("namespace") or "", job.name)
     ending.progress = lambda: monitor.progress
+    managed = bool(os.environ.get(MANAGED_ENV))
+    launch = Launch(str(manifest.absolute().parent), fit, address, managed, monitor, sys.stdout)
     with redirect_stdout(sys.stderr), ExitStack() as stack:
         if metrics_port is not None:
-            port = stack.enter_context(serving(monitor, metrics_port, everywhere=is_managed()))
+            port = stack.enter_context(serving(monitor, metrics_port, everywhere=managed))
             log.info("Serving /metrics and /status on port %d", port)
-        log.info("Checking %s", name)
-        yield monitor
+        log.info("Checking %s", job.name)
+        yield launch
 
 
 @contextmanager
@@ -57,11 +94,6 @@ def handling_signals(handler: Callable[[int], object]) -> Iterator[None]:
             signal.signal(number, signal.SIG_IGN)
 
 
-if TYPE_CHECKING:
-    from rljob.cluster.producers import RayRoles
-    from rljob.driver.preflight import Plan
-
-
 def accelerators_here() -> int:
     import torch
 
@@ -72,12 +104,13 @@ def accelerators_here() -> int:
 def fitted(spec: S, available: int | None = None) -> S:
     """The job with roles that fit, keeping their proportion as far as it can."""
     available = accelerators_here() if available is None else available
-    if 0 < _asked(spec) <= available:
+    if 0 < _gpus_asked(spec) <= available:
         return spec
     producing, consuming = (role.replicas * role.gpus for role in (spec.producers, spec.consumers))
     colocate = spec.producers.colocate or bool(producing and consuming and available == 1)
     if not available or not (producing and consuming):
-        producing, consuming = min(producing, available), min(consuming, available)
+        producing = min(producing, available)
+        consuming = min(consuming, available)
     elif colocate:
         producing, consuming = 0, 1
     elif producing + consuming > available:
@@ -108,13 +141,15 @@ def only_producing(spec: Spec) -> Spec:
 
 @contextmanager
 def connected(plan: "Plan", address: str | None, managed: bool) -> Iterator["RayRoles"]:
+    """The job's roles, on an embedded Ray or on the cluster at `address`."""
     from rljob.cluster.startup import embedded_ray, joined_ray
     from rljob.models.resolve import model_folder
 
     if not managed and not plan.spec.producers.replicas:
         raise UserError("producers.replicas is 0, so nothing would ever be generated here. Set it to 1 or more.")
+    asked = _gpus_asked(plan.spec)
     if address is None:
-        if (asked := _asked(plan.spec)) and asked > (available := accelerators_here()):
+        if asked and asked > (available := accelerators_here()):
             raise UserError(
                 f"The job's roles ask for {asked} GPUs, and this machine has {available}. "
                 "Add --fit, or lower their `gpus` and `replicas`."
@@ -123,7 +158,7 @@ def connected(plan: "Plan", address: str | None, managed: bool) -> Iterator["Ray
             log.warning("/dev/shm has under 1 GiB, too little for Ray and NCCL. Start Docker with --ipc=host.")
         model_folder(plan.spec.model)  # downloaded here, where the user sees the progress
         log.info("Starting Ray, and the %s engine", plan.engine)
-    with embedded_ray(on_cpus=not _asked(plan.spec)) if address is None else joined_ray(address, patient=managed):
+    with embedded_ray(on_cpus=not asked) if address is None else joined_ray(address, patient=managed):
         from rljob.cluster.placement import check_room
         from rljob.cluster.producers import RayRoles
 
@@ -145,5 +180,5 @@ def _devices(accelerators: int) -> str:
     return f"{accelerators} accelerator{'s' * (accelerators > 1)}" if accelerators else "the CPU"
 
 
-def _asked(spec: Spec) -> int:
+def _gpus_asked(spec: Spec) -> int:
     return sum(role.replicas * role.gpus for role in spec.worker_roles.values())

@@ -3,80 +3,61 @@
 import asyncio
 import logging
 import os
-from collections.abc import Sequence
+from contextlib import redirect_stdout
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from rljob.cli.errors import Ending
-from rljob.cli.launch import connected, fitted, handling_signals, is_managed, monitored
+from rljob.cli.display import live_progress
+from rljob.cli.launch import Launch, connected, fitted, handling_signals
 from rljob.cli.manifest import as_yaml
+from rljob.driver.changes import by_path
+from rljob.driver.status import Monitor
 from rljob.errors import Interrupted, UserError
+from rljob.profiler.measure import Bench
+from rljob.profiler.recommend import Advice, advise, job_manifest
+from rljob.profiler.setups import SweepPlan, prepare
+from rljob.profiler.sweep import JOB, Sweeper, SweepFolder, settled
+from rljob.profiler.tables import left_out_lines, print_tables
 from rljob.redaction import HIDDEN, public_spec
-from rljob_api.manifest import load_manifest
 from rljob_api.profile import RLProfile
-
-if TYPE_CHECKING:
-    from rljob.driver.status import Monitor
-    from rljob.profiler.measure import Bench
-    from rljob.profiler.recommend import Advice
-    from rljob.profiler.setups import SweepPlan
-    from rljob.profiler.sweep import Sweeper, SweepFolder
 
 log = logging.getLogger(__name__)
 
 
-def run_profile(
-    manifest: Path,
-    overrides: Sequence[str],
-    output: str | None,
-    fit: bool,
-    address: str | None,
-    metrics_port: int | None,
-    ending: Ending,
-) -> None:
-    profile, managed = load_manifest(manifest, overrides), is_managed()
-    if not isinstance(profile, RLProfile):
-        raise UserError(f"{manifest} holds an RLJob. To measure it, add --set kind=RLProfile.")
-    with monitored(profile.metadata.get("namespace"), profile.name, metrics_port, ending) as monitor:
-        # Imported only now, so that a mistake in the manifest is told at once.
-        from rljob.cli.display import live_progress
-        from rljob.profiler.setups import prepare
-        from rljob.profiler.sweep import Sweeper, SweepFolder, settled
-        from rljob.profiler.tables import left_out_lines, print_tables
+def run_profile(profile: RLProfile, output: str | None, launch: Launch) -> None:
+    """Measures the setups that the sweep's folder has no result for, and prints the tables."""
+    monitor = launch.monitor
+    folder = SweepFolder(output or os.path.join("runs", f"{profile.name}.profile"))
+    spec = fitted(profile.spec) if launch.fit else profile.spec
+    plan = prepare(spec, launch.folder, resuming=bool(folder.results))
+    for line in left_out_lines(plan):
+        log.info("%s", line)
+    if not launch.managed:  # a person has run this again, and may have mended the cause
+        folder.forget_crashes()
+    folder.write_plan({"name": profile.name}, [setup.line for setup in plan.setups])
+    record = partial(_record, profile, plan, folder, monitor)
+    record()
+    if waiting := [setup for setup in plan.setups if setup.id not in settled(plan, folder)]:
+        log.info("Measuring %d of %d setups", len(waiting), len(plan.setups))
+        monitor.update(stage="Starting")
+        with connected(plan.job_of(waiting[0]), launch.address, launch.managed) as cluster, live_progress(monitor):
+            from rljob.cluster.bench import RayBench
 
-        folder = SweepFolder(output or os.path.join("runs", f"{profile.name}.profile"))
-        spec = fitted(profile.spec) if fit else profile.spec
-        plan = prepare(spec, str(manifest.absolute().parent), resuming=bool(folder.results))
-        for line in left_out_lines(plan):
-            log.info("%s", line)
-        if not managed:  # a person has run this again, and may have mended the cause
-            folder.forget_crashes()
-        folder.write_plan({"name": profile.name}, [setup.line for setup in plan.setups])
-        record = partial(_record, profile, plan, folder, monitor)
-        record()
-        if waiting := [setup for setup in plan.setups if setup.id not in settled(plan, folder)]:
-            log.info("Measuring %d of %d setups", len(waiting), len(plan.setups))
-            monitor.update(stage="Starting")
-            with connected(plan.job_of(waiting[0]), address, managed) as cluster, live_progress(monitor):
-                from rljob.cluster.bench import RayBench
-
-                bench = RayBench(cluster.placement, plan.spec.sweep)
-                asyncio.run(_sweep(Sweeper(plan, folder, monitor, record), bench, managed))
-        advice, results = record(), list(settled(plan, folder).values())
-        if all("error" in line for line in results):
-            raise UserError(f"No setup could be measured. The first was {plan.setups[0]}: {results[0]['error']}")
-        monitor.update(stage="Done", remaining_seconds=0, recommendation=advice.recommendation)
-        if advice.why_none:
-            log.warning("%s", advice.why_none)
-    print_tables(plan, results, advice)
+            bench = RayBench(cluster.placement, plan.spec.sweep)
+            asyncio.run(_sweep(Sweeper(plan, folder, monitor, record), bench, launch.managed))
+    advice = record()
+    results = list(settled(plan, folder).values())
+    if all("error" in line for line in results):
+        raise UserError(f"No setup could be measured. The first was {plan.setups[0]}: {results[0]['error']}")
+    monitor.update(stage="Done", remaining_seconds=0, recommendation=advice.recommendation)
+    if advice.why_none:
+        log.warning("%s", advice.why_none)
+    with redirect_stdout(launch.stdout):
+        print_tables(plan, results, advice)
 
 
-def _record(profile: RLProfile, plan: "SweepPlan", folder: "SweepFolder", monitor: "Monitor") -> "Advice":
+def _record(profile: RLProfile, plan: SweepPlan, folder: SweepFolder, monitor: Monitor) -> Advice:
     """Writes the results so far, and all that follows from them."""
-    from rljob.profiler.recommend import advise, job_manifest
-    from rljob.profiler.sweep import JOB, settled
-
     results = list(settled(plan, folder).values())
     folder.write_results(results)
     advice = advise(plan, results, str(folder.root / JOB))
@@ -100,8 +81,6 @@ def _record(profile: RLProfile, plan: "SweepPlan", folder: "SweepFolder", monito
 
 def _public_yaml(manifest: dict[str, Any]) -> str:
     """Whoever reads the sweep's folder must not get its secrets."""
-    from rljob.driver.changes import by_path
-
     public = public_spec(manifest["spec"])
     given = dict(by_path(manifest["spec"]))
     hidden = [f"#   {path}\n" for path, value in by_path(public) if value != given[path]]
@@ -109,7 +88,7 @@ def _public_yaml(manifest: dict[str, Any]) -> str:
     return "".join([*heading, as_yaml(manifest | {"spec": public})])
 
 
-async def _sweep(sweeper: "Sweeper", bench: "Bench", managed: bool) -> None:
+async def _sweep(sweeper: Sweeper, bench: Bench, managed: bool) -> None:
     sweeping = asyncio.ensure_future(sweeper.run(bench))
     try:
         with handling_signals(lambda _: sweeping.cancel()):
