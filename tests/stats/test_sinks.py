@@ -7,6 +7,7 @@ import struct
 import sys
 import tempfile
 import threading
+import time
 from dataclasses import asdict
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from rljob.driver.loop import train
 from rljob.driver.run_folder import RunFolder
 from rljob.driver.status import Monitor
 from rljob.errors import UserError, WorkerLost
-from rljob.stats import sinks, writers
+from rljob.stats import sinks
 from rljob.stats.catalogue import look_up
 from rljob.stats.timeline import read_trace
 from rljob.storage import Folder
@@ -147,7 +148,7 @@ def test_the_config_leaves_out_whatever_may_hold_a_secret():
         consumers={"podTemplate": {"spec": {"containers": [{"name": "main", "env": [{"value": SECRET}]}]}}},
         code={"files": {"a.py": SECRET}},
     )
-    config = writers.public_config(spec.model_dump(mode="json"))
+    config = sinks.public_config(spec.model_dump(mode="json"))
     assert SECRET not in json.dumps(config)
     assert (config["data"]["train"][0]["path"], config["agent"]["maxTurns"]) == (
         "https://***@example.com/rows.jsonl?***",
@@ -156,11 +157,11 @@ def test_the_config_leaves_out_whatever_may_hold_a_secret():
 
 
 def test_events_on_an_object_store_go_into_files_of_bounded_size(tmp_path, monkeypatch):
-    monkeypatch.setattr(writers, "UPLOAD_SECONDS", -1)
-    monkeypatch.setattr(writers, "UPLOAD_BYTES", 300)
+    monkeypatch.setattr(sinks, "UPLOAD_SECONDS", -1)
+    monkeypatch.setattr(sinks, "UPLOAD_BYTES", 300)
     store = Folder(f"memory://{tmp_path.name}")
     tracking = Tracking.model_validate({"tensorboard": {"path": store.url}})
-    writer = writers.TensorboardWriter(writers.TrackedRun("id", "job", "unused", {}), tracking)
+    writer = sinks.TensorboardWriter(sinks.TrackedRun("id", "job", "unused", {}), tracking)
     writer.catch_up([{"step": 0, "loss": None}])
     for step in range(1, 20):
         writer.write([{"step": step, "loss": step}])
@@ -184,7 +185,23 @@ def test_a_sink_cannot_stop_training(tmp_path, monkeypatch, caplog, script, word
     assert not (tmp_path / "trace.json").exists()
 
 
-def test_a_sink_that_failed_catches_up_when_it_works_again(tmp_path, monkeypatch, capsys):
+def test_a_sink_that_hangs_does_not_hold_up_the_other(tmp_path, monkeypatch):
+    hanging = "from rljob.stats import sinks; sinks.WRITERS['wandb'] = lambda *_: sinks.time.sleep(600)"
+    monkeypatch.setattr(sinks, "COMMAND", [sys.executable, "-c", f"{hanging}; sinks._main(*sinks.sys.argv[1:])"])
+    tracking = Tracking.model_validate({"tensorboard": {}, "wandb": {"mode": "offline"}})
+    follower = sinks.Sinks(tracking, sinks.TrackedRun("id", "job", str(tmp_path), {}), [b'{"step": 1, "loss": 1}\n'])
+    follower.send(b'{"step": 2, "loss": 2}\n')
+    deadline = time.monotonic() + 120
+    try:
+        while not list(tmp_path.glob("tensorboard/*")) or not tensorboard_curves(tmp_path / "tensorboard"):
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+    finally:
+        follower.close(wait=False)
+    assert tensorboard_curves(tmp_path / "tensorboard") == {"loss": [(1, 1), (2, 2)]}
+
+
+def test_a_sink_that_failed_catches_up_when_it_works_again(tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(sinks, "RETRY_SECONDS", (0, 0))
     ended, blocked = threading.Event(), tmp_path / "tensorboard"
     blocked.write_text("a file in the folder's place")
@@ -195,19 +212,20 @@ def test_a_sink_that_failed_catches_up_when_it_works_again(tmp_path, monkeypatch
             blocked.unlink()
             ended.set()
         tries.append(run)
-        return writers.TensorboardWriter(run, tracking)
+        return sinks.TensorboardWriter(run, tracking)
 
+    monkeypatch.setitem(sinks.WRITERS, "tensorboard", writer)
     head = {
-        "run": asdict(writers.TrackedRun("id", "job", str(tmp_path), {})),
+        "run": asdict(sinks.TrackedRun("id", "job", str(tmp_path), {})),
         "tracking": {"tensorboard": {}},
         "history": 1,
     }
     with tempfile.TemporaryFile("w") as spool:
         lines = (head, {"step": 1, "loss": 1}, {"step": 2, "loss": 2})
         print(*map(json.dumps, lines), '{"step": 3, "lo', sep="\n", end="", file=spool, flush=True)
-        sinks.follow(writer, spool.fileno(), ended)
+        sinks.follow("tensorboard", spool.fileno(), ended)
     assert tensorboard_curves(blocked) == {"loss": [(1, 1), (2, 2)]}
-    assert "Training goes on" in capsys.readouterr().out
+    assert "Training goes on" in capfd.readouterr().out
 
 
 def test_a_missing_package_is_told(monkeypatch):

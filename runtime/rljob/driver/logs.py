@@ -17,9 +17,8 @@ from rljob.core.episode import Group
 from rljob.driver.buffer import LedgerEntry
 from rljob.driver.run_folder import RunFolder
 from rljob.errors import Superseded
-from rljob.stats.sinks import Sinks
+from rljob.stats.sinks import Sinks, TrackedRun, public_config
 from rljob.stats.timeline import TRACE, Timeline, Tracks, read_trace
-from rljob.stats.writers import TrackedRun, public_config
 from rljob.storage import Folder
 from rljob_api.outputs import Tracking
 
