@@ -10,7 +10,9 @@ pytestmark = [pytest.mark.e2e, pytest.mark.timeout(600)]
 
 
 def test_the_tutorial_trains_on_a_cluster(kube, model, tmp_path):
-    smaller = f"--set model.name={model} --set producers=null --set consumers=null --set training.steps=3"
+    smaller = f"--set model.name={model} --set training.steps=3"
+    for role in ("producers", "consumers"):
+        smaller += f" --set {role}.resources.requests.cpu=50m --set {role}.resources.requests.memory=512Mi"
     prelude = f"""
         kubectl() {{ command kubectl --namespace={kube.namespace} "$@"; }}
         rljob() {{ command rljob "$@" {smaller}; }}
