@@ -27,9 +27,9 @@ class Advantage(Section):
     whiten: bool | None = None
     """Advantage whitening: scales the advantages of a step's tokens to mean 0 and variance 1."""
     discount: float | None = Field(None, gt=0, le=1)
-    """The discount factor, gamma: a reward is multiplied by it once for each sampled token further back."""
+    """The discount factor, gamma: it multiplies a reward once for each sampled token further back. 1 if left out."""
     gae_lambda: float | None = Field(None, ge=0, le=1)
-    """GAE's lambda: 0 gives one-step TD errors, which trust the critic, and 1 gives Monte Carlo returns."""
+    """GAE's lambda: 0 gives one-step TD errors, which trust the critic, and 1 Monte Carlo returns. 0.95 if left out."""
 
 
 class Loss(Section):

@@ -1130,15 +1130,15 @@ spec:
                         exclusiveMinimum: true
                         maximum: 1
                         type: number
-                        description: 'The discount factor, gamma: a reward is multiplied by it once for each sampled token
-                          further back.'
+                        description: 'The discount factor, gamma: it multiplies a reward once for each sampled token further
+                          back. 1 if left out.'
                         minimum: 0
                       gaeLambda:
                         maximum: 1
                         minimum: 0
                         type: number
-                        description: 'GAE''s lambda: 0 gives one-step TD errors, which trust the critic, and 1 gives Monte
-                          Carlo returns.'
+                        description: 'GAE''s lambda: 0 gives one-step TD errors, which trust the critic, and 1 Monte Carlo
+                          returns. 0.95 if left out.'
                     type: object
                   loss:
                     description: The policy loss, which is decoupled PPO. The clip, and so its fields, need `training.updatesPerStep`
@@ -2835,15 +2835,15 @@ spec:
                               exclusiveMinimum: true
                               maximum: 1
                               type: number
-                              description: 'The discount factor, gamma: a reward is multiplied by it once for each sampled
-                                token further back.'
+                              description: 'The discount factor, gamma: it multiplies a reward once for each sampled token
+                                further back. 1 if left out.'
                               minimum: 0
                             gaeLambda:
                               maximum: 1
                               minimum: 0
                               type: number
-                              description: 'GAE''s lambda: 0 gives one-step TD errors, which trust the critic, and 1 gives
-                                Monte Carlo returns.'
+                              description: 'GAE''s lambda: 0 gives one-step TD errors, which trust the critic, and 1 Monte
+                                Carlo returns. 0.95 if left out.'
                           type: object
                         loss:
                           description: The policy loss, which is decoupled PPO. The clip, and so its fields, need `training.updatesPerStep`
