@@ -23,8 +23,9 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from rljob import stats
 from rljob.consumer.trainer import Trainer
 from rljob.core.episode import Group
+from rljob.driver.buffer import LedgerState, TrainingStep
 from rljob.driver.logs import TRACE_SHARE, Logs
-from rljob.driver.measures import measure_groups, step_values
+from rljob.driver.measures import step_stats, step_values
 from rljob.driver.run_folder import RunFolder
 from rljob.driver.status import Monitor
 from rljob.stats.summary import Stats
@@ -78,11 +79,11 @@ def in_a_rank(microbatches: int) -> Stats:
 def driver_seconds(spec: Spec, groups: list[Group], trained: Stats) -> float:
     monitor = Monitor("", "benchmark")
     logging.disable(logging.WARNING)  # made-up groups look unhealthy
-    with tempfile.TemporaryDirectory() as folder, closing(Logs(RunFolder(folder), None)) as logs:
+    with tempfile.TemporaryDirectory() as folder, closing(Logs(RunFolder(folder))) as logs:
         logs.open()
 
         def record() -> None:
-            step = measure_groups(groups, spec)
+            step = step_stats(TrainingStep(1, 1, groups, [], [], LedgerState()), spec)
             step.merge(trained)
             step.total("time/step", 1)
             values = step_values(step)

@@ -9,7 +9,7 @@ import pytest
 from rljob.core.episode import ROOT, Episode, Group, StopReason, Task
 from rljob.core.recipe import PRESETS
 from rljob.driver.buffer import passes
-from rljob.driver.measures import measure_evaluation
+from rljob.driver.measures import evaluation_stats
 from support.episodes import node_of
 from support.simulated_workers import group_of, prompt_at
 
@@ -73,8 +73,8 @@ def test_accuracy_and_pass_at_k_follow_correctness_and_not_the_reward():
     group = group_of(Task(prompt_at(0), 4, 1, 0), [0], rewards=(5,))
     for episode, is_correct in zip(group.episodes, (True, False, False, False), strict=True):
         episode.is_correct = is_correct
-    values = measure_evaluation(group).flatten()
+    values = evaluation_stats(group).flatten()
     assert [values[key] for key in ("accuracy", "pass@1", "pass@2", "pass@4")] == [0.25, 0.25, 0.5, 1]
     group.episodes[1].is_correct = group.episodes[2].is_correct = None
-    values = measure_evaluation(group).flatten()
+    values = evaluation_stats(group).flatten()
     assert values["accuracy"] == 0.5 and "pass@1" not in values

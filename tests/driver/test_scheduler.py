@@ -1,5 +1,6 @@
 import random
 from collections import Counter
+from contextlib import ExitStack
 from functools import cache
 
 import pytest
@@ -11,7 +12,7 @@ from rljob.driver.scheduler import FIRST_WAVE, Generate, Load, Scheduler
 from rljob.errors import GroupFailed, UserError, WorkerLost
 from rljob.stats.summary import Stats
 from rljob.weights.format import WeightShard
-from rljob.weights.store import WeightStore
+from rljob.weights.store import BASE_MODEL, Version, WeightStore
 from rljob_api.algorithm import Filter
 from support.simulated_workers import group_of, prompt_at
 from support.tiny import make_spec
@@ -29,13 +30,21 @@ def job(size=2, staleness=1, steps=50, epochs=None):
     )
 
 
-def scheduler_of(spec, producers=(), version=0, ledger_state=None, lockstep=False):
-    end = spec.training.epochs and spec.training.epochs * ROWS
-    ledger = Ledger(ledger_state or LedgerState(), end)
-    scheduler = Scheduler(Buffer(spec, lambda position: prompt_at(position, ROWS), ledger, version), lockstep)
+def at(step):
+    return Version(0, step)
+
+
+def buffer_of(spec, version, ledger_state):
+    ledger = Ledger(ledger_state, spec.training.epochs and spec.training.epochs * ROWS)
+    return Buffer(spec, lambda position: prompt_at(position, ROWS), ledger, version)
+
+
+def scheduler_of(spec, producers=(), version=0, ledger_state=None):
+    scheduler = Scheduler()
+    scheduler.begin(buffer_of(spec, version, ledger_state or LedgerState()), at(version))
     for name in producers:
         scheduler.join(name)
-    return scheduler, ledger
+    return scheduler
 
 
 @cache
@@ -64,14 +73,26 @@ class World:
         self.resume()
 
     def resume(self):
-        self.step, self.ledger_state, entries = self.checkpoint
-        self.first_step, self.entries = self.step, list(entries)
-        self.scheduler, self.ledger = scheduler_of(self.spec, (), self.step, self.ledger_state, self.lockstep)
-        self.versions, self.unpublished = WeightStore(), [self.step]
-        self.holds, self.loads, self.running, self.stale_results = {}, {}, {}, []
-        self.training = None
+        """A new attempt."""
+        self.scheduler, self.versions, self.generation = Scheduler(self.lockstep), WeightStore(), ExitStack()
+        self.holds, self.loads, self.stale_results = {}, {}, []
+        self.running = {}
         for _ in range(self.random.randint(1, 3)):
             self.join()
+        self.roll_back()
+
+    def roll_back(self):
+        """New trainers, and the same producers."""
+        self.generation.close()
+        self.generation.enter_context(self.versions.generation())
+        self.generation.callback(self.scheduler.end)
+        self.step, self.ledger_state, entries = self.checkpoint
+        self.first_step, self.entries, self.unpublished = self.step, list(entries), [self.step]
+        self.stale_results += [(name, ticket) for ticket, (name, _) in self.running.items()]
+        self.running, self.training = {}, None
+        buffer = buffer_of(self.spec, self.step, self.ledger_state)
+        self.ledger = buffer.ledger
+        self.scheduler.begin(buffer, self.versions.version_at(self.step))
         self.evaluate()
 
     def run(self):
@@ -86,7 +107,7 @@ class World:
             assert events or self.scheduler.buffer.finished, "deadlock"
             if self.mishaps and self.random.random() < 0.1:
                 self.mishaps -= 1
-                events = [self.join, self.lose, self.lose, self.resume, self.repeat]
+                events = [self.join, self.lose, self.lose, self.resume, self.roll_back, self.repeat]
             if events:
                 self.random.choice(events)()
         return self.entries + self.ledger.freeze()[0]
@@ -97,11 +118,13 @@ class World:
                 assert order.producer not in self.loads and order.held == self.holds[order.producer]
                 self.loads[order.producer] = (order.version, self.versions.route(order.held, order.version))
             else:
-                self.running |= {ticket: (order.producer, [self.holds[order.producer]]) for ticket in order.tickets}
+                held = self.holds[order.producer]
+                assert held == self.versions.version_at(held.step), "work for the weights of an earlier generation"
+                self.running |= {ticket: (order.producer, [held.step]) for ticket in order.tickets}
 
     def join(self):
         name = next(self.names)
-        self.holds[name] = 0
+        self.holds[name] = BASE_MODEL
         self.scheduler.join(name)
 
     def lose(self):
@@ -116,14 +139,14 @@ class World:
     def load(self):
         name = self.random.choice(list(self.loads))
         version, route = self.loads.pop(name)
-        held = self.holds[name] or None
+        held = self.holds[name] if self.holds[name].step else None
         for chunk, whole in route:
-            assert whole or held == chunk - 1, "a difference on the wrong base"
+            assert whole or held == (chunk.generation, chunk.step - 1), "a delta on the wrong base"
             held = chunk
         assert held == version
         self.holds[name] = version
         for owner, seen in self.running.values():
-            seen += [version] * (owner == name)
+            seen += [version.step] * (owner == name)
         self.scheduler.loaded(name)
 
     def deliver(self):
@@ -162,14 +185,13 @@ class World:
         version = self.unpublished.pop(0)
         whole = version == self.first_step or self.random.random() < 0.3
         evaluation = self.scheduler.evaluation
-        self.versions.add(
-            version, [WeightShard([(version, whole)], 10 if whole else 3, whole)], evaluation and evaluation.version
-        )
-        self.scheduler.published(version)
+        self.versions.pinned = evaluation and evaluation.version
+        chunk = (self.versions.version_at(version), whole)
+        self.scheduler.published(self.versions.add(version, [WeightShard([chunk], 10 if whole else 3, whole)]))
 
 
 def test_any_schedule_keeps_the_bound_ends_and_settles_each_prompt_once(monkeypatch):
-    monkeypatch.setattr("rljob.driver.evaluation.measure_evaluation", lambda group: Stats())  # slow, and unread
+    monkeypatch.setattr("rljob.driver.evaluation.evaluation_stats", lambda group: Stats())  # slow, and unread
     completed = 0
     for seed in range(2000):
         world = World(seed)
@@ -202,11 +224,11 @@ def deliver(scheduler, tickets, rewards=(0, 1)):
 
 
 def test_a_step_waits_for_a_slow_group_at_its_last_version():
-    scheduler, _ = scheduler_of(job(size=1, staleness=1), ["a"])
+    scheduler = scheduler_of(job(size=1, staleness=1), ["a"])
     slow, quick = tickets_of(scheduler.orders())
     deliver(scheduler, [quick])
     assert scheduler.buffer.take_step().groups[0].prompt.row == 1
-    scheduler.published(1)
+    scheduler.published(at(1))
     scheduler.orders()
     scheduler.loaded("a")
     deliver(scheduler, tickets_of(scheduler.orders()))
@@ -216,16 +238,16 @@ def test_a_step_waits_for_a_slow_group_at_its_last_version():
 
 
 def test_a_resumed_run_admits_no_more_than_a_new_one_and_only_on_its_own_weights():
-    scheduler, _ = scheduler_of(job(size=2, staleness=1), ["a"], version=30, ledger_state=LedgerState(63, (58, 61)))
+    scheduler = scheduler_of(job(size=2, staleness=1), ["a"], version=30, ledger_state=LedgerState(63, (58, 61)))
     assert scheduler.orders() == []
-    scheduler.published(30)
-    assert scheduler.orders() == [Load("a", 0, 30)]
+    scheduler.published(at(30))
+    assert scheduler.orders() == [Load("a", at(0), at(30))]
     scheduler.loaded("a")
     assert [ticket.position for _, ticket in tickets_of(scheduler.orders())] == [58, 61, 63, 64]
 
 
 def test_a_prompt_that_always_fails_gets_three_tries_with_new_seeds_and_frees_its_slot():
-    scheduler, _ = scheduler_of(job(size=1, staleness=0), ["a"])
+    scheduler = scheduler_of(job(size=1, staleness=0), ["a"])
     tries = []
     for _ in range(3):
         [(name, ticket)] = tickets_of(scheduler.orders())
@@ -240,8 +262,8 @@ def test_a_prompt_that_always_fails_gets_three_tries_with_new_seeds_and_frees_it
 
 
 def test_the_first_producer_to_load_leaves_work_for_the_others():
-    scheduler, _ = scheduler_of(job(size=9, staleness=0), "abc", version=1)
-    scheduler.published(1)
+    scheduler = scheduler_of(job(size=9, staleness=0), "abc", version=1)
+    scheduler.published(at(1))
     scheduler.orders()
     counts = Counter()
     for name in "abc":
@@ -251,15 +273,15 @@ def test_the_first_producer_to_load_leaves_work_for_the_others():
 
 
 def test_new_work_goes_to_the_producer_with_the_least_outstanding():
-    scheduler, _ = scheduler_of(job(size=6, staleness=0), "ab")
+    scheduler = scheduler_of(job(size=6, staleness=0), "ab")
     tickets = tickets_of(scheduler.orders())
     deliver(scheduler, [entry for entry in tickets if entry[0] == "b"][:2], rewards=(0,))
     assert [name for name, _ in tickets_of(scheduler.orders())] == ["b", "b"]
 
 
 def test_many_producers_load_in_waves_that_double():
-    scheduler, _ = scheduler_of(job(), [str(number) for number in range(64)], version=1)
-    scheduler.published(1)
+    scheduler = scheduler_of(job(), [str(number) for number in range(64)], version=1)
+    scheduler.published(at(1))
     waves = []
     while loads := [order for order in scheduler.orders() if isinstance(order, Load)]:
         waves.append(len(loads))
@@ -270,13 +292,13 @@ def test_many_producers_load_in_waves_that_double():
 
 def test_training_goes_on_while_one_producer_stays_behind_to_evaluate():
     spec = job(size=1, staleness=0)
-    scheduler, _ = scheduler_of(spec, "ab")
+    scheduler = scheduler_of(spec, "ab")
     scheduler.evaluate(Evaluation(spec, EVAL_SETS, 0))
     for step in range(1, 5):
         deliver(scheduler, [entry for entry in tickets_of(scheduler.orders()) if entry[0] == "b"])
         assert scheduler.buffer.take_step().number == step
-        scheduler.published(step)
-        assert scheduler.orders() == [Load("b", step - 1, step)]
+        scheduler.published(at(step))
+        assert scheduler.orders() == [Load("b", at(step - 1), at(step))]
         scheduler.loaded("b")
     assert scheduler.evaluation.running == 3
 
@@ -290,7 +312,7 @@ def test_training_goes_on_while_one_producer_stays_behind_to_evaluate():
     ],
 )
 def test_a_run_in_which_nothing_is_usable_fails_with_the_cause(result, error, message):
-    scheduler, _ = scheduler_of(job(size=1, staleness=0), ["a"])
+    scheduler = scheduler_of(job(size=1, staleness=0), ["a"])
     with pytest.raises(error, match=message):
         for _ in range(1000):
             [(name, ticket)] = tickets_of(scheduler.orders())

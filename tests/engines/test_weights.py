@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from rljob.weights.receiver import Receiver, StagingBuffer, read_staged
 from rljob.weights.sender import MAX_DELTAS, WeightSender
-from rljob.weights.store import WeightStore
+from rljob.weights.store import Version, WeightStore
 from support.weight_versions import CopyingStore
 
 SHAPES = {"big": (300, 500), "small": (7,), "scalar": ()}
@@ -73,7 +73,7 @@ def test_followers_and_late_joiners_get_the_published_bits(dtype, limit, steps):
         follower.update(version, chunks)
         assert follower.holds(weights)
         store.add(version, parts)
-    (joiner := Follower()).update(len(steps), store.route(0, len(steps)))
+    (joiner := Follower()).update(len(steps), store.route(Version(0, 0), Version(0, len(steps))))
     assert joiner.holds(weights)
 
 
@@ -83,8 +83,10 @@ def test_the_chain_for_a_late_joiner_is_bounded_in_length_and_bytes(changing, lo
     for version in range(80):
         weights["big"].view(torch.int16)[torch.rand(SHAPES["big"]) < changing] ^= 1
         store.add(version, [capture(sender, version, weights)])
-        lengths.append(len(store.route(0, version)))
-        assert version < 2 or [chunk.version for chunk in store.route(version - 1, version)] == [version]
+        lengths.append(len(store.route(Version(0, 0), Version(0, version))))
+        assert version < 2 or [
+            chunk.version for chunk in store.route(Version(0, version - 1), Version(0, version))
+        ] == [version]
     assert max(lengths) == longest
 
 

@@ -129,15 +129,15 @@ _BOUNDS: TypeAdapter[Autoscale | None] = TypeAdapter(Autoscale | None)
 
 
 class Autoscaler:
-    def __init__(self, spec: Spec, rollouts: Dispatcher, monitor: Monitor) -> None:
-        self._spec, self._rollouts, self._monitor = spec, rollouts, monitor
+    def __init__(self, spec: Spec, dispatcher: Dispatcher, monitor: Monitor) -> None:
+        self._spec, self._dispatcher, self._monitor = spec, dispatcher, monitor
         self._first_size = int(os.environ.get(PRODUCER_PODS_ENV) or spec.producers.replicas)
         self._autoscaler: ScalingPolicy | None = None
         self._leaving: set[str] = set()
         self._named: set[str] = set()  # to the operator, so they cannot be kept after all
 
     def step_done(self, values: Mapping[str, float]) -> None:
-        bounds, work = _bounds(), self._rollouts.work_by_pod()
+        bounds, work = _bounds(), self._dispatcher.work_by_pod()
         if bounds is None:
             self._first_size = len(work)  # `kubectl scale` may have changed it
             if self._autoscaler:
@@ -163,7 +163,7 @@ class Autoscaler:
         self._tell(wanted + len(draining - self._named))
 
     def _tell(self, wanted: int | None) -> None:
-        self._rollouts.drain(self._leaving)
+        self._dispatcher.drain(self._leaving)
         self._monitor.update(wanted_producers=wanted, drained_pods=sorted(self._named))
 
 

@@ -15,16 +15,14 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Literal, get_args
+from typing import Literal
 
 import numpy as np
 
 from rljob.core.episode import Group, Prompt, Task
 from rljob.core.recipe import recipe_of
 from rljob.driver.failures import Causes
-from rljob.driver.measures import measure_groups
 from rljob.errors import GroupFailed, UserError
-from rljob.stats.summary import Stats
 from rljob_api.algorithm import Filter
 from rljob_api.job import Spec
 
@@ -121,13 +119,6 @@ class TrainingStep:
         pairs = zip_longest(self.groups, self.filtered)
         outcomes: tuple[Outcome, Outcome] = ("trained", "filtered")
         return [(group, outcome) for pair in pairs for group, outcome in zip(pair, outcomes, strict=True) if group]
-
-    def measure(self, spec: Spec) -> Stats:
-        stats = measure_groups([*self.groups, *self.filtered], spec)
-        stats.spread("staleness", [self.number - 1 - min(group.versions) for group in self.groups])
-        for outcome in get_args(Outcome):
-            stats.total(f"groups/{outcome}", sum(entry.outcome == outcome for entry in self.entries))
-        return stats
 
 
 def task_seed(*keys: int) -> int:

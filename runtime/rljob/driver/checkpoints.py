@@ -35,6 +35,13 @@ class Checkpoint:
         return (self.folder / "shards").url
 
 
+def own_step(start: Checkpoint | None, run: RunFolder) -> int | None:
+    """The checkpoint's step if it is the run's own, and not one that it forks."""
+    if start and start.home.url == (run.root / f"checkpoints/step-{start.step}").url:
+        return start.step
+    return None
+
+
 def saved_steps(root: Folder) -> list[int]:
     """The steps that have a folder, whole or not, latest first."""
     matches = (re.fullmatch(r"step-(\d+)", name) for name in (root / "checkpoints").names())

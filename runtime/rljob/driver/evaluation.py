@@ -5,12 +5,14 @@ from collections.abc import Mapping, Sequence
 
 from rljob.core.episode import Group, Prompt, Task
 from rljob.driver.buffer import TRIES, Ticket, task_seed
-from rljob.driver.measures import measure_evaluation
+from rljob.driver.measures import evaluation_stats
 from rljob.stats.summary import Stats
 from rljob_api.job import Spec
 
 
 class Evaluation:
+    """One evaluation, as `Work` for the scheduler: every prompt of every set, on one exact version."""
+
     def __init__(self, spec: Spec, sets: Mapping[str, Sequence[Prompt]], version: int) -> None:
         self.version = version
         self.stats = Stats()
@@ -44,7 +46,7 @@ class Evaluation:
             raise RuntimeError(f"The evaluation of version {self.version} was given tokens of another.")
         self.running -= 1
         name, index = self._rows[ticket.position]
-        self.stats.merge(measure_evaluation(group), prefix=f"eval/{name}/")
+        self.stats.merge(evaluation_stats(group), prefix=f"eval/{name}/")
         if index * len(group.episodes) < self._spec.tracking.episodes.limit:
             self.samples[ticket.position] = group
 

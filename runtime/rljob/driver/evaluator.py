@@ -2,10 +2,16 @@
 
 import asyncio
 import logging
+from collections.abc import Mapping, Sequence
 
-from rljob.driver.context import Context
+from rljob.core.episode import Prompt
+from rljob.driver.dispatcher import Dispatcher
 from rljob.driver.evaluation import Evaluation
+from rljob.driver.logs import Logs
+from rljob.driver.status import Monitor
 from rljob.stats.catalogue import set_scores
+from rljob.stats.diagnosis import Line
+from rljob_api.job import Spec
 
 log = logging.getLogger(__name__)
 
@@ -13,13 +19,30 @@ WIND_UP_SECONDS = 5
 
 
 class Evaluator:
-    def __init__(self, context: Context) -> None:
-        self._context, self._sets = context, context.plan.data.eval
-        self._rollouts, self._logs = context.rollouts, context.logs
+    """Runs evaluations beside training, one at a time, and writes their results into their own step's line."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        sets: Mapping[str, Sequence[Prompt]],
+        history: Sequence[Line],
+        dispatcher: Dispatcher,
+        logs: Logs,
+        monitor: Monitor,
+        tasks: asyncio.TaskGroup,
+    ) -> None:
+        """`history` has the metrics of the checkpoint that training starts from."""
+        self._spec = spec
+        self._sets = sets
+        self._evaluated = {line["step"] for line in history if any(key.startswith("eval/") for key in line)}
+        self._dispatcher = dispatcher
+        self._logs = logs
+        self._monitor = monitor
+        self._tasks = tasks
         self._running: asyncio.Task[None] | None = None
 
     def is_due(self, step: int) -> bool:
-        every = self._context.spec.evaluation.every_steps
+        every = self._spec.evaluation.every_steps
         return bool(self._sets) and (step == 0 or bool(every and step % every == 0))
 
     def start_if_due(self, step: int) -> None:
@@ -29,12 +52,13 @@ class Evaluator:
             self._start(step)
 
     async def wait(self) -> None:
-        """Raises if the running evaluation can never end."""
+        """Waits for the running evaluation, and raises if it can never end."""
         if self._running:
             await asyncio.wait([self._running])
-        self._rollouts.check()
+        self._dispatcher.check()
 
     async def finish(self, last_step: int) -> None:
+        """Evaluates the last step, unless that is done already."""
         await self.wait()
         self._start(last_step)
         await self.wait()
@@ -46,25 +70,26 @@ class Evaluator:
             self._running.cancel()
 
     def _start(self, step: int) -> None:
-        """Does nothing if the step's line already has its results, or if there is nothing to evaluate on."""
-        if not self._sets or any(key.startswith("eval/") for key in self._logs.metrics_of(step) or ()):
+        if not self._sets or step in self._evaluated:
             return
-        evaluation = Evaluation(self._context.spec, self._sets, step)
-        self._rollouts.start_evaluation(evaluation)
-        self._running = self._context.tasks.create_task(self._record(evaluation))
+        self._evaluated.add(step)
+        evaluation = Evaluation(self._spec, self._sets, step)
+        self._dispatcher.start_evaluation(evaluation)
+        self._running = self._tasks.create_task(self._record(evaluation))
 
     async def _record(self, evaluation: Evaluation) -> None:
         with self._logs.timeline.span("evaluate"):
-            await self._rollouts.wait_for_evaluation()
+            await self._dispatcher.wait_for_evaluation()
         self._logs.timeline.add(evaluation.stats.spans)
         if not evaluation.finished:
             return
-        step, values = evaluation.version, evaluation.stats.flatten()
+        step = evaluation.version
+        values = evaluation.stats.flatten()
         await asyncio.to_thread(self._logs.amend, step, values)
         groups = [(evaluation.samples[position], "evaluated") for position in sorted(evaluation.samples)]
         await asyncio.to_thread(self._logs.add_episodes, f"eval-step-{step}", step, groups, None)
-        self._context.monitor.evaluation_done(step, values)
-        samples = self._context.spec.evaluation.samples_per_prompt
+        self._monitor.evaluation_done(step, values)
+        samples = self._spec.evaluation.samples_per_prompt
         for name, (score,) in set_scores([{"step": step, **values}], samples).items():
             if score.failed:
                 cause = evaluation.last_error

@@ -36,22 +36,24 @@ class Logs:
     Nothing reaches the run folder or the sinks before `open`.
     """
 
-    def __init__(
-        self, run: RunFolder, checkpoint: Folder | None, tracking: Tracking | None = None, job: str = ""
-    ) -> None:
+    def __init__(self, run: RunFolder, tracking: Tracking | None = None, job: str = "") -> None:
         self._run = run
         self._job = job
         self._sinks: Sinks | None = None
         self._held_episodes: dict[str, bytes] = {}
-        self._tracking = tracking = tracking or Tracking()
-        self.timeline = Timeline(tracking.trace.max_spans, _earlier_spans(run.root))
+        self._tracking = tracking or Tracking()
+        self.timeline = Timeline(self._tracking.trace.max_spans, _earlier_spans(run.root))
         self._trace_due = time.monotonic() + REWRITE_SECONDS
         self._lock = threading.RLock()
         self._copies = {name: tempfile.TemporaryFile() for name in (METRICS, LEDGER)}  # noqa: SIM115
         self._appenders: dict[str, IO[bytes]] = {}
-        if checkpoint:
-            self._copies[METRICS].writelines(_with_late_results(checkpoint, run.root))
-            self._copies[LEDGER].write(checkpoint.read(LEDGER))
+
+    def restore(self, checkpoint: Folder) -> list[dict[str, Any]]:
+        """Starts from a checkpoint's logs, and returns its metrics."""
+        history = list(_with_late_results(checkpoint, self._run.root))
+        self._copies[METRICS].writelines(map(_line, history))
+        self._copies[LEDGER].write(checkpoint.read(LEDGER))
+        return history
 
     def open(self) -> None:
         """Replaces the folder's logs with this attempt's."""
@@ -98,14 +100,6 @@ class Logs:
             self._sinks.send(_line({"step": step, **_plain(values)}))
         with self._tolerating():
             self.flush()
-
-    def history(self) -> list[dict[str, Any]]:
-        with self._lock:
-            return [json.loads(line) for line in self._lines(METRICS)]
-
-    def metrics_of(self, step: int) -> dict[str, Any] | None:
-        with self._lock:
-            return next((json.loads(line) for line in self._lines(METRICS) if _step_of(line) == step), None)
 
     def copy_to(self, folder: Folder, step: int) -> None:
         for name in self._copies:
@@ -188,7 +182,7 @@ def _earlier_spans(run: Folder) -> Tracks:
     return {}
 
 
-def _with_late_results(checkpoint: Folder, run: Folder) -> Iterator[bytes]:
+def _with_late_results(checkpoint: Folder, run: Folder) -> Iterator[dict[str, Any]]:
     """The checkpoint's metrics, with the evaluations of its steps that ended after it was saved."""
     later = {}
     for line in run.read(METRICS).splitlines() if run.has(METRICS) else ():
@@ -198,7 +192,7 @@ def _with_late_results(checkpoint: Folder, run: Folder) -> Iterator[bytes]:
     for line in checkpoint.read(METRICS).splitlines():
         saved = json.loads(line)
         fuller = later.get(saved["step"], saved)
-        yield _line(fuller if saved.items() <= fuller.items() else saved)
+        yield fuller if saved.items() <= fuller.items() else saved
 
 
 def _line(fields: dict[str, Any]) -> bytes:

@@ -1,6 +1,9 @@
-"""The one training loop, synchronous or not.
+"""The training loop, synchronous or not, and the lifetimes around it. From the outside in:
 
-One life of a run's workers, and what follows when it ends.
+train             attempts, each with a claim on the run folder, until one finishes
+run_producers     the producers and the weight store
+train_generation  the consumers, the buffer, the ledger and the logs, all built from one checkpoint
+Loop.run          the steps
 """
 
 import asyncio
@@ -9,20 +12,20 @@ import logging
 import time
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager, closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from rljob.driver import resuming
+from rljob.driver.autoscaler import Autoscaler
 from rljob.driver.buffer import Buffer, Ledger, LedgerState, TrainingStep
-from rljob.driver.checkpoints import Checkpoint, latest_checkpoint
-from rljob.driver.context import Context
+from rljob.driver.checkpoints import Checkpoint, latest_checkpoint, own_step
 from rljob.driver.dispatcher import Dispatcher
 from rljob.driver.evaluation import Evaluation
 from rljob.driver.evaluator import Evaluator
 from rljob.driver.logs import Logs
 from rljob.driver.preflight import Plan
-from rljob.driver.protocols import Cluster
-from rljob.driver.publisher import Publisher
+from rljob.driver.protocols import Cluster, Consumers, StepSource
 from rljob.driver.recorder import Recorder
 from rljob.driver.run_folder import RunFolder
 from rljob.driver.saver import Checkpointer
@@ -30,101 +33,179 @@ from rljob.driver.status import Monitor
 from rljob.driver.train_step import train_step
 from rljob.errors import DamagedCheckpoint, Interrupted, ProducerCrashed, UserError, WorkerLost
 from rljob.processes import GC_THRESHOLD
+from rljob.stats.summary import Stats
+from rljob.stats.timeline import Timeline
 from rljob.usercode import user_sources
+from rljob.weights.store import Publisher, WeightStore
+from rljob_api.job import Spec
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
+@dataclass(kw_only=True)
 class Loop:
-    def __init__(self, context: Context, start: Checkpoint | None, stop: asyncio.Event) -> None:
-        self._start = start
-        self._context, self._stop = context, stop
-        self._evaluator, self._publisher = Evaluator(context), Publisher(context)
-        self._recorder = Recorder(context)
-        self._saver = Checkpointer(context, start, stop)
+    """Trains the steps of a source. It alone calls the parts below, and none of them calls another."""
 
-    async def run(self) -> None:
-        await self._between_steps(self._begin(self._start))
+    spec: Spec
+    run_url: str
+    source: StepSource
+    consumers: Consumers
+    recorder: Recorder
+    autoscaler: Autoscaler
+    evaluator: Evaluator
+    publisher: Publisher
+    checkpointer: Checkpointer
+    monitor: Monitor
+    timeline: Timeline
+    stats: Stats  # of the step to come
+    stop: asyncio.Event
+
+    async def run(self, start: Checkpoint | None) -> None:
+        await self._between_steps(self._begin(start))
         while step := await self._between_steps(self._next_step()):
             async with self._turn():
                 await self._train(step)
-                await self._recorder.record(step)
-                self._evaluator.start_if_due(step.number)
-                await self._publisher.publish(step.number)
-                await self._saver.export_if_due()
-            await self._saver.save_if_due()
+                # The step's line comes first, since its evaluation adds to it and its checkpoint holds it.
+                values = await self.recorder.record(step)
+                self.autoscaler.step_done(values)
+                # Before the version is published, or producers could move past it and would have to go back.
+                self.evaluator.start_if_due(step.number)
+                # Before anything is written, so that producers load the version meanwhile.
+                with self.stats.phase("publish_wait"):
+                    await self.publisher.publish(step.number)
+                await self.checkpointer.export_if_due()
+            # It needs no turn, so colocated producers generate meanwhile. The last step is saved below.
+            if not self.source.finished:
+                await self.checkpointer.save_if_due()
             del step  # its groups are much of the driver's memory
-        self._context.monitor.update(stage="Finishing")
-        await self._between_steps(self._evaluator.finish(self._context.buffer.version))
-        await self._saver.finish()
+        self.monitor.update(stage="Finishing")
+        await self._between_steps(self.evaluator.finish(self.source.last_step))
+        await self.checkpointer.finish(*self.source.settle())
 
     async def _begin(self, start: Checkpoint | None) -> None:
-        consumers, buffer, monitor = self._context.consumers, self._context.buffer, self._context.monitor
-        monitor.update(stage="Starting", step=buffer.version, total_steps=buffer.total_steps)
-        self._evaluator.start_if_due(buffer.version)
-        async with consumers.turn():
-            with self._context.logs.timeline.span("start"):
-                for notice in await consumers.start(start.shards if start else None):
+        step = self.source.last_step
+        self.monitor.update(stage="Starting", step=step, total_steps=self.source.total_steps)
+        self.evaluator.start_if_due(step)
+        async with self.consumers.turn():
+            with self.timeline.span("start"):
+                for notice in await self.consumers.start(start.shards if start else None):
                     log.warning("%s", notice)
-            await self._publisher.start(buffer.version)  # resumed producers wait for these weights
-        monitor.update(stage="Training")
-        self._recorder.start_clock()
+            await self.publisher.publish(step)  # resumed producers wait for these weights
+        self.monitor.update(stage="Training")
+        self.recorder.start_clock()
 
     async def _next_step(self) -> TrainingStep | None:
         began = time.monotonic()
-        step = await self._context.rollouts.next_step()
+        step = await self.source.next_step()
         # Evaluations run one at a time, and colocated producers may have no group out in the consumers' turn.
-        if step and (self._evaluator.is_due(step.number) or self._context.spec.producers.colocate):
-            await self._evaluator.wait()
-        self._context.stats.total("time/consumer_idle", time.monotonic() - began)
+        if step and (self.evaluator.is_due(step.number) or self.spec.producers.colocate):
+            await self.evaluator.wait()
+        self.stats.total("time/consumer_idle", time.monotonic() - began)
         return step
 
     @asynccontextmanager
     async def _turn(self) -> AsyncIterator[None]:
         asked = time.monotonic()
-        async with self._context.consumers.turn():
+        async with self.consumers.turn():
             began = time.monotonic()
             yield
             ended = time.monotonic()
-        self._context.stats.total("time/handover", began - asked + time.monotonic() - ended)
+        self.stats.total("time/handover", began - asked + time.monotonic() - ended)
 
     async def _train(self, step: TrainingStep) -> None:
-        context = self._context
-        consumers, folder = context.consumers, context.run.root.url
-        with context.stats.phase("train"):
-            context.stats.merge(
-                await train_step(
-                    step.groups, context.spec, consumers.trainers, consumers.encoders, step.number, step.total, folder
-                )
-            )
-        await self._saver.trained(step)
+        trainers = self.consumers.trainers
+        encoders = self.consumers.encoders
+        with self.stats.phase("train"):
+            stats = await train_step(step.groups, self.spec, trainers, encoders, step.number, step.total, self.run_url)
+        self.stats.merge(stats)
+        await self.checkpointer.trained(step)
 
     async def _between_steps(self, work: Coroutine[Any, Any, T]) -> T:
-        """If the run ends during this work, at a signal or an error, what it has trained is saved first."""
-        working, stopping = asyncio.ensure_future(work), asyncio.ensure_future(self._stop.wait())
+        """Awaits the work. If the run ends meanwhile, at a signal or an error, what it has trained is saved first."""
+        working = asyncio.ensure_future(work)
+        stopping = asyncio.ensure_future(self.stop.wait())
         try:
             await asyncio.wait([working, stopping], return_when=asyncio.FIRST_COMPLETED)
-            if self._stop.is_set():
+            if self.stop.is_set():
                 raise Interrupted
             return working.result()
         except (Interrupted, Exception) as error:
             working.cancel()
-            if self._saver.has_trained:
+            if self.checkpointer.has_trained:
                 if not isinstance(error, Interrupted):
                     log.info("The run cannot go on. Saving what it has trained, before telling why.")
-                await self._evaluator.wind_up()
-                await self._saver.save_now()
+                await self.evaluator.wind_up()
+                await self.checkpointer.save_now()
             raise
         finally:
             working.cancel()
             stopping.cancel()
 
 
+@asynccontextmanager
+async def run_producers(
+    plan: Plan, cluster: Cluster, monitor: Monitor, alone: bool = False
+) -> AsyncIterator[tuple[Dispatcher, WeightStore]]:
+    """The outer lifetime: the producers, and the versions that they load. `alone` says that nothing will be trained."""
+    monitor.update(producers=0)
+    weights = WeightStore()
+    is_repeatable = plan.engine == "transformers" and (alone or plan.spec.staleness_bound == 0)
+    async with cluster.producers(alone) as arrivals, _background() as tasks:
+        dispatcher = Dispatcher(weights, monitor, tasks, plan.spec.rollout.timeout_seconds, lockstep=is_repeatable)
+        tasks.create_task(dispatcher.serve(arrivals))
+        yield dispatcher, weights
+
+
+async def train_generation(
+    start: Checkpoint | None,
+    plan: Plan,
+    run: RunFolder,
+    cluster: Cluster,
+    dispatcher: Dispatcher,
+    weights: WeightStore,
+    monitor: Monitor,
+    stop: asyncio.Event,
+) -> None:
+    """The inner lifetime: builds all that training changes, from a checkpoint if any, and trains to the end."""
+    spec = plan.spec
+    ledger = Ledger(start.ledger_state if start else LedgerState(), plan.last_position, plan.data.train.skips)
+    buffer = Buffer(spec, plan.data.train.prompt, ledger, start.step if start else 0)
+    stats = Stats()
+    take_over = partial(resuming.take_over, run, start)
+    with weights.generation(), closing(Logs(run, spec.tracking, monitor.name)) as logs:
+        history = logs.restore(start.folder) if start else []
+        if run.has_begun:
+            logs.open()
+        monitor.begin(spec, history)
+        async with cluster.consumers() as consumers, _background() as tasks:
+            with dispatcher.rollouts(buffer) as source:
+                tasks.create_task(consumers.watch())
+                loop = Loop(
+                    spec=spec,
+                    run_url=run.root.url,
+                    source=source,
+                    consumers=consumers,
+                    recorder=Recorder(spec, dispatcher, logs, monitor, stats),
+                    autoscaler=Autoscaler(spec, dispatcher, monitor),
+                    evaluator=Evaluator(spec, plan.data.eval, history, dispatcher, logs, monitor, tasks),
+                    publisher=Publisher(weights, consumers.publish, dispatcher.published, stats, tasks),
+                    checkpointer=Checkpointer(
+                        start, plan, run, take_over, consumers, logs, monitor, stats, tasks, stop
+                    ),
+                    monitor=monitor,
+                    timeline=logs.timeline,
+                    stats=stats,
+                    stop=stop,
+                )
+                del history  # that of a long run is large
+                await loop.run(start)
+
+
 async def train(
     plan: Plan, run: RunFolder, cluster: Cluster, monitor: Monitor, stop: asyncio.Event, retries: int
 ) -> None:
-    """After the loss of a consumer, starts again from the last checkpoint, and after damage from the one before.
+    """Runs a job, with a new attempt after the loss of a consumer, or when a checkpoint proves damaged.
 
     `retries` limits the attempts that committed no checkpoint. With 0, any loss is left to whoever started us.
     """
@@ -139,38 +220,14 @@ async def train(
         except WorkerLost as error:
             if stop.is_set():
                 raise Interrupted from error
-            failures += _saved_step(run) == saved_before
+            if _saved_step(run) == saved_before:
+                failures += 1
             if not retries or failures > retries or isinstance(error, ProducerCrashed):  # which was retried already
                 raise
             log.warning("%s Starting a new attempt.", error)
-            plan = _with_current_modules(plan)
-
-
-async def evaluate(plan: Plan, cluster: Cluster, monitor: Monitor) -> dict[str, float]:
-    """Evaluates the model as it is, with no consumers."""
-    evaluation = Evaluation(plan.spec, plan.data.eval, version=0)
-    async with cluster.producers(alone=True) as arrivals, _background() as tasks:
-        rollouts = Dispatcher(plan, None, monitor, tasks)
-        rollouts.start_evaluation(evaluation)
-        tasks.create_task(rollouts.serve(arrivals))
-        await rollouts.wait_for_evaluation()
-        rollouts.check()
-    values = evaluation.stats.flatten()
-    for name in plan.data.eval:
-        if f"eval/{name}/reward/avg" not in values:
-            raise UserError(f"Every prompt of {name} failed. The last cause: {evaluation.last_error}")
-    return values
-
-
-def _saved_step(run: RunFolder) -> int:
-    checkpoint = latest_checkpoint(run.root, run.damaged)
-    return checkpoint.step if checkpoint else 0
-
-
-def _with_current_modules(plan: Plan) -> Plan:
-    """New workers import the user's modules as they are now."""
-    modules = plan.provenance.modules | user_sources(plan.spec, plan.code_folder)
-    return replace(plan, provenance=replace(plan.provenance, modules=modules))
+            # New workers import the user's modules as they are now.
+            modules = plan.provenance.modules | user_sources(plan.spec, plan.code_folder)
+            plan = replace(plan, provenance=replace(plan.provenance, modules=modules))
 
 
 async def _attempt(plan: Plan, run: RunFolder, cluster: Cluster, monitor: Monitor, stop: asyncio.Event) -> None:
@@ -179,7 +236,9 @@ async def _attempt(plan: Plan, run: RunFolder, cluster: Cluster, monitor: Monito
     try:
         start = resuming.starting_point(plan, run)
         resuming.announce(plan, run, start)
-        await _train_from(start, plan, run, cluster, monitor, stop)
+        monitor.update(last_checkpoint=own_step(start, run))
+        async with run_producers(plan, cluster, monitor) as (dispatcher, weights):
+            await train_generation(start, plan, run, cluster, dispatcher, weights, monitor, stop)
     except DamagedCheckpoint as error:
         assert start
         resuming.pass_over(plan, run, start, error)
@@ -188,26 +247,27 @@ async def _attempt(plan: Plan, run: RunFolder, cluster: Cluster, monitor: Monito
         run.withdraw()
 
 
-async def _train_from(
-    start: Checkpoint | None, plan: Plan, run: RunFolder, cluster: Cluster, monitor: Monitor, stop: asyncio.Event
-) -> None:
-    monitor.update(last_checkpoint=start.step if start and resuming.is_own(start, run) else None, producers=0)
-    step, ledger_state = (start.step, start.ledger_state) if start else (0, LedgerState())
-    ledger = Ledger(ledger_state, plan.last_position, plan.data.train.skips)
-    buffer = Buffer(plan.spec, plan.data.train.prompt, ledger, step)
-    with closing(Logs(run, start.folder if start else None, plan.spec.tracking, monitor.name)) as logs:
-        if run.has_begun:
-            logs.open()
-        monitor.begin(plan.spec, logs.history())
-        async with cluster.producers() as arrivals, cluster.consumers() as consumers, _background() as tasks:
-            rollouts = Dispatcher(plan, buffer, monitor, tasks)
-            tasks.create_task(rollouts.serve(arrivals))
-            tasks.create_task(consumers.watch())
-            await Loop(Context(plan, run, logs, monitor, buffer, rollouts, consumers, tasks), start, stop).run()
+def _saved_step(run: RunFolder) -> int:
+    checkpoint = latest_checkpoint(run.root, run.damaged)
+    return checkpoint.step if checkpoint else 0
+
+
+async def evaluate(plan: Plan, cluster: Cluster, monitor: Monitor) -> dict[str, float]:
+    """Evaluates the model as it is, with no consumers."""
+    evaluation = Evaluation(plan.spec, plan.data.eval, version=0)
+    async with run_producers(plan, cluster, monitor, alone=True) as (dispatcher, _):
+        dispatcher.start_evaluation(evaluation)
+        await dispatcher.wait_for_evaluation()
+        dispatcher.check()
+    values = evaluation.stats.flatten()
+    for name in plan.data.eval:
+        if f"eval/{name}/reward/avg" not in values:
+            raise UserError(f"Every prompt of {name} failed. The last cause: {evaluation.last_error}")
+    return values
 
 
 class _BodyDone(Exception):
-    pass
+    """Raised at the end of a task group's block, to cancel its tasks."""
 
 
 @asynccontextmanager

@@ -3,10 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from math import comb, inf, prod
+from typing import get_args
 
 import numpy as np
 
 from rljob.core.episode import Group, StopReason
+from rljob.driver.buffer import Outcome, TrainingStep
 from rljob.processes import peak_resident_bytes
 from rljob.stats.summary import Stats
 from rljob_api.job import Spec
@@ -31,16 +33,21 @@ def step_values(stats: Stats) -> dict[str, float]:
     return dict(sorted(values.items()))
 
 
-def measure_groups(groups: Sequence[Group], spec: Spec) -> Stats:
-    """A step's groups, before filtering."""
-    stats = _measure_episodes(groups)
-    for group in groups if len(spec.data.train) > 1 else ():
-        stats.spread(f"source/{group.prompt.source}/reward", [episode.reward for episode in group.episodes])
-        stats.total(f"source/{group.prompt.source}/groups", 1)
+def step_stats(step: TrainingStep, spec: Spec) -> Stats:
+    """The stats of a step's groups, the filtered ones included."""
+    groups = [*step.groups, *step.filtered]
+    stats = _episode_stats(groups)
+    if len(spec.data.train) > 1:
+        for group in groups:
+            stats.spread(f"source/{group.prompt.source}/reward", [episode.reward for episode in group.episodes])
+            stats.total(f"source/{group.prompt.source}/groups", 1)
+    stats.spread("staleness", [step.number - 1 - min(group.versions) for group in step.groups])
+    for outcome in get_args(Outcome):
+        stats.total(f"groups/{outcome}", sum(entry.outcome == outcome for entry in step.entries))
     return stats
 
 
-def _measure_episodes(groups: Sequence[Group]) -> Stats:
+def _episode_stats(groups: Sequence[Group]) -> Stats:
     stats = Stats()
     episodes = [episode for group in groups for episode in group.episodes]
     lengths = [episode.length for episode in episodes]
@@ -64,8 +71,9 @@ def _measure_episodes(groups: Sequence[Group]) -> Stats:
     return stats
 
 
-def measure_evaluation(group: Group) -> Stats:
-    stats = _measure_episodes([group])
+def evaluation_stats(group: Group) -> Stats:
+    """The stats of one evaluated prompt, with the unbiased estimate of pass@k."""
+    stats = _episode_stats([group])
     stats.total("groups/failed", 0)
     samples = len(group.episodes)
     verdicts = Counter(episode.is_correct for episode in group.episodes)

@@ -1,12 +1,33 @@
-"""What the driver needs of a cluster. Every call raises WorkerLost once its worker is gone."""
+"""What the loop needs of a source of steps and of a cluster. A call raises WorkerLost once its worker is gone."""
 
 from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
 
 from rljob.core.episode import Group, Task
+from rljob.driver.buffer import LedgerEntry, LedgerState, TrainingStep
 from rljob.driver.train_step import ImageEncoders, TrainerGroup
 from rljob.weights.format import WeightShard
+
+
+class StepSource(Protocol):
+    """Where the loop gets what it trains on."""
+
+    @property
+    def last_step(self) -> int:
+        """The last step that it gave, or else that of the checkpoint."""
+
+    @property
+    def total_steps(self) -> int: ...
+
+    @property
+    def finished(self) -> bool: ...
+
+    async def next_step(self) -> TrainingStep | None:
+        """Waits for the next step. None when the run has no more."""
+
+    def settle(self) -> tuple[list[LedgerEntry], LedgerState]:
+        """The prompts that were filtered or failed after the last step, and the ledger's final state."""
 
 
 class ProducerHandle(Protocol):
@@ -61,7 +82,7 @@ class Consumers(Protocol):
 
 
 class Cluster(Protocol):
-    """Leaving either context ends its workers."""
+    """Starts workers. Leaving either context ends its own."""
 
     def producers(self, alone: bool = False) -> AbstractAsyncContextManager[AsyncIterator[Sequence[ProducerHandle]]]:
         """Yields producers whenever some come up. Unless `alone`, they leave room for `consumers`, entered inside."""

@@ -14,7 +14,7 @@ from rich.filesize import decimal
 from rljob.core.roles import loaded_models
 from rljob.driver.buffer import LedgerState
 from rljob.driver.changes import by_the_user, in_words, of_the_result
-from rljob.driver.checkpoints import MANIFEST, Checkpoint, loadable_checkpoint, saved_steps, whole_steps
+from rljob.driver.checkpoints import MANIFEST, Checkpoint, loadable_checkpoint, own_step, saved_steps, whole_steps
 from rljob.driver.logs import LEDGER, METRICS
 from rljob.driver.preflight import Plan, is_finished, locate_fork
 from rljob.driver.run_folder import RunFolder
@@ -67,7 +67,7 @@ def check_model_is_there(run: RunFolder) -> None:
 def check_resumable(plan: Plan, run: RunFolder, is_retry: bool) -> Checkpoint | None:
     """Returns the starting point. After a crash before the first checkpoint, only a retry starts again unasked."""
     start = starting_point(plan, run)
-    if is_own(start, run):
+    if own_step(start, run):
         _check_no_new_fork(plan, run)
     elif not is_retry and not plan.spec.checkpoint.allow_restart and _last_logged_step(run) > _step_of(start):
         raise _no_restart(run, start)
@@ -84,16 +84,12 @@ def starting_point(plan: Plan, run: RunFolder) -> Checkpoint | None:
     return start
 
 
-def is_own(start: Checkpoint | None, run: RunFolder) -> bool:
-    return start is not None and start.home.url == (run.root / f"checkpoints/step-{start.step}").url
-
-
 def announce(plan: Plan, run: RunFolder, start: Checkpoint | None) -> None:
     """Says where an attempt starts, and how its job differs from the one that trained the steps before."""
     source = _source_of(plan, run, start)
     if start:
         log.info("Resuming from step %d%s", start.step, "" if source is run else f" of {source.root}")
-    if replaces_history(run, start):
+    if _replaces_history(run, start):
         log.warning(
             "%s had come to step %d, but has no checkpoint of it that loads, so training starts again from step %d. "
             "Its logs and models are kept in %s.",
@@ -116,15 +112,22 @@ def pass_over(plan: Plan, run: RunFolder, start: Checkpoint, error: DamagedCheck
     run.damaged[start.home.url] = str(error)
 
 
-def replaces_history(run: RunFolder, start: Checkpoint | None) -> bool:
+def _replaces_history(run: RunFolder, start: Checkpoint | None) -> bool:
     """Whether starting here trains more again than the steps since the last checkpoint of an unfinished run."""
     if (finished := run.finished_step) is not None:
         return finished > _step_of(start)
-    return not is_own(start, run) and _last_logged_step(run) > _step_of(start)
+    return not own_step(start, run) and _last_logged_step(run) > _step_of(start)
 
 
-def shelve_history(run: RunFolder, step: int) -> None:
-    """Keeps what training again from `step` would replace. After a failure it can be called again."""
+def take_over(run: RunFolder, start: Checkpoint | None) -> None:
+    """Makes an earlier run's folder this attempt's. After a failure it can be called again."""
+    if not run.has_begun and _replaces_history(run, start):
+        _shelve_history(run, _step_of(start))
+    run.begin(_step_of(start), own_step(start, run))
+
+
+def _shelve_history(run: RunFolder, step: int) -> None:
+    """Keeps what training again from `step` would replace."""
     run.fence()
     for name in (METRICS, LEDGER):
         if run.root.has(name):
@@ -145,7 +148,7 @@ def _step_of(start: Checkpoint | None) -> int:
 def _source_of(plan: Plan, run: RunFolder, start: Checkpoint | None) -> RunFolder:
     """The run that trained the steps before the start."""
     location = plan.spec.checkpoint.resume_from
-    return locate_fork(location)[0] if location and not is_own(start, run) else run
+    return locate_fork(location)[0] if location and not own_step(start, run) else run
 
 
 def _last_logged_step(run: RunFolder) -> int:
@@ -254,7 +257,7 @@ def check_room(plan: Plan, run: RunFolder, start: Checkpoint | None, is_retry: b
     held = len(whole_steps(run.root, run.damaged))
     steps = plan.spec.training.steps
     step = start.step if start else 0
-    if steps is not None and step >= steps and is_own(start, run):
+    if steps is not None and step >= steps and own_step(start, run):
         least = model
         most = model
     else:

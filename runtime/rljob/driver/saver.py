@@ -10,12 +10,16 @@ from dataclasses import dataclass
 from functools import partial
 
 from rljob.driver import checkpoints
-from rljob.driver.buffer import LedgerState, TrainingStep
+from rljob.driver.buffer import LedgerEntry, LedgerState, TrainingStep
 from rljob.driver.checkpoints import Checkpoint
-from rljob.driver.context import Context
-from rljob.driver.resuming import replaces_history, shelve_history
+from rljob.driver.logs import Logs
+from rljob.driver.preflight import Plan
+from rljob.driver.protocols import Consumers
+from rljob.driver.run_folder import RunFolder
+from rljob.driver.status import Monitor
 from rljob.errors import Interrupted, UserError
 from rljob.models.fingerprint import model_fingerprint
+from rljob.stats.summary import Stats
 from rljob.storage import Folder
 
 log = logging.getLogger(__name__)
@@ -48,18 +52,39 @@ class Write:
 
 
 class Checkpointer:
-    def __init__(self, context: Context, start: Checkpoint | None, stop: asyncio.Event) -> None:
-        self.has_trained = False  # in this attempt
-        self._context = context
-        self._run = context.run
-        self._logs = context.logs
+    """Keeps what has been trained: checkpoints, one at a time and in the background, exports and the final model."""
+
+    def __init__(
+        self,
+        start: Checkpoint | None,
+        plan: Plan,
+        run: RunFolder,
+        take_over: Callable[[], None],
+        consumers: Consumers,
+        logs: Logs,
+        monitor: Monitor,
+        stats: Stats,
+        tasks: asyncio.TaskGroup,
+        stop: asyncio.Event,
+    ) -> None:
+        """`take_over` makes an earlier run's folder this attempt's."""
+        self.has_trained = False  # since `start`
+        self._spec = plan.spec
+        self._settings = plan.spec.checkpoint
+        self._base_fingerprint = plan.provenance.models.get("model")
+        self._run = run
+        self._take_over = take_over
+        self._consumers = consumers
+        self._logs = logs
+        self._monitor = monitor
+        self._stats = stats
+        self._tasks = tasks
         self._stop = stop
-        self._settings = context.spec.checkpoint
         # As last trained. The buffer and the ledger run ahead of that.
-        self._step = context.buffer.version
+        self._step = start.step if start else 0
         self._ledger_state = LedgerState()
-        self._start = start
-        self._is_open = context.run.has_begun
+        self._last_checkpoint = checkpoints.own_step(start, run)
+        self._is_open = run.has_begun
         self._due = time.monotonic() + self._settings.every_seconds
         self._deadline = math.inf  # for trying again
         self._committing: asyncio.Task[None] | None = None
@@ -71,20 +96,19 @@ class Checkpointer:
         self._ledger_state = step.ledger_state
 
     async def save_if_due(self) -> None:
-        """Returns when training can go on. The last step is left to `finish`."""
-        is_due = time.monotonic() >= self._due or self._is_at(self._settings.every_steps)
-        if is_due and not self._context.buffer.finished:
-            with self._context.stats.phase("checkpoint"):
+        """Starts a checkpoint, and returns when training can go on."""
+        if time.monotonic() >= self._due or self._is_at(self._settings.every_steps):
+            with self._stats.phase("checkpoint"):
                 await self._wait()  # the ranks have room for one copy of their state
                 self._due = time.monotonic() + self._settings.every_seconds
-                self._committing = self._context.tasks.create_task(self._commit_or_warn(*await self._copy_state()))
+                self._committing = self._tasks.create_task(self._commit_or_warn(*await self._copy_state()))
 
     async def export_if_due(self) -> None:
         """Needs the consumers' turn."""
         if self._is_at(self._settings.export_every_steps):
             name = f"exports/step-{self._step}"
             await self._check_base()
-            with self._context.stats.phase("checkpoint"), suppress(Interrupted):  # the loop still has to save
+            with self._stats.phase("checkpoint"), suppress(Interrupted):  # the loop still has to save
                 await self._insist(self._export(name, f"{name}/adapter"))
 
     async def save_now(self) -> None:
@@ -92,36 +116,32 @@ class Checkpointer:
         with suppress(Interrupted):
             await self._insist(self._checkpoint(), Write("the logs", self._run.root, [_threaded(self._logs.flush)]))
 
-    async def finish(self) -> None:
+    async def finish(self, entries: list[LedgerEntry], ledger_state: LedgerState) -> None:
+        """Writes the last checkpoint and the model. With `epochs`, `entries` may be settled after the last step."""
         await self._open()
-        # With `epochs`, the last prompts may have been filtered or have failed after the last step was made.
-        entries, self._ledger_state = self._context.buffer.ledger.freeze()
+        self._ledger_state = ledger_state
         await asyncio.to_thread(self._logs.add_step, self._step, None, entries)
         checkpoint = self._checkpoint()
         await checkpoint.failure()  # a first try, which needs no turn
         await self._check_base()
-        async with self._context.consumers.turn():
+        async with self._consumers.turn():
             await self._insist(checkpoint, self._export("model", "adapter"))
         ending = [_threaded(self._logs.flush), _threaded(self._run.finish, self._step, self._ledger_state.settled)]
         await self._insist(Write("the logs and run.json", self._run.root, ending))
-        self._context.monitor.finish(self._step, str(self._run.root / "model"))
-
-    @property
-    def _last_checkpoint(self) -> int | None:
-        return self._context.monitor.progress.last_checkpoint
+        self._monitor.finish(self._step, str(self._run.root / "model"))
 
     def _is_at(self, every_steps: int | None) -> bool:
         return bool(every_steps and self._step % every_steps == 0)
 
     async def _check_base(self) -> None:
         """An export takes whatever was not trained from the model's own folder."""
-        model = self._context.spec.model
-        if not (then := self._context.plan.provenance.models.get("model")):
+        model = self._spec.model
+        if not self._base_fingerprint:
             return
         now = None
         with suppress(UserError, OSError):
             now = await asyncio.to_thread(model_fingerprint, model)
-        if not now or now["weights"] != then["weights"]:
+        if not now or now["weights"] != self._base_fingerprint["weights"]:
             await self.save_now()
             raise UserError(
                 f"model.name: the model in {model.name} was changed or removed during the run, and an export needs "
@@ -132,15 +152,12 @@ class Checkpointer:
         """An earlier run's folder stays as it is until this attempt has something to add."""
         if self._is_open:
             return
-        run = self._run
-
-        def take_over() -> None:
-            if not run.has_begun and replaces_history(run, self._start):
-                shelve_history(run, self._step)
-            run.begin(self._step, self._last_checkpoint)
-
-        actions = [_threaded(checkpoints.remove_drafts, run), _threaded(take_over), _threaded(self._logs.open)]
-        await self._insist(Write("run.json and the logs", run.root, actions))
+        actions = [
+            _threaded(checkpoints.remove_drafts, self._run),
+            _threaded(self._take_over),
+            _threaded(self._logs.open),
+        ]
+        await self._insist(Write("run.json and the logs", self._run.root, actions))
         self._is_open = True
 
     async def _insist(self, *writes: Write) -> None:
@@ -152,7 +169,7 @@ class Checkpointer:
         if not (failures := await _failures(writes)):
             return
         if is_stopping := self._stop.is_set():
-            self._deadline = min(self._deadline, began + self._context.spec.termination_grace_period_seconds)
+            self._deadline = min(self._deadline, began + self._spec.termination_grace_period_seconds)
         until = "terminationGracePeriodSeconds is over" if is_stopping else "the run is stopped"
         pause = RETRY_SECONDS[0]
         told = -math.inf
@@ -190,7 +207,7 @@ class Checkpointer:
             is_taken = await asyncio.to_thread(lambda: any((root / name).sizes() for name in names))
             folder = root / drafts if is_taken else root
             try:
-                await self._context.consumers.export((folder / model).url, (folder / adapter).url)
+                await self._consumers.export((folder / model).url, (folder / adapter).url)
             except OSError:
                 for name in names:  # a checkpoint may need the room
                     with suppress(OSError):
@@ -220,7 +237,7 @@ class Checkpointer:
 
     async def _copy_state(self) -> tuple[Checkpoint, Awaitable[None]]:
         draft = checkpoints.draft_checkpoint(self._run, self._step, self._ledger_state)
-        return draft, await self._context.consumers.save(draft.shards)
+        return draft, await self._consumers.save(draft.shards)
 
     async def _commit_or_warn(self, draft: Checkpoint, writing: Awaitable[None]) -> None:
         try:
@@ -242,7 +259,8 @@ class Checkpointer:
             with suppress(OSError):
                 await asyncio.to_thread(checkpoints.discard, self._run, draft)
             raise
-        self._context.monitor.update(last_checkpoint=draft.step)
+        self._last_checkpoint = draft.step
+        self._monitor.update(last_checkpoint=draft.step)
         log.info("Saved step %d", draft.step)
         try:
             await asyncio.to_thread(checkpoints.prune, self._run, draft.step, self._settings.keep)
