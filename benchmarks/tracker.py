@@ -24,8 +24,7 @@ from rljob import stats
 from rljob.consumer.trainer import Trainer
 from rljob.core.episode import Group
 from rljob.driver.buffer import LedgerState, TrainingStep
-from rljob.driver.logs import TRACE_SHARE, Logs
-from rljob.driver.measures import step_stats, step_values
+from rljob.driver.metrics import TRACE_SHARE, Logs, step_stats, step_values
 from rljob.driver.run_folder import RunFolder
 from rljob.driver.status import Monitor
 from rljob.stats.summary import Stats

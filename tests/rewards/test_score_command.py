@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rljob.driver.logs import _episode_lines
+from rljob.driver.metrics import _episode_lines
 from support.tiny import spec_fields
 
 REWARD = """

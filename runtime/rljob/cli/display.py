@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from rljob.driver.changes import breaks
-from rljob.driver.logs import METRICS
+from rljob.driver.metrics import METRICS
 from rljob.driver.run_folder import RunFolder
 from rljob.driver.status import Monitor
 from rljob.stats.catalogue import set_scores

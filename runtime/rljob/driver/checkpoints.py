@@ -2,16 +2,30 @@
 
 Shards and logs go in `step-N/attempt-K`. The checkpoint exists once `step-N/manifest.json` names them, which is
 written last, as an object store cannot rename.
+
+Keeps what has been trained: checkpoints, one at a time and in the background, exports and the final model.
 """
 
+import asyncio
 import json
 import logging
+import math
 import re
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
-from rljob.driver.buffer import LedgerState
-from rljob.driver.logs import LEDGER, METRICS
+from rljob.driver.buffer import LedgerEntry, LedgerState, TrainingStep
+from rljob.driver.metrics import LEDGER, METRICS, Logs
+from rljob.driver.preflight import Plan
+from rljob.driver.protocols import Consumers
 from rljob.driver.run_folder import RunFolder
+from rljob.driver.status import Monitor
+from rljob.errors import Interrupted, UserError
+from rljob.models.fingerprint import model_fingerprint
+from rljob.stats.summary import Stats
 from rljob.storage import Folder, check_version, versioned
 
 log = logging.getLogger(__name__)
@@ -149,3 +163,262 @@ def prune(run: RunFolder, latest: int, keep: int) -> None:
         else:
             home.remove(MANIFEST)  # first, so that a half-removed checkpoint is no checkpoint
             run.root.remove(f"checkpoints/step-{step}")
+
+
+RETRY_SECONDS = (1.0, 15.0)  # between two tries at what must be written, at first and at most
+CHECKPOINT_RETRY_SECONDS = 60  # of training, before a checkpoint that failed is tried again
+REMINDER_SECONDS = 60
+DRAFTS = "attempts/export"  # where a model is written while an older one is in its place
+
+Action = Callable[[], Awaitable[object]]
+
+
+@dataclass
+class Write:
+    """Something that must reach the run folder, as actions that are each repeated until they succeed."""
+
+    what: str
+    place: Folder
+    actions: list[Action]
+
+    async def failure(self) -> str | None:
+        """Goes on with the actions that are left."""
+        try:
+            while self.actions:
+                await self.actions[0]()
+                del self.actions[0]
+        except OSError as error:
+            return f"Cannot write {self.what} to {self.place}: {_cause(error)}."
+        return None
+
+
+class Checkpointer:
+    """Keeps what has been trained: checkpoints, one at a time and in the background, exports and the final model."""
+
+    def __init__(
+        self,
+        start: Checkpoint | None,
+        plan: Plan,
+        run: RunFolder,
+        take_over: Callable[[], None],
+        consumers: Consumers,
+        logs: Logs,
+        monitor: Monitor,
+        stats: Stats,
+        tasks: asyncio.TaskGroup,
+        stop: asyncio.Event,
+    ) -> None:
+        """`take_over` makes an earlier run's folder this attempt's."""
+        self.has_trained = False  # since `start`
+        self._spec = plan.spec
+        self._settings = plan.spec.checkpoint
+        self._base_fingerprint = plan.provenance.models.get("model")
+        self._run = run
+        self._take_over = take_over
+        self._consumers = consumers
+        self._logs = logs
+        self._monitor = monitor
+        self._stats = stats
+        self._tasks = tasks
+        self._stop = stop
+        # As last trained. The buffer and the ledger run ahead of that.
+        self._step = start.step if start else 0
+        self._ledger_state = LedgerState()
+        self._last_checkpoint = own_step(start, run)
+        self._is_open = run.has_begun
+        self._due = time.monotonic() + self._settings.every_seconds
+        self._deadline = math.inf  # for trying again
+        self._committing: asyncio.Task[None] | None = None
+
+    async def trained(self, step: TrainingStep) -> None:
+        await self._open()
+        self.has_trained = True
+        self._step = step.number
+        self._ledger_state = step.ledger_state
+
+    async def save_if_due(self) -> None:
+        """Starts a checkpoint, and returns when training can go on."""
+        if time.monotonic() >= self._due or self._is_at(self._settings.every_steps):
+            with self._stats.phase("checkpoint"):
+                await self._wait()  # the ranks have room for one copy of their state
+                self._due = time.monotonic() + self._settings.every_seconds
+                self._committing = self._tasks.create_task(self._commit_or_warn(*await self._copy_state()))
+
+    async def export_if_due(self) -> None:
+        """Needs the consumers' turn."""
+        if self._is_at(self._settings.export_every_steps):
+            name = f"exports/step-{self._step}"
+            await self._check_base()
+            with self._stats.phase("checkpoint"), suppress(Interrupted):  # the loop still has to save
+                await self._insist(self._export(name, f"{name}/adapter"))
+
+    async def save_now(self) -> None:
+        """For a run that ends early. Waits until the last trained step and the logs are saved, or it gives up."""
+        with suppress(Interrupted):
+            await self._insist(self._checkpoint(), Write("the logs", self._run.root, [_threaded(self._logs.flush)]))
+
+    async def finish(self, entries: list[LedgerEntry], ledger_state: LedgerState) -> None:
+        """Writes the last checkpoint and the model. With `epochs`, `entries` may be settled after the last step."""
+        await self._open()
+        self._ledger_state = ledger_state
+        await asyncio.to_thread(self._logs.add_step, self._step, None, entries)
+        checkpoint = self._checkpoint()
+        await checkpoint.failure()  # a first try, which needs no turn
+        await self._check_base()
+        async with self._consumers.turn():
+            await self._insist(checkpoint, self._export("model", "adapter"))
+        ending = [_threaded(self._logs.flush), _threaded(self._run.finish, self._step, self._ledger_state.settled)]
+        await self._insist(Write("the logs and run.json", self._run.root, ending))
+        self._monitor.finish(self._step, str(self._run.root / "model"))
+
+    def _is_at(self, every_steps: int | None) -> bool:
+        return bool(every_steps and self._step % every_steps == 0)
+
+    async def _check_base(self) -> None:
+        """An export takes whatever was not trained from the model's own folder."""
+        model = self._spec.model
+        if not self._base_fingerprint:
+            return
+        now = None
+        with suppress(UserError, OSError):
+            now = await asyncio.to_thread(model_fingerprint, model)
+        if not now or now["weights"] != self._base_fingerprint["weights"]:
+            await self.save_now()
+            raise UserError(
+                f"model.name: the model in {model.name} was changed or removed during the run, and an export needs "
+                f"it. Put it back, and run the job again. {self._what_is_saved()}"
+            )
+
+    async def _open(self) -> None:
+        """An earlier run's folder stays as it is until this attempt has something to add."""
+        if self._is_open:
+            return
+        actions = [
+            _threaded(remove_drafts, self._run),
+            _threaded(self._take_over),
+            _threaded(self._logs.open),
+        ]
+        await self._insist(Write("run.json and the logs", self._run.root, actions))
+        self._is_open = True
+
+    async def _insist(self, *writes: Write) -> None:
+        """Tries until all are written, since the weights last only as long as the workers. Raises Interrupted if not.
+
+        A signal during the wait ends it after one more try. One before it leaves the job's grace period.
+        """
+        began = time.monotonic()
+        if not (failures := await _failures(writes)):
+            return
+        if is_stopping := self._stop.is_set():
+            self._deadline = min(self._deadline, began + self._spec.termination_grace_period_seconds)
+        until = "terminationGracePeriodSeconds is over" if is_stopping else "the run is stopped"
+        pause = RETRY_SECONDS[0]
+        told = -math.inf
+        while time.monotonic() + pause < self._deadline:
+            if time.monotonic() - told >= REMINDER_SECONDS:
+                told = time.monotonic()
+                log.warning("%s The weights are still in memory. Trying again until it works or %s.", failures, until)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(asyncio.Future() if is_stopping else self._stop.wait(), pause)
+            if self._stop.is_set() and not is_stopping:
+                self._deadline = time.monotonic()
+            if not (failures := await _failures(writes)):
+                log.info("%s can be written again.", self._run.root)
+                return
+            pause = min(2 * pause, RETRY_SECONDS[1])
+        log.error("%s Giving up. %s", failures, self._what_is_saved())
+        raise Interrupted
+
+    def _what_is_saved(self) -> str:
+        if self._last_checkpoint is None:
+            return "The run has no checkpoint."
+        return f"The last checkpoint is that of step {self._last_checkpoint}."
+
+    def _export(self, model: str, adapter: str) -> Write:
+        """An older model stays until the new one is whole. A model without its config.json does not load."""
+        root = self._run.root
+        drafts = f"{DRAFTS}-{self._run.attempt}"
+        names = [model] if adapter.startswith(f"{model}/") else [adapter, model]
+
+        async def write() -> None:
+            await asyncio.to_thread(self._run.fence)
+            for name in await asyncio.to_thread((root / "attempts").names):
+                if f"attempts/{name}".startswith(DRAFTS):
+                    await asyncio.to_thread(root.remove, f"attempts/{name}")
+            is_taken = await asyncio.to_thread(lambda: any((root / name).sizes() for name in names))
+            folder = root / drafts if is_taken else root
+            try:
+                await self._consumers.export((folder / model).url, (folder / adapter).url)
+            except OSError:
+                for name in names:  # a checkpoint may need the room
+                    with suppress(OSError):
+                        await asyncio.to_thread(folder.remove, name)
+                raise
+            if is_taken:
+                export.actions.append(_threaded(self._run.fence))
+                for name in names:
+                    export.actions.append(_threaded(root.remove, name))
+                    export.actions.append(_threaded(root.move, f"{drafts}/{name}", name, "config.json"))
+                export.actions.append(_threaded(root.remove, drafts))
+
+        export = Write("the model", root / model, [write])
+        return export
+
+    def _checkpoint(self) -> Write:
+        async def write() -> None:
+            await self._wait()
+            if self._step > (self._last_checkpoint or 0):
+                await self._commit(*await self._copy_state())
+
+        return Write("the checkpoint", self._run.root / f"checkpoints/step-{self._step}", [write])
+
+    async def _wait(self) -> None:
+        if self._committing:
+            await asyncio.wait([self._committing])
+
+    async def _copy_state(self) -> tuple[Checkpoint, Awaitable[None]]:
+        draft = draft_checkpoint(self._run, self._step, self._ledger_state)
+        return draft, await self._consumers.save(draft.shards)
+
+    async def _commit_or_warn(self, draft: Checkpoint, writing: Awaitable[None]) -> None:
+        try:
+            await self._commit(draft, writing)
+        except OSError as error:
+            self._due = min(self._due, time.monotonic() + CHECKPOINT_RETRY_SECONDS)
+            log.warning(
+                "Cannot write the checkpoint to %s: %s. %s Training goes on, and will try again.",
+                *(draft.home, _cause(error), self._what_is_saved()),
+            )
+
+    async def _commit(self, draft: Checkpoint, writing: Awaitable[None]) -> None:
+        try:
+            with self._logs.timeline.span("commit"):
+                await writing
+                await asyncio.to_thread(self._logs.copy_to, draft.folder, draft.step)
+                await asyncio.to_thread(commit, self._run, draft)
+        except OSError:
+            with suppress(OSError):
+                await asyncio.to_thread(discard, self._run, draft)
+            raise
+        self._last_checkpoint = draft.step
+        self._monitor.update(last_checkpoint=draft.step)
+        log.info("Saved step %d", draft.step)
+        try:
+            await asyncio.to_thread(prune, self._run, draft.step, self._settings.keep)
+        except OSError as error:
+            log.warning("Cannot remove old checkpoints from %s: %s.", self._run.root, _cause(error))
+        with suppress(OSError):  # the next checkpoint tries again
+            await asyncio.to_thread(self._run.note_checkpoint, draft.step)
+
+
+async def _failures(writes: Sequence[Write]) -> str:
+    """Tries each, since one may succeed where another fails."""
+    return " ".join([failure for write in writes if (failure := await write.failure())])
+
+
+def _threaded(function: Callable[..., object], *arguments: object) -> Action:
+    return partial(asyncio.to_thread, function, *arguments)
+
+
+def _cause(error: OSError) -> str:
+    return (str(error) or repr(error)).rstrip(".")

@@ -19,16 +19,13 @@ from typing import Any, TypeVar
 from rljob.driver import resuming
 from rljob.driver.autoscaler import Autoscaler
 from rljob.driver.buffer import Buffer, Ledger, LedgerState, TrainingStep
-from rljob.driver.checkpoints import Checkpoint, latest_checkpoint, own_step
+from rljob.driver.checkpoints import Checkpoint, Checkpointer, latest_checkpoint, own_step
 from rljob.driver.dispatcher import Dispatcher
-from rljob.driver.evaluation import Evaluation
-from rljob.driver.evaluator import Evaluator
-from rljob.driver.logs import Logs
+from rljob.driver.evaluation import Evaluation, Evaluator
+from rljob.driver.metrics import Logs, Recorder
 from rljob.driver.preflight import Plan
 from rljob.driver.protocols import Cluster, Consumers, StepSource
-from rljob.driver.recorder import Recorder
 from rljob.driver.run_folder import RunFolder
-from rljob.driver.saver import Checkpointer
 from rljob.driver.status import Monitor
 from rljob.driver.train_step import train_step
 from rljob.errors import DamagedCheckpoint, Interrupted, ProducerCrashed, UserError, WorkerLost

@@ -15,7 +15,7 @@ from rljob.core.roles import loaded_models
 from rljob.driver.buffer import LedgerState
 from rljob.driver.changes import by_the_user, in_words, of_the_result
 from rljob.driver.checkpoints import MANIFEST, Checkpoint, loadable_checkpoint, own_step, saved_steps, whole_steps
-from rljob.driver.logs import LEDGER, METRICS
+from rljob.driver.metrics import LEDGER, METRICS
 from rljob.driver.preflight import Plan, is_finished, locate_fork
 from rljob.driver.run_folder import RunFolder
 from rljob.errors import DamagedCheckpoint, UnfitCheckpoint, UserError

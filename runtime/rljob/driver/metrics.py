@@ -1,5 +1,11 @@
-"""`metrics.jsonl`, `ledger.jsonl`, `episodes/` and `trace.json`, and the sinks that follow the first."""
+"""Gathers a trained step's stats, and hands them to the logs, the monitor and the resizer.
 
+The stats that the driver reads off groups, and those that it derives from others.
+
+`metrics.jsonl`, `ledger.jsonl`, `episodes/` and `trace.json`, and the sinks that follow the first.
+"""
+
+import asyncio
 import hashlib
 import json
 import logging
@@ -7,20 +13,30 @@ import math
 import tempfile
 import threading
 import time
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
+from math import comb, inf, prod
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, get_args
 
-from rljob.core.episode import Group
-from rljob.driver.buffer import LedgerEntry
+import numpy as np
+
+from rljob.core.episode import Group, StopReason
+from rljob.driver.buffer import LedgerEntry, Outcome, TrainingStep
+from rljob.driver.dispatcher import Dispatcher
 from rljob.driver.run_folder import RunFolder
+from rljob.driver.status import Monitor
 from rljob.errors import Superseded
+from rljob.processes import peak_resident_bytes
 from rljob.stats.sinks import Sinks, TrackedRun, public_config
+from rljob.stats.summary import Stats
 from rljob.stats.timeline import TRACE, Timeline, Tracks, read_trace
 from rljob.storage import Folder
+from rljob_api.job import Spec
 from rljob_api.outputs import Tracking
+from rljob_api.roles import PRODUCER
 
 log = logging.getLogger(__name__)
 
@@ -168,6 +184,121 @@ class Logs:
     def _lines(self, name: str) -> list[bytes]:
         self._copies[name].seek(0)
         return self._copies[name].readlines()
+
+
+class Recorder:
+    """Gathers a trained step's stats, and hands them to the logs and the monitor."""
+
+    def __init__(self, spec: Spec, dispatcher: Dispatcher, logs: Logs, monitor: Monitor, stats: Stats) -> None:
+        """`stats` is where the driver's other parts record theirs, for the step to come."""
+        self._spec = spec
+        self._dispatcher = dispatcher
+        self._logs = logs
+        self._monitor = monitor
+        self._stats = stats
+        self._step_began = time.monotonic()
+
+    def start_clock(self) -> None:
+        """The first step begins now. Of what the producers did before, only the timeline tells."""
+        self._stats.spans.merge(self._dispatcher.take_stats().spans)
+        self._step_began = time.monotonic()
+
+    async def record(self, step: TrainingStep) -> dict[str, float]:
+        """Returns the step's line of `metrics.jsonl`."""
+        stats = self._take_stats(step)
+        values = step_values(stats)
+        self._logs.timeline.add(stats.spans)
+        await asyncio.to_thread(self._logs.add_step, step.number, values, step.entries)
+        episodes = self._spec.tracking.episodes
+        if step.number == 1 or step.number % episodes.every_steps == 0:
+            name = f"step-{step.number}"
+            await asyncio.to_thread(self._logs.add_episodes, name, step.number, step.outcomes(), episodes.limit)
+        self._monitor.step_done(step.number, step.total, values, step.entries)
+        return values
+
+    def _take_stats(self, step: TrainingStep) -> Stats:
+        spec = self._spec
+        stats = self._stats.take()
+        stats.merge(step_stats(step, spec))
+        stats.merge(self._dispatcher.take_stats())
+        held = {role: pods.replicas * pods.gpus for role, pods in spec.worker_roles.items()}
+        engines = self._dispatcher.producer_count  # those that are up, whatever the spec says
+        held[PRODUCER] = engines * spec.producers.parallelism.tensor if spec.producers.gpus else 0
+        for role, count in held.items():
+            stats.total(f"accelerators/{role}", count)
+        now = time.monotonic()
+        stats.total("time/step", now - self._step_began)
+        self._step_began = now
+        return stats
+
+
+def step_values(stats: Stats) -> dict[str, float]:
+    """A step's line of `metrics.jsonl`, from all that was recorded for it."""
+    values = stats.flatten()
+
+    def derive(key: str, part: str, *whole: str, most: float = inf) -> None:
+        if part in values and (divisor := prod(values.get(each, 0) for each in whole)):
+            values[key] = min(most, values[part] / divisor)
+
+    derive("throughput/generated", "tokens/generated", "time/step")
+    derive("throughput/packed", "tokens/packed", "time/train")
+    derive("flops/utilization", "flops/step", "flops/peak", "time/train")
+    derive("idle/consumer", "time/consumer_idle", "time/step", most=1)
+    derive("idle/producer", "time/producer_idle", "time/step", most=1)
+    for key in [key for key in values if key.startswith("accelerators/")]:
+        values[key.replace("accelerators/", "accelerator_seconds/", 1)] = values[key] * values["time/step"]
+    values["memory/driver_peak_bytes"] = peak_resident_bytes()
+    return dict(sorted(values.items()))
+
+
+def step_stats(step: TrainingStep, spec: Spec) -> Stats:
+    """The stats of a step's groups, the filtered ones included."""
+    groups = [*step.groups, *step.filtered]
+    stats = _episode_stats(groups)
+    if len(spec.data.train) > 1:
+        for group in groups:
+            stats.spread(f"source/{group.prompt.source}/reward", [episode.reward for episode in group.episodes])
+            stats.total(f"source/{group.prompt.source}/groups", 1)
+    stats.spread("staleness", [step.number - 1 - min(group.versions) for group in step.groups])
+    for outcome in get_args(Outcome):
+        stats.total(f"groups/{outcome}", sum(entry.outcome == outcome for entry in step.entries))
+    return stats
+
+
+def _episode_stats(groups: Sequence[Group]) -> Stats:
+    stats = Stats()
+    episodes = [episode for group in groups for episode in group.episodes]
+    lengths = [episode.length for episode in episodes]
+    stats.spread("reward", [episode.reward for episode in episodes])
+    stats.average("accuracy", [episode.is_correct for episode in episodes if episode.is_correct is not None])
+    stats.spread("length", lengths)
+    stats.spread("prompt_length", [len(group.prompt_tokens) for group in groups])
+    stats.total("episodes", len(episodes))
+    stats.total("tokens/generated", lengths)
+    stats.average("group_reward_std", [np.std([episode.reward for episode in group.episodes]) for group in groups])
+    parts = defaultdict(list)
+    for episode in episodes:
+        for name, score in episode.reward_parts.items():
+            parts[name].append(score)
+    for name, scores in parts.items():
+        stats.spread(f"reward/{name}", scores)
+    for reason in StopReason:
+        stats.average(f"stop/{reason}", [episode.stop_reason == reason for episode in episodes])
+    for group in groups:
+        stats.merge(group.stats)
+    return stats
+
+
+def evaluation_stats(group: Group) -> Stats:
+    """The stats of one evaluated prompt, with the unbiased estimate of pass@k."""
+    stats = _episode_stats([group])
+    stats.total("groups/failed", 0)
+    samples = len(group.episodes)
+    verdicts = Counter(episode.is_correct for episode in group.episodes)
+    if samples > 1 and not verdicts[None]:
+        for k in {samples, *(2**power for power in range(samples.bit_length()))}:
+            stats.average(f"pass@{k}", 1 - comb(verdicts[False], k) / comb(samples, k))
+    return stats
 
 
 def _described(run: RunFolder, job: str) -> TrackedRun:
