@@ -54,10 +54,11 @@ class Chat:
         self._template_args = model.chat_template_args
         self._bos = self._tokenizers_opening()
         # A model's own template is used as its makers wrote it, and as a server would use it.
-        if model.chat_template and (sample := self._probe([_QUESTION])) and not sample.lstrip().startswith(self._bos):
-            self.tokenizer.chat_template = (
-                "{{ " + json.dumps(self._bos, ensure_ascii=False) + " }}" + model.chat_template
-            )
+        if model.chat_template:
+            sample = self._probe([_QUESTION])
+            if sample and not sample.lstrip().startswith(self._bos):
+                bos = json.dumps(self._bos, ensure_ascii=False)
+                self.tokenizer.chat_template = "{{ " + bos + " }}" + model.chat_template
 
         self._formats = self._reasoning_formats()
         frame = self._probe([_QUESTION, _ANSWER, _QUESTION])
@@ -89,7 +90,8 @@ class Chat:
         """
         between = self._between_turns
         last = self._after_last_turn
-        if first := self._controls.pattern.match(between.lstrip()):
+        first = self._controls.pattern.match(between.lstrip())
+        if first:
             if self.tokenizer.eos_token in self._controls.pattern.findall(between):
                 return self.tokenizer.eos_token
             if any(first[0] == each.close for each in self._formats):  # it ends the reasoning too
@@ -111,7 +113,8 @@ class Chat:
         if not conversations:
             return []
         texts = self._prompts(conversations, tools)
-        if not (backend := getattr(self.tokenizer, "backend_tokenizer", None)):
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        if not backend:
             return [len(self.encode(text)) for text in texts]
         backend.no_padding()
         backend.no_truncation()
@@ -127,14 +130,16 @@ class Chat:
         tokens = self.encode(self._prompts([messages], tools or None)[0])
         if not self.images:
             return tokens
-        placeholder, waiting = self.images.placeholder_id, iter(images)
-        if (marks := tokens.count(placeholder)) != len(images):
+        placeholder = self.images.placeholder_id
+        marks = tokens.count(placeholder)
+        if marks != len(images):
             raise UserError(f"the chat template made room for {marks} images, but the row has {len(images)}")
+        waiting = iter(images)
         return [each for token in tokens for each in (next(waiting) if token == placeholder else [token])]
 
     def observation_tokens(self, observation: list[Message], end: str) -> list[int]:
-        """All between the model's turn and its next. `end` is what it ended its turn with, if it did end it."""
-        messages = [message | {"content": self._inert(message["content"])} for message in observation]
+        """The tokens between the model's turn and its next. `end` is what it ended its turn with, if it did end it."""
+        messages = [message | {"content": self._escaped(message["content"])} for message in observation]
         results = [message for message in messages if message["role"] == "tool"]
         if not self._knows_tools:
             messages = [_as_user(message) if message["role"] == "tool" else message for message in messages]
@@ -153,8 +158,8 @@ class Chat:
         return self._controls.continuation(rest[closed.end() :] if closed else rest)
 
     def text_tokens(self, observation: str) -> list[int]:
-        """Text that continues the model's own message."""
-        return self._controls.continuation(self._inert(observation))
+        """The tokens of a text that continues the model's own message."""
+        return self._controls.continuation(self._escaped(observation))
 
     def opened_reasoning(self, context: Sequence[int]) -> str:
         """The start of the model's reasoning with which these tokens end, from its tag on. Nothing if there is none."""
@@ -188,9 +193,8 @@ class Chat:
         """What finds tool calls in this model's turns, if its format is known."""
         if not self._knows_tools:
             return tool_calls.TAGGED_JSON
-        if own := getattr(self.tokenizer, "response_template", None):
-            return own
-        return tool_calls.response_template_for(self._rendered_call)
+        own = getattr(self.tokenizer, "response_template", None)
+        return own or tool_calls.response_template_for(self._rendered_call)
 
     def encode(self, text: str) -> list[int]:
         return self._controls.encode(text)
@@ -201,13 +205,13 @@ class Chat:
     def _tokenizers_opening(self) -> str:
         """What the tokenizer puts before a plain text, as Llama's and Gemma's put their BOS."""
         tokens = self.tokenizer.encode("x")
-        return self.decode(
-            tokens[: tokens.index(self.tokenizer.encode("x", add_special_tokens=False)[0])], special=True
-        )
+        first = self.tokenizer.encode("x", add_special_tokens=False)[0]
+        return self.decode(tokens[: tokens.index(first)], special=True)
 
     def _reasoning_formats(self) -> list[reasoning.ReasoningFormat]:
-        """Those that the template writes or the tokenizer has a token for. Any model may be asked to use `<think>`."""
-        template, added = str(self.tokenizer.chat_template), self.tokenizer.get_added_vocab()
+        """The formats that the template writes or the tokenizer has a token for, and `<think>`, which any may use."""
+        template = str(self.tokenizer.chat_template)
+        added = self.tokenizer.get_added_vocab()
         others = [each for each in reasoning.OTHER_FORMATS if each.open in template or each.open in added]
         return [*others, reasoning.THINK]
 
@@ -240,7 +244,7 @@ class Chat:
 
     @functools.cached_property
     def _takes_parts(self) -> bool:
-        """Most templates for images want a message's content as a list of parts, and some drop a plain text."""
+        """Whether the template wants a message's content as a list of parts, as most for images do."""
         wanted = self.images.placeholder if self.images else _MARK
         with suppress(UserError):
             if not self.images and _MARK in self._apply([[_QUESTION | {"content": _MARK}]])[0]:
@@ -254,7 +258,7 @@ class Chat:
         """Whether the template writes this after any message of the model, and no message can hide in it."""
         return self._between_turns.startswith(text) or not text.strip()
 
-    def _inert(self, text: str) -> str:
+    def _escaped(self, text: str) -> str:
         return self._controls.as_text(text.encode(errors="replace").decode())
 
     def _prompts(self, conversations: Sequence[list[Message]], tools: list[Schema] | None) -> list[str]:
@@ -268,13 +272,13 @@ class Chat:
         return [text.removeprefix(self._bos) if text.startswith(twice) else text for text in self._render(talks, tools)]
 
     def _as_data(self, messages: list[Message]) -> list[Message]:
-        """Under a template that writes no control tokens, a prompt that begins with one is formatted already."""
+        """Escapes control tokens. But under a template that writes none, a prompt that begins with one is formatted."""
         if self._is_plain and self._prompt_controls.pattern.match(messages[0]["content"].lstrip()):
             return messages
         return self._prompt_controls.as_text(messages)
 
     def _with_calls_written(self, messages: list[Message]) -> list[Message]:
-        """A template that knows nothing of tool calls would leave a prompt's earlier ones out."""
+        """Puts a prompt's earlier tool calls in its text, if the template would leave them out."""
         if not any("tool_calls" in message for message in messages) or _MARK in self._rendered_call:
             return messages
         return [tool_calls.written_out(message) for message in messages]

@@ -12,7 +12,7 @@ Schema = dict[str, Any]  # {"type": "function", "function": {"name", "descriptio
 
 
 def _calls_only(field: dict[str, Any]) -> dict[str, Any]:
-    """Reasoning is a field too, so that a call which the model only thought about does not count."""
+    """A response template for calls. Reasoning is a field too, so that a call which was only thought of is none."""
     thought = {"open": reasoning.OPEN, "close": reasoning.CLOSE, "repeats": True}
     return {"start_anchor": "\0", "fields": {"tool_calls": field | {"repeats": True}, "reasoning": thought}}
 
@@ -38,16 +38,18 @@ _TAGGED_XML = _calls_only(
 
 @dataclass(frozen=True)
 class ToolCall:
+    """One call that the model wrote."""
+
     name: str
     arguments: dict[str, Any]
 
 
 class MalformedCall(Exception):
-    """The message is for the model."""
+    """A call that cannot be read. The model is told the message."""
 
 
 def response_template_for(rendered_call: str) -> dict[str, Any] | None:
-    """The one that reads the format in which a chat template writes a call."""
+    """The response template that reads the format in which a chat template writes a call."""
     if "</function>" in rendered_call:
         return _TAGGED_XML
     if "</tool_call>" in rendered_call and "<arg_key>" not in rendered_call:
@@ -56,7 +58,7 @@ def response_template_for(rendered_call: str) -> dict[str, Any] | None:
 
 
 def instructions(tools: list[Schema]) -> str:
-    """For a chat template that knows nothing of tools."""
+    """The text that tells the model of its tools, under a chat template that knows nothing of tools."""
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     return (
         f"You can call these tools:\n{listed}\nTo call one, write:\n"
@@ -87,7 +89,7 @@ def parse(text: str, template: dict[str, Any], tools: list[Schema]) -> list[Tool
 
 
 def _with_types_in_place(tool: Schema) -> Schema:
-    """The parser does not follow a `$ref`, which is how pydantic declares an enum or a nested model."""
+    """The tool with each `$ref` resolved. The parser follows none, and pydantic declares enums and models by them."""
     parameters = tool["function"].get("parameters") or {}
 
     def resolved(schema: dict[str, Any] | bool) -> dict[str, Any]:
@@ -102,7 +104,7 @@ def _with_types_in_place(tool: Schema) -> Schema:
 
 
 def _with_literals_read(call: ToolCall, tools: list[Schema]) -> ToolCall:
-    """Some templates write a list or a mapping as Python prints it, where the parser expects JSON."""
+    """Reads the lists and mappings that some templates write as Python prints them, where the parser expects JSON."""
     declared = {tool["function"]["name"]: tool["function"]["parameters"]["properties"] for tool in tools}
     arguments = dict(call.arguments)
     for name, schema in declared.get(call.name, {}).items():

@@ -28,9 +28,9 @@ class RunningAgent:
         if named := spec.environment:
             self._environments = Pool(environment.serve, (named.class_, named.args, f"{field}.environment"))
 
-    def session(self) -> contextlib.AbstractAsyncContextManager[environment.Session | None]:
+    def open_environment(self) -> contextlib.AbstractAsyncContextManager[environment.EnvironmentClient | None]:
         if self._environments and self.spec.environment:
-            return environment.session(self._environments, self.spec.environment.timeout_seconds)
+            return environment.open_environment(self._environments, self.spec.environment.timeout_seconds)
         return contextlib.nullcontext()
 
     def calls_in(self, turn: str, tools: list[Schema]) -> list[tool_calls.ToolCall]:

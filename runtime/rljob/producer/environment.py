@@ -1,4 +1,4 @@
-"""Users' environments. `serve` runs in a pool's process, and `Session` is its other end."""
+"""Users' environments. `serve` runs in a pool's process, and `EnvironmentClient` is its other end."""
 
 import contextlib
 import inspect
@@ -35,13 +35,16 @@ class Environment:
         """Called at the end, unless a call that was cut short took its process with it."""
 
 
-class Step(NamedTuple):
+class StepResult(NamedTuple):
+    """An environment's answer, in full."""
+
     observation: Observation
     reward: float
     done: bool
 
 
 def load(reference: str, args: dict[str, Any], field: str) -> Any:
+    """The user's class. Raises UserError unless it is an environment that takes these arguments."""
     subject = f"{field}.class is {reference!r}"
     found = usercode.load(reference, f"{field}.class")
     if not inspect.isclass(found) or getattr(found, "step", Environment.step) is Environment.step:
@@ -54,7 +57,7 @@ def load(reference: str, args: dict[str, Any], field: str) -> Any:
 
 
 def serve(reference: str, args: dict[str, Any], field: str) -> Callable[..., Any]:
-    """A function of an episode's key, a method's name and its arguments."""
+    """The handler of calls: a function of an episode's key, a method's name and its arguments."""
     make = load(reference, args, field)
     instances: dict[str, Any] = {}
 
@@ -68,10 +71,12 @@ def serve(reference: str, args: dict[str, Any], field: str) -> Callable[..., Any
     return usercode.followed_by(call, _as_step, awaits)
 
 
-def _as_step(result: Any, key: str, method: str, *arguments: Any) -> Step:
+def _as_step(result: Any, key: str, method: str, *arguments: Any) -> StepResult:
     if method == "close":
         result = None
-    observation, reward, done = result if isinstance(result, tuple) and len(result) == 3 else (result, 0, False)
+    if not (isinstance(result, tuple) and len(result) == 3):
+        result = result, 0, False
+    observation, reward, done = result
     if isinstance(observation, dict):
         observation = [observation]
     if isinstance(observation, list) and all(map(_is_message, observation)):
@@ -85,24 +90,25 @@ def _as_step(result: Any, key: str, method: str, *arguments: Any) -> Step:
         )
     if size > MAX_OBSERVATION_CHARACTERS:
         raise UserError(f"its observation is over the limit of {MAX_OBSERVATION_CHARACTERS:,} characters. Shorten it.")
-    if not math.isfinite(reward := float(reward or 0)):
+    reward = float(reward or 0)
+    if not math.isfinite(reward):
         raise UserError(f"its reward is {reward}, but must be a finite number.")
-    return Step(observation, reward, bool(done) or observation is None)
+    return StepResult(observation, reward, bool(done) or observation is None)
 
 
 def _is_message(value: Any) -> bool:
     return isinstance(value, dict) and isinstance(value.get("role"), str) and isinstance(value.get("content"), str)
 
 
-class Session:
-    """One episode's instance."""
+class EnvironmentClient:
+    """Calls the instance that serves one episode, in its process."""
 
     def __init__(self, process: Process, seconds: float) -> None:
         self._process = process
         self._seconds = seconds
         self._key = uuid.uuid4().hex
 
-    async def call(self, method: str, *arguments: Any) -> Step:
+    async def call(self, method: str, *arguments: Any) -> StepResult:
         try:
             return await self._process.call(self._key, method, *arguments, timeout=self._seconds)
         except CallFailed as error:
@@ -110,17 +116,18 @@ class Session:
 
 
 @contextlib.asynccontextmanager
-async def session(pool: Pool, seconds: float) -> AsyncIterator[Session]:
+async def open_environment(pool: Pool, seconds: float) -> AsyncIterator[EnvironmentClient]:
+    """An episode's environment, which is closed after the block. `seconds` is the limit for each call."""
     try:
         async with pool.process() as process:
-            opened = Session(process, seconds)
+            client = EnvironmentClient(process, seconds)
             try:
-                yield opened
+                yield client
             except BaseException:
                 with contextlib.suppress(GroupFailed):  # the first error is the one to report
-                    await opened.call("close")
+                    await client.call("close")
                 raise
             if process.alive:
-                await opened.call("close")
+                await client.call("close")
     except CallFailed as error:
         raise GroupFailed(f"the environment did not start: {error}") from None

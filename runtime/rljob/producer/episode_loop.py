@@ -29,7 +29,7 @@ from rljob.models.tool_calls import MalformedCall, Schema, ToolCall
 from rljob.processes.pool import all_or_none
 from rljob.producer.agent import RunningAgent
 from rljob.producer.engines.base import Completion, Engine, ImageSet, Request
-from rljob.producer.environment import Observation, Session
+from rljob.producer.environment import EnvironmentClient, Observation
 from rljob.producer.tools import ToolFailed
 from rljob.redaction import redact
 from rljob.rewards.scorer import Score
@@ -113,12 +113,12 @@ def inert_tools(prompt: Prompt, running: list[Schema]) -> list[Schema]:
 
 async def play(setting: Setting, sample: int, stats: Stats) -> Transcript:
     """`stats` are this episode's own."""
-    async with setting.agent.session() as session:
+    async with setting.agent.open_environment() as session:
         return await _Loop(setting, sample, session, stats).run()
 
 
 class _Loop:
-    def __init__(self, setting: Setting, sample: int, session: Session | None, stats: Stats) -> None:
+    def __init__(self, setting: Setting, sample: int, session: EnvironmentClient | None, stats: Stats) -> None:
         self._stats = stats
         self._setting = setting
         self._sample = sample

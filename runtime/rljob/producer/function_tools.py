@@ -25,7 +25,7 @@ def clipped(text: str, limit: int) -> str:
 
 
 def serve(reference: str, field: str, limit: int) -> Callable[..., Any]:
-    """A function of a tool's name, arguments and row. With no name, it describes its tools."""
+    """The handler of calls: a function of a tool's name, arguments and row. With no name, it describes its tools."""
     import pydantic
 
     function = usercode.load(reference, f"{field}.function")
@@ -53,7 +53,7 @@ def serve(reference: str, field: str, limit: int) -> Callable[..., Any]:
 
 
 def _described(function: Any, subject: str) -> tuple[dict[str, Any], Any]:
-    """Its schema, and a pydantic model of its arguments."""
+    """A function's schema as a tool, and a pydantic model of its arguments."""
     import docstring_parser
     import pydantic
 

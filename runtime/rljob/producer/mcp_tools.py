@@ -17,7 +17,7 @@ from rljob_api.agent import Mcp
 
 
 def serve(server: Mcp, field: str, limit: int) -> Callable[..., Any]:
-    """A function of a tool's name, arguments and row. With no name, it describes its tools."""
+    """The handler of calls: a function of a tool's name, arguments and row. With no name, it describes its tools."""
     try:
         import mcp
     except ImportError:
@@ -44,7 +44,7 @@ def serve(server: Mcp, field: str, limit: int) -> Callable[..., Any]:
 
 
 class _Connection:
-    """The SDK's client lives inside one task. When that ends, the next call connects again."""
+    """The SDK's client, which lives inside one task. When that ends, the next call connects again."""
 
     def __init__(self, server: Mcp, field: str) -> None:
         self._server = server
@@ -95,7 +95,7 @@ class _Connection:
 
 
 def _located(command: list[str]) -> list[str]:
-    """`python` is our own, and a script is looked for among the user's modules."""
+    """The command with whole paths. `python` is our own, and a script is looked for among the user's modules."""
     folders = [*usercode.folders, *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
 
     def find(word: str) -> str:
@@ -114,7 +114,8 @@ async def _schemas(client: Any, server: Mcp, field: str) -> list[dict[str, Any]]
     while page.next_cursor:
         page = await client.list_tools(cursor=page.next_cursor)
         tools |= {tool.name: tool for tool in page.tools}
-    if unknown := [name for name in server.tools or [] if name not in tools]:
+    unknown = [name for name in server.tools or [] if name not in tools]
+    if unknown:
         raise UserError(f"{field}.mcp.tools: the server has no {unknown[0]!r}. It has {', '.join(tools)}.")
     chosen = [tools[name] for name in server.tools or tools]
     return [{"name": t.name, "description": t.description or "", "parameters": t.input_schema} for t in chosen]

@@ -24,24 +24,28 @@ _PYTHON = {
 
 
 class ToolFailed(Exception):
-    """The message is for the model."""
+    """A call that went wrong. The model is told the message."""
 
 
 class _Interpreter:
+    """The built-in `python` tool, which runs in the sandbox."""
+
     def __init__(self, tool: Tool, sandbox: Sandbox) -> None:
         self._tool = tool
         self._sandbox = sandbox
-        self._places = asyncio.Semaphore(tool.concurrency or 1024)
+        self._slots = asyncio.Semaphore(tool.concurrency or 1024)
 
     async def describe(self) -> list[dict[str, Any]]:
         return [_PYTHON]
 
     async def call(self, call: ToolCall, row: dict[str, Any]) -> str:
-        if not isinstance(code := call.arguments.get("code"), str):
+        code = call.arguments.get("code")
+        if not isinstance(code, str):
             raise ToolFailed("wrong arguments. code: the program is needed, as text")
-        limit, seconds = self._tool.max_output_characters, self._tool.timeout_seconds or Program.seconds
+        limit = self._tool.max_output_characters
+        seconds = self._tool.timeout_seconds or Program.seconds
         try:
-            async with self._places:
+            async with self._slots:
                 result = await self._sandbox.run(Program(code, seconds=seconds, show_last=True))
         except SandboxFailed as error:
             raise GroupFailed(str(error)) from None  # the model must not learn from our fault
@@ -81,6 +85,8 @@ class _Hosted:
 
 
 class Toolbox:
+    """All of an agent's tools, by name."""
+
     def __init__(self, tools: list[Tool], field: str, sandbox: Sandbox) -> None:
         self._field = field
         self._providers = [
@@ -92,13 +98,14 @@ class Toolbox:
         self._describing = asyncio.Lock()
 
     async def schemas(self) -> list[Schema]:
-        """Raises UserError if a tool cannot be loaded."""
+        """What the model is told of the tools. Raises UserError if one cannot be loaded."""
         async with self._describing:
             if self._schemas is None:
                 described = await all_or_none(provider.describe() for provider in self._providers)
                 pairs = [(tool, by) for by, tools in zip(self._providers, described, strict=True) for tool in tools]
                 names = [tool["name"] for tool, _ in pairs]
-                if repeated := [name for name in names if names.count(name) > 1]:
+                repeated = [name for name in names if names.count(name) > 1]
+                if repeated:
                     raise UserError(f"{self._field}: two tools are named {repeated[0]!r}. Rename or leave out one.")
                 self._by_name = {tool["name"]: provider for tool, provider in pairs}
                 self._schemas = [{"type": "function", "function": tool} for tool, _ in pairs]
