@@ -22,7 +22,8 @@ _CAUSES = [
     *(f"{role}{how}" for role in ("Driver", "Head", "Consumer") for how in ("Lost", "Crashed")),
     *(f"{role}{how}" for role in ("Reference", "Critic", "Vision", "Reward") for how in ("Lost", "Crashed")),
 ]
-_JOB, _FINISHED = ("namespace", "rljob"), ("namespace", "rljob", "phase")
+_JOB = ("namespace", "rljob")
+_FINISHED = (*_JOB, "phase")
 GAUGES = {
     "operator_jobs": (("kind", "phase"), "Jobs and profiles in each phase."),
     "job_phase": ((*_JOB, "phase", "reason"), "1, with the job's phase and what it is doing or waiting for."),
@@ -37,11 +38,15 @@ GAUGES = {
 
 
 class _Known(NamedTuple):
+    """What a scrape shows of one job."""
+
     status: Status
     accelerators: dict[str, int]
 
 
 class Metrics(Collector):
+    """The operator's own metrics, and a collector of each job's latest status."""
+
     def __init__(self) -> None:
         disable_created_metrics()
         self.registry = CollectorRegistry()
@@ -65,7 +70,7 @@ class Metrics(Collector):
     def record(
         self, key: Key, job: Job, blueprint: Blueprint | None, seen: Observed, decision: Decision, now: datetime
     ) -> None:
-        """Call it once the decision's status is written, so that nothing is counted twice."""
+        """Notes a pass's result. Call it once the status is written, so that nothing is counted twice."""
         before, after = job.status.attempt, decision.status.attempt
         if decision.restarted_for:
             self._restarts.labels(decision.restarted_for).inc()

@@ -24,6 +24,8 @@ CLAIM_SECONDS = 2  # for which a look at a claim serves every job that names it
 
 @dataclass
 class Reading:
+    """A driver pod's latest answer, and the task that keeps asking."""
+
     pod: str
     progress: Progress | None = None
     misses: int = 0
@@ -40,8 +42,12 @@ class Reading:
 
 
 class Poller:
+    """Reads each running driver's `/status` outside the passes, so that a slow driver delays no job."""
+
     def __init__(self, session: aiohttp.ClientSession, seconds: float, changed: Callable[[Key], None]) -> None:
-        self._session, self._seconds, self._changed = session, seconds, changed
+        self._session = session
+        self._seconds = seconds
+        self._changed = changed
         self._readings: dict[Key, Reading] = {}
 
     def follow(self, key: Key, driver: Pod | None) -> Reading | None:
@@ -64,7 +70,8 @@ class Poller:
                 # The job's owner controls what answers here, so follow no redirect and take no flood.
                 async with self._session.get(url, timeout=TIMEOUT, allow_redirects=False) as response:
                     response.raise_for_status()
-                    reading.progress, reading.misses = Progress.model_validate_json(await _start_of(response)), 0
+                    reading.progress = Progress.model_validate_json(await _start_of(response))
+                    reading.misses = 0
             except (aiohttp.ClientError, TimeoutError, ValueError):
                 reading.misses += 1
             if reading.news != before:
@@ -80,11 +87,15 @@ async def _start_of(response: aiohttp.ClientResponse) -> bytes:
 
 
 class Observer:
+    """Builds each pass's `Observed`."""
+
     def __init__(self, api: Api, cache: Cache, poller: Poller, kuberay: bool) -> None:
-        self._api, self._cache, self._poller, self._kuberay = api, cache, poller, kuberay
+        self._api = api
+        self._cache = cache
+        self._poller = poller
+        self._kuberay = kuberay
         self.child_kinds: list[Kind] = [JOB, POD, *([RAYCLUSTER] if kuberay else [])]
-        self.refusals: dict[Key, Note] = {}
-        """Why the API server refused an action of a job's last pass."""
+        self.refusals: dict[Key, Note] = {}  # why the API server refused an action of a job's last pass
         self._claims: dict[Key, list[str] | None] = {}
         self._claims_time = 0.0
 
@@ -100,7 +111,8 @@ class Observer:
         seen = Observed(drivers=drivers, clusters=clusters, pods=pods, kuberay=self._kuberay)
         attempt = job.status.attempt
         number = attempt.number if attempt and not attempt.release_time else -1
-        reading, cluster = self._poller.follow(key, seen.driver_pod(number)), seen.cluster(number)
+        reading = self._poller.follow(key, seen.driver_pod(number))
+        cluster = seen.cluster(number)
         needs_claims = not (job.status.finished or job.lifecycle.suspend or job.status.phase == "Running")
         return replace(
             seen,
@@ -113,7 +125,8 @@ class Observer:
 
     async def _access_modes(self, key: Key) -> list[str] | None:
         if time.monotonic() > self._claims_time + CLAIM_SECONDS:
-            self._claims, self._claims_time = {}, time.monotonic()
+            self._claims = {}
+            self._claims_time = time.monotonic()
         if key not in self._claims:
             claim = await self._api.find(CLAIM.path(*key))
             self._claims[key] = claim["spec"]["accessModes"] if claim else None

@@ -43,12 +43,18 @@ _EVENT_LIMIT = 1024
 
 
 class Reconciler:
+    """Runs passes: observes a job, has `decide` decide, writes the status and executes the actions."""
+
     def __init__(self, api: Api, cache: Cache, observer: Observer, metrics: Metrics, settings: Settings) -> None:
-        self._api, self._cache, self._observer, self._metrics, self._settings = api, cache, observer, metrics, settings
+        self._api = api
+        self._cache = cache
+        self._observer = observer
+        self._metrics = metrics
+        self._settings = settings
         self._read_jobs: dict[Key, tuple[object, Job, Blueprint | None]] = {}
 
     async def reconcile(self, key: Key) -> float | None:
-        """Returns the seconds until the job needs another pass even if nothing happens."""
+        """Runs one pass. Returns the seconds until the job needs another pass even if nothing happens."""
         body = self._cache.job(key)
         if body is None or "deletionTimestamp" in body["metadata"]:  # its children go by their owner references
             self._observer.forget(key)
@@ -56,11 +62,14 @@ class Reconciler:
             self._metrics.forget(key)
             return None
         job, blueprint = self._read(key, body)
-        uid, now = body["metadata"]["uid"], datetime.now(UTC).replace(microsecond=0)
-        decision = decide(job, seen := await self._observer.observe(key, uid, job), now)
-        if _is_turning_point(job.status, decision.status):
+        uid = body["metadata"]["uid"]
+        now = datetime.now(UTC).replace(microsecond=0)
+        seen = await self._observer.observe(key, uid, job)
+        decision = decide(job, seen, now)
+        if _needs_fresh_list(job.status, decision.status):
             await self._observer.refresh(key)
-            decision = decide(job, seen := await self._observer.observe(key, uid, job), now)
+            seen = await self._observer.observe(key, uid, job)
+            decision = decide(job, seen, now)
 
         executor = Executor(self._api, self._cache, body, blueprint)
         try:
@@ -88,7 +97,7 @@ class Reconciler:
         return replace(job, status=read_status(body)), blueprint
 
     async def _act(self, key: Key, executor: "Executor", decision: Decision) -> None:
-        """A refusal is kept for the next pass to report."""
+        """Executes the decision's actions. A refusal is kept for the next pass to report."""
         failure = None
         for action in decision.actions:
             try:
@@ -108,7 +117,7 @@ class Reconciler:
             decision.wake_time = datetime.now(UTC)
 
 
-def _is_turning_point(old: Status, new: Status) -> bool:
+def _needs_fresh_list(old: Status, new: Status) -> bool:
     """Ending an attempt, or calling it released, may rest on a child's absence, which a cache cannot vouch for."""
     before, after = old.attempt, new.attempt
     if before is None or after is None or before.release_time:
@@ -117,16 +126,18 @@ def _is_turning_point(old: Status, new: Status) -> bool:
 
 
 class Executor:
-    """Acts for one job, in one pass."""
+    """Writes one pass's status, Events and actions to the API server."""
 
     def __init__(self, api: Api, cache: Cache, job: Body, blueprint: Blueprint | None) -> None:
-        self._api, self._cache, self._blueprint = api, cache, blueprint
+        self._api = api
+        self._cache = cache
+        self._blueprint = blueprint
         self._kind = kinds.OWNERS[job["kind"]]
         self._job: Body = job["metadata"]
         self._namespace: str = self._job["namespace"]
 
     async def write_status(self, status: Status) -> None:
-        """Fails with a conflict if the job has changed since it was read, so nothing is done on old knowledge."""
+        """Writes the status, or fails with a conflict if the job has changed since it was read."""
         patch = [
             {"op": "replace", "path": "/metadata/resourceVersion", "value": self._job["resourceVersion"]},
             {"op": "add", "path": "/status", "value": status.model_dump(mode="json", exclude_none=True)},

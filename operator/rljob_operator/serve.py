@@ -41,8 +41,12 @@ class _NoDiffBase(kopf.DiffBaseStorage):
 
 
 class Operator:
+    """Wires the watches, the cache, the queue and the workers together, and serves the probes and `/metrics`."""
+
     def __init__(self, api: Api, session: aiohttp.ClientSession, settings: Settings, kuberay: bool) -> None:
-        self._api, self._settings, self._kuberay = api, settings, kuberay
+        self._api = api
+        self._settings = settings
+        self._kuberay = kuberay
         self._queue = WorkQueue()
         self._cache = Cache(self._queue.add)
         observer = Observer(api, self._cache, Poller(session, settings.poll_seconds, self._queue.add), kuberay)
@@ -79,7 +83,8 @@ class Operator:
 
     async def _watch(self) -> None:
         """Returns at SIGTERM."""
-        registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
+        registry = kopf.OperatorRegistry()
+        settings = kopf.OperatorSettings()
         settings.scanning.disabled = True  # it needs rights to list namespaces and CRDs
         settings.posting.enabled = False
         settings.persistence.diffbase_storage = _NoDiffBase()

@@ -33,6 +33,8 @@ def _as_os_error() -> Iterator[None]:
 
 
 class Folder:
+    """A folder on this machine or in an object store."""
+
     def __init__(self, location: str) -> None:
         self.is_local = "://" not in location or location.startswith("file://")
         if self.is_local:
@@ -50,7 +52,7 @@ class Folder:
                 raise UserError(f"Cannot open {self}: {str(error).rstrip('.')}. {remedy}") from None
 
     def __str__(self) -> str:
-        """For people and for stored files. `url` is for opening the folder, and may hold a password."""
+        """The location without credentials, for people and stored files. `url` opens it, and may hold a password."""
         return self.url if self.is_local else public_url(self.url)
 
     def __truediv__(self, name: str) -> "Folder":
@@ -86,7 +88,7 @@ class Folder:
 
     @_as_os_error()
     def write(self, name: str, content: bytes) -> None:
-        """Readers see the old file or the whole new one."""
+        """Replaces a file atomically: readers see the old one or the whole new one."""
         if not self.is_local:
             self.fs.pipe_file(f"{self.path}/{name}", content)
             return
@@ -139,7 +141,7 @@ def check_version(fields: dict[str, Any], where: object) -> None:
 
 
 def read_lines(folder: Folder, name: str) -> Iterator[dict[str, Any]]:
-    """Nothing if the file is missing. A last line that is cut off is left out."""
+    """The objects of a JSON Lines file, if there is one. A last line that is still being written is left out."""
     try:
         content = folder.read(name)
     except FileNotFoundError:

@@ -135,8 +135,10 @@ def describe(error: BaseException) -> str:
 
 
 class _LoaderWithoutCache(importlib.machinery.SourceFileLoader):
+    """Loads a source file, and leaves no `__pycache__` beside the manifest."""
+
     def set_data(self, *args: Any, **kwargs: Any) -> None:
-        """Leaves no `__pycache__` beside the manifest."""
+        pass
 
 
 def _rival(module: str, folder: str) -> str | None:

@@ -7,7 +7,7 @@ from rljob_operator.kube.kinds import Body
 
 
 def before_preflight(job: Blueprint, attempt: int, producers: int, token: str) -> list[Body]:
-    """The Job comes last, so where it exists the others do."""
+    """The driver's objects. The Job comes last, so where it exists the others do."""
     return [token_secret(job, token), manifest_config_map(job), driver_job(job, attempt, producers)]
 
 

@@ -36,12 +36,13 @@ class Fault(Exception):
 
 @dataclass(frozen=True)
 class Role:
+    """One group of like pods: the driver, Ray's head, or a kind of worker."""
+
     name: str
     pods: Pods
     replicas: int = 1
     gpus: int = 0
-    required: bool = True
-    """Losing one of its pods ends the attempt."""
+    required: bool = True  # losing one of its pods ends the attempt
 
     @property
     def field(self) -> str:
@@ -71,8 +72,12 @@ def in_domains(key: str, domains: tuple[str, ...]) -> bool:
 
 
 class Blueprint:
+    """A job's metadata and spec with the operator's settings, and the names and labels that follow from them."""
+
     def __init__(self, metadata: Body, spec: Spec, settings: Settings) -> None:
-        self.metadata, self.spec, self.settings = metadata, spec, settings
+        self.metadata = metadata
+        self.spec = spec
+        self.settings = settings
         self.name: str = metadata["name"]
         self.namespace: str = metadata.get("namespace") or "default"
         self.uid: str = metadata.get("uid") or ""
@@ -88,6 +93,7 @@ class Blueprint:
         self.roles = {DRIVER: Role(DRIVER, spec.driver), HEAD: Role(HEAD, spec.head)} | self.workers
 
     def check(self) -> None:
+        """Raises Fault for what the schema lets through but no children can be made from."""
         if not (self.spec.storage.persistent_volume_claim or self.spec.storage.uri):
             message = "The job has no run folder. Set spec.storage.persistentVolumeClaim or .uri."
             raise Fault("InvalidSpec", message, editable=False)

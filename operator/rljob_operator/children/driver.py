@@ -30,6 +30,7 @@ def bounds_text(autoscale: Autoscale | None) -> str:
 
 
 def driver_job(job: Blueprint, attempt: int, producers: int) -> Body:
+    """The Job that runs one attempt's driver."""
     role = job.roles[DRIVER]
     container = {
         "name": kinds.MAIN_CONTAINER,
@@ -89,7 +90,9 @@ def _probe(path: str, period: int, failures: int) -> Body:
 
 
 def network_policy(job: Blueprint) -> Body:
-    settings, own_pods = job.settings, {"matchLabels": job.selector}
+    """Admits the job's own pods, since whoever reaches Ray's ports can run code, and readers of `/status`."""
+    settings = job.settings
+    own_pods = {"matchLabels": job.selector}
     namespace = {"matchLabels": {"kubernetes.io/metadata.name": settings.operator_namespace}}
     operator = {
         "namespaceSelector": namespace if settings.operator_namespace else {},

@@ -178,7 +178,8 @@ def _put_main_first(pod: Body) -> None:
 
 
 def _placement(job: Blueprint, role: Role, template: Body) -> Body:
-    pool, pod = job.pool(role), template["spec"]
+    pool = job.pool(role)
+    pod = template["spec"]
     given = pod["containers"][0].get("resources", {})
     named = {*given.get("requests", {}), *given.get("limits", {})}
     accelerators = {pool.accelerator: str(role.gpus)} if role.gpus else {}
@@ -206,6 +207,7 @@ def _tolerations(pool: NodePool, role: Role, given: list[Body]) -> list[Body]:
 
 
 def with_sandbox(template: Body, image: str) -> Body:
+    """The template with the sandbox's sidecar: another user, with none of the job's variables or volumes."""
     memory = {"name": "MEMORY_BYTES", "valueFrom": {"resourceFieldRef": {"resource": "limits.memory"}}}
     sidecar = {
         "name": SANDBOX,

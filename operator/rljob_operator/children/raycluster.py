@@ -70,7 +70,8 @@ def _template(job: Blueprint, role: Role, attempt: int) -> Body:
         "containers": [container],
     }
     own = {"metadata": {"annotations": {"ray.io/overwrite-container-cmd": "true"}}, "spec": pod}
-    if sandboxed := role.pods is job.spec.engine_pods and job.spec.needs_sandbox:
+    sandboxed = role.pods is job.spec.engine_pods and job.spec.needs_sandbox
+    if sandboxed:
         own = with_sandbox(own, job.spec.image or job.settings.defaults.image)
     template = pod_template(job, role, job.labels(attempt, without=("kueue.x-k8s.io", "ray.io")), own)
     _check_template(template["spec"], role, sandboxed)
@@ -84,7 +85,8 @@ def _check_template(pod: Body, role: Role, sandboxed: bool) -> None:
             f"A pod template sets shareProcessNamespace or automountServiceAccountToken for the {role.field}, "
             "which would let model-written code out of its sandbox. Remove it.",
         )
-    if (main := pod["containers"][0]).get("command") != _COMMAND or "args" in main:
+    main = pod["containers"][0]
+    if main.get("command") != _COMMAND or "args" in main:
         raise Fault(
             "InvalidSpec",
             f"A pod template sets the command of spec.{role.field}, which would then not start Ray. "

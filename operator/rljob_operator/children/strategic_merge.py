@@ -22,7 +22,7 @@ _MERGE_KEYS = {
 
 
 def merge(base: Body, patch: Body, path: str) -> Body:
-    """Changes neither argument. Raises ValueError, with `path` in it, for a patch of the wrong shape."""
+    """A patched copy of `base`. Raises ValueError, with `path` in it, for a patch of the wrong shape."""
     directive = patch.get("$patch")
     if directive == "delete":
         return {}

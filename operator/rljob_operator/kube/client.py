@@ -20,6 +20,8 @@ _PAGE = 200
 
 
 class ApiError(Exception):
+    """The API server refused a request, with this HTTP status."""
+
     def __init__(self, code: int, message: str) -> None:
         super().__init__(message)
         self.code = code
@@ -29,6 +31,8 @@ FAILURES = (ApiError, aiohttp.ClientError, TimeoutError)
 
 
 class Api:
+    """An asynchronous client of the API server."""
+
     def __init__(self, configuration: Configuration) -> None:
         # aiohttp would read the environment on another thread for every request.
         configuration.client_session_kwargs = {"trust_env": False}
@@ -54,7 +58,7 @@ class Api:
         await self._client.close()
 
     async def request(self, method: str, path: str, body: Any = None, **query: Any) -> Body:
-        """A PATCH is a JSON patch."""
+        """Sends one request, and returns the reply's body. A PATCH is a JSON patch. Raises ApiError."""
         content_type = "application/json-patch+json" if method == "PATCH" else "application/json"
         headers = {"Content-Type": content_type, "Accept": "application/json", "User-Agent": "rljob-operator"}
         for token in (await self._configuration.auth_settings()).values():

@@ -49,11 +49,12 @@ _READERS: dict[Kind, Callable[[Body], Any]] = {
 
 
 class _Entry(NamedTuple):
+    """One object, as its reader has reduced it."""
+
     kind: Kind
     version: int
     value: Any
-    deleted: bool = False
-    """It is remembered for a while, so that a slower source cannot bring it back."""
+    deleted: bool = False  # it is remembered for a while, so that a slower source cannot bring it back
 
     def as_deleted(self) -> "_Entry":
         # The pods of a deleted node are marked and removed at once, and the mark is what makes their loss free.
@@ -62,6 +63,8 @@ class _Entry(NamedTuple):
 
 
 class Cache:
+    """Jobs and their children as last seen, from watches, from lists and from the answers to our own writes."""
+
     def __init__(self, changed: Callable[[Key], None]) -> None:
         self._changed = changed
         self._entries: defaultdict[Key, dict[str, _Entry]] = defaultdict(dict)
@@ -71,19 +74,23 @@ class Cache:
     def put(self, kind: Kind, body: Body, deleted: bool = False) -> None:
         metadata = body["metadata"]
         name = job_label(kind, metadata["name"]) if kind.name in OWNERS else metadata.get("labels", {}).get(JOB_LABEL)
-        key, uid, version = Key(metadata["namespace"], name), metadata["uid"], int(metadata["resourceVersion"])
+        key = Key(metadata["namespace"], name)
+        uid = metadata["uid"]
+        version = int(metadata["resourceVersion"])
         old = self._entries[key].get(uid) if name else None
         if not name or (old and (old.deleted or (old.version >= version and not deleted))):
             return
         entry = _Entry(kind, version, _READERS[kind](body))
         entry = entry.as_deleted() if deleted else entry
-        self._entries[key][uid], self._keys[uid] = entry, key
+        self._entries[key][uid] = entry
+        self._keys[uid] = key
         if not old or old.value != entry.value:
             self._changed(key)
 
     def put_warning(self, event: Body, deleted: bool) -> None:
-        """Some failures are told only in Events. One may arrive before its object does, so it is kept either way."""
-        uid, event_uid = event["involvedObject"].get("uid"), event["metadata"]["uid"]
+        """Keeps a warning Event, since some failures are told nowhere else. It may arrive before its object does."""
+        uid = event["involvedObject"].get("uid")
+        event_uid = event["metadata"]["uid"]
         if not uid or not event.get("reason", "").startswith(_WARNINGS):
             return
         if not deleted:
@@ -105,8 +112,10 @@ class Cache:
 
     async def refresh(self, api: Api, kind: Kind, namespace: str | None, name: str | None = None) -> None:
         """Lists a kind, for one job or for all. After a long outage, a watch does not tell what was deleted."""
-        selector = None if kind.name in OWNERS else f"{JOB_LABEL}={name}" if name else JOB_LABEL
-        listed, version = set(), 0
+        children = f"{JOB_LABEL}={name}" if name else JOB_LABEL
+        selector = None if kind.name in OWNERS else children
+        listed = set()
+        version = 0
         async for page in api.pages(kind, namespace, selector):
             version = int(page["metadata"]["resourceVersion"])
             for body in page["items"]:
@@ -137,6 +146,8 @@ class Cache:
 
 
 class WorkQueue:
+    """A deduplicating queue: one pass at a time for each job, however many events ask for one."""
+
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._ready: asyncio.Queue[Key] = asyncio.Queue()
@@ -174,8 +185,8 @@ class WorkQueue:
                 delay = await reconcile(key)
                 self._errors.pop(key, None)
             except Exception as error:
-                errors = self._errors[key] = self._errors.get(key, 0) + 1
-                delay = min(0.25 * 2 ** min(errors, 10), MAX_RETRY_SECONDS)
+                self._errors[key] = self._errors.get(key, 0) + 1
+                delay = min(0.25 * 2 ** min(self._errors[key], 10), MAX_RETRY_SECONDS)
                 logger.warning(
                     "%s/%s: %r. Retrying in %g s.", *key, error, delay, exc_info=not isinstance(error, FAILURES)
                 )

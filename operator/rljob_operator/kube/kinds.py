@@ -8,12 +8,15 @@ Body = dict[str, Any]
 
 
 class Key(NamedTuple):
+    """A namespace and a name. For a job or a profile, the name is its `job_label`."""
+
     namespace: str
     name: str
-    """For a job or a profile, its `job_label`."""
 
 
 class Kind(NamedTuple):
+    """A kind of object, and its paths on the API server."""
+
     name: str
     group: str
     version: str

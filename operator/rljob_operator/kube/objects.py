@@ -22,6 +22,8 @@ class Note(NamedTuple):
 
 
 class Exit(NamedTuple):
+    """How a container ended."""
+
     code: int
     reason: str = "Error"
     message: str = ""
@@ -30,18 +32,20 @@ class Exit(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Child:
+    """An object that a job owns."""
+
     name: str
     uid: str
-    attempt: int
-    """0 if an earlier job of the same name left it behind."""
+    attempt: int  # 0 if an earlier job of the same name left it behind
     owner: str = ""
     deletion_time: datetime | None = None
-    warning: Note | None = None
-    """Its latest warning Event, which may be out of date."""
+    warning: Note | None = None  # its latest warning Event, which may be out of date
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Pod(Child):
+    """A pod of any role."""
+
     role: str
     phase: str = "Pending"
     creation_time: datetime | None = None
@@ -49,19 +53,14 @@ class Pod(Child):
     ip: str | None = None
     ready: bool = False
     ready_time: datetime | None = None
-    joining_time: datetime | None = None
-    """Since when KubeRay's init container has waited for the head."""
+    joining_time: datetime | None = None  # since when KubeRay's init container has waited for the head
     claims: tuple[str, ...] = ()
     told_to_stop: bool = False
-    bounds: str | None = None
-    """`producers.autoscale` as a driver sees it."""
+    bounds: str | None = None  # `producers.autoscale` as a driver sees it
     unscheduled: Note | None = None
-    waiting: Note | None = None
-    """Why a container has not started."""
-    exit: Exit | None = None
-    """How the main container last ended, even if it has been restarted since."""
-    disruption: str | None = None
-    """Who evicted or preempted it."""
+    waiting: Note | None = None  # why a container has not started
+    exit: Exit | None = None  # how the main container last ended, even if it has been restarted since
+    disruption: str | None = None  # who evicted or preempted it
     node_lost: bool = False
 
     def abandoned(self, now: datetime) -> bool:
@@ -73,22 +72,23 @@ class Pod(Child):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DriverJob(Child):
-    result: str | None = None
-    """`Complete` or `Failed`."""
+    """The batch Job of an attempt's driver."""
+
+    result: str | None = None  # `Complete` or `Failed`
     suspended: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Cluster(Child):
+    """An attempt's RayCluster."""
+
     creation_time: datetime
     producers: int | None
     producer_group: int = 0
-    leaving: tuple[str, ...] = ()
-    """The producer pods that KubeRay has been told to delete."""
+    leaving: tuple[str, ...] = ()  # the producer pods that KubeRay has been told to delete
     suspended: bool = False
     queue: str | None = None
-    elastic: bool = False
-    """Kueue has agreed to resize it while it runs."""
+    elastic: bool = False  # Kueue has agreed to resize it while it runs
     reconciled: bool = False
     failure: str | None = None
 
@@ -100,19 +100,18 @@ class Cluster(Child):
 
 @dataclass(frozen=True, kw_only=True)
 class Observed:
+    """All that one pass has seen of a job's children, its driver's progress and its claims."""
+
     drivers: list[DriverJob] = field(default_factory=list)
     clusters: list[Cluster] = field(default_factory=list)
     pods: list[Pod] = field(default_factory=list)
     kuberay: bool = True
     claims: dict[str, list[str] | None] = field(default_factory=dict)
     """The access modes of those claims that were looked up, or None for a claim that does not exist."""
-    admission: Note | None = None
-    """What Kueue says of a cluster that waits, if it has a Workload for it."""
+    admission: Note | None = None  # what Kueue says of a cluster that waits, if it has a Workload for it
     progress: Progress | None = None
-    unreachable: bool = False
-    """The driver has not answered the operator for a while."""
-    refusal: Note | None = None
-    """Why the API server refused the last pass's action."""
+    unreachable: bool = False  # the driver has not answered the operator for a while
+    refusal: Note | None = None  # why the API server refused the last pass's action
 
     def driver(self, attempt: int) -> DriverJob | None:
         return next((driver for driver in self.drivers if driver.attempt == attempt), None)
@@ -128,18 +127,21 @@ class Observed:
 
 
 def read_pod(body: Body) -> Pod:
-    spec, status, conditions = body["spec"], body.get("status", {}), conditions_of(body)
+    spec = body["spec"]
+    status = body.get("status", {})
+    conditions = conditions_of(body)
     containers = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
     named = {container["name"]: container for container in containers}
-    main, joining = named.get(kinds.MAIN_CONTAINER, {}), named.get("wait-gcs-ready", {})
+    main = named.get(kinds.MAIN_CONTAINER, {})
+    joining = named.get("wait-gcs-ready", {})
     waits = (container.get("state", {}).get("waiting") for container in containers)
     waiting = min(filter(None, waits), key=lambda wait: wait.get("reason") == "PodInitializing", default=None)
     ended = main.get("state", {}).get("terminated") or main.get("lastState", {}).get("terminated")
-    scheduled, disruption = conditions.get("PodScheduled", {}), conditions.get("DisruptionTarget", {})
+    scheduled = conditions.get("PodScheduled", {})
+    disruption = conditions.get("DisruptionTarget", {})
     # The kubelet evicts a pod, or turns it away, by failing it with a reason of its own.
-    failed = (
-        status if status.get("phase") == "Failed" and status.get("reason") not in (None, "DeadlineExceeded") else {}
-    )
+    was_evicted = status.get("phase") == "Failed" and status.get("reason") not in (None, "DeadlineExceeded")
+    failed = status if was_evicted else {}
     taken = disruption if disruption.get("status") == "True" else failed
     ready = conditions.get("Ready", {}).get("status") == "True"
     volumes = spec.get("volumes", [])

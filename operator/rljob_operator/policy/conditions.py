@@ -42,7 +42,8 @@ def record_progress(status: Status, attempt: Attempt, seen: Observed) -> None:
         # A new attempt starts with a blank sheet, which must not wipe what the last one reported.
         if progress.stage in ("Training", "Finishing", "Done"):
             attempt.training = True
-            status.step, status.remaining_seconds = progress.step, progress.remaining_seconds
+            status.step = progress.step
+            status.remaining_seconds = progress.remaining_seconds
         if progress.reward is not None:
             status.reward = round(progress.reward, 4)
         if progress.tokens_per_second is not None:
@@ -99,7 +100,7 @@ def _from_texts(progress: Progress) -> Diagnosis:
 
 
 def record_report(status: Status, job: Job, report: Report, seen: Observed, now: datetime) -> list[Report]:
-    """Returns the report if it is news, and so worth an Event."""
+    """Writes the phase and the conditions. Returns the report if it is news, and so worth an Event."""
     before = status.condition("Progressing")
     status.phase = report.phase
     status.selector = f"{JOB_LABEL}={job.label},{ROLE_LABEL}={PRODUCER}"
@@ -122,7 +123,7 @@ def record_report(status: Status, job: Job, report: Report, seen: Observed, now:
 
 
 def record_generation(status: Status, job: Job) -> None:
-    """Even for a finished job, since `kubectl wait` ignores a condition of an older generation."""
+    """Marks all as current, even once finished: `kubectl wait` ignores a condition of an older generation."""
     status.observed_generation = job.generation
     for condition in status.conditions:
         condition.observed_generation = job.generation

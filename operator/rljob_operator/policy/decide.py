@@ -24,18 +24,24 @@ KEPT_DRIVERS = 3  # for their logs
 
 @dataclass(frozen=True)
 class CreateDriver:
+    """Create an attempt's driver, which runs the preflight."""
+
     attempt: int
     producers: int
 
 
 @dataclass(frozen=True)
 class CreateCluster:
+    """Create an attempt's RayCluster."""
+
     attempt: int
     producers: int
 
 
 @dataclass(frozen=True)
 class Resize:
+    """Set the number of producer pods, and name those that are to go."""
+
     cluster: Cluster
     producers: int
     leaving: tuple[str, ...]
@@ -43,20 +49,22 @@ class Resize:
 
 @dataclass(frozen=True)
 class PatchAutoscaleBounds:
+    """Tell a running driver the new `producers.autoscale`."""
+
     driver: Pod
     bounds: str
 
 
 @dataclass(frozen=True)
 class StopDriver:
-    """SIGTERM, in a way that keeps the pod and its log."""
+    """Send the driver SIGTERM, in a way that keeps the pod and its log."""
 
     pod: Pod
 
 
 @dataclass(frozen=True)
 class Delete:
-    """A pod goes at once, without waiting for its kubelet."""
+    """Delete a child. A pod goes at once, without waiting for its kubelet."""
 
     kind: Kind
     child: Child
@@ -64,7 +72,7 @@ class Delete:
 
 @dataclass(frozen=True)
 class DeleteJob:
-    pass
+    """Delete the job itself, whose time to live is over."""
 
 
 Action = CreateDriver | CreateCluster | Resize | PatchAutoscaleBounds | StopDriver | Delete | DeleteJob
@@ -72,12 +80,12 @@ Action = CreateDriver | CreateCluster | Resize | PatchAutoscaleBounds | StopDriv
 
 @dataclass
 class Decision:
-    status: Status
-    """To be written before the actions are carried out."""
+    """What a pass decides: a status, actions, Events, and when to look again."""
+
+    status: Status  # to be written before the actions are carried out
     actions: list[Action] = field(default_factory=list)
     events: list[Report] = field(default_factory=list)
-    restarted_for: str | None = None
-    """The reason, if this decision begins an attempt that counts as a restart."""
+    restarted_for: str | None = None  # the reason, if this decision begins an attempt that counts as a restart
     wake_time: datetime | None = None
 
     def wake_at(self, time: datetime | None, now: datetime) -> None:
@@ -90,7 +98,7 @@ def decide(job: Job, seen: Observed, now: datetime) -> Decision:
     status, attempt = decision.status, decision.status.attempt
     if status.finished:
         record_generation(status, job)
-        release(decision, job, seen, now)
+        _release(decision, job, seen, now)
         _expire(decision, job, now)
         return decision
     if attempt and not attempt.release_time:
@@ -98,8 +106,8 @@ def decide(job: Job, seen: Observed, now: datetime) -> Decision:
         record_progress(status, attempt, seen)
         attempt.ending = failure.ending_of(job, status, attempt, seen, now)
     if attempt and not attempt.ending:
-        report = _lead(decision, job, attempt, seen, now)
-    elif release(decision, job, seen, now):
+        report = _advance(decision, job, attempt, seen, now)
+    elif _release(decision, job, seen, now):
         report = _between_attempts(decision, job, seen, now)
     elif attempt and attempt.ending:
         report = Report.of_ending("Stopping", attempt.ending)
@@ -113,21 +121,21 @@ def decide(job: Job, seen: Observed, now: datetime) -> Decision:
     return decision
 
 
-def _lead(decision: Decision, job: Job, attempt: Attempt, seen: Observed, now: datetime) -> Report:
+def _advance(decision: Decision, job: Job, attempt: Attempt, seen: Observed, now: datetime) -> Report:
     """Takes a live attempt forward."""
-    _remember(job, attempt, seen)
-    _provide(decision, job, attempt, seen, now)
+    _latch_started(job, attempt, seen)
+    _ensure_children(decision, job, attempt, seen, now)
     phase, message = _phase(decision.status, attempt, seen)
     cluster = seen.cluster(attempt.number)
     paused = phase == "Queued" or (cluster is not None and cluster.producers == 0)
     attempt.working_since = None if paused else attempt.working_since or now
-    for time in _times_to_look(job, attempt, seen, now):
+    for time in _requeue_times(job, attempt, seen, now):
         decision.wake_at(time, now)
     problem = problems.while_running(job, attempt, seen, now)
     return Report.of_problem(phase, problem) if problem else Report(phase, phase, message, moving=phase != "Queued")
 
 
-def _remember(job: Job, attempt: Attempt, seen: Observed) -> None:
+def _latch_started(job: Job, attempt: Attempt, seen: Observed) -> None:
     """Latches what has come up, so that its absence will count as a loss."""
     pod, cluster = seen.driver_pod(attempt.number), seen.cluster(attempt.number)
     attempt.checked |= bool(pod and pod.ready)
@@ -139,9 +147,10 @@ def _remember(job: Job, attempt: Attempt, seen: Observed) -> None:
     attempt.autoscaled_producers = _autoscaled_producers(job, attempt, seen)
 
 
-def _provide(decision: Decision, job: Job, attempt: Attempt, seen: Observed, now: datetime) -> None:
+def _ensure_children(decision: Decision, job: Job, attempt: Attempt, seen: Observed, now: datetime) -> None:
     """The driver, then the Ray cluster, and from then on the producers that are wanted."""
-    number, producers = attempt.number, job.wanted_producers(attempt)
+    number = attempt.number
+    producers = job.wanted_producers(attempt)
     driver, pod, cluster = seen.driver(number), seen.driver_pod(number), seen.cluster(number)
     if not cluster and problems.before_start(job, seen):
         decision.wake_at(now + RECHECK, now)
@@ -153,13 +162,14 @@ def _provide(decision: Decision, job: Job, attempt: Attempt, seen: Observed, now
         leaving = _leaving_pods(cluster, producers, seen)
         if cluster.producers != producers or set(leaving) - set(cluster.leaving):
             decision.actions.append(Resize(cluster, producers, leaving))
-    if pod and pod.bounds not in (None, bounds := bounds_text(job.autoscale)):
+    bounds = bounds_text(job.autoscale)
+    if pod and pod.bounds not in (None, bounds):
         decision.actions.append(PatchAutoscaleBounds(pod, bounds))
     # While a pod on a lost node is listed, KubeRay does not replace it, and may not resize its group at all.
     decision.actions += [Delete(POD, each) for each in seen.pods_of(number, PRODUCER) if each.abandoned(now)]
 
 
-def _times_to_look(job: Job, attempt: Attempt, seen: Observed, now: datetime) -> Iterator[datetime | None]:
+def _requeue_times(job: Job, attempt: Attempt, seen: Observed, now: datetime) -> Iterator[datetime | None]:
     """When the decision may change although no object has."""
     yield failure.stall_time(job, attempt, seen, now)
     for producer in seen.pods_of(attempt.number, PRODUCER):
@@ -206,7 +216,8 @@ def _between_attempts(decision: Decision, job: Job, seen: Observed, now: datetim
         return Report("Suspended", "Suspended", "The job holds no pods. Set spec.suspend to false to resume.")
     if late := failure.out_of_time(job, status, now):
         return Report("Failed", *late[1:], warning=True)
-    if last and ending and last.release_time and now < (start := last.release_time + failure.backoff(status, last)):
+    start = last.release_time + failure.backoff(status, last) if last and last.release_time else now
+    if ending and now < start:
         decision.wake_at(start, now)
         return Report.of_ending("Restarting", ending)
     if problem := problems.before_start(job, seen):
@@ -225,7 +236,7 @@ def _between_attempts(decision: Decision, job: Job, seen: Observed, now: datetim
         fruitless=failure.fruitless(status, last) if last else 0,
         autoscaled_producers=last.autoscaled_producers if last and decision.restarted_for else None,
     )
-    return _lead(decision, job, status.attempt, replace(seen, progress=None), now)  # which was the last driver's
+    return _advance(decision, job, status.attempt, replace(seen, progress=None), now)  # which was the last driver's
 
 
 def _result(status: Status) -> str:
@@ -238,10 +249,12 @@ def _result(status: Status) -> str:
 
 
 def _expire(decision: Decision, job: Job, now: datetime) -> None:
-    ttl, finished = job.lifecycle.ttl_seconds_after_finished, decision.status.completion_time
+    ttl = job.lifecycle.ttl_seconds_after_finished
+    finished = decision.status.completion_time
     if ttl is None or finished is None:
         return
-    decision.wake_at(expiry := finished + timedelta(seconds=ttl), now)
+    expiry = finished + timedelta(seconds=ttl)
+    decision.wake_at(expiry, now)
     if now >= expiry:
         decision.actions.append(DeleteJob())
 
@@ -250,7 +263,8 @@ def _autoscaled_producers(job: Job, attempt: Attempt, seen: Observed) -> int | N
     """The driver's wish within the job's bounds. Until it has one, the size stays as it is."""
     if not job.autoscale:
         return None
-    cluster, wish = seen.cluster(attempt.number), seen.progress.wanted_producers if seen.progress else None
+    cluster = seen.cluster(attempt.number)
+    wish = seen.progress.wanted_producers if seen.progress else None
     sizes = (wish, attempt.autoscaled_producers, cluster.producers if cluster else None, job.producers)
     return job.autoscale.clamp(next(size for size in sizes if size is not None))
 
@@ -260,7 +274,8 @@ def _leaving_pods(cluster: Cluster, producers: int, seen: Observed) -> tuple[str
 
     A pod stays listed until it is gone. KubeRay counts an unlisted one that is still ending, and would delete another.
     """
-    pods, drained = seen.pods_of(cluster.attempt, PRODUCER), seen.progress.drained_pods if seen.progress else []
+    pods = seen.pods_of(cluster.attempt, PRODUCER)
+    drained = seen.progress.drained_pods if seen.progress else []
     going = [pod for pod in pods if pod.name in drained or pod.name in cluster.leaving]
     if producers < (cluster.producers or 0):
         rest = [pod for pod in pods if pod not in going]
@@ -270,10 +285,11 @@ def _leaving_pods(cluster: Cluster, producers: int, seen: Observed) -> tuple[str
     return tuple(sorted(pod.name for pod in going))
 
 
-def release(decision: Decision, job: Job, seen: Observed, now: datetime) -> bool:
+def _release(decision: Decision, job: Job, seen: Observed, now: datetime) -> bool:
     """With no attempt live, ends whatever is left of any. Returns whether all is gone."""
     attempt = decision.status.attempt
-    number, ending = (attempt.number, attempt.ending) if attempt else (0, None)
+    number = attempt.number if attempt else 0
+    ending = attempt.ending if attempt else None
     grace_end = (ending.time if ending else now) + timedelta(seconds=job.lifecycle.termination_grace_period_seconds)
     drivers_ended = [_end_driver(decision, driver, seen, number, grace_end, now) for driver in seen.drivers]
 
@@ -297,7 +313,8 @@ def _end_driver(
     has_log = pod is not None and (pod.phase == "Running" or pod.exit is not None) and not pod.abandoned(now)
     answers = has_log and now < grace_end + OVERDUE
     if driver.attempt <= max(latest - KEPT_DRIVERS, 0) or not (ended or answers):
-        decision.actions += [] if driver.deletion_time else [Delete(JOB, driver)]
+        if not driver.deletion_time:
+            decision.actions.append(Delete(JOB, driver))
         return ended and driver.attempt > 0
     if pod and not ended:
         # A pod ends a moment after its main container, unless a sidecar runs on.

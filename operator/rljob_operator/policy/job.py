@@ -1,7 +1,7 @@
 """What `decide` knows of a job. Nothing in it depends on what the job trains."""
 
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 
 from pydantic import ValidationError
@@ -18,13 +18,14 @@ from rljob_operator.settings import Settings, first_mistake
 
 @dataclass(frozen=True)
 class Job:
+    """The parts of an RLJob or an RLProfile that decisions depend on."""
+
     label: str
     generation: int
     lifecycle: Lifecycle
     status: Status
     spec_digest: str = ""
-    producers: int | None = None
-    """None where they have no pods of their own."""
+    producers: int | None = None  # None where they have no pods of their own
     required_pods: dict[str, int] = field(default_factory=dict)
     """How many Ray pods of each role an attempt cannot do without."""
     claims: dict[str, bool] = field(default_factory=dict)
@@ -41,9 +42,11 @@ def read_status(body: Body) -> Status:
 
 
 def read_job(body: Body, settings: Settings) -> tuple[Job, Blueprint | None]:
-    """A job whose spec is at fault has no blueprint, but can still be suspended, timed out and cleaned up."""
-    metadata, status = body["metadata"], read_status(body)
-    label, generation = job_label(OWNERS[body["kind"]], metadata["name"]), metadata["generation"]
+    """Parses a job. One whose spec is at fault has no blueprint, but can be suspended, timed out and cleaned up."""
+    metadata = body["metadata"]
+    status = read_status(body)
+    label = job_label(OWNERS[body["kind"]], metadata["name"])
+    generation = metadata["generation"]
     try:
         spec = DEFINITIONS[body["kind"]].spec.model_validate(body["spec"])
     except ValidationError as error:
@@ -52,14 +55,15 @@ def read_job(body: Body, settings: Settings) -> tuple[Job, Blueprint | None]:
     blueprint = Blueprint(metadata, spec, settings)
     required = {role.name: role.replicas for role in blueprint.roles.values() if role.required and role.name != DRIVER}
     producers = spec.producers.replicas if PRODUCER in blueprint.workers else None
-    known = (label, generation, spec, status, blueprint.spec_digest, producers, required)
+    digest = blueprint.spec_digest
+    job = Job(label, generation, spec, status, digest, producers, required, autoscale=blueprint.autoscale)
     try:
         blueprint.check()
         if blueprint.has_templates:
             all_children(blueprint)  # now, so that a bad worker template does not wait for the preflight
     except Fault as fault:
-        return Job(*known, fault=fault, autoscale=blueprint.autoscale), None
-    return Job(*known, claims=_claims(blueprint), autoscale=blueprint.autoscale), blueprint
+        return replace(job, fault=fault), None
+    return replace(job, claims=_claims(blueprint)), blueprint
 
 
 def _lifecycle(spec: Body) -> Lifecycle:

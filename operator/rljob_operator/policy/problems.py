@@ -25,10 +25,11 @@ _IMAGE_REASONS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrIm
 
 
 class Problem(NamedTuple):
+    """Something that keeps a job waiting, with its remedy."""
+
     reason: str
     message: str
-    blocking: bool = True
-    """False if training goes on in spite of it."""
+    blocking: bool = True  # false if training goes on in spite of it
 
 
 def quoted(text: str, limit: int = 1500) -> str:
@@ -140,6 +141,7 @@ def _cannot_start(pod: Pod, note: Note) -> Problem | None:
 
 
 def claim_problem(pod: Pod, seen: Observed) -> Problem | None:
+    """The problem of a pending pod whose claim a pod on another node holds."""
     pods = seen.pods_of(pod.attempt)
     if pod.phase != "Pending" or not pod.node:
         return None

@@ -21,11 +21,13 @@ OUTCOME_BYTES = 4096
 
 @dataclass
 class Ending:
+    """Where a command leaves the source of its progress, for the outcome that is written as it ends."""
+
     progress: Callable[[], Progress] = Progress
 
 
 class _CurrentStderr:
-    """The live display replaces `sys.stderr` while it runs."""
+    """A stream that writes to whatever `sys.stderr` is now, since the live display replaces it."""
 
     def write(self, text: str) -> None:
         sys.stderr.write(text)
@@ -33,15 +35,20 @@ class _CurrentStderr:
 
 @contextmanager
 def handling_errors(streams: bool = False) -> Iterator[Ending]:
-    """`streams` is for a command whose only work is its output, which a reader such as `head` may cut short."""
+    """Sets up logging and signals for a command, reports its error once, and exits with its code.
+
+    `streams` is for a command whose only work is its output, which a reader such as `head` may cut short.
+    """
     handler = logging.StreamHandler(_CurrentStderr())
     handler.setFormatter(RedactingFormatter("%(asctime)s %(message)s", "%H:%M:%S"))
     logger = logging.getLogger("rljob")
-    logger.handlers, logger.propagate = [handler], False
+    logger.handlers = [handler]
+    logger.propagate = False
     logger.setLevel(logging.INFO)
     for number in SIGNALS:
         signal.signal(number, _interrupt)
-    ending, code, message = Ending(), ExitCode.DONE, ""
+    ending = Ending()
+    code, message = ExitCode.DONE, ""
     try:
         yield ending
     except UserError as error:
@@ -77,8 +84,8 @@ def _interruption(progress: Progress) -> str:
 
 def _fitted(message: str, progress: Progress) -> bytes:
     progress = progress.model_copy(update={"diagnosis": None})  # its texts are there, and room is short
-    while len(text := Outcome(message=message, progress=progress).model_dump_json().encode()) > OUTCOME_BYTES:
-        if not message:
-            break
+    while True:
+        text = Outcome(message=message, progress=progress).model_dump_json().encode()
+        if len(text) <= OUTCOME_BYTES or not message:
+            return text
         message = message[: len(message) * 3 // 4]
-    return text

@@ -149,7 +149,8 @@ def connected(plan: "Plan", address: str | None, managed: bool) -> Iterator["Ray
         raise UserError("producers.replicas is 0, so nothing would ever be generated here. Set it to 1 or more.")
     asked = _gpus_asked(plan.spec)
     if address is None:
-        if asked and asked > (available := accelerators_here()):
+        available = accelerators_here() if asked else 0
+        if asked > available:
             raise UserError(
                 f"The job's roles ask for {asked} GPUs, and this machine has {available}. "
                 "Add --fit, or lower their `gpus` and `replicas`."

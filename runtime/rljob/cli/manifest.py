@@ -26,7 +26,8 @@ SERVER_FIELDS = ("uid", "resourceVersion", "generation", "creationTimestamp", "m
 
 
 def check_job(manifest: Path, overrides: Sequence[str], show: int) -> None:
-    job, folder = load_manifest(manifest, overrides), str(manifest.absolute().parent)
+    job = load_manifest(manifest, overrides)
+    folder = str(manifest.absolute().parent)
     with redirect_stdout(sys.stderr):
         plan, found = _profile(job.spec, folder) if isinstance(job.spec, ProfileSpec) else _job(job.spec, folder)
     for prompt in islice(plan.data.train.in_file_order(), show):
@@ -65,20 +66,22 @@ class _Dumper(yaml.SafeDumper):
     """Writes code as blocks, and quotes all that `kubectl` would read as something other than text."""
 
     def represent_str(self, text: str) -> yaml.ScalarNode:
-        ambiguous = text in ("y", "Y", "n", "N") or text[:1] in "+-.0123456789"
-        return self.represent_scalar("tag:yaml.org,2002:str", text, "|" if "\n" in text else "'" if ambiguous else None)
+        quote = "'" if text in ("y", "Y", "n", "N") or text[:1] in "+-.0123456789" else None
+        return self.represent_scalar("tag:yaml.org,2002:str", text, "|" if "\n" in text else quote)
 
 
 _Dumper.add_representer(str, _Dumper.represent_str)
 
 
 def portable_manifest(manifest: Path, overrides: Sequence[str], name: str | None) -> str:
+    """The manifest as YAML, with the overrides applied and what it needs from this machine inlined."""
     spec = load_manifest(manifest, overrides).spec
     document = load_document(manifest, overrides)
     folder = str(manifest.absolute().parent)
     metadata = {key: value for key, value in (document.get("metadata") or {}).items() if key not in SERVER_FIELDS}
     document["metadata"] = metadata | ({"name": name} if name else {})
-    models, sources = [spec.model], [*spec.data.train, *spec.data.eval]
+    models = [spec.model]
+    sources = [*spec.data.train, *spec.data.eval]
     if isinstance(spec, ProfileSpec):
         spec = _with_axes_inlined(spec, document)
         models += spec.sweep.models

@@ -37,6 +37,8 @@ _LOGGED = ("completion", "messages", "reward", "reward_parts", "reward_notes", "
 
 
 class _Completion(NamedTuple):
+    """One line of the file, as the scorer takes it."""
+
     place: str
     source: str
     inputs: dict[str, Any]
@@ -87,7 +89,8 @@ def _completion(
     place: str, line: dict[str, Any], shapes: dict[str, RowShape], chat: Chat | None, opened: Callable[[], str]
 ) -> _Completion:
     """A line of `episodes/` names its source, and its row has been through the transform already."""
-    if not isinstance(text := look_up(line, "completion"), str):
+    text = look_up(line, "completion")
+    if not isinstance(text, str):
         raise UserError("there is no text in `completion`. Add what the model wrote.")
     for each in reasoning.OTHER_FORMATS:
         text = each.respelt(text) if each.open in text else text

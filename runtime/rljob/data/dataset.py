@@ -48,6 +48,8 @@ class CountTokens(Protocol):
 
 @dataclass(frozen=True)
 class Datasets:
+    """A job's training prompts and evaluation sets, with what the user should know about their reading."""
+
     train: Mixture
     eval: dict[str, Sequence[Prompt]]
     notices: list[str]
@@ -76,8 +78,9 @@ def load_data(
     images: Callable[[Size], int] | None = None,
     begun_with: str | None = None,
 ) -> Datasets:
-    """`tool_tokens` is what describing the tools adds to each prompt, by source.
+    """Loads the job's training mixture and evaluation sets.
 
+    `tool_tokens` is what describing the tools adds to each prompt, by source.
     `answer_check` gives, for a source's name, a function that refuses an answer or may return a notice about it.
     `images` gives the tokens that an image of some size takes, if the model sees images.
     `begun_with` is the data's fingerprint in the run that this job goes on with, if there is one.
@@ -99,7 +102,8 @@ def load_data(
             "The run began with those rows, so its evaluation may be of prompts that it has trained on. "
             "They are skipped from here on."
         )
-    sources, weights = [loaded.prompts for loaded in train], [source.weight for source in data.train_sources]
+    sources = [loaded.prompts for loaded in train]
+    weights = [source.weight for source in data.train_sources]
     mixture = Mixture(sources, weights, data.shuffle, spec.training.seed, fingerprint, held_out, keeps_places)
     sets: dict[str, Sequence[Prompt]] = {loaded.prompts.name: loaded.prompts for loaded in evaluation}
     return Datasets(mixture, sets, list(dict.fromkeys(loader.notices)), loader.digest.hexdigest())
@@ -113,7 +117,8 @@ def _held_out(
     found = {index: f"the held-out file {name}" for index, name in train.held_out_files.items()} | found
     if not found:
         return set()
-    name, total = train.prompts.name, len(train.prompts)
+    name = train.prompts.name
+    total = len(train.prompts)
     places = " and ".join(f"{count:,} in {place}" for place, count in Counter(found.values()).items())
     share = f"{len(found):,} of {total:,} rows, whose prompts are held out: {places}"
     if keep or (has_begun and len(found) == total):
@@ -131,6 +136,8 @@ def _held_out(
 
 
 class _WordCosts(dict[bytes, int]):
+    """Tokens by word. An unknown word costs one for each byte."""
+
     def __missing__(self, word: bytes) -> int:
         return len(word) + 1  # with its space
 
@@ -187,6 +194,8 @@ def _text_of(message: Message) -> bytes:
 
 @dataclass
 class _Loader:
+    """Loads a job's sources one by one, and gathers their notices and fingerprint."""
+
     spec: Spec
     lengths: Lengths
     limit: int  # of a prompt's tokens
@@ -206,7 +215,8 @@ class _Loader:
         loaded = LoadedSource(field, source, agent, shape, prompts, {})
         self.digest.update(f"source {source.weight}".encode())
         room = self.limit - self.tool_tokens.get(name, 0)
-        rows, too_long = self._checked_rows(loaded, room), 0
+        rows = self._checked_rows(loaded, room)
+        too_long = 0
         while batch := list(itertools.islice(rows, _BATCH)):
             lengths = iter(self.lengths.exactly([row.unsure for row in batch if row.unsure]))
             for row, added in zip(batch, self._added_by_images(batch, prompts.spool), strict=True):
@@ -245,28 +255,36 @@ class _Loader:
             return list(readers.map(added, batch))
 
     def _checked_rows(self, loaded: LoadedSource, room: int) -> Iterator[_Checked]:
-        name, shape = loaded.prompts.name, loaded.shape
+        name = loaded.prompts.name
+        shape = loaded.shape
         found = read_rows(loaded.source, loaded.field, shape.columns, self.notices)
         check = self.answer_check(self.spec, name) if self.answer_check else None
-        left_out, noticed, has_images = 0, False, False
+        left_out = 0
+        noticed = False
+        has_images = False
         for index, (origin, line, original) in enumerate(itertools.islice(found, loaded.source.limit)):
             try:
                 added = origin.partition.keys() - original.keys() if origin.partition else ()
                 if (row := shape.transformed(origin.partition | original)) is None:
                     left_out += 1
                     continue
-                written, answer = shape.written_messages(row), shape.answer(row)
+                written = shape.written_messages(row)
+                answer = shape.answer(row)
                 if origin.has_float32 and shape.has_transform and isinstance(answer, float):
                     answer = shortest_float32(answer)  # which may have come from any column
-                if check and (notice := check(answer)) and not noticed:
+                notice = check(answer) if check else None
+                if notice and not noticed:
                     self.notices.append(f"{origin} {line}: {notice}")
                     noticed = True
                 kept: list[Kept] = []
-                if (images := shape.images(row)) or self.image_tokens:
+                images = shape.images(row)
+                if images or self.image_tokens:
                     written = self._marked(written, len(images), shape.images_setting)
                     kept = [loaded.prompts.spool.keep(as_image(image, origin.folder)) for image in images]
-                    row, has_images = without_pixels(row), has_images or bool(kept)
-                messages, tools = shape.for_templates(written, row), shape.tools(row)
+                    row = without_pixels(row)
+                    has_images = has_images or bool(kept)
+                messages = shape.for_templates(written, row)
+                tools = shape.tools(row)
                 # The fingerprint is of what the file holds: roles and calls as written, and no folder's name.
                 own: Row = {key: value for key, value in row.items() if key not in added} if added else row
                 pickled, content = _serialised((messages, answer, row, tools, *kept), (written, answer, own))
@@ -303,7 +321,8 @@ class _Loader:
 
 def _serialised(stored: tuple[Any, ...], fingerprinted: tuple[Any, ...]) -> tuple[bytes, bytes]:
     try:
-        pickled, content = pickle.dumps(stored), _canonical(fingerprinted).encode()
+        pickled = pickle.dumps(stored)
+        content = _canonical(fingerprinted).encode()
     except (TypeError, AttributeError, pickle.PicklingError) as error:
         raise UserError(f"the row should hold plain data only: {error}.") from None
     if len(pickled) > MAX_ROW_SIZE:
@@ -312,12 +331,14 @@ def _serialised(stored: tuple[Any, ...], fingerprinted: tuple[Any, ...]) -> tupl
 
 
 def answer_needed_by(spec: Spec, source: str) -> str | None:
+    """The reward, in words, that needs this source's rows to have an answer, if any does."""
     for index, reward in enumerate(spec.rewards):
         if not reward.applies_to(source):
             continue
         if reward.type in ("math", "exact", "code"):
             return f"the {reward.type} reward"
-        if reward.function and callable(function := usercode.load(reward.function, f"rewards[{index}].function")):
+        function = usercode.load(reward.function, f"rewards[{index}].function") if reward.function else None
+        if callable(function):
             answer = inspect.signature(function).parameters.get("answer")
             if answer and answer.default is answer.empty and "answer" not in reward.args:
                 return reward.function

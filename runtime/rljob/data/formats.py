@@ -62,7 +62,7 @@ class _NamelessFile(io.BufferedReader):
 def read_file(
     raw: io.RawIOBase, origin: Origin, encoding: str | None, wanted: Collection[str], notices: list[str]
 ) -> Iterator[Placed]:
-    """`wanted` are the columns that the job uses, as dotted paths."""
+    """A file's rows, whatever its format. `wanted` are the columns that the job uses, as dotted paths."""
     file = xopen(_NamelessFile(raw), "rb", threads=0)
     magic = file.read(6)
     file.seek(0)
@@ -174,8 +174,8 @@ def _read_text(
         text.seek(0)
         if "\0" in opening:
             raise _not_text(name)
-        is_json = _is_json(opening, name)
-        for line, row in read_json(text, name, wanted) if is_json else read_table(text, name, wanted, notices):
+        rows = read_json(text, name, wanted) if _is_json(opening, name) else read_table(text, name, wanted, notices)
+        for line, row in rows:
             yield origin, line, row
     except UnicodeDecodeError:
         file.seek(0)
@@ -272,7 +272,9 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> Row:
 
 def _json_values(file: IO[str], name: str) -> Iterator[tuple[int, Any]]:
     decode = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode
-    text, start, line, in_list = "", 0, 1, False
+    text, start = "", 0
+    line = 1
+    in_list = False
     while True:
         end = _BETWEEN_VALUES.match(text, start).end()  # type: ignore[union-attr]
         line += text.count("\n", start, end)

@@ -18,6 +18,8 @@ _DATA_URI = "data:image/"
 
 
 class Spooled(NamedTuple):
+    """Where an image is in a `Spool`."""
+
     offset: int
     size: int
 

@@ -18,7 +18,7 @@ from rljob.data.images import Spool
 
 
 class Prompts(Sequence[Prompt]):
-    """One source. Rows stay pickled, which takes a third of the memory and gives each reader a copy of its own."""
+    """One source's prompts. They stay pickled, which takes a third of the memory and gives each reader a copy."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -48,7 +48,7 @@ class Prompts(Sequence[Prompt]):
 
 
 class Mixture:
-    """Every source goes through its own epochs. Without weights they all end together, so each row comes once."""
+    """The training prompts in order. Each source has its own epochs, and without weights they all end together."""
 
     def __init__(
         self,

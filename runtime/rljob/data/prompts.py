@@ -167,7 +167,8 @@ class RowShape:
         column = look_up(row, self._images) if self._images else None
         if column is _ABSENT:
             raise _no_column(row, self._images, self.images_setting)
-        listed = [] if is_blank(column) else column if isinstance(column, list) else [column]
+        cells = column if isinstance(column, list) else [column]
+        listed = [] if is_blank(column) else cells
         if not (turns := turns_in(self._prompt_in(row))):
             return listed
         parts = [part for message in turns if isinstance(message.get("content"), list) for part in message["content"]]
@@ -205,7 +206,8 @@ class RowShape:
                 messages.pop()
             if not any(message["role"] == "user" for message in messages):
                 raise UserError("the dialogue has no message from the human. Leave it out, with data.transform.")
-            if isinstance(system := row.get("system"), str) and system.strip() and messages[0]["role"] != "system":
+            system = row.get("system")
+            if isinstance(system, str) and system.strip() and messages[0]["role"] != "system":
                 messages.insert(0, {"role": "system", "content": system})
         if usual_role(messages[-1]["role"]) == "assistant":
             raise UserError("the prompt ends with the assistant's message. Remove it, with data.transform.")
@@ -239,7 +241,9 @@ class RowShape:
 
 def _split(template: str, setting: str) -> tuple[list[str], list[str]]:
     """The texts around a template's placeholders, and their names. `}}` is one brace only where it closes `{{`."""
-    texts, names, unclosed, start = [""], [], [], 0
+    texts, names = [""], []
+    unclosed = []
+    start = 0
     while found := _BRACES.search(template, start):
         texts[-1] += template[start : found.start()]
         start = found.end()
@@ -419,7 +423,8 @@ def _function_in(tool: Any) -> dict[str, Any] | None:
     """The part of a tool with its name, its description and its parameters, if it is a tool."""
     if not isinstance(tool, dict):
         return None
-    if isinstance(inner := _decoded_or_kept(tool.get("function")), dict):
+    inner = _decoded_or_kept(tool.get("function"))
+    if isinstance(inner, dict):
         tool = inner
     elif tool.keys() - {"type"} != {"name", "description"} and not any(key in tool for key in _PARAMETER_KEYS):
         return None
@@ -468,6 +473,8 @@ def _decoded(text: str) -> Any:
 
 
 class _ArraysAsLists(ast.NodeTransformer):
+    """Rewrites NumPy's `array([...])` as the list inside."""
+
     def visit_Call(self, node: ast.Call) -> Any:
         is_array = isinstance(node.func, ast.Name) and node.func.id == "array" and node.args
         return self.visit(node.args[0]) if is_array else node

@@ -156,15 +156,16 @@ class _SourceReader:
         import datasets
 
         datasets.disable_progress_bars()
-        loaded, name = datasets.load_from_disk(location), redact(location)
+        loaded = datasets.load_from_disk(location)
+        name = redact(location)
         if not isinstance(loaded, dict):
             rows = functools.partial(self._dataset_rows, loaded, Origin(name, location))
             return self._one_table(name, name, pieces, rows)
         self._check_subset(name, name)
         splits = [self._split_among(list(loaded), piece.name, name) for piece in pieces]
         others = listed(split for split in loaded if split not in splits)
-        passed_over = f" Passed over: {others}." if others else ""
-        self.notices.append(f"{self.field}: the folder {name} gave the split {listed(splits)}.{passed_over}")
+        ignored = f" Passed over: {others}." if others else ""
+        self.notices.append(f"{self.field}: the folder {name} gave the split {listed(splits)}.{ignored}")
         origins = [Origin(f"{name}/{split}", location) for split in splits]
         return [
             functools.partial(self._dataset_rows, loaded[split], origin)
@@ -372,9 +373,9 @@ class Listing:
     def summary(self, chosen: Sequence[str]) -> str:
         names = list(dict.fromkeys(chosen))
         others = sorted(set(self.names).difference(names), key=lambda name: (not _DATA_FILE.search(name), name))
-        passed_over = f" Passed over: {listed(others)}." if others else ""
+        ignored = f" Passed over: {listed(others)}." if others else ""
         count = f"{len(names):,} file{'s' * (len(names) != 1)}"
-        return f"{self.field}: {self.shown} gave {count}: {listed(names)}.{passed_over}"
+        return f"{self.field}: {self.shown} gave {count}: {listed(names)}.{ignored}"
 
     def _is_of_split(self, name: str, split: str) -> bool:
         """The innermost name that tells a split decides, so `train_test_split/test.jsonl` is `test` alone."""
@@ -422,5 +423,8 @@ def _partitions(names: list[str]) -> list[Row]:
     null = "__HIVE_DEFAULT_PARTITION__"
     texts = {key for _, key, value in cells if value != null and not re.fullmatch(r"0|-?[1-9][0-9]{0,18}", value)}
     for partition, key, value in cells:
-        partition[key] = None if value == null else value if key in texts else int(value)
+        if value == null:
+            partition[key] = None
+        elif key not in texts:
+            partition[key] = int(value)
     return partitions

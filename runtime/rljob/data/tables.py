@@ -21,6 +21,8 @@ _SENTENCE_ENDS = (".", "?", "!")
 
 
 class _TableLayout(NamedTuple):
+    """One way to read a text as a table."""
+
     fit: tuple[int, int]  # the job's columns in the header, and the table's width
     separator: str
     header_line: int  # from 0
@@ -175,7 +177,8 @@ def _up_to_limit(lines: Iterable[str]) -> Iterator[str]:
 def _layout(top: list[str], separator: str, sought: set[str]) -> _TableLayout | None:
     """The table that these lines would be with this separator."""
     reader = csv.reader((line[:_CHARACTERS_SEARCHED] for line in top), delimiter=separator)
-    records, line = [], 0
+    records = []
+    line = 0
     for cells in reader:
         if "".join(cells).strip() and not cells[0].lower().startswith("sep="):
             records.append((line, cells))

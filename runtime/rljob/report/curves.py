@@ -25,6 +25,8 @@ STANDARD_ERRORS = 2.5  # that a change must exceed, which noise alone rarely doe
 
 @dataclass(frozen=True)
 class Curve:
+    """One stat over a run. Each array has the shape [points]."""
+
     steps: NDArray[np.float64]
     seconds: NDArray[np.float64]  # of training so far
     values: NDArray[np.float64]  # NaN where the stat was not finite
@@ -66,6 +68,8 @@ def curves_of(lines: Iterable[Mapping[str, Any]]) -> dict[str, Curve]:
 
 
 class Chart(NamedTuple):
+    """A chart that every report shows, if a run has data for it."""
+
     title: str
     keys: str  # a pattern, whose group names the line
     format: str = ""  # in d3's notation
@@ -117,12 +121,16 @@ def charts_for(runs: Collection[Mapping[str, Curve]]) -> dict[str, list[dict[str
 
 
 class Assessment(NamedTuple):
+    """The answer to one of the page's questions about a run."""
+
     tone: Tone
     headline: str
     details: list[str]
 
 
 class Change(NamedTuple):
+    """A reward at two moments of a run."""
+
     before: float
     after: float
     error: float  # the standard error of their difference
@@ -199,7 +207,8 @@ def _evaluation(curves: Mapping[str, Curve], name: str, step: float, samples: in
         curve = curves.get(f"eval/{name}/{key}")
         return float(np.interp(step, curve.steps, curve.values)) if curve else math.nan
 
-    mean, prompts = at("reward/avg"), at("tokens/generated") / at("length/avg") / samples
+    mean = at("reward/avg")
+    prompts = at("tokens/generated") / at("length/avg") / samples
     # One prompt's worth of doubt stays even where all rewards were equal.
     variance = abs((at("reward/max") - mean) * (mean - at("reward/min"))) / prompts + (mean / prompts) ** 2
     # The prompts that failed might have scored anything.

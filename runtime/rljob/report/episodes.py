@@ -16,11 +16,15 @@ MAX_CHARACTERS = 30_000  # of one episode
 
 
 class MessageView(NamedTuple):
+    """A message or a tool call, as text."""
+
     role: str
     text: str
 
 
 class EpisodeView(NamedTuple):
+    """An episode as the page shows it."""
+
     reward: float
     facts: list[str]
     messages: list[MessageView]
@@ -61,7 +65,8 @@ def _has_reward(line: dict[str, Any]) -> bool:
 def _ends(lines: list[dict[str, Any]]) -> tuple[list[EpisodeView], list[EpisodeView]]:
     """Copies are shown once, and no episode is both among the best and the worst."""
     keys = [(line["reward"], json.dumps(line.get("messages"))) for line in lines]
-    copies, distinct = Counter(keys), dict(zip(keys, lines, strict=True))
+    copies = Counter(keys)
+    distinct = dict(zip(keys, lines, strict=True))
     ranked = sorted(distinct, key=lambda key: -key[0])
     middle = (ranked[0][0] + ranked[-1][0]) / 2
     best = [key for key in ranked if key[0] >= middle][:EACH_END]
@@ -74,8 +79,10 @@ def _episode(line: dict[str, Any], copies: int) -> EpisodeView:
     about, parts = line.get("rljob", {}), line.get("reward_parts", {})
     facts = [f"{name} {score:.3g}" for name, score in parts.items()] if len(parts) > 1 else []
     facts += [f"{about.get('source')} row {about.get('row')}", f"stop: {line.get('stop_reason')}"]
-    facts += ["filtered"] if about.get("outcome") == "filtered" else []
-    facts += [f"answer: {_shortened(_text(line['answer']), 120)}"] if line.get("answer") is not None else []
+    if about.get("outcome") == "filtered":
+        facts.append("filtered")
+    if line.get("answer") is not None:
+        facts.append(f"answer: {_shortened(_text(line['answer']), 120)}")
     for reward, notes in line.get("reward_notes", {}).items():
         facts += [f"{reward} {name}: {_shortened(_text(note), 120)}" for name, note in notes.items()]
     messages = [part for message in line.get("messages", []) for part in _parts(message)]
@@ -84,7 +91,8 @@ def _episode(line: dict[str, Any], copies: int) -> EpisodeView:
     # What short messages leave of their share goes to the long ones.
     room, limit = MAX_CHARACTERS, MAX_CHARACTERS
     for done, length in enumerate(sorted(len(message.text) for message in messages)):
-        if length > (limit := room // (len(messages) - done)):
+        limit = room // (len(messages) - done)
+        if length > limit:
             break
         room -= length
     return EpisodeView(
@@ -93,7 +101,8 @@ def _episode(line: dict[str, Any], copies: int) -> EpisodeView:
 
 
 def _parts(message: dict[str, Any]) -> Iterator[MessageView]:
-    role, calls = " ".join(str(message[key]) for key in ("role", "name") if message.get(key)), message.get("tool_calls")
+    role = " ".join(str(message[key]) for key in ("role", "name") if message.get(key))
+    calls = message.get("tool_calls")
     if message.get("content") or not calls:
         yield MessageView(role, _text(message.get("content") or ""))
     for call in calls or ():

@@ -59,7 +59,8 @@ def _record_of(folder: Folder) -> str:
 
 def _sweep(name: str, folder: Folder) -> SweepView:
     try:
-        check_version(record := json.loads(folder.read(SWEEP)), folder)
+        record = json.loads(folder.read(SWEEP))
+        check_version(record, folder)
         return read_sweep(name, folder, record)
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{folder} is no sweep that this rljob can read ({error!r}). Run the sweep again.") from error
@@ -99,7 +100,8 @@ def render(runs: Sequence[RunView], sweeps: Sequence[SweepView]) -> str:
 
 
 def _meaning(key: str) -> str:
-    return found[0].meaning if (found := look_up(key)) else ""
+    found = look_up(key)
+    return found[0].meaning if found else ""
 
 
 def _settings(runs: Sequence[RunView]) -> dict[str, list[str]]:

@@ -35,6 +35,8 @@ FIRST_VIEW = 8  # steps
 
 @dataclass(frozen=True)
 class RunView:
+    """A run as the page shows it."""
+
     name: str
     facts: list[str]
     learning: Assessment
@@ -47,7 +49,8 @@ class RunView:
 
 
 def read_run(name: str, run: RunFolder) -> RunView:
-    folder, record = run.root, run.record
+    folder = run.root
+    record = run.record
     assert record is not None
     first: list[dict[str, Any]] = []
     latest: deque[dict[str, Any]] = deque(maxlen=REMEMBERED)
@@ -87,7 +90,8 @@ def duration(seconds: float) -> str:
 
 
 def _facts(record: dict[str, Any], settings: dict[str, Any], curves: dict[str, Curve]) -> list[str]:
-    steps, planned = curves.get("time/step"), settings.get("training.steps")
+    steps = curves.get("time/step")
+    planned = settings.get("training.steps")
     step = int(steps.steps[-1]) if steps else 0
     facts = [f"Finished at step {step:,}"]
     if not record.get("finished"):
@@ -160,10 +164,12 @@ def timeline_of(tracks: Tracks) -> dict[str, Any] | None:
     for end, start, row, phase in sorted(kept, key=lambda span: span[2:]):
         phases[phase].append((row, round(start, 4), round(end - start, 4)))
     first, last = min(start for _, start, _, _ in kept), kept[-1][0]
-    if len(steps := tracks.get(("driver", "train"), [])) > FIRST_VIEW:
+    steps = tracks.get(("driver", "train"), [])
+    if len(steps) > FIRST_VIEW:
         first, last = max(first, steps[-FIRST_VIEW - 1][1] - origin), steps[-1][1] - origin
-    notes = [f"{len(processes)} of {len(ends)} processes"] * (len(processes) < len(ends))
-    notes += [f"the latest {MAX_SPANS:,} spans"] * (len(kept) < len(spans))
+    notes = [f"{len(processes)} of {len(ends)} processes"] if len(processes) < len(ends) else []
+    if len(kept) < len(spans):
+        notes.append(f"the latest {MAX_SPANS:,} spans")
     return {
         "rows": rows,
         "phases": list(phases.items()),
@@ -186,7 +192,8 @@ def _lanes(phases: dict[str, list[Interval]]) -> list[list[str]]:
     lanes: list[list[str]] = []
     for phase in sorted(phases, key=lambda phase: -_covered(phases[phase])):
         for lane in lanes:
-            taken, own = [interval for other in lane for interval in phases[other]], phases[phase]
+            taken = [interval for other in lane for interval in phases[other]]
+            own = phases[phase]
             if _covered(taken + own) - _covered(taken) >= 0.95 * _covered(own):
                 lane.append(phase)
                 break

@@ -14,6 +14,8 @@ Row = dict[str, Any]
 
 @dataclass(frozen=True)
 class SweepView:
+    """A sweep as the page shows it."""
+
     name: str
     folder: Folder
     progress: str

@@ -42,7 +42,7 @@ class PythonTest:
 
 @functools.lru_cache(256)  # a group's episodes have the same tests
 def read_test(test: str) -> PythonTest:
-    """Raises ValueError, which says what is wrong with the test, and the remedy."""
+    """Parses a test. Raises ValueError, which says what is wrong with it, and the remedy."""
     try:
         with warnings.catch_warnings(action="ignore"):
             code = compile(test, "<checks>", "exec", dont_inherit=True)
@@ -175,7 +175,8 @@ def _checking_functions(tree: ast.Module) -> set[str]:
                 waiting.append(node.name)
     found: set[str] = set()
     while waiting:
-        found.add(name := waiting.pop())
+        name = waiting.pop()
+        found.add(name)
         waiting += callers.pop(name, ())
     return found
 
@@ -193,7 +194,8 @@ def _ignored(node: ast.Try | ast.With, last_checked: dict[str, int]) -> Iterator
     """What each handler catches that neither fails nor leaves a trace for a later check. Empty for a bare `except`."""
     if isinstance(node, ast.With):
         for item in node.items:
-            if isinstance(call := item.context_expr, ast.Call) and ast.unparse(call.func).endswith("suppress"):
+            call = item.context_expr
+            if isinstance(call, ast.Call) and ast.unparse(call.func).endswith("suppress"):
                 yield _names_in(*call.args)
         return
     if any(isinstance(each, ast.Return | ast.Continue | ast.Break) for each in node.finalbody):
@@ -269,7 +271,8 @@ def _subjects(tree: ast.Module, names: _NameOwners) -> tuple[str, ...]:
     for node in tree.body:
         if isinstance(node, ast.Assert) and _names_in(node) <= names.free - names.program:
             alone = _candidates(node, names) - _TOOLS
-            subjects |= alone if len(alone) == 1 else set()
+            if len(alone) == 1:
+                subjects |= alone
     return tuple(sorted(subjects))
 
 
@@ -339,9 +342,8 @@ class _Flow:
             if self.reads_argument(node.value):
                 self.derived |= _names_in(*node.targets) - self._results
         for_effect = [node.value for node in ast.walk(tree) if isinstance(node, ast.Expr) and self._is_call(node.value)]
-        self.is_stateful = bool(_names_in(*for_effect) & self.arguments) or any(
-            len(each) > 1 for each in users.values()
-        )
+        shares_argument = any(len(each) > 1 for each in users.values())
+        self.is_stateful = shares_argument or bool(_names_in(*for_effect) & self.arguments)
 
     def has_result(self, tree: ast.AST) -> bool:
         return any(map(self._is_call, ast.walk(tree))) or bool(_names_in(tree) & self._results)

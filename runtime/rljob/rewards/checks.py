@@ -42,8 +42,9 @@ def check_rewards(spec: Spec) -> None:
             raise UserError(f"{field}.sources: no source is named {unknown[0]!r}. They are {', '.join(sources)}.")
         _asked_for(reward, field)
         arguments = arguments_of(reward, field)
-        for name, value in arguments["headers"].items() if reward.type == "http" else ():
-            usercode.with_environment(value, f"{field}.args.headers.{name}")
+        if reward.type == "http":
+            for name, value in arguments["headers"].items():
+                usercode.with_environment(value, f"{field}.args.headers.{name}")
     for source, agent in spec.data.agents(spec.agent).items():
         if not agent.environment and not any(reward.applies_to(source) for reward in spec.rewards):
             raise UserError(f"rewards: none scores the source {source!r}. Add it to a reward's `sources`.")
@@ -65,7 +66,7 @@ def _asked_for(reward: Reward, field: str) -> list[str]:
 
 
 def answer_check(spec: Spec, source: str) -> Callable[[Any], str | None]:
-    """A function of one answer, which raises UserError or may return a notice."""
+    """The check of a source's answers for its built-in rewards: it raises UserError, or may return a notice."""
     types = {reward.type for reward in spec.rewards if reward.applies_to(source)}
     is_compared = bool(types & {"math", "exact"})
 
@@ -76,7 +77,8 @@ def answer_check(spec: Spec, source: str) -> Callable[[Any], str | None]:
             if is_compared and not isinstance(answer, str):
                 text.answers(answer)
             if "math" in types:
-                for right in [answer] if isinstance(answer, str) else text.answers(answer):
+                rights = [answer] if isinstance(answer, str) else text.answers(answer)
+                for right in rights:
                     final_answer.reference_result(right)
         except ValueError as error:
             raise UserError(f"{error}.") from None
@@ -96,7 +98,7 @@ def answer_check(spec: Spec, source: str) -> Callable[[Any], str | None]:
 
 
 def lenient_answer_check(spec: Spec, source: str) -> Callable[[Any], str | None]:
-    """For a run that has begun, whose rows cannot change any more. Such a row's prompt fails, and is never scored."""
+    """`answer_check` with notices for errors, for a run that has begun and whose rows cannot change any more."""
     check = answer_check(spec, source)
 
     def lenient(answer: Any) -> str | None:

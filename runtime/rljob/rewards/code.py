@@ -146,7 +146,8 @@ def _completed(blocks: list[_Block], wanted: set[str]) -> str:
     settled = set(last.defines)
     waiting = [*last.needs, *(name for name in wanted if name not in vars(builtins))]
     while waiting:
-        if (name := waiting.pop()) not in settled and name in latest and latest[name] not in taken:
+        name = waiting.pop()
+        if name not in settled and name in latest and latest[name] not in taken:
             taken.add(latest[name])
             waiting += statements[latest[name]].needs
         settled.add(name)

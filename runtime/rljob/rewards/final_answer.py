@@ -246,7 +246,9 @@ class Finder:
     def _with_rival(self, text: str, start: int, answer: str) -> str:
         """The answer, and any that the same words gave just before it."""
         before = text[max(0, start - 100) : start]
-        if answer not in (rest := text[start : start + 100]) or not (lead := rest.partition(answer)[0]):
+        rest = text[start : start + 100]
+        lead = rest.partition(answer)[0] if answer in rest else ""
+        if not lead:
             return answer
         earlier = re.search(rf"{re.escape(lead)}(-?[\d.,/]*\d|[A-J])(?:</answer>)?\W*(?:\w{{2,3}}\W+){{0,2}}\Z", before)
         return f"{earlier[1]} or {answer}" if earlier and earlier[1] != answer else answer
@@ -298,7 +300,8 @@ class Finder:
         clause = _WORKING_OR_RESULT.sub(r"\1 = ", sentence)
         if not self.is_choice:
             for needless in (_ASIDE, _PREMISE, _LEADING_CLAUSE):
-                if self._values(shorter := needless.sub("", clause)):
+                shorter = needless.sub("", clause)
+                if self._values(shorter):
                     clause = shorter
         values = self._values(clause)
         if any(re.search(rf"(?:{_OR}|{_GUESS})(?:it is|[\s*$])*\Z", value.before) for value in values[1:]):
@@ -441,7 +444,8 @@ def _numbers(text: str) -> list[str]:
 
 def reference_result(answer: str) -> str:
     """The result in a row's answer, which may be a whole solution. Raises ValueError if `math` could not score it."""
-    if _PLAIN_NUMBER.fullmatch(number := answer.rpartition("#### ")[2]):  # spares a million rows a minute's search
+    number = answer.rpartition("#### ")[2]
+    if _PLAIN_NUMBER.fullmatch(number):  # spares a million rows a minute's search
         return number
     result = normalised(answer).strip()
     problem = None

@@ -75,7 +75,8 @@ def parameters(function: Any, reference: str, args: dict[str, Any], field: str) 
                 f"{', '.join(INPUTS)}. A reward scores one completion: def score(completion, row) -> float, "
                 "or def score(completion, answer) for the row's answer."
             )
-    if "args" not in (*positional, *named) and (unused := [name for name in args if name not in (*positional, *named)]):
+    unused = [name for name in args if name not in (*positional, *named)]
+    if unused and "args" not in (*positional, *named):
         settings = [parameter.name for parameter in signature if parameter.name not in INPUTS]
         raise UserError(
             f"{field}.args.{unused[0]} is not a setting of this reward. It has {', '.join(settings) or 'none'}."

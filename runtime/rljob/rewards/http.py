@@ -46,7 +46,8 @@ async def score(
                     cause = f"status {response.status}, a redirect to {target}. Put that address in `url`"
                 if response.status not in _WORTH_RETRYING:
                     break
-                if (asked := response.headers.get("Retry-After", "")).isdecimal():
+                asked = response.headers.get("Retry-After", "")
+                if asked.isdecimal():
                     pause += int(asked)
         except TimeoutError:
             cause = f"no reply within {request_timeout_seconds:g} s"

@@ -71,11 +71,11 @@ def score(
     rights = [option for right in answers(answer) for option in _letter_and_value(reference_result(right))]
     prompt = next((message.get("content") for message in reversed(messages) if message.get("role") == "user"), "")
     prompt = final_answer.normalised(str(prompt))
-    verdicts = [_verdict(completion, right, pattern, stop_reason in CUT_OFF, prompt) for right in rights]
-    return max(verdicts, key=lambda verdict: (verdict["reward"], verdict["read"] is not None))
+    results = [_score_against(completion, right, pattern, stop_reason in CUT_OFF, prompt) for right in rights]
+    return max(results, key=lambda result: (result["reward"], result["read"] is not None))
 
 
-def _verdict(completion: str, right: str, pattern: str | None, is_cut_off: bool, prompt: str) -> dict[str, Any]:
+def _score_against(completion: str, right: str, pattern: str | None, is_cut_off: bool, prompt: str) -> dict[str, Any]:
     is_choice = bool(re.fullmatch("[A-J]", right))
     is_phrase = bool(_PHRASE.fullmatch(plain(quantity_of(right, prompt).latex)))
     try:
@@ -128,7 +128,8 @@ def _cpu_limit(seconds: float) -> Iterator[None]:
 def _letter_and_value(answer: str) -> list[str]:
     """Both parts of a choice such as "(C) 14". Any other answer is left whole."""
     choice = _CHOICE.fullmatch(plain(answer))
-    if not choice or not (letter := choice[1] or choice[2]) or (letter.islower() and choice[4]):
+    letter = choice and (choice[1] or choice[2])
+    if not choice or not letter or (letter.islower() and choice[4]):
         return [answer]
     if choice[4] and re.search(r"\b[A-J][).:](?: |$)|\b(?:or|and) [A-J]\b|^(?:,|or\b)", choice[4]):
         return [answer]
@@ -290,10 +291,10 @@ def _digits(tree: Any) -> float:
     if getattr(tree, "is_Float", False):
         return abs(float(sympy.log(abs(tree), 10))) if not tree.is_zero else 0
     inner = [_digits(part) for part in getattr(tree, "args", ())]
-    if isinstance(tree, sympy.Pow | sympy.factorial | sympy.exp) and _is_number(count := tree.args[-1]):
+    if isinstance(tree, sympy.Pow | sympy.factorial | sympy.exp) and _is_number(tree.args[-1]):
         if inner[-1] > _MOST_DIGITS:
             return math.inf
-        times = abs(count.evalf())
+        times = abs(tree.args[-1].evalf())
         return float(times) * max(inner[0], 0.3) + inner[-1] if times.is_Float else sum(inner)
     return sum(inner)
 

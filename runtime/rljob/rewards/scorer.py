@@ -26,7 +26,7 @@ from rljob_api.rewards import Reward, reward_names
 ENVIRONMENT_PART = "environment"
 
 RewardInputs = dict[str, Any]
-"""All of `functions.INPUTS` but `args`."""
+"""What a reward may ask for about one episode, by name: all of `functions.INPUTS` but `args`."""
 
 RewardModelClient = Callable[[list[Message]], Awaitable[tuple[float, bool]]]
 """A reward model, wherever it lives. It gives a score and whether it had to cut the text, or raises GroupFailed."""
@@ -60,7 +60,7 @@ class Score:
 
 
 class Scorer:
-    """Counts its failures in `stats`, since the groups that they fail carry none."""
+    """Calls a job's rewards. It counts their failures in `stats`, since the groups that they fail carry none."""
 
     def __init__(
         self, spec: Spec, sandbox: Sandbox, stats: Stats, reward_models: Mapping[int, RewardModelClient] | None = None
@@ -77,7 +77,7 @@ class Scorer:
         }
 
     async def score(self, source: str, inputs: RewardInputs, from_environment: float | None = None) -> Score:
-        """Raises GroupFailed."""
+        """Calls the rewards that apply to the source, and weighs them. Raises GroupFailed."""
         names = [name for name, reward in self._rewards.items() if reward.applies_to(source)]
         returned = await all_or_none(self.call(name, inputs) for name in names)
         results = dict(zip(names, returned, strict=True))
@@ -123,7 +123,8 @@ class Scorer:
         return replace(result, notes={part: note and redact(note) for part, note in result.notes.items()})
 
     def _function(self, name: str, reward: Reward, field: str, reward_model: RewardModelClient | None) -> _Function:
-        args, seconds = arguments_of(reward, field), reward.timeout_seconds
+        args = arguments_of(reward, field)
+        seconds = reward.timeout_seconds
         places = asyncio.Semaphore(reward.concurrency or _MOST_CALLS)
 
         async def compare(inputs: RewardInputs) -> RewardResult:
@@ -153,7 +154,8 @@ class Scorer:
         if reward.type == "exact" and args["pattern"] is None:  # only a pattern could take for ever
             return compare
         setup = reward.function or _IN_PROCESSES[reward.type], args, field
-        self._pools.append(pool := Pool(functions.prepare, setup, reward.concurrency, bytes_of(reward.memory_limit)))
+        pool = Pool(functions.prepare, setup, reward.concurrency, bytes_of(reward.memory_limit))
+        self._pools.append(pool)
         return functools.partial(pool.call, timeout=seconds or _CALL_SECONDS)
 
 

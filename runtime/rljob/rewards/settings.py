@@ -30,22 +30,32 @@ _Pattern = Annotated[str, AfterValidator(_compiles)]
 
 
 class _Math(Section):
+    """The `args` of `math`."""
+
     pattern: _Pattern | None = None
 
 
 class _Exact(_Math):
+    """The `args` of `exact`."""
+
     ignore_case: bool = False
 
 
 class _Regex(Section):
+    """The `args` of `regex`."""
+
     pattern: _Pattern
 
 
 class _Code(Section):
+    """The `args` of `code`."""
+
     partial_credit: bool = False
 
 
 class _Http(Section):
+    """The `args` of `http`."""
+
     url: Annotated[str, AfterValidator(_is_http)]
     headers: dict[str, str] = Field(default_factory=dict)
     retries: int = Field(3, ge=0)
@@ -63,6 +73,7 @@ def arguments_of(reward: Reward, field: str) -> dict[str, Any]:
 
 
 def checked_args(settings: type[S], args: dict[str, Any], field: str) -> S:
+    """Validates a reward's `args`, and words the first mistake as a UserError."""
     try:
         return settings.model_validate(args)
     except ValidationError as error:

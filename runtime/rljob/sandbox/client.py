@@ -29,6 +29,8 @@ def sidecar_address(name: str) -> str:
 
 
 class Sandbox:
+    """Runs programs in the best confinement that this process has, a limited number at a time."""
+
     def __init__(self, mode: Literal["auto", "none"]) -> None:
         self._confined = mode != "none"
         self._sidecar = os.environ.get(SIDECAR_ENV) if self._confined else None
@@ -48,7 +50,7 @@ class Sandbox:
             ) from None
 
     async def run(self, program: Program) -> Result:
-        """Raises SandboxFailed only for what is not the program's doing."""
+        """Runs a program. Raises SandboxFailed only for what is not the program's doing."""
         async with self._places:
             if self._sidecar:
                 return await _ask_sidecar(self._sidecar, program)

@@ -47,6 +47,8 @@ _SETTING_AN_OWNER = {"fcntl": (8, 15), "ioctl": (0x8901, 0x8902)}
 
 
 class _Comparison(ctypes.Structure):
+    """libseccomp's `scmp_arg_cmp`."""
+
     _fields_ = (("argument", ctypes.c_uint), ("op", ctypes.c_int), ("a", ctypes.c_uint64), ("b", ctypes.c_uint64))
 
 
@@ -96,6 +98,7 @@ def restrict_files(rights: int) -> None:
 
 
 def confine(order: dict[str, Any], may_signal: int) -> None:
+    """Sets this process's limits, and takes away its files, network and other processes."""
     seconds = math.ceil(order["seconds"]) + 1
     limits = {resource.RLIMIT_CPU: seconds, resource.RLIMIT_FSIZE: order["file_bytes"], resource.RLIMIT_CORE: 0}
     limits[resource.RLIMIT_NOFILE] = 256

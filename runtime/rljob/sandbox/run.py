@@ -72,6 +72,8 @@ class Program:
 
 @dataclass(frozen=True)
 class Result:
+    """What a program printed, and why it failed if it did."""
+
     output: str
     error: str | None  # in words for the model
 
@@ -82,7 +84,7 @@ def arguments_text(arguments: list[Any]) -> str:
 
 
 async def run(program: Program, wrapper: Sequence[str] = (), folder: str = "/", filtered: bool = True) -> Result:
-    """`wrapper` is a command that the interpreter is run under, and `folder` is where it starts."""
+    """Runs a program here. `wrapper` is a command that the interpreter is run under, and `folder` where it starts."""
     mark = secrets.token_hex(16)
     with contextlib.ExitStack() as files:
         stdin = files.enter_context(_file_with(program.stdin.encode(errors="replace")))

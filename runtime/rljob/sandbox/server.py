@@ -19,6 +19,8 @@ _PR_SET_DUMPABLE = 4
 
 
 class Server:
+    """Runs each connection's program, as many at a time as the sidecar's memory and cores allow."""
+
     def __init__(self, memory_bytes: int) -> None:
         self._places = asyncio.Semaphore(max(1, min(cores(), memory_bytes // MEMORY_BYTES)))
 

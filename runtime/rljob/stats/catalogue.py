@@ -11,7 +11,7 @@ _OF_EVERY_SET = ("eval_reward_avg", "eval_groups_failed")
 
 @dataclass(frozen=True)
 class Stat:
-    """In a key, `{x}` stands for the value of the label x, and a closing `/*` for avg, min and max."""
+    """A built-in stat. In its key, `{x}` stands for the label x, and a closing `/*` for avg, min and max."""
 
     key: str
     metric: str  # after `rljob_`; for a key with `/*`, before `_avg`, `_min` and `_max`

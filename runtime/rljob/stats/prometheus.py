@@ -46,7 +46,7 @@ Series = Mapping[tuple[str, ...], float]  # by a metric's name and then its labe
 
 
 class Exporter(Collector):
-    """Written from one thread and scraped from others. A scrape sees one whole `show`, never parts of two."""
+    """The driver's collector. One thread writes it, and a scrape sees one whole `show`, never parts of two."""
 
     def __init__(self, namespace: str, name: str) -> None:
         self._labels = {"namespace": namespace, "rljob": name}
@@ -80,7 +80,8 @@ class Exporter(Collector):
         gains |= {("accelerator_seconds_total", k): v for k, v in _under("accelerator_seconds/", values).items()}
         for series, gain in gains.items():
             self._totals[series] = self._totals.get(series, 0) + gain
-        (counts, total), seconds = self._durations, values["time/step"]
+        counts, total = self._durations
+        seconds = values["time/step"]
         counts = tuple(count + (seconds <= bound) for count, bound in zip(counts, STEP_BUCKETS, strict=True))
         self._durations = counts, total + seconds
 
@@ -124,7 +125,8 @@ class Exporter(Collector):
         return generate_latest(self._registry)
 
     def _keep(self, which: str, values: Mapping[str, float]) -> None:
-        self._latest[which] = kept = {key: value for key, value in values.items() if self._admits(key)}
+        kept = {key: value for key, value in values.items() if self._admits(key)}
+        self._latest[which] = kept
         self._unexported[which] = len(values) - len(kept)
         if len(kept) < len(values) and not self._has_warned:
             self._has_warned = True
@@ -139,7 +141,8 @@ class Exporter(Collector):
         if not (found := look_up(key)):
             return False
         for label in self._names.keys() & found[1].keys():
-            names, name = self._names[label], found[1][label]
+            names = self._names[label]
+            name = found[1][label]
             if name not in names and (len(names) >= MOST_NAMES[label] or not name.isprintable()):
                 return False
             names.add(name)

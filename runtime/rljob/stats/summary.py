@@ -70,6 +70,8 @@ def joined(intervals: list[Interval], most: int | None = None) -> list[Interval]
 
 @dataclass
 class Summary:
+    """The sum, count and extremes of one name's values, and how to report them."""
+
     kind: Kind
     sum: float = 0.0
     count: int = 0

@@ -36,7 +36,8 @@ class Timeline:
     """Keeps the latest spans of a run. It may be used from any thread."""
 
     def __init__(self, most: int, earlier: Tracks | None = None) -> None:
-        self._most, self._tracks = most, earlier or {}
+        self._most = most
+        self._tracks = earlier or {}
         self._added = 0  # since the last trimming
         self._lock = threading.Lock()
 
@@ -50,7 +51,7 @@ class Timeline:
 
     @contextmanager
     def span(self, phase: str) -> Iterator[None]:
-        """Of the driver."""
+        """Records the block as a span of the driver's."""
         spans = Spans()
         try:
             with spans.span(phase):
@@ -78,6 +79,7 @@ class Timeline:
     def _trim(self) -> None:
         apart = [(interval, track) for track, intervals in self._tracks.items() for interval in joined(intervals)]
         apart.sort(key=lambda pair: pair[0][1])
-        self._tracks, self._added = {}, 0
+        self._tracks = {}
+        self._added = 0
         for interval, track in apart[max(0, len(apart) - self._most) :]:
             self._tracks.setdefault(track, []).append(interval)

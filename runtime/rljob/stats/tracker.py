@@ -25,8 +25,12 @@ _LONGEST_NAME = 128
 
 
 class _Collector:
+    """The stats of one `collect` block, behind a lock."""
+
     def __init__(self) -> None:
-        self.stats, self.lock, self.is_open = Stats(), threading.RLock(), True
+        self.stats = Stats()
+        self.lock = threading.RLock()
+        self.is_open = True
 
 
 # Takes what is recorded outside `collect`, as in a script or in a thread that the user started.
@@ -84,7 +88,9 @@ def tensor(
 @contextmanager
 def timer(name: str) -> Iterator[None]:
     """Records NAME/seconds/avg, /max and /sum by the wall clock, and a span on the timeline."""
-    key, start, began = _key(name), time.time(), time.monotonic()
+    key = _key(name)
+    start = time.time()
+    began = time.monotonic()
     try:
         yield
     finally:
@@ -102,8 +108,9 @@ def export(key: str | None = None, reset: bool = False) -> dict[str, float]:
     wanted = PREFIX if key is None else f"{PREFIX}{_checked(key).removeprefix(PREFIX)}/"
     with _open_stats() as stats:
         values = {name: value for name, value in stats.flatten().items() if f"{name}/".startswith(wanted)}
-        for name in values if reset else ():
-            del stats.summaries[name]
+        if reset:
+            for name in values:
+                del stats.summaries[name]
     return values
 
 
@@ -190,7 +197,8 @@ def _mask_for(values: Any, name: Any, call: str) -> Any:
     """The innermost denominator of that name, where the values are."""
     if not isinstance(name, str):
         raise TypeError(f"{call} takes a denominator's name. Call stats.denominator(NAME, mask), then give NAME.")
-    masks, scopes = _masks.get() or {}, _scopes.get()
+    masks = _masks.get() or {}
+    scopes = _scopes.get()
     keys = (PREFIX + "/".join((*scopes[:depth], name)) for depth in range(len(scopes), -1, -1))
     if (mask := next((masks[key] for key in keys if key in masks), None)) is None:
         known = ", ".join(key.removeprefix(PREFIX) for key in masks) or "none"
