@@ -13,7 +13,7 @@ import uvloop
 
 from rljob.errors import UserError
 from rljob.sandbox import Program, Sandbox, SandboxFailed
-from rljob.sandbox.client import SIDECAR_ENV
+from rljob.sandbox.run import SIDECAR_ENV
 
 
 @pytest.fixture(scope="module")

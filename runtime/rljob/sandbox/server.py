@@ -11,8 +11,7 @@ from dataclasses import asdict
 from typing import Any
 
 from rljob.processes.pool import cores
-from rljob.sandbox.client import sidecar_address
-from rljob.sandbox.run import MEMORY_BYTES, Program, SandboxFailed, run
+from rljob.sandbox.run import MEMORY_BYTES, Program, SandboxFailed, run, sidecar_address
 
 _LONGEST_REQUEST = 128 * 2**20
 _PR_SET_DUMPABLE = 4
