@@ -3,7 +3,7 @@
 from collections import Counter as Tally
 from collections.abc import Iterator
 from datetime import datetime
-from typing import Any, NamedTuple, get_args
+from typing import Any, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, disable_created_metrics
 from prometheus_client.core import GaugeMetricFamily
@@ -37,20 +37,13 @@ GAUGES = {
 }
 
 
-class _Known(NamedTuple):
-    """What a scrape shows of one job."""
-
-    status: Status
-    accelerators: dict[str, int]
-
-
 class Metrics(Collector):
     """The operator's own metrics, and a collector of each job's latest status."""
 
     def __init__(self) -> None:
         disable_created_metrics()
         self.registry = CollectorRegistry()
-        self._jobs: dict[Key, _Known] = {}
+        self._jobs: dict[Key, tuple[Status, dict[str, int]]] = {}  # with the accelerators of each role
         own: dict[str, Any] = {"namespace": "rljob_operator", "registry": self.registry}
         self._restarts = Counter("restarts", "Attempts begun after a crash or a preemption.", ["cause"], **own)
         self._start_seconds = Histogram(
@@ -78,7 +71,7 @@ class Metrics(Collector):
             self._start_seconds.observe((now - after.start_time).total_seconds())
         placed = Tally(pod.role for pod in seen.pods if pod.node and pod.live(now))
         roles = blueprint.workers.values() if blueprint and not decision.status.finished else ()
-        self._jobs[key] = _Known(decision.status, {role.name: role.gpus * placed[role.name] for role in roles})
+        self._jobs[key] = decision.status, {role.name: role.gpus * placed[role.name] for role in roles}
 
     def forget(self, key: Key) -> None:
         self._jobs.pop(key, None)

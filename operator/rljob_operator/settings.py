@@ -12,12 +12,16 @@ from rljob_api.section import Section
 
 
 class Hub(Section):
+    """How pods reach the model hub."""
+
     token_secret: ObjectName | None = None
     mirror: str | None = None
     cache: ObjectName | None = None
 
 
 class Roles(Section):
+    """Each role's default pod settings."""
+
     driver: Pods = Field(default_factory=Pods)
     head: Pods = Field(default_factory=Pods)
     producers: Pods = Field(default_factory=Pods)
@@ -41,12 +45,16 @@ class Defaults(Section):
 
 
 class NetworkPolicy(Section):
+    """The NetworkPolicy that each job gets."""
+
     enabled: bool = True
     status_readers: list[dict[str, Any]] = Field(default_factory=list)
     """Peers besides the operator that may reach the driver's port."""
 
 
 class Settings(Section):
+    """The operator's settings."""
+
     model_config = ConfigDict(extra="ignore")  # so that a whole values file will do
 
     namespaces: list[Label] = Field(default_factory=list)

@@ -1,3 +1,5 @@
+"""`python -m rljob`."""
+
 from rljob.cli import main
 
 main()

@@ -16,9 +16,10 @@ def after_preflight(job: Blueprint, attempt: int, producers: int) -> list[Body]:
     return [*policies, ray_cluster(job, attempt, producers)]
 
 
-def all_children(job: Blueprint, attempt: int = 1) -> list[Body]:
+def all_children(job: Blueprint) -> list[Body]:
+    """The first attempt's objects, in the order in which they are created."""
     job.check()
     replicas = job.spec.producers.replicas
     producers = job.autoscale.clamp(replicas) if job.autoscale else replicas
-    first = before_preflight(job, attempt, producers, token="made at random by the operator")
-    return first + after_preflight(job, attempt, producers)
+    first = before_preflight(job, 1, producers, token="made at random by the operator")
+    return first + after_preflight(job, 1, producers)

@@ -14,6 +14,7 @@ USER_ID = 1000
 GIB = 2**30
 SMALLEST_OBJECT_STORE = 80 * 2**20  # Ray refuses less
 
+_RESTRICTED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}, "readOnlyRootFilesystem": True}
 _SMALL_REQUESTS = {"cpu": "250m", "memory": "1Gi"}
 # A small head on a node of its own is the first thing that a node autoscaler would move, at the cost of an attempt.
 _STAY = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false", "karpenter.sh/do-not-disrupt": "true"}
@@ -68,11 +69,7 @@ def _base(job: Blueprint, role: Role) -> Body:
         "env": _environment(job, role),
         "volumeMounts": mounts,
         "terminationMessagePolicy": "FallbackToLogsOnError",
-        "securityContext": {
-            "allowPrivilegeEscalation": False,
-            "capabilities": {"drop": ["ALL"]},
-            "readOnlyRootFilesystem": True,
-        },
+        "securityContext": _RESTRICTED,
     }
     security = {
         "runAsNonRoot": True,
@@ -96,28 +93,24 @@ def _base(job: Blueprint, role: Role) -> Body:
 
 
 def _volumes(job: Blueprint, role: Role) -> tuple[list[Body], list[Body]]:
-    volumes: dict[str, Body] = {
-        "tmp": {"emptyDir": {}},
-        "home": {"emptyDir": {}},
-        "shm": {"emptyDir": {"medium": "Memory", "sizeLimit": str(_shared_memory_bytes(job, role))}},
-    }
-    mounts: list[Body] = [
-        {"name": "tmp", "mountPath": "/tmp"},
-        {"name": "home", "mountPath": HOME},
-        {"name": "shm", "mountPath": "/dev/shm"},
-    ]
-    claims = job.claims(role)
+    volumes: dict[str, Body] = {}
+    mounts: list[Body] = []
+
+    def mount(name: str, path: str, source: Body, **options: bool) -> None:
+        volumes[name] = source
+        mounts.append({"name": name, "mountPath": path, **options})
+
+    mount("tmp", "/tmp", {"emptyDir": {}})
+    mount("home", HOME, {"emptyDir": {}})
+    mount("shm", "/dev/shm", {"emptyDir": {"medium": "Memory", "sizeLimit": str(_shared_memory_bytes(job, role))}})
+    claims = {name: {"persistentVolumeClaim": {"claimName": claim}} for name, claim in job.claims(role).items()}
     if "storage" in claims:
-        volumes["storage"] = {"persistentVolumeClaim": {"claimName": claims["storage"]}}
-        mounts.append({"name": "storage", "mountPath": STORAGE_MOUNT, "readOnly": not role.writes_run_folder})
+        mount("storage", STORAGE_MOUNT, claims["storage"], readOnly=not role.writes_run_folder)
     if "cache" in claims:
         # A pod that names one claim in two volumes never starts.
-        name = "storage" if claims["cache"] == claims.get("storage") else "cache"
-        volumes[name] = {"persistentVolumeClaim": {"claimName": claims["cache"]}}
-        mounts.append({"name": name, "mountPath": CACHE_MOUNT})
+        mount("storage" if claims["cache"] == claims.get("storage") else "cache", CACHE_MOUNT, claims["cache"])
     if job.spec.code.config_map and role.name != HEAD:
-        volumes["code"] = {"configMap": {"name": job.spec.code.config_map}}
-        mounts.append({"name": "code", "mountPath": CODE_MOUNT, "readOnly": True})
+        mount("code", CODE_MOUNT, {"configMap": {"name": job.spec.code.config_map}}, readOnly=True)
     return [{"name": name} | source for name, source in volumes.items()], mounts
 
 
@@ -218,13 +211,7 @@ def with_sandbox(template: Body, image: str) -> Body:
         "resources": {"requests": {"cpu": "250m", "memory": "256Mi"}, "limits": {"memory": "2560Mi"}},
         "volumeMounts": [{"name": SANDBOX, "mountPath": "/tmp"}],
         "terminationMessagePolicy": "FallbackToLogsOnError",
-        "securityContext": {
-            "runAsUser": _NOBODY,
-            "runAsGroup": _NOBODY,
-            "allowPrivilegeEscalation": False,
-            "capabilities": {"drop": ["ALL"]},
-            "readOnlyRootFilesystem": True,
-        },
+        "securityContext": {"runAsUser": _NOBODY, "runAsGroup": _NOBODY} | _RESTRICTED,
     }
     pod = {
         "initContainers": [sidecar],

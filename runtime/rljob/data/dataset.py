@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from rljob import usercode
 from rljob.core.episode import IMAGE_MARK, Message, Prompt, with_image_marks
@@ -30,20 +30,13 @@ _SLACK = 4  # tokens for each message, where its text meets the template's
 _MOST_WORDS = 30_000
 _COMMON = 2  # uses in one batch
 
+CountTokens = Callable[..., Sequence[int]]  # the length of each conversation, with any tools that follow them
 AnswerCheck = Callable[[Spec, str], Callable[[Any], str | None]]
 
 _BATCH = 1024
 _IMAGE_READERS = 16  # threads, which mostly wait for a store
 _HALF_A_PAIR = "the prompt holds half of a surrogate pair, such as \\ud83d. Remove it."
 _canonical = json.JSONEncoder(sort_keys=True, default=str, check_circular=False).encode
-
-
-class CountTokens(Protocol):
-    """Gives the length of each prompt, with these tools described in it."""
-
-    def __call__(
-        self, conversations: Sequence[list[Message]], tools: list[dict[str, Any]] | None = None, /
-    ) -> Sequence[int]: ...
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import os
 import posixpath
 import tempfile
 import weakref
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 from PIL import Image
 
@@ -17,14 +17,7 @@ from rljob.errors import UserError
 _DATA_URI = "data:image/"
 
 
-class Spooled(NamedTuple):
-    """Where an image is in a `Spool`."""
-
-    offset: int
-    size: int
-
-
-Kept = Spooled | str  # or a path or URL
+Kept = tuple[int, int] | str  # an image's offset and size in a `Spool`, or its path or URL
 
 
 class Spool:
@@ -39,16 +32,17 @@ class Spool:
         if self._file is None:
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
             weakref.finalize(self, self._file.close)
-        place = Spooled(self._file.tell(), len(image))
+        offset = self._file.tell()
         self._file.write(image)
         self._file.flush()
-        return place
+        return offset, len(image)
 
     def take(self, kept: Kept) -> bytes | str:
         if isinstance(kept, str):
             return kept
         assert self._file
-        return os.pread(self._file.fileno(), kept.size, kept.offset)
+        offset, size = kept
+        return os.pread(self._file.fileno(), size, offset)
 
 
 def as_image(value: Any, folder: str) -> bytes | str:

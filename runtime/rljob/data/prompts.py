@@ -63,6 +63,8 @@ class RowShape:
         if reference:
             check_import(reference, self._transform_setting)
         self._transform = usercode.load(reference, self._transform_setting) if reference else None
+        self.has_transform = bool(reference)
+        self.has_system_prompt = bool(self._system)
         self._answer_needed_by = answer_needed_by
         self._needs_prompt = needs_prompt or self._prompt != "prompt" or bool(self._template)
         self._answer_was_named = source.answer_field is not None or data.answer_field != "answer"
@@ -77,14 +79,6 @@ class RowShape:
     def columns(self) -> set[str]:
         paths = [self._prompt, self._answer, *self._placeholders, self._tools or "tools", *filter(None, [self._images])]
         return {*paths, *(path.partition(".")[0] for path in paths)}
-
-    @property
-    def has_transform(self) -> bool:
-        return self._transform is not None
-
-    @property
-    def has_system_prompt(self) -> bool:
-        return bool(self._system)
 
     def transformed(self, row: Row) -> Row | None:
         if not self._transform:

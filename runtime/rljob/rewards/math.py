@@ -19,18 +19,9 @@ import math_verify
 import sympy
 
 from rljob.core.episode import CUT_OFF, Message, StopReason
-from rljob.rewards import final_answer
+from rljob.rewards import final_answer, quantities
 from rljob.rewards.final_answer import Finder, NoAnswer, reference_result
-from rljob.rewards.quantities import (
-    SCIENTIFIC,
-    TEXT_COMMAND,
-    Quantity,
-    decimal_text,
-    plain,
-    quantity_of,
-    spelling_key,
-    units_differ,
-)
+from rljob.rewards.quantities import Quantity, decimal_text, plain, quantity_of, spelling_key, units_differ
 from rljob.rewards.text import answers, last_match, searched_by
 
 # It warns that its own time-outs are off. They go by the wall clock, so a busy machine would turn right answers to 0.
@@ -158,7 +149,7 @@ def _is_right(read: str, right: str, prompt: str) -> bool:
     if _is_unconverted(plain(read), plain(right), prompt):
         raise NoAnswer("it repeats the prompt")
     given = quantity_of(read, prompt)
-    if units_differ(expected, given, is_meant_as_unit=bool(TEXT_COMMAND.search(read))):
+    if units_differ(expected, given, is_meant_as_unit=bool(quantities.TEXT_COMMAND.search(read))):
         raise NoAnswer("its unit is another")
     for expected_latex, given_latex in _readings(expected, given):
         if spelling_key(expected_latex) == spelling_key(given_latex):
@@ -359,12 +350,13 @@ def _is_copied(read: str, right: str, prompt: str) -> bool:
 
 def _is_unconverted(read: str, right: str, prompt: str) -> bool:
     """Whether an answer is a number of the prompt's, where the right one has it in another notation."""
-    notations = [("%" in each, bool(SCIENTIFIC.search(each)), "frac" in each or "/" in each) for each in (read, right)]
-    return (
-        notations[0] != notations[1]
-        and _terms(read) != _terms(right)
-        and spelling_key(read) in map(spelling_key, _formulas(prompt))
-    )
+    if _notation(read) == _notation(right) or _terms(read) == _terms(right):
+        return False
+    return spelling_key(read) in map(spelling_key, _formulas(prompt))
+
+
+def _notation(number: str) -> tuple[bool, bool, bool]:
+    return "%" in number, bool(quantities.SCIENTIFIC.search(number)), "frac" in number or "/" in number
 
 
 def _formulas(prompt: str) -> list[str]:
