@@ -12,6 +12,7 @@ import time
 import torch
 from transformers import AutoModelForCausalLM
 
+from rljob.core.episode import SamplingParams
 from rljob.models.resolve import compute_dtype, model_folder
 from rljob.producer.engines import start_engine
 from rljob.producer.engines.base import Request
@@ -21,9 +22,9 @@ from rljob_api.job import Spec
 async def engine_speed(spec: Spec, device: torch.device, prompts: list[list[int]], new_tokens: int) -> float:
     engine = await start_engine(spec, device)
     try:
-        await engine.generate(Request(prompts[0][-8:], 2, 1.0, seed=0))
+        await engine.generate(Request(prompts[0][-8:], SamplingParams(2, 1.0), seed=0))
         start = time.perf_counter()
-        requests = [Request(prompt, new_tokens, 1.0, seed) for seed, prompt in enumerate(prompts)]
+        requests = [Request(prompt, SamplingParams(new_tokens, 1.0), seed) for seed, prompt in enumerate(prompts)]
         completions = await asyncio.gather(*map(engine.generate, requests))
         return sum(len(completion.tokens) for completion in completions) / (time.perf_counter() - start)
     finally:

@@ -20,7 +20,7 @@ import torch.distributed as dist
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from rljob import usercode
 from rljob.consumer.trainer import Trainer
-from rljob.core.episode import Prompt, Task
+from rljob.core.episode import Prompt, SamplingParams, Task
 from rljob.core.recipe import PRESETS, recipe_of
 from rljob.driver.buffer import passes
 from rljob.producer.engines import start_engine
@@ -61,7 +61,10 @@ async def rewards(spec: Spec, steps: int) -> list[float]:
     for step in range(1, steps + 1):
         made, kept = [], []
         while missing := GROUPS - len(kept):
-            tasks = [Task(prompt, SAMPLES, 1.0, prompt.row) for prompt in itertools.islice(prompts, missing)]
+            tasks = [
+                Task(prompt, SAMPLES, SamplingParams(spec.rollout.max_new_tokens, 1.0, spec.rollout.stop), prompt.row)
+                for prompt in itertools.islice(prompts, missing)
+            ]
             made += await asyncio.gather(*map(producer.generate, tasks))
             kept = [group for group in made if passes(group, recipe_of(spec).filter)]
         curve.append(statistics.mean(episode.reward for group in made for episode in group.episodes))

@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from rljob.core.episode import Task
+from rljob.core.episode import SamplingParams, Task
 from rljob.driver.loop import train
 from rljob.driver.run_folder import RunFolder
 from rljob.driver.status import Monitor
@@ -49,7 +49,7 @@ def seconds_a_step(producers: int) -> float:
 
     def sent(version: int) -> bytes:
         if version not in groups:
-            task = Task(simulated_workers.prompt_at(0), SAMPLES, 1, 0)
+            task = Task(simulated_workers.prompt_at(0), SAMPLES, SamplingParams(8, 1), 0)
             groups[version] = pickle.dumps(simulated_workers.group_of(task, np.full(TOKENS, version)), protocol=5)
         return groups[version]
 

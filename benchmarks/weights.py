@@ -21,7 +21,7 @@ import torch.distributed as dist
 from transformers import AutoTokenizer
 
 from rljob.consumer.trainer import Trainer
-from rljob.core.episode import Group, Prompt
+from rljob.core.episode import Group, Prompt, SamplingParams
 from rljob.models.resolve import model_folder
 from rljob.producer.engines.base import Engine, Request
 from rljob.producer.engines.transformers.engine import TransformersEngine
@@ -42,7 +42,7 @@ async def sample_group(engine: Engine, tokenizer: Any, draws: random.Random) -> 
     """Rewards are random, so that every group has a gradient."""
     messages = [{"role": "user", "content": f"What is {draws.randint(1, 99)} + {draws.randint(1, 99)}?"}]
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-    requests = [Request(prompt, 12, 1.0, draws.getrandbits(32)) for _ in range(4)]
+    requests = [Request(prompt, SamplingParams(12, 1.0), draws.getrandbits(32)) for _ in range(4)]
     episodes = []
     for turn in await asyncio.gather(*map(engine.generate, requests)):
         episodes.append(episode_of(turn.tokens, turn.logprobs, turn.versions, reward=draws.random()))

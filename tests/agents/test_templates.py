@@ -14,6 +14,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 
 from rljob.consumer.export import write_description
+from rljob.core.episode import SamplingParams
 from rljob.core.reasoning import after_reasoning
 from rljob.models import tool_calls
 from rljob.models.chat import Chat
@@ -213,8 +214,8 @@ def test_earlier_calls_reach_a_model_whose_template_knows_of_none(family):
 
 async def test_the_engine_stops_at_the_token_that_a_request_names(tiny_model):
     engine = await start_engine(make_spec(tiny_model), torch.device("cpu"))
-    free = await engine.generate(Request([1, 2], 8, 1.0, seed=0))
-    ended = await engine.generate(Request([1, 2], 8, 1.0, seed=0, end_token=free.tokens[3]))
+    free = await engine.generate(Request([1, 2], SamplingParams(8, 1.0), seed=0))
+    ended = await engine.generate(Request([1, 2], SamplingParams(8, 1.0), seed=0, end_token=free.tokens[3]))
     await engine.close()
     assert (ended.tokens, ended.stop_reason) == (free.tokens[:4], "end")
 

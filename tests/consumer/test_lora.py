@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rljob.consumer.export import export_checkpoint
+from rljob.core.episode import SamplingParams
 from rljob.errors import UserError
 from rljob.models.checks import check_trainable
 from rljob.models.resolve import resolve_model
@@ -129,7 +130,7 @@ def versions(adapters):
 
 async def test_the_transformers_engine_samples_from_the_merged_model(trained):
     spec, folder, adapters = trained
-    engine, request = await start_engine(spec, torch.device("cpu")), Request([1, 2, 3], 8, 0.7, seed=0)
+    engine, request = await start_engine(spec, torch.device("cpu")), Request([1, 2, 3], SamplingParams(8, 0.7), seed=0)
     for update in versions(adapters):
         await engine.update(*update)
     completion = await engine.generate(request)

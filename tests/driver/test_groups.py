@@ -6,7 +6,7 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 
-from rljob.core.episode import ROOT, Episode, Group, StopReason, Task
+from rljob.core.episode import ROOT, Episode, Group, SamplingParams, StopReason, Task
 from rljob.core.recipe import PRESETS
 from rljob.driver.buffer import passes
 from rljob.driver.metrics import evaluation_stats
@@ -66,11 +66,14 @@ def test_pickling_changes_nothing():
     ],
 )
 def test_dapo_drops_the_groups_whose_rewards_are_all_equal(rewards, is_kept):
-    assert passes(group_of(Task(prompt_at(0), 4, 1, 0), [0], rewards), PRESETS["dapo"].filter) == is_kept
+    assert (
+        passes(group_of(Task(prompt_at(0), 4, SamplingParams(8, 1), 0), [0], rewards), PRESETS["dapo"].filter)
+        == is_kept
+    )
 
 
 def test_accuracy_and_pass_at_k_follow_correctness_and_not_the_reward():
-    group = group_of(Task(prompt_at(0), 4, 1, 0), [0], rewards=(5,))
+    group = group_of(Task(prompt_at(0), 4, SamplingParams(8, 1), 0), [0], rewards=(5,))
     for episode, is_correct in zip(group.episodes, (True, False, False, False), strict=True):
         episode.is_correct = is_correct
     values = evaluation_stats(group).flatten()

@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 
-from rljob.core.episode import VERSIONS, Group, Task
+from rljob.core.episode import VERSIONS, Group, SamplingParams, Task
 from rljob.driver.buffer import Buffer, Ledger, LedgerState, passes
 from rljob.driver.evaluation import Evaluation
 from rljob.driver.scheduler import FIRST_WAVE, Generate, Load, Scheduler
@@ -49,7 +49,7 @@ def scheduler_of(spec, producers=(), version=0, ledger_state=None):
 
 @cache
 def any_group(samples, versions, rewards):
-    return group_of(Task(prompt_at(0), samples, 1, 0), versions, rewards)
+    return group_of(Task(prompt_at(0), samples, SamplingParams(8, 1), 0), versions, rewards)
 
 
 def result_of(ticket, versions, rewards=(0, 1)):

@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoTokenizer, GenerationConfig
 
-from rljob.core.episode import StopReason
+from rljob.core.episode import SamplingParams, StopReason
 from rljob.errors import GroupFailed, ProducerCrashed, UserError, WorkerLost
 from rljob.producer.engines import start_engine
 from rljob.producer.engines.base import Request
@@ -46,7 +46,7 @@ async def started(request, folder, missing):
     if not find_spec(request.param):
         missing("vLLM", "run `make install`")
     engine = await start_engine(make_spec(folder, rollout={"engine": request.param}), torch.device("cpu"))
-    yield engine, await engine.generate(Request(PROMPT, 12, 0.7, seed=0))
+    yield engine, await engine.generate(Request(PROMPT, SamplingParams(12, 0.7), seed=0))
     await engine.close()
 
 
@@ -83,7 +83,7 @@ def holds(engine, policy):
 async def test_a_new_engine_holds_the_base_model_as_version_0(started, folder):
     _, completion = started
     assert set(completion.versions) == {0}
-    assert Policy(folder).gap(Request(PROMPT, 12, 0.7, seed=0), completion) < 1e-4
+    assert Policy(folder).gap(Request(PROMPT, SamplingParams(12, 0.7), seed=0), completion) < 1e-4
 
 
 async def test_engine_and_trainer_agree_before_and_after_updates(engine, folder):
@@ -92,7 +92,7 @@ async def test_engine_and_trainer_agree_before_and_after_updates(engine, folder)
 
 @pytest.mark.parametrize("temperature", [0, 0.6, 1.3])
 async def test_logprobs_are_after_temperature_and_over_the_whole_vocabulary(engine, policy, temperature):
-    requests = [Request(PROMPT, 12, temperature, seed) for seed in range(4)]
+    requests = [Request(PROMPT, SamplingParams(12, temperature), seed) for seed in range(4)]
     completions = await generate(engine, requests)
     assert max(map(policy.gap, requests, completions)) < 1e-4
     tokens = completions[0].tokens
@@ -103,7 +103,7 @@ async def test_logprobs_are_after_temperature_and_over_the_whole_vocabulary(engi
 
 @pytest.mark.parametrize("name", ["model.embed_tokens.weight", "model.layers.0.self_attn.v_proj.weight"])
 async def test_an_update_reaches_the_tied_head_and_no_old_cache_outlives_it(engine, policy, name):
-    request = Request(PROMPT, 8, 0.7, seed=0)
+    request = Request(PROMPT, SamplingParams(8, 0.7), seed=0)
     before = await engine.generate(request)
     policy.model.get_parameter(name).mul_(-1.5)
     await publish(engine, policy, share=0)
@@ -120,7 +120,7 @@ async def test_50_differences_end_at_the_published_weights_and_so_does_a_catch_u
         assert all(piece.gaps is not None for chunk in chunks for piece in chunk.slices)
         await engine.update(policy.version, chunks)
         chain = chain + chunks
-    request = Request(PROMPT, 8, 0.7, seed=0)
+    request = Request(PROMPT, SamplingParams(8, 0.7), seed=0)
     followed = await engine.generate(request)
     assert holds(engine, policy) and policy.gap(request, followed) < 1e-4
 
@@ -132,9 +132,9 @@ async def test_50_differences_end_at_the_published_weights_and_so_does_a_catch_u
 
 async def test_a_running_request_goes_on_under_new_weights_and_each_token_keeps_its_version(engine, policy):
     # The last norm comes after all that is cached, so each token can be checked against a plain pass.
-    request = Request(PROMPT, 300, 0, seed=0)
+    request = Request(PROMPT, SamplingParams(300, 0), seed=0)
     running = asyncio.create_task(engine.generate(request))
-    await engine.generate(Request(PROMPT, 3, 0, seed=0))
+    await engine.generate(Request(PROMPT, SamplingParams(3, 0), seed=0))
     policy.model.model.norm.weight *= 2
     await publish(engine, policy, share=0)
     completion = await running
@@ -148,7 +148,7 @@ async def test_a_running_request_goes_on_under_new_weights_and_each_token_keeps_
 
 
 async def test_the_seed_alone_decides_a_sample(engine, policy):
-    requests = [Request(PROMPT, 12, 1.0, seed) for seed in (0, 1, 2, 2**64 - 1)]
+    requests = [Request(PROMPT, SamplingParams(12, 1.0), seed) for seed in (0, 1, 2, 2**64 - 1)]
     together = [completion.tokens for completion in await generate(engine, requests)]
     assert len(set(map(tuple, together))) == 4
     assert (await engine.generate(requests[2])).tokens == together[2]
@@ -159,21 +159,23 @@ async def test_either_end_token_ends_a_request_and_is_kept(engine, policy, end):
     embedding = policy.model.get_input_embeddings().weight
     embedding[end] = 3 * embedding[policy.logprobs(PROMPT, [0], 0).argmax()]
     await publish(engine, policy, share=0)
-    completion = await engine.generate(Request(PROMPT, 5, 0, seed=0))
+    completion = await engine.generate(Request(PROMPT, SamplingParams(5, 0), seed=0))
     assert (completion.tokens, completion.stop_reason) == ([end], StopReason.END)
 
 
 async def test_a_stop_text_of_several_tokens_ends_a_request_and_is_kept(engine, policy, folder):
-    request = Request(PROMPT, 40, 1.0, seed=3)
+    request = Request(PROMPT, SamplingParams(40, 1.0), seed=3)
     tokens = (await engine.generate(request)).tokens
     pairs = [AutoTokenizer.from_pretrained(folder).decode(tokens[n - 2 : n]) for n in range(2, len(tokens))]
     index, text = next((index, text) for index, text in enumerate(pairs) if len(text) == 2 and text.isascii())
-    completion = await engine.generate(replace(request, stop=["never written", text]))
+    completion = await engine.generate(replace(request, sampling=SamplingParams(40, 1.0, ["never written", text])))
     assert (completion.tokens, completion.stop_reason) == (tokens[: index + 2], StopReason.STOP_TEXT)
 
 
 async def test_length_limits(engine, policy):
-    short, full = await generate(engine, [Request([5], 3, 0, seed=0), Request([5] * (CONTEXT - 2), 3, 0, seed=0)])
+    short, full = await generate(
+        engine, [Request([5], SamplingParams(3, 0), seed=0), Request([5] * (CONTEXT - 2), SamplingParams(3, 0), seed=0)]
+    )
     assert (len(short.tokens), short.stop_reason) == (3, StopReason.MAX_NEW_TOKENS)
     assert (len(full.tokens), full.stop_reason) == (2, StopReason.MAX_EPISODE_TOKENS)
 
@@ -192,12 +194,12 @@ async def test_vllm_says_when_its_cache_holds_less_than_an_episode(caplog, missi
 
 
 async def test_bad_and_cancelled_requests_leave_the_others_alone(engine, policy):
-    good = Request(PROMPT, 20, 0.7, seed=0)
-    cancelled = asyncio.create_task(engine.generate(Request(PROMPT, 400, 0, seed=0)))
+    good = Request(PROMPT, SamplingParams(20, 0.7), seed=0)
+    cancelled = asyncio.create_task(engine.generate(Request(PROMPT, SamplingParams(400, 0), seed=0)))
     running = asyncio.create_task(engine.generate(good))
-    await engine.generate(Request(PROMPT, 1, 0, seed=0))
+    await engine.generate(Request(PROMPT, SamplingParams(1, 0), seed=0))
     cancelled.cancel()
-    for change in ({"tokens": []}, {"tokens": [5] * CONTEXT}, {"tokens": [9999]}, {"max_new_tokens": 0}):
+    for change in ({"tokens": []}, {"tokens": [5] * CONTEXT}, {"tokens": [9999]}, {"sampling": SamplingParams(0, 0.7)}):
         with pytest.raises(GroupFailed):
             await engine.generate(replace(good, **change))
     assert policy.gap(good, await running) < 1e-4
@@ -205,14 +207,14 @@ async def test_bad_and_cancelled_requests_leave_the_others_alone(engine, policy)
 
 
 async def test_a_measurement_can_go_past_the_end_token(engine, policy):
-    requests = [Request(PROMPT, 200, 2.0, seed, ignore_end=True) for seed in range(4)]
+    requests = [Request(PROMPT, SamplingParams(200, 2.0), seed, ignore_end=True) for seed in range(4)]
     completions = await generate(engine, requests)
     assert {len(each.tokens) for each in completions} == {200}
     assert any({TOKENIZER_END, CONFIG_END} & set(each.tokens[:-1]) for each in completions)
 
 
 async def test_an_engine_wakes_with_its_weights_and_takes_a_difference(engine, policy):
-    request = Request(PROMPT, 8, 0.7, seed=0)
+    request = Request(PROMPT, SamplingParams(8, 0.7), seed=0)
     for change in (engine.sleep, engine.sleep, engine.wake, engine.wake):
         await change()
     assert policy.gap(request, await engine.generate(request)) < 1e-4
@@ -226,7 +228,7 @@ async def test_an_engine_wakes_with_its_weights_and_takes_a_difference(engine, p
 
 
 async def test_more_prompt_tokens_than_one_pass_takes(engine, policy):
-    requests = [Request([seed, *PROMPT * 7], 2, 0.7, seed) for seed in range(12)]
+    requests = [Request([seed, *PROMPT * 7], SamplingParams(2, 0.7), seed) for seed in range(12)]
     assert max(map(policy.gap, requests, await generate(engine, requests))) < 1e-4
 
 
@@ -262,12 +264,16 @@ async def test_the_exception_that_a_process_logs_reaches_its_producer(tmp_path, 
 
 async def test_when_the_engine_breaks_every_caller_hears_of_it(engine, policy):
     """Ends the engine, so it comes last."""
-    running = asyncio.create_task(engine.generate(Request(PROMPT, 400, 0, seed=0)))
-    await engine.generate(Request(PROMPT, 1, 0, seed=0))
+    running = asyncio.create_task(engine.generate(Request(PROMPT, SamplingParams(400, 0), seed=0)))
+    await engine.generate(Request(PROMPT, SamplingParams(1, 0), seed=0))
     if hasattr(engine, "llm"):
         os.kill(core_process(engine.llm).pid, signal.SIGKILL)
     else:
         policy.step(share=0.02)  # the next difference follows one that the engine never saw
-    for call in (publish(engine, policy, share=0.02), running, engine.generate(Request(PROMPT, 1, 0, seed=0))):
+    for call in (
+        publish(engine, policy, share=0.02),
+        running,
+        engine.generate(Request(PROMPT, SamplingParams(1, 0), seed=0)),
+    ):
         with pytest.raises(ProducerCrashed, match="signal 9" if hasattr(engine, "llm") else "a difference from other"):
             await asyncio.wait_for(call, 30)

@@ -6,6 +6,7 @@ import logging
 import pytest
 import torch
 
+from rljob.core.episode import SamplingParams
 from rljob.errors import GroupFailed, UserError, WorkerLost
 from rljob.models.resolve import resolve_model
 from rljob.producer.engines import start_engine
@@ -50,7 +51,11 @@ async def start(tiny_model):
 def mixed_requests():
     """Three groups, whose rows end at different times and outgrow the cache's first block."""
     prompts = [range(3, 8), range(20, 80), range(100, 121)]
-    return [Request(list(prompt), 3 + 5 * n, 0.7, seed=len(prompt) + n) for prompt in prompts for n in range(3)]
+    return [
+        Request(list(prompt), SamplingParams(3 + 5 * n, 0.7), seed=len(prompt) + n)
+        for prompt in prompts
+        for n in range(3)
+    ]
 
 
 async def generate(engine, requests):
@@ -89,7 +94,7 @@ async def test_a_model_without_a_standard_cache_is_refused(start, tmp_path):
 async def test_version_0_has_the_adapter_that_training_goes_on_from(tiny_model, tmp_path):
     import peft
 
-    policy, request = Policy(tiny_model), Request([1, 2, 3], 8, 0.7, seed=0)
+    policy, request = Policy(tiny_model), Request([1, 2, 3], SamplingParams(8, 0.7), seed=0)
     settings = peft.LoraConfig(r=2, target_modules=["v_proj", "up_proj"], init_lora_weights=False)
     policy.model = peft.get_peft_model(policy.model, settings)
     policy.model.save_pretrained(tmp_path)
@@ -120,7 +125,7 @@ async def test_on_a_gpu(start, tiny_model, dtype, tolerance):
 async def test_a_prompt_is_computed_once_and_finished_rows_leave(start):
     engine = await start()
     passes = watch(engine)
-    await generate(engine, [Request(range(10), length, 0, seed=0) for length in (2, 3, 4)])
+    await generate(engine, [Request(range(10), SamplingParams(length, 0), seed=0) for length in (2, 3, 4)])
     assert passes == [(1, 10), (3, 1), (2, 1), (1, 1)]
 
 
@@ -128,32 +133,38 @@ async def test_a_prompt_is_computed_once_and_finished_rows_leave(start):
 async def test_the_batch_keeps_its_bound_and_groups_stay_together_if_they_can(start, bound):
     engine = await start(**bound)
     passes = watch(engine)
-    await generate(engine, [Request(range(size + 10), 2, 0, seed=0) for size in (3, 2, 5) for _ in range(size)])
+    await generate(
+        engine, [Request(range(size + 10), SamplingParams(2, 0), seed=0) for size in (3, 2, 5) for _ in range(size)]
+    )
     assert passes == [(1, 13), (3, 1), (1, 12), (2, 1), (1, 15), (4, 1), (1, 15), (1, 1)]
 
 
 async def test_requests_of_one_turn_repeat_bit_for_bit(start):
     first, second = await start(max_batch_size=7), await start(max_batch_size=7)
-    await second.generate(Request([1, 2], 5, 1.0, seed=0))
+    await second.generate(Request([1, 2], SamplingParams(5, 1.0), seed=0))
     assert await generate(first, mixed_requests()) == await generate(second, mixed_requests())
 
 
 async def test_a_request_joins_a_running_batch_and_a_cancelled_one_leaves(start):
     engine = await start(max_batch_size=2)
     passes = watch(engine)
-    long = asyncio.create_task(engine.generate(Request([5], 1000, 0, seed=0)))
-    await engine.generate(Request([6], 2, 0, seed=0))
-    await engine.generate(Request([7], 2, 0, seed=0))
+    long = asyncio.create_task(engine.generate(Request([5], SamplingParams(1000, 0), seed=0)))
+    await engine.generate(Request([6], SamplingParams(2, 0), seed=0))
+    await engine.generate(Request([7], SamplingParams(2, 0), seed=0))
     assert not long.done()
     long.cancel()
-    await generate(engine, [Request([8], 2, 0, seed=0)] * 2)
+    await generate(engine, [Request([8], SamplingParams(2, 0), seed=0)] * 2)
     assert passes[-1] == (2, 1) and len(passes) < 20
 
 
 async def test_logits_that_are_not_finite_fail_only_their_request(start, tmp_path):
     engine = await start(write_model(tmp_path, tie_word_embeddings=False))
     engine.model.get_input_embeddings().weight[9] = torch.nan
-    requests = [Request([1] * 40 + [9], 4, 1.0, seed=0), Request([1], 30, 0, seed=0), Request([2] * 25, 30, 0, seed=0)]
+    requests = [
+        Request([1] * 40 + [9], SamplingParams(4, 1.0), seed=0),
+        Request([1], SamplingParams(30, 0), seed=0),
+        Request([2] * 25, SamplingParams(30, 0), seed=0),
+    ]
     bad, *good = await asyncio.gather(*map(engine.generate, requests), return_exceptions=True)
     assert isinstance(bad, GroupFailed)
     assert [len(completion.tokens) for completion in good] == [30, 30]
@@ -179,7 +190,7 @@ async def test_weights_of_another_model_are_refused_and_end_the_engine(start, ti
     with pytest.raises(WorkerLost, match=message):
         await engine.update(1, policy.publisher.capture(1, iter(weights.items())).result().handles)
     with pytest.raises(WorkerLost):
-        await engine.generate(Request([1], 1, 1.0, seed=0))
+        await engine.generate(Request([1], SamplingParams(1, 1.0), seed=0))
 
 
 def test_sampling_follows_the_tempered_distribution():

@@ -15,7 +15,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from rljob.core.episode import ENGINE_LOGPROBS, LOSS_MASK, StopReason
+from rljob.core.episode import ENGINE_LOGPROBS, LOSS_MASK, SamplingParams, StopReason
 from rljob.errors import GroupFailed, UserError
 from rljob.models.chat import Chat
 from rljob.producer.engines import start_engine
@@ -160,7 +160,7 @@ async def test_a_sampled_placeholder_ends_the_episode(started):
 async def test_a_bad_image_fails_only_its_group(started):
     engine, folder = started
     with pytest.raises(GroupFailed, match="has 0 image placeholders"):
-        await engine.generate(Request([1, 2], 2, 1.0, 0, images=ImageSet([noise(0)])))
+        await engine.generate(Request([1, 2], SamplingParams(2, 1.0), 0, images=ImageSet([noise(0)])))
     async with producing(job(folder, [{"prompt": "?", "images": [noise(0)[:200]]}, ROWS[0]]), engine) as generate:
         with pytest.raises(GroupFailed, match="truncated"):
             await generate(0, samples=2)

@@ -26,6 +26,7 @@ THETA = 20.0
 async def produce(folder, overridden):
     import torch
 
+    from rljob.core.episode import SamplingParams
     from rljob.producer.engines import start_engine
     from rljob.producer.engines.base import Request
     from support.tiny import make_spec
@@ -34,7 +35,7 @@ async def produce(folder, overridden):
     spec = make_spec(folder, rollout={"engine": "vllm"}, producers={"gpus": 2, "parallelism": {"tensor": 2}})
     spec = spec.model_copy(update={"model": spec.model.model_copy(update={"config_overrides": {"rope_theta": THETA}})})
     engine, policy = await start_engine(spec, torch.device("cpu")), Policy(overridden)
-    request = Request(range(20, 60), 4, 0.7, seed=0)
+    request = Request(range(20, 60), SamplingParams(4, 0.7), seed=0)
     gaps = [policy.gap(request, await engine.generate(request))]
     await engine.update(51, [chunk for _ in range(51) for chunk in policy.step(share=0.02)])  # as a late joiner
     gaps.append(policy.gap(request, await engine.generate(request)))

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 import torch
 
+from rljob.core.episode import SamplingParams
 from rljob.driver.preflight import preflight
 from rljob.errors import GroupFailed, UserError
 from rljob.models.families import rope_limit
@@ -85,10 +86,10 @@ def test_vllm_may_not_be_given_a_length_that_selects_the_long_factors(phi, lengt
 
 async def test_a_long_request_does_not_change_a_short_one_beside_it(phi):
     engine = await start_engine(job(phi), torch.device("cpu"))
-    requests = [Request(range(20, 20 + length), 20, 1.0, seed=0, ignore_end=True) for length in (5, 60)]
+    requests = [Request(range(20, 20 + length), SamplingParams(20, 1.0), seed=0, ignore_end=True) for length in (5, 60)]
     completions = await asyncio.gather(*map(engine.generate, requests))
     with pytest.raises(GroupFailed, match="takes 1 to 63"):
-        await engine.generate(Request(range(64), 1, 1.0, seed=0))
+        await engine.generate(Request(range(64), SamplingParams(1, 1.0), seed=0))
     await engine.close()
     assert [len(completion.tokens) for completion in completions] == [20, 4]
     assert max(map(Policy(phi).gap, requests, completions)) < 1e-4

@@ -7,7 +7,7 @@ import time
 import psutil
 
 from rljob import usercode
-from rljob.core.episode import StopReason, Task
+from rljob.core.episode import SamplingParams, StopReason, Task
 from rljob.data.dataset import load_data
 from rljob.models.chat import Chat
 from rljob.producer.agent import check_agents
@@ -31,11 +31,11 @@ class ScriptedEngine:
         earlier = {tuple(context) for context, _ in self.seen}
         turn = sum(len(c) < len(request.tokens) and c == tuple(request.tokens[: len(c)]) for c in earlier)
         text = self.turns[min(turn, len(self.turns) - 1)]
-        stopped = text.endswith(tuple(request.stop))
+        stopped = text.endswith(tuple(request.sampling.stop))
         tokens = self.chat.encode(text) + ([] if stopped else self.end)
         reason = StopReason.STOP_TEXT if stopped else StopReason.END
-        if len(tokens) > request.max_new_tokens:
-            tokens, reason = tokens[: request.max_new_tokens], StopReason.MAX_NEW_TOKENS
+        if len(tokens) > request.sampling.max_new_tokens:
+            tokens, reason = tokens[: request.sampling.max_new_tokens], StopReason.MAX_NEW_TOKENS
         self.seen.append((list(request.tokens), tokens))
         return Completion(tokens, [-1.0] * len(tokens), [0] * len(tokens), reason)
 
@@ -60,7 +60,14 @@ async def producing(spec, engine, folder=None, context_length=4096, judges=None)
     prompts = list(load_data(spec, chat.count_tokens, context_length - 1, images=chat.image_tokens).train.sources)
     producer = Producer(spec, engine, context_length, judges=judges)
     try:
-        yield lambda row=0, source=0, samples=1: producer.generate(Task(prompts[source][row], samples, 1.0, seed=row))
+        yield lambda row=0, source=0, samples=1: producer.generate(
+            Task(
+                prompts[source][row],
+                samples,
+                SamplingParams(spec.rollout.max_new_tokens, 1.0, spec.rollout.stop),
+                seed=row,
+            )
+        )
     finally:
         await producer.close()
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
-from rljob.core.episode import Group, Prompt
+from rljob.core.episode import Group, Prompt, SamplingParams
 from rljob.producer.engines.base import Request
 from rljob.weights.sender import WeightSender
 from support.episodes import episode_of, train_here
@@ -55,7 +55,7 @@ class Policy:
 
     def gap(self, request, completion):
         """The largest difference between the engine's log-probabilities and this model's."""
-        logprobs = self.logprobs(request.tokens, completion.tokens, request.temperature)
+        logprobs = self.logprobs(request.tokens, completion.tokens, request.sampling.temperature)
         chosen = logprobs.gather(1, torch.tensor(completion.tokens)[:, None])[:, 0]
         return (chosen - torch.tensor(completion.logprobs)).abs().max().item()
 
@@ -82,6 +82,8 @@ async def gaps_to_trainer(engine, folder):
 
 async def _sample_group(engine, prompt):
     episodes = []
-    for turn in await asyncio.gather(*(engine.generate(Request(prompt, 8, 0.7, seed)) for seed in range(4))):
+    for turn in await asyncio.gather(
+        *(engine.generate(Request(prompt, SamplingParams(8, 0.7), seed)) for seed in range(4))
+    ):
         episodes.append(episode_of(turn.tokens, turn.logprobs, turn.versions, reward=len(episodes)))
     return Group(Prompt("train", 0, [], None, {}), np.int32(prompt), episodes)

@@ -4,6 +4,7 @@ An episode is a tree of nodes below its group's prompt. The path from the prompt
 when it came to that node, so a history that is rewritten or shortened is a new branch. One completion is one node.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
@@ -44,12 +45,21 @@ class Prompt:
 
 
 @dataclass(frozen=True)
+class SamplingParams:
+    """How one turn is sampled."""
+
+    max_new_tokens: int
+    temperature: float  # 0 is greedy
+    stop: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
 class Task:
     """An order for one group."""
 
     prompt: Prompt
     samples: int
-    temperature: float
+    sampling: SamplingParams
     seed: int
 
 

@@ -19,7 +19,7 @@ from typing import Literal
 
 import numpy as np
 
-from rljob.core.episode import Group, Prompt, Task
+from rljob.core.episode import Group, Prompt, SamplingParams, Task
 from rljob.core.recipe import recipe_of
 from rljob.driver.failures import Causes
 from rljob.errors import GroupFailed, UserError
@@ -176,7 +176,12 @@ class Buffer:
         position = self.ledger.hand_out()
         rollout = self._spec.rollout
         seed = task_seed(self._spec.training.seed, position, self._failures[position])
-        task = Task(self._prompt_at(position), rollout.samples_per_prompt, rollout.temperature, seed)
+        task = Task(
+            self._prompt_at(position),
+            rollout.samples_per_prompt,
+            SamplingParams(rollout.max_new_tokens, rollout.temperature, rollout.stop),
+            seed,
+        )
         ticket = Ticket(position, task, version)
         self._running.add(ticket)
         self._due[version + self._bound] += 1

@@ -8,7 +8,7 @@ import logging
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 
-from rljob.core.episode import Group, Prompt, Task
+from rljob.core.episode import Group, Prompt, SamplingParams, Task
 from rljob.driver.buffer import TRIES, Ticket, task_seed
 from rljob.driver.dispatcher import Dispatcher
 from rljob.driver.metrics import Logs, evaluation_stats
@@ -47,7 +47,12 @@ class Evaluation:
         name, index = self._rows[position]
         settings = self._spec.evaluation
         seed = task_seed(self._spec.training.seed, position, self._failures[position], 1)
-        task = Task(self._sets[name][index], settings.samples_per_prompt, settings.temperature, seed)
+        task = Task(
+            self._sets[name][index],
+            settings.samples_per_prompt,
+            SamplingParams(self._spec.rollout.max_new_tokens, settings.temperature, self._spec.rollout.stop),
+            seed,
+        )
         return Ticket(position, task, version)
 
     def accept(self, ticket: Ticket, group: Group) -> None:

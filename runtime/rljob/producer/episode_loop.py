@@ -19,6 +19,7 @@ from rljob.core.episode import (
     Message,
     Node,
     Prompt,
+    SamplingParams,
     StopReason,
     Task,
     with_image_marks,
@@ -195,7 +196,11 @@ class _Loop:
         room = min(setting.rollout.max_new_tokens, setting.max_tokens - len(context))
         seed = int(np.random.SeedSequence([setting.task.seed, self._sample, transcript.turns]).generate_state(1)[0])
         request = Request(
-            context, room, setting.task.temperature, seed, self._stops, setting.images, end_token=chat.turn_end_token
+            context,
+            SamplingParams(room, setting.task.sampling.temperature, self._stops),
+            seed,
+            setting.images,
+            end_token=chat.turn_end_token,
         )
         with self._stats.phase("generate"):
             sampled = await setting.engine.generate(request)

@@ -21,6 +21,7 @@ from rljob.core.episode import (
     Group,
     Node,
     Prompt,
+    SamplingParams,
     StopReason,
     Task,
 )
@@ -193,12 +194,22 @@ class Measurement:
 
     def _task(self, seed: int) -> Task:
         rollout = self._spec.rollout
-        return Task(self._job.data.train.prompt(seed), rollout.samples_per_prompt, rollout.temperature, seed)
+        return Task(
+            self._job.data.train.prompt(seed),
+            rollout.samples_per_prompt,
+            SamplingParams(rollout.max_new_tokens, rollout.temperature, rollout.stop),
+            seed,
+        )
 
     def _requests(self, seed: int) -> list[Request]:
         prompt, episodes = self._assumed_lengths()
         tokens = np.random.default_rng(seed).integers(self._vocabulary, size=prompt).tolist()
         return [
-            Request(tokens, answer, self._spec.rollout.temperature, seed * len(episodes) + index, ignore_end=True)
+            Request(
+                tokens,
+                SamplingParams(answer, self._spec.rollout.temperature),
+                seed * len(episodes) + index,
+                ignore_end=True,
+            )
             for index, (answer, _) in enumerate(episodes)
         ]

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from rljob.core.episode import StopReason
+from rljob.core.episode import SamplingParams, StopReason
 from rljob.errors import GroupFailed, ProducerCrashed, WorkerLost
 from rljob.models.families import sees_images, within_rope_limit
 from rljob.models.resolve import load_config, model_folder
@@ -43,10 +43,8 @@ class Request:
     """An order for one sample after these tokens."""
 
     tokens: Sequence[int]
-    max_new_tokens: int
-    temperature: float  # 0 is greedy
+    sampling: SamplingParams
     seed: int
-    stop: Sequence[str] = ()
     images: ImageSet | None = None  # `tokens` has a placeholder for each of their features
     ignore_end: bool = False  # the end-of-sequence token does not end it, so that a measurement can set its length
     end_token: int | None = None  # the chat template's end of a turn, which ends it as an end-of-sequence token does
@@ -156,15 +154,16 @@ class Limits:
     def max_length(self, request: Request) -> int:
         """How long the request may grow, with its prompt. Raises GroupFailed if it cannot be served."""
         length = len(request.tokens)
+        sampling = request.sampling
         if not 0 < length < self.context:
             raise GroupFailed(f"a prompt has {length} tokens, and the engine takes 1 to {self.context - 1}")
         if min(request.tokens) < 0 or max(request.tokens) >= self.vocabulary:
             raise GroupFailed(f"a prompt has a token outside the model's vocabulary of {self.vocabulary}")
-        if request.max_new_tokens < 1 or not request.temperature >= 0:
-            raise GroupFailed(f"cannot sample {request.max_new_tokens} tokens at temperature {request.temperature}")
+        if sampling.max_new_tokens < 1 or not sampling.temperature >= 0:
+            raise GroupFailed(f"cannot sample {sampling.max_new_tokens} tokens at temperature {sampling.temperature}")
         if request.images and self.placeholder is None:
             raise GroupFailed("a prompt has images, but the model reads only text")
-        return min(length + request.max_new_tokens, self.context)
+        return min(length + sampling.max_new_tokens, self.context)
 
     def check_placeholders(self, request: Request, features: int) -> None:
         found = request.tokens.count(self.placeholder)
@@ -181,13 +180,13 @@ class Limits:
         if tokens[-1] in self.last_tokens(request):
             # A placeholder is not forbidden, for that would change the probabilities. But no image can follow it.
             return StopReason.IMAGE_TOKEN if tokens[-1] == self.placeholder else StopReason.END
-        if request.stop:
+        if request.sampling.stop:
             # A token is at least a byte. One more keeps the leading space, which some tokenizers strip.
-            reach = max(len(text.encode()) for text in request.stop) + 1
+            reach = max(len(text.encode()) for text in request.sampling.stop) + 1
             tail = self.tokenizer.decode(tokens[-reach:], clean_up_tokenization_spaces=False)
-            if any(text and text in tail for text in request.stop):
+            if any(text and text in tail for text in request.sampling.stop):
                 return StopReason.STOP_TEXT
-        if len(tokens) >= request.max_new_tokens:
+        if len(tokens) >= request.sampling.max_new_tokens:
             return StopReason.MAX_NEW_TOKENS
         return StopReason.MAX_EPISODE_TOKENS if len(request.tokens) + len(tokens) >= self.context else None
 

@@ -339,7 +339,8 @@ class Batch:
 
     def _extend(self, logits: torch.Tensor) -> None:
         rows = self._running
-        picks = sample(logits, [row.request.temperature for row in rows], [row.random.random() for row in rows])
+        temperatures = [row.request.sampling.temperature for row in rows]
+        picks = sample(logits, temperatures, [row.random.random() for row in rows])
         for row, token, logprob in zip(rows, *picks, strict=True):
             row.tokens.append(token)
             row.logprobs.append(logprob)

@@ -17,7 +17,7 @@ import vllm
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
 
-from rljob.core.episode import StopReason
+from rljob.core.episode import SamplingParams, StopReason
 from rljob.core.images import decoded
 from rljob.errors import GroupFailed, ProducerCrashed, UserError
 from rljob.models.loading import ModelFiles, empty_model
@@ -115,7 +115,7 @@ class VllmEngine(Engine):
         await self.llm.update_weight_version("0")
         try:
             # Two tokens, since the CPU's linear attention fails on a prompt of one.
-            await self.generate(Request([0, 1], 1, 0, seed=0))
+            await self.generate(Request([0, 1], SamplingParams(1, 0), seed=0))
         except GroupFailed as error:
             raise ProducerCrashed(f"vLLM's first request failed: {error}") from error
         internals.on_core_death(self.llm, self._note_death)  # calls to a dead core are never answered
@@ -141,10 +141,10 @@ class VllmEngine(Engine):
             self._fail(f"vLLM's process died: {cause}")
 
     async def _sample(self, request: Request, max_tokens: int) -> Any:
-        stop = [text for text in request.stop if text]
+        stop = [text for text in request.sampling.stop if text]
         parameters = vllm.SamplingParams(
             max_tokens=max_tokens,
-            temperature=request.temperature,
+            temperature=request.sampling.temperature,
             seed=request.seed % 2**63,
             logprobs=0,
             flat_logprobs=True,
