@@ -91,8 +91,8 @@ async def test_the_reward_is_the_same_in_the_producer_and_elsewhere(models, tiny
     folder = models["no_padding"]
     spec = make_spec(tiny_model, rewards=[{"type": "exact"}, reward(folder) | {"weight": 2}])
     expected = plain_score(folder, talk("1"))
-    for judges in (None, {1: load(folder).score}):
-        async with producing(spec, ScriptedEngine(spec, ["1"]), judges=judges) as generate:
+    for remote_models in (None, {1: load(folder).score}):
+        async with producing(spec, ScriptedEngine(spec, ["1"]), remote_models=remote_models) as generate:
             group = await generate(samples=2)
         assert [each.reward for each in group.episodes] == pytest.approx([1 + 2 * expected] * 2, abs=1e-5)
         assert group.stats.flatten()["reward_cuts/model"] == 0
@@ -100,7 +100,9 @@ async def test_the_reward_is_the_same_in_the_producer_and_elsewhere(models, tiny
 
 async def test_a_judge_that_never_answers_fails_the_group(models, tiny_model):
     spec = make_spec(tiny_model, rewards=[reward(models["no_padding"]) | {"timeoutSeconds": 0.01}])
-    async with producing(spec, ScriptedEngine(spec, ["1"]), judges={0: lambda _: asyncio.Event().wait()}) as generate:
+    async with producing(
+        spec, ScriptedEngine(spec, ["1"]), remote_models={0: lambda _: asyncio.Event().wait()}
+    ) as generate:
         with pytest.raises(GroupFailed, match="reward 'model' failed: it timed out"):
             await generate()
 

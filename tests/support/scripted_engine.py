@@ -53,21 +53,15 @@ def checked_data(spec, folder=None, context_length=4096):
 
 
 @contextlib.asynccontextmanager
-async def producing(spec, engine, folder=None, context_length=4096, judges=None):
+async def producing(spec, engine, folder=None, context_length=4096, remote_models=None):
     """Gives a function that makes the group of one training row."""
     usercode.install(spec.code, folder)
     chat = Chat(spec.model)
     prompts = list(load_data(spec, chat.count_tokens, context_length - 1, images=chat.image_tokens).train.sources)
-    producer = Producer(spec, engine, context_length, judges=judges)
+    producer = Producer(spec, engine, context_length, remote_models=remote_models)
+    sampling = SamplingParams(spec.rollout.max_new_tokens, 1.0, spec.rollout.stop)
     try:
-        yield lambda row=0, source=0, samples=1: producer.generate(
-            Task(
-                prompts[source][row],
-                samples,
-                SamplingParams(spec.rollout.max_new_tokens, 1.0, spec.rollout.stop),
-                seed=row,
-            )
-        )
+        yield lambda row=0, source=0, samples=1: producer.generate(Task(prompts[source][row], samples, sampling, row))
     finally:
         await producer.close()
 

@@ -176,12 +176,8 @@ class Buffer:
         position = self.ledger.hand_out()
         rollout = self._spec.rollout
         seed = task_seed(self._spec.training.seed, position, self._failures[position])
-        task = Task(
-            self._prompt_at(position),
-            rollout.samples_per_prompt,
-            SamplingParams(rollout.max_new_tokens, rollout.temperature, rollout.stop),
-            seed,
-        )
+        sampling = SamplingParams(rollout.max_new_tokens, rollout.temperature, rollout.stop)
+        task = Task(self._prompt_at(position), rollout.samples_per_prompt, sampling, seed)
         ticket = Ticket(position, task, version)
         self._running.add(ticket)
         self._due[version + self._bound] += 1

@@ -47,12 +47,8 @@ class Evaluation:
         name, index = self._rows[position]
         settings = self._spec.evaluation
         seed = task_seed(self._spec.training.seed, position, self._failures[position], 1)
-        task = Task(
-            self._sets[name][index],
-            settings.samples_per_prompt,
-            SamplingParams(self._spec.rollout.max_new_tokens, settings.temperature, self._spec.rollout.stop),
-            seed,
-        )
+        sampling = SamplingParams(self._spec.rollout.max_new_tokens, settings.temperature, self._spec.rollout.stop)
+        task = Task(self._sets[name][index], settings.samples_per_prompt, sampling, seed)
         return Ticket(position, task, version)
 
     def accept(self, ticket: Ticket, group: Group) -> None:

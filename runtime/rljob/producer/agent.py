@@ -1,41 +1,44 @@
-"""What answers the model between its turns: an agent's tools and its environment, running."""
+"""The built-in agent: its tools and environment, and the loop in which they answer the model's turns."""
 
 import asyncio
 import concurrent.futures
 import contextlib
+import re
 from typing import Any
 
-from rljob.core.episode import Message
-from rljob.errors import UserError
+from rljob.core.episode import CUT_OFF, Message, Prompt, StopReason, with_image_marks
+from rljob.errors import GroupFailed, UserError
 from rljob.models import tool_calls
 from rljob.models.chat import Chat
-from rljob.models.tool_calls import Schema
-from rljob.processes.pool import Pool, check_import
-from rljob.producer import environment
-from rljob.producer.tools import Toolbox
+from rljob.models.tool_calls import MalformedCall, Schema, ToolCall
+from rljob.processes.pool import Pool, all_or_none, check_import
+from rljob.producer.environment import EnvironmentClient, load, open_environment, serve
+from rljob.producer.session import ContextFull, Reply, Session
+from rljob.producer.tools import Toolbox, ToolFailed
+from rljob.redaction import redact
 from rljob.sandbox import Sandbox
 from rljob_api.agent import Agent
 from rljob_api.job import Spec
 
+MAX_CALLS_PER_TURN = 16
+
 
 class RunningAgent:
+    """An agent's tools and its environments' processes, which all its episodes share."""
+
     def __init__(self, spec: Agent, field: str, chat: Chat, sandbox: Sandbox) -> None:
         self.spec = spec
         self.field = field
-        self._response_template = _response_template(spec, field, chat) if spec.tools else {}
+        self.response_template = _response_template(spec, field, chat) if spec.tools else {}
         self.toolbox = Toolbox(spec.tools, f"{field}.tools", sandbox)
         self._environments = None
-        if named := spec.environment:
-            self._environments = Pool(environment.serve, (named.class_, named.args, f"{field}.environment"))
+        if spec.environment:
+            self._environments = Pool(serve, (spec.environment.class_, spec.environment.args, f"{field}.environment"))
 
-    def open_environment(self) -> contextlib.AbstractAsyncContextManager[environment.EnvironmentClient | None]:
+    def open_environment(self) -> contextlib.AbstractAsyncContextManager[EnvironmentClient | None]:
         if self._environments and self.spec.environment:
-            return environment.open_environment(self._environments, self.spec.environment.timeout_seconds)
+            return open_environment(self._environments, self.spec.environment.timeout_seconds)
         return contextlib.nullcontext()
-
-    def calls_in(self, turn: str, tools: list[Schema]) -> list[tool_calls.ToolCall]:
-        """Raises MalformedCall."""
-        return tool_calls.parse(turn, self._response_template, tools)
 
     async def close(self) -> None:
         await self.toolbox.close()
@@ -43,8 +46,142 @@ class RunningAgent:
             await self._environments.close()
 
 
+class AgentLoop:
+    """Runs one episode. A plain completion is one pass of the loop."""
+
+    def __init__(self, agent: RunningAgent, tools: list[Schema], prompt: Prompt, session: Session) -> None:
+        self.messages = list(prompt.messages)
+        self.completion = ""  # of the last turn
+        self.environment_reward = 0.0 if agent.spec.environment else None
+        self._agent = agent
+        self._tools = tools
+        self._row = prompt.fields
+        self._session = session
+        self._stats = session.stats
+        # The model is also shown the row's own tools. Nothing runs them, so a call of one is a turn like any other.
+        running = {tool["function"]["name"] for tool in tools}
+        self._inert_tools = [tool for tool in prompt.tools or () if tool["function"]["name"] not in running]
+        self._turns = 0
+        self._calls = 0
+        self._errors = 0
+
+    async def run(self) -> StopReason:
+        """Takes turns until the episode ends, and returns why it did."""
+        async with self._agent.open_environment() as environment:
+            if self._tools or environment:
+                self._stats.average("time/tools", 0)  # an episode that calls no tool counts too
+            seconds = self._agent.spec.timeout_seconds
+            deadline = asyncio.get_running_loop().time() + seconds if seconds else None
+            if environment:
+                await self._reset(environment)
+            reply = await self._take_turn(self.messages)  # outside the deadline: an episode needs a sampled token
+            try:
+                async with asyncio.timeout_at(deadline) as clock:
+                    stop_reason = await self._converse(reply, environment)
+            except TimeoutError:
+                if not clock.expired():
+                    raise
+                stop_reason = StopReason.TIMEOUT
+        if self._tools or environment:
+            self._stats.spread("turns", self._turns)
+        if self._tools:
+            self._stats.spread("tool_calls", self._calls)
+            self._stats.spread("tool_errors", self._errors)
+        return stop_reason
+
+    async def _reset(self, environment: EnvironmentClient) -> None:
+        """Lets the environment replace the row's prompt."""
+        with self._stats.phase("tools"):
+            opening = (await environment.call("reset", self._row)).observation
+        if isinstance(opening, str):
+            opening = [{"role": "user", "content": opening}]
+        if opening:
+            system = [message for message in self.messages[:1] if message["role"] == "system"]
+            self.messages = opening if opening[0]["role"] == "system" else system + opening
+        if all(message["role"] == "system" for message in self.messages):
+            raise GroupFailed("the row has no prompt, and the environment's reset returned none")
+        self.messages = with_image_marks(self.messages, len(self._session.group.image_tokens))
+
+    async def _converse(self, reply: Reply, environment: EnvironmentClient | None) -> StopReason:
+        while True:
+            observation = await self._observe(reply, environment)
+            if isinstance(observation, StopReason):
+                return observation
+            try:
+                if not isinstance(observation, str):
+                    reply = await self._take_turn(self.messages + observation)
+                elif reply.end:  # its message is closed and cannot go on
+                    reply = await self._take_turn([*self.messages, {"role": "user", "content": observation}])
+                else:
+                    *earlier, last = self.messages
+                    last = last | {"content": last["content"] + observation}
+                    reply = await self._take_turn([*earlier, last], continuing=True)
+            except ContextFull:
+                return StopReason.MAX_EPISODE_TOKENS
+
+    async def _take_turn(self, messages: list[Message], continuing: bool = False) -> Reply:
+        """Samples a reply. An observation is kept only with the reply to it, so every episode ends with the model."""
+        reply = await self._session.sample(messages, self._tools + self._inert_tools, continuing)
+        self.messages = reply.messages
+        self.completion = reply.completion
+        self._turns += 1
+        return reply
+
+    async def _observe(self, reply: Reply, environment: EnvironmentClient | None) -> str | list[Message] | StopReason:
+        """What the model hears next, or why the episode ends."""
+        is_last = self._turns >= self._agent.spec.max_turns
+        is_cut_off = reply.stop_reason in CUT_OFF
+        if self._tools and not is_cut_off:
+            calls = self._calls_in(reply)
+            if calls:
+                return StopReason.MAX_TURNS if is_last else await self._call_tools(calls)
+        if not environment:
+            return reply.stop_reason
+        with self._stats.phase("tools"):
+            step = await environment.call("step", reply.completion)
+        self.environment_reward = (self.environment_reward or 0.0) + step.reward
+        if is_cut_off:
+            return reply.stop_reason
+        if step.done or step.observation is None:
+            return StopReason.DONE
+        return StopReason.MAX_TURNS if is_last else step.observation
+
+    def _calls_in(self, reply: Reply) -> list[ToolCall] | MalformedCall:
+        text = self._session.group.chat.after_reasoning(reply.written, reply.opened)
+        try:
+            calls = tool_calls.parse(text, self._agent.response_template, self._tools)
+        except MalformedCall as error:
+            return error
+        if len(calls) > MAX_CALLS_PER_TURN:
+            return MalformedCall(f"make at most {MAX_CALLS_PER_TURN} tool calls at a time.")
+        inert = {tool["function"]["name"] for tool in self._inert_tools}
+        return [] if any(call.name in inert for call in calls) else calls
+
+    async def _call_tools(self, calls: list[ToolCall] | MalformedCall) -> list[Message]:
+        if isinstance(calls, MalformedCall):
+            self._calls += 1
+            self._errors += 1
+            return [{"role": "tool", "name": "unknown", "content": f"Error: {calls}"}]
+        by_id = {f"call{self._calls + index:05d}": call for index, call in enumerate(calls)}
+        self._calls += len(calls)
+        self.messages[-1]["tool_calls"] = [
+            {"type": "function", "id": id, "function": {"name": call.name, "arguments": call.arguments}}
+            for id, call in by_id.items()
+        ]
+        with self._stats.phase("tools"):
+            return await all_or_none(self._call_tool(id, call) for id, call in by_id.items())
+
+    async def _call_tool(self, id: str, call: ToolCall) -> Message:
+        try:
+            content = await self._agent.toolbox.call(call, self._row)
+        except ToolFailed as error:
+            self._errors += 1
+            content = redact(f"Error: {error}")  # which the model reads, and the episode log keeps
+        return {"role": "tool", "name": re.sub(r"[^\w.-]", "", call.name)[:64], "tool_call_id": id, "content": content}
+
+
 def start_agents(spec: Spec, chat: Chat, sandbox: Sandbox) -> dict[str, RunningAgent]:
-    """By source. Sources with equal agents share one."""
+    """Each source's agent. Sources with equal agents share one."""
     fields = [f"data.train[{index}].agent" for index in range(len(spec.data.train_sources))]
     fields += [f"data.eval[{index}].agent" for index in range(len(spec.data.eval))]
     own = dict(zip(spec.data.source_names, fields, strict=True))
@@ -70,10 +207,12 @@ def check_agents(spec: Spec, chat: Chat) -> dict[str, int]:
 
 
 async def _check(agent: RunningAgent, chat: Chat) -> int:
-    if named := agent.spec.environment:
+    named = agent.spec.environment
+    if named:
         check_import(named.class_, f"{agent.field}.environment.class")
-        environment.load(named.class_, named.args, f"{agent.field}.environment")
-    if not (tools := await agent.toolbox.schemas()):
+        load(named.class_, named.args, f"{agent.field}.environment")
+    tools = await agent.toolbox.schemas()
+    if not tools:
         return 0
     question: list[Message] = [{"role": "user", "content": "?"}]
     chat.observation_tokens([{"role": "tool", "name": "f", "content": "?"}], chat.turn_end)
@@ -83,7 +222,8 @@ async def _check(agent: RunningAgent, chat: Chat) -> int:
 def _response_template(spec: Agent, field: str, chat: Chat) -> dict[str, Any]:
     from transformers.utils.chat_parsing.response_templates import load_response_template
 
-    if not (template := spec.response_template or chat.response_template()):
+    template = spec.response_template or chat.response_template()
+    if not template:
         raise UserError(
             f"{field}.tools: this model's format of tool calls is unknown. Describe it in {field}.responseTemplate."
         )

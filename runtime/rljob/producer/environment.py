@@ -74,9 +74,8 @@ def serve(reference: str, args: dict[str, Any], field: str) -> Callable[..., Any
 def _as_step(result: Any, key: str, method: str, *arguments: Any) -> StepResult:
     if method == "close":
         result = None
-    if not (isinstance(result, tuple) and len(result) == 3):
-        result = result, 0, False
-    observation, reward, done = result
+    is_full = isinstance(result, tuple) and len(result) == 3
+    observation, reward, done = result if is_full else (result, 0, False)
     if isinstance(observation, dict):
         observation = [observation]
     if isinstance(observation, list) and all(map(_is_message, observation)):

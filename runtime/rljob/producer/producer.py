@@ -1,7 +1,6 @@
 """Makes a scored group out of a task."""
 
 import asyncio
-import itertools
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,17 +8,18 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rljob.core.episode import IMAGE_MARK, Group, Prompt, Task
+from rljob.core.episode import IMAGE_MARK, Episode, Group, Prompt, Task
 from rljob.core.images import image_size, read_image
 from rljob.errors import GroupFailed, UserError
 from rljob.models.chat import Chat
 from rljob.models.reward_model import RewardModel
+from rljob.models.tool_calls import Schema
 from rljob.processes.pool import all_or_none, stats_to
-from rljob.producer.agent import start_agents
+from rljob.producer.agent import AgentLoop, RunningAgent, start_agents
 from rljob.producer.engines.base import Engine, ImageSet, peak_bytes
-from rljob.producer.episode_loop import Setting, Transcript, inert_tools, play
+from rljob.producer.session import GroupContext, Session, shared_length
 from rljob.redaction import remember_secrets
-from rljob.rewards.scorer import RewardModelClient, Score, Scorer
+from rljob.rewards.scorer import RewardModelClient, Scorer
 from rljob.sandbox import Sandbox
 from rljob.stats.summary import Stats
 from rljob.stats.tracker import PREFIX as USERS_PREFIX
@@ -30,17 +30,18 @@ if TYPE_CHECKING:
 
 
 class Producer:
+    """Runs and scores episodes on one engine."""
+
     def __init__(
         self,
         spec: Spec,
         engine: Engine,
         context_length: int,
         device: "torch.device | None" = None,
-        judges: Mapping[int, RewardModelClient] | None = None,
+        remote_models: Mapping[int, RewardModelClient] | None = None,
     ) -> None:
-        """`judges` are the reward models that live elsewhere, by index. The others are loaded here, onto `device`."""
+        """`remote_models` are the reward models that live elsewhere, by index. The others are loaded onto `device`."""
         remember_secrets(spec.model_dump())
-        self._rollout = spec.rollout
         self._engine = engine
         self._max_tokens = min(spec.rollout.max_episode_tokens or context_length, context_length)
         self._unreported = Stats()  # goes out with the next group that succeeds
@@ -49,15 +50,15 @@ class Producer:
         self._device = device
         sandbox = Sandbox(spec.sandbox)
         self._chat = Chat(spec.model)
-        judges = judges or {}
-        own = {index: reward for index, reward in enumerate(spec.rewards) if reward.model and index not in judges}
+        clients = dict(remote_models or {})
+        own = {index: reward for index, reward in enumerate(spec.rewards) if reward.model and index not in clients}
         self._models = {index: RewardModel(reward, device) for index, reward in own.items()}
-        judges = {**judges, **{index: model.score for index, model in self._models.items()}}
-        self._scorer = Scorer(spec, sandbox, self._unreported, judges)
+        clients |= {index: model.score for index, model in self._models.items()}
+        self._scorer = Scorer(spec, sandbox, self._unreported, clients)
         self._agents = start_agents(spec, self._chat, sandbox)
 
     async def generate(self, task: Task) -> Group:
-        """Raises GroupFailed if this try failed, and WorkerLost if the engine did."""
+        """The task's group. Raises GroupFailed if this try failed, and WorkerLost if the engine did."""
         own = [Stats() for _ in range(task.samples)]
         leftover = self._leftovers[task.prompt.source]
         try:
@@ -89,50 +90,50 @@ class Producer:
         await asyncio.gather(*(model.close() for model in self._models.values()))
 
     async def _group(self, task: Task, stats: list[Stats]) -> Group:
-        setting = await self._setting(task)
-        scored = await all_or_none(self._scored_episode(setting, sample, own) for sample, own in enumerate(stats))
-        prompt = self._shared([transcript.tokens[: transcript.prompt_length] for transcript, _ in scored])
-        episodes = [transcript.episode(len(prompt), score) for transcript, score in scored]
-        files = tuple(setting.images.files) if setting.images else ()
-        return Group(replace(task.prompt, images=()), np.array(prompt, np.int32), episodes, images=files)
-
-    def _shared(self, openings: list[list[int]]) -> list[int]:
-        """An environment may open each episode differently. Only what all have in common is the group's prompt."""
-        pairs = zip(min(openings), max(openings), strict=False)
-        if not (prompt := [token for token, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]):
-            raise GroupFailed("the environment's openings share no first token. Start them with the same text")
-        if (images := self._chat.images) and images.placeholder_id in openings[0][len(prompt) :]:
-            raise GroupFailed(f"the environment's openings differ before an image. Put {IMAGE_MARK} first")
-        return prompt
-
-    async def _setting(self, task: Task) -> Setting:
         # A prompt that came from no source, as in a benchmark, gets the first source's agent.
         agent = self._agents.get(task.prompt.source) or next(iter(self._agents.values()))
         tools = await agent.toolbox.schemas()
-        images, expanded = await asyncio.to_thread(self._read, task.prompt) if task.prompt.images else (None, [])
-        shown = tools + inert_tools(task.prompt, tools)
-        prompt = None if agent.spec.environment else self._chat.prompt_tokens(task.prompt.messages, shown, expanded)
-        return Setting(
-            task, self._engine, self._chat, agent, tools, self._rollout, self._max_tokens, prompt, images, expanded
+        context = GroupContext(self._engine, self._chat, task.sampling, task.seed, self._max_tokens)
+        if task.prompt.images:
+            context.images, context.image_tokens = await asyncio.to_thread(self._read_images, task.prompt)
+        sessions = [Session(context, index, own) for index, own in enumerate(stats)]
+        episodes = await all_or_none(self._episode(agent, tools, task.prompt, session) for session in sessions)
+        prompt = self._shared_prompt([session.opening() for session in sessions])
+        for episode, session in zip(episodes, sessions, strict=True):
+            episode.nodes = session.nodes(len(prompt))
+        files = tuple(context.images.files) if context.images else ()
+        return Group(replace(task.prompt, images=()), np.array(prompt, np.int32), episodes, images=files)
+
+    async def _episode(self, agent: RunningAgent, tools: list[Schema], prompt: Prompt, session: Session) -> Episode:
+        """Runs and scores an episode. It gets its nodes once the group's prompt is known."""
+        stats_to.set(session.stats)  # each episode is a task, with a context of its own
+        loop = AgentLoop(agent, tools, prompt, session)
+        stop_reason = await loop.run()
+        inputs = {
+            "completion": loop.completion,
+            "row": prompt.fields,
+            "answer": prompt.answer,
+            "messages": loop.messages,
+            "tokens": session.sampled_tokens(),
+            "stop_reason": stop_reason.value,
+        }
+        with session.stats.phase("score"):
+            score = await self._scorer.score(prompt.source, inputs, loop.environment_reward)
+        return Episode(
+            [], stop_reason, loop.messages, score.reward, score.parts, loop.completion, score.notes, score.is_correct
         )
 
-    def _read(self, prompt: Prompt) -> tuple[ImageSet, list[list[int]]]:
+    def _shared_prompt(self, openings: list[list[int]]) -> list[int]:
+        """The group's prompt: what all episodes begin with. An environment may open each differently."""
+        length = shared_length(min(openings), max(openings))
+        if not length:
+            raise GroupFailed("the environment's openings share no first token. Start them with the same text")
+        if self._chat.images and self._chat.images.placeholder_id in openings[0][length:]:
+            raise GroupFailed(f"the environment's openings differ before an image. Put {IMAGE_MARK} first")
+        return openings[0][:length]
+
+    def _read_images(self, prompt: Prompt) -> tuple[ImageSet, list[list[int]]]:
         """The prompt's image files, and the tokens of each."""
         assert self._chat.images
         files = [read_image(image) for image in prompt.images]
         return ImageSet(files), [self._chat.images.tokens(image_size(file)) for file in files]
-
-    async def _scored_episode(self, setting: Setting, sample: int, stats: Stats) -> tuple[Transcript, Score]:
-        stats_to.set(stats)  # each episode is a task, with a context of its own
-        transcript = await play(setting, sample, stats)
-        prompt = setting.task.prompt
-        offer = {
-            "completion": transcript.completion,
-            "row": prompt.fields,
-            "answer": prompt.answer,
-            "messages": transcript.messages,
-            "tokens": transcript.sampled_tokens(),
-            "stop_reason": transcript.stop_reason.value,
-        }
-        with stats.phase("score"):
-            return transcript, await self._scorer.score(prompt.source, offer, transcript.environment_reward)

@@ -194,22 +194,14 @@ class Measurement:
 
     def _task(self, seed: int) -> Task:
         rollout = self._spec.rollout
-        return Task(
-            self._job.data.train.prompt(seed),
-            rollout.samples_per_prompt,
-            SamplingParams(rollout.max_new_tokens, rollout.temperature, rollout.stop),
-            seed,
-        )
+        sampling = SamplingParams(rollout.max_new_tokens, rollout.temperature, rollout.stop)
+        return Task(self._job.data.train.prompt(seed), rollout.samples_per_prompt, sampling, seed)
 
     def _requests(self, seed: int) -> list[Request]:
         prompt, episodes = self._assumed_lengths()
         tokens = np.random.default_rng(seed).integers(self._vocabulary, size=prompt).tolist()
+        temperature = self._spec.rollout.temperature
         return [
-            Request(
-                tokens,
-                SamplingParams(answer, self._spec.rollout.temperature),
-                seed * len(episodes) + index,
-                ignore_end=True,
-            )
+            Request(tokens, SamplingParams(answer, temperature), seed * len(episodes) + index, ignore_end=True)
             for index, (answer, _) in enumerate(episodes)
         ]

@@ -1,0 +1,278 @@
+"""An episode's calls to the model: messages in, a reply out, and a tree of tokens to train on.
+
+Tokenising a reply's text seldom gives back the sampled tokens, and chat templates rewrite earlier turns. So a request
+goes on from the token ids of the last reply that it repeats, and only the messages after that are rendered. Where its
+tokens part from those that are recorded, the tree branches.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from rljob.core import reasoning
+from rljob.core.episode import (
+    CUT_OFF,
+    ENGINE_LOGPROBS,
+    LOSS_MASK,
+    ROOT,
+    VERSIONS,
+    Columns,
+    Message,
+    Node,
+    SamplingParams,
+    StopReason,
+)
+from rljob.errors import GroupFailed
+from rljob.models.chat import Chat
+from rljob.models.tool_calls import Schema
+from rljob.producer.engines.base import Completion, Engine, ImageSet, Request
+from rljob.stats.summary import Stats
+
+
+class ContextFull(GroupFailed):
+    """A request's tokens leave no room for a reply."""
+
+
+@dataclass
+class GroupContext:
+    """What the sessions of one group share."""
+
+    engine: Engine
+    chat: Chat
+    sampling: SamplingParams
+    seed: int
+    max_tokens: int  # of a request with its reply
+    images: ImageSet | None = None
+    image_tokens: Sequence[list[int]] = ()  # of each image
+    _rendered: tuple[list[Message], list[Schema], list[int]] | None = field(default=None, init=False)
+
+    def prompt_tokens(self, messages: list[Message], tools: list[Schema]) -> list[int]:
+        """A whole conversation's tokens. The last are kept, since a group's episodes mostly open alike."""
+        if not self._rendered or self._rendered[:2] != (messages, tools):
+            self._rendered = messages, tools, self.chat.prompt_tokens(messages, tools, self.image_tokens)
+        return self._rendered[2]
+
+
+@dataclass
+class Reply:
+    """What the model wrote in one turn."""
+
+    messages: list[Message]  # the request's, and last the model's own
+    completion: str  # as rewards read it
+    written: list[int]  # the sampled tokens, without the one that ended the turn
+    opened: str  # the tag of the reasoning that the turn began in, if it began in any
+    end: str  # what the model closed its message with; nothing if it was stopped
+    stop_reason: StopReason
+
+
+@dataclass(eq=False)
+class _Span:
+    """A node that may yet be split. Its given tokens come before its sampled ones."""
+
+    parent: "_Span | None"
+    tokens: list[int]
+    logprobs: list[float]  # 0 where given
+    versions: list[int]  # -1 where given
+
+
+@dataclass(eq=False)
+class _Turn:
+    """What one call added to the conversation, by which a later request is known to repeat it."""
+
+    parent: "_Turn | None"
+    span: _Span  # ends with the reply
+    tools: list[Schema]
+    heard: list[Message]  # the request's messages, from the parent's reply on
+    index: int  # of the reply among the messages
+    text: str  # what it added to that message's content,
+    length: int  # and how long that then was
+    end: str
+
+    def is_in(self, messages: list[Message]) -> bool:
+        """Whether the messages repeat it. A reply is known by its text alone, since clients add its parsed calls."""
+        return (
+            self.index < len(messages)
+            and messages[self.index - len(self.heard) : self.index] == self.heard
+            and messages[self.index]["role"] == "assistant"
+            and messages[self.index]["content"].startswith(self.text, self.length - len(self.text))
+        )
+
+
+class Session:
+    """Samples one episode's replies, and records each sampled token once. Calls may overlap."""
+
+    def __init__(self, group: GroupContext, index: int, stats: Stats) -> None:
+        """`index` is the episode's place in its group, and `stats` are its own."""
+        self.group = group
+        self._index = index
+        self.stats = stats
+        self._calls = 0
+        self._turns: list[_Turn] = []
+        self._spans: list[_Span] = []  # in the order sampled, and so each after its parent
+        # A template may end a turn with ordinary text, such as "User:". The job's own stop texts come first.
+        end = group.chat.turn_end
+        is_ours = group.chat.turn_end_token is None and all(stop.strip() != end.strip() for stop in group.sampling.stop)
+        self._end_text = end if is_ours else ""
+
+    async def sample(self, messages: list[Message], tools: list[Schema], continuing: bool = False) -> Reply:
+        """The model's reply to a conversation. A call that fails or is cancelled records nothing.
+
+        With `continuing` the model goes on with the last message: a reply that it left open, with text added to it.
+        """
+        chat = self.group.chat
+        base = self._longest_prefix(messages, tools, continuing)
+        index = len(messages) - 1 if continuing else len(messages)
+        heard = [dict(message) for message in messages[base.index if base else 0 : index]]
+        added = ""
+        if continuing:
+            if not base or base.index != index:
+                raise ValueError("only a reply that the model left open can be continued")
+            added = messages[-1]["content"][base.length :]
+            given = chat.text_tokens(added)
+        elif base:
+            given = chat.observation_tokens(heard[1:], base.end)
+        else:
+            given = self.group.prompt_tokens(heard, tools)
+        above = base.span if base else None
+        context = _path_tokens(above) + given
+        sampled = await self._generate(context)
+        reply = self._read(messages, context, sampled, continuing)
+        added += reply.completion.removeprefix(reply.opened) if continuing else reply.completion
+        span = self._record(above, given, sampled)
+        length = len(reply.messages[-1]["content"])
+        self._turns.append(_Turn(base, span, list(tools), heard, index, added, length, reply.end))
+        return reply
+
+    def opening(self) -> list[int]:
+        """The given tokens with which all requests began."""
+        roots = [span for span in self._spans if span.parent is None]
+        return roots[0].tokens[: roots[0].versions.count(-1)] if len(roots) == 1 else []
+
+    def nodes(self, prompt_length: int) -> list[Node]:
+        """The tree below the group's prompt, which is that many tokens of the opening."""
+        nodes: list[Node] = []
+        indices: dict[_Span | None, int] = {None: ROOT}
+        for span in self._spans:
+            start = 0 if span.parent else prompt_length
+            if start == len(span.tokens):
+                indices[span] = ROOT
+                continue
+            versions = np.array(span.versions[start:], np.int32)
+            logprobs = np.array(span.logprobs[start:], np.float32)
+            columns: Columns = {LOSS_MASK: versions >= 0, ENGINE_LOGPROBS: logprobs, VERSIONS: versions}
+            indices[span] = len(nodes)
+            nodes.append(Node(indices[span.parent], np.array(span.tokens[start:], np.int32), columns))
+        return nodes
+
+    def sampled_tokens(self) -> list[int]:
+        """Those of all replies, in order."""
+        return [token for span in self._spans for token in span.tokens[span.versions.count(-1) :]]
+
+    def _longest_prefix(self, messages: list[Message], tools: list[Schema], continuing: bool) -> _Turn | None:
+        """The turn that the messages go on from. Of replies with the same text, it is the latest."""
+        repeated: set[_Turn | None] = {None}
+        usable = []
+        for turn in self._turns:
+            if turn.parent in repeated and turn.tools == tools and turn.is_in(messages):
+                repeated.add(turn)
+                is_whole = turn.length == len(messages[turn.index]["content"])
+                if (continuing and not turn.end) or (is_whole and not continuing):
+                    usable.append(turn)
+        return max(reversed(usable), key=lambda turn: (turn.index, turn.length), default=None)
+
+    async def _generate(self, context: list[int]) -> Completion:
+        group = self.group
+        room = group.max_tokens - len(context)
+        if room <= 0:
+            raise ContextFull(f"the prompt has {len(context):,} tokens, which leaves no room for an answer")
+        sampling = replace(group.sampling, max_new_tokens=min(group.sampling.max_new_tokens, room))
+        if self._end_text:
+            sampling = replace(sampling, stop=(*sampling.stop, self._end_text))
+        seed = int(np.random.SeedSequence([group.seed, self._index, self._calls]).generate_state(1)[0])
+        self._calls += 1
+        request = Request(context, sampling, seed, group.images, end_token=group.chat.turn_end_token)
+        with self.stats.phase("generate"):
+            sampled = await group.engine.generate(request)
+        if not sampled.tokens:
+            raise GroupFailed("the engine returned no tokens")
+        if sampled.stop_reason in CUT_OFF and len(sampled.tokens) >= room:
+            return replace(sampled, stop_reason=StopReason.MAX_EPISODE_TOKENS)
+        return sampled
+
+    def _read(self, messages: list[Message], context: list[int], sampled: Completion, continuing: bool) -> Reply:
+        """The sampled tokens as text, and the conversation with them."""
+        chat = self.group.chat
+        if continuing:
+            opened = reasoning.OPEN if reasoning.is_unfinished(messages[-1]["content"]) else ""
+        else:
+            opened = chat.opened_reasoning(context)
+        written = sampled.tokens
+        stop_reason = sampled.stop_reason
+        end = ""
+        if stop_reason is StopReason.END:
+            written = sampled.tokens[:-1]
+            end = chat.decode(sampled.tokens[-1:], special=True)
+        completion = chat.completion(written, opened)
+        if stop_reason is not StopReason.END and self._end_text and self._end_text in completion:
+            completion, end, _ = completion.partition(self._end_text)
+            stop_reason = StopReason.END
+        if continuing:
+            content = messages[-1]["content"] + completion.removeprefix(opened)
+            messages = [*messages[:-1], messages[-1] | {"content": content}]
+        else:
+            messages = [*messages, {"role": "assistant", "content": completion}]
+        return Reply(messages, completion, written, opened, end, stop_reason)
+
+    def _record(self, above: _Span | None, given: list[int], sampled: Completion) -> _Span:
+        """Adds a node with the sampled tokens, and with those of the given ones that are not yet below `above`."""
+        parent, shared = self._branch_point(above, given)
+        new = given[shared:]
+        logprobs = [0.0] * len(new) + sampled.logprobs
+        versions = [-1] * len(new) + sampled.versions
+        self._spans.append(_Span(parent, new + sampled.tokens, logprobs, versions))
+        return self._spans[-1]
+
+    def _branch_point(self, above: _Span | None, given: list[int]) -> tuple[_Span | None, int]:
+        """The node at whose end the given tokens leave the tree below `above`, and how many of them lead there."""
+        deepest = above
+        shared = 0
+        rest = 0  # of the deepest node, after the last shared token
+        reached = {above: 0}  # the nodes that the given tokens pass through, and how many tokens that takes
+        for span in self._spans:
+            if span.parent in reached:
+                start = reached[span.parent]
+                length = shared_length(span.tokens, given[start : start + len(span.tokens)])
+                if length == len(span.tokens):
+                    reached[span] = start + length
+                if length and start + length > shared:
+                    deepest = span
+                    shared = start + length
+                    rest = len(span.tokens) - length
+        if deepest and rest:
+            deepest = self._split(deepest, len(deepest.tokens) - rest)
+        return deepest, shared
+
+    def _split(self, span: _Span, length: int) -> _Span:
+        """Moves a node's first tokens to a new parent. It keeps its end, which its children and its turn refer to."""
+        head = _Span(span.parent, span.tokens[:length], span.logprobs[:length], span.versions[:length])
+        del span.tokens[:length], span.logprobs[:length], span.versions[:length]
+        span.parent = head
+        self._spans.insert(self._spans.index(span), head)
+        return head
+
+
+def shared_length(first: list[int], second: list[int]) -> int:
+    """The length of the longest common prefix."""
+    differences = (place for place, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differences, min(len(first), len(second)))
+
+
+def _path_tokens(span: _Span | None) -> list[int]:
+    """The tokens from the root to the end of this node."""
+    path = []
+    while span:
+        path.append(span.tokens)
+        span = span.parent
+    return list(itertools.chain(*reversed(path)))
