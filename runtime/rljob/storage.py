@@ -1,7 +1,4 @@
-"""Files in a local folder or behind an fsspec URL, treated alike, and the version of what rljob stores in them.
-
-Raise it for any change that an earlier rljob would misread. Further keys and files are no such change.
-"""
+"""Files in a local folder or behind an fsspec URL, treated alike, and the version of what rljob stores in them."""
 
 import io
 import json
@@ -18,6 +15,7 @@ import fsspec
 from rljob.errors import UserError
 from rljob.redaction import public_url, remember_secrets
 
+# Raise it for any change that an earlier rljob would misread. Further keys and files are no such change.
 FORMAT_VERSION = 1
 
 

@@ -9,20 +9,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from rljob_api.roles import PRODUCER
+from rljob_operator.kube import kinds
 from rljob_operator.kube.client import FAILURES, Api
-from rljob_operator.kube.kinds import (
-    JOB,
-    JOB_LABEL,
-    OWNERS,
-    POD,
-    RAYCLUSTER,
-    RLJOB,
-    RLPROFILE,
-    Body,
-    Key,
-    Kind,
-    job_label,
-)
+from rljob_operator.kube.kinds import JOB_LABEL, OWNERS, Body, Key, Kind, job_label
 from rljob_operator.kube.objects import Note, Pod, note_of, read_cluster, read_driver, read_pod
 
 _WARNINGS = ("FailedCreate", "FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox", "InvalidRayCluster")
@@ -40,11 +29,11 @@ def _trimmed(job: Body) -> Body:
 
 
 _READERS: dict[Kind, Callable[[Body], Any]] = {
-    RLJOB: _trimmed,
-    RLPROFILE: _trimmed,
-    JOB: read_driver,
-    RAYCLUSTER: read_cluster,
-    POD: read_pod,
+    kinds.RLJOB: _trimmed,
+    kinds.RLPROFILE: _trimmed,
+    kinds.JOB: read_driver,
+    kinds.RAYCLUSTER: read_cluster,
+    kinds.POD: read_pod,
 }
 
 
@@ -101,7 +90,7 @@ class Cache:
             self._changed(self._keys[uid])
 
     def job(self, key: Key) -> Body | None:
-        jobs = self._values(key, RLJOB) or self._values(key, RLPROFILE)
+        jobs = self._values(key, kinds.RLJOB) or self._values(key, kinds.RLPROFILE)
         return max(jobs, key=lambda job: int(job["metadata"]["resourceVersion"]), default=None)
 
     def children(self, key: Key, kind: Kind, owner: str) -> list[Any]:

@@ -1,7 +1,4 @@
-"""A job's rewards, their weighted sum, and which of them says whether an episode is correct.
-
-The order of the rewards decides only between two that are alike in all else.
-"""
+"""A job's rewards, their weighted sum, and which of them says whether an episode is correct."""
 
 import asyncio
 import functools
@@ -178,7 +175,10 @@ def is_correct(
     from_environment: float | None,
     filtered_by: str | None,
 ) -> bool | None:
-    """Whether the reward that judges correctness gave at least 1. None if it skipped this episode."""
+    """Whether the reward that judges correctness gave at least 1. None if it skipped this episode.
+
+    The order of the rewards decides only between two that are alike in all else.
+    """
     found: list[tuple[_Evidence, float | None]] = []
     of_style: list[tuple[_Evidence, float | None]] = []
     for name, result in results.items():

@@ -1,4 +1,4 @@
-"""Every built-in stat: its key in `metrics.jsonl`, its Prometheus metric and its meaning. And each set's scores."""
+"""Every built-in stat's key, Prometheus metric and meaning, and how evaluations are read back from those keys."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
