@@ -1,22 +1,8 @@
-"""The errors that callers tell apart. Each takes one message, so that it survives pickling."""
+"""The errors that callers tell apart. Each can be made from its message alone, so that it survives pickling."""
 
 import re
 
-from rljob_api.errors import UserError
-
-__all__ = [
-    "DamagedCheckpoint",
-    "GroupFailed",
-    "Interrupted",
-    "ProducerCrashed",
-    "Superseded",
-    "UnfitCheckpoint",
-    "UserError",
-    "WorkerError",
-    "WorkerFailed",
-    "WorkerLost",
-    "quotes_out_of_memory",
-]
+from rljob_api.errors import UserError as UserError
 
 _OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|can't allocate memory", re.IGNORECASE)
 

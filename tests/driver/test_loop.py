@@ -9,6 +9,7 @@ import pytest
 
 from rljob.driver.loop import evaluate
 from rljob.driver.preflight import is_finished
+from rljob.driver.resuming import differences
 from rljob.driver.run_folder import RunFolder
 from rljob.driver.status import Monitor
 from rljob.errors import GroupFailed, Superseded, UserError, WorkerLost
@@ -75,7 +76,7 @@ def test_what_makes_a_job_another_run(tmp_path, model, difference):
     spec, folder = job().spec, RunFolder(str(tmp_path))
     folder.claim(spec, "rows", 0)
     other = spec.model_copy(update={"model": spec.model.model_validate({"name": spec.model.name, **model})})
-    found = folder.differences(other, "rows")
+    found = differences(folder, other, "rows")
     assert difference in found if difference else not found
 
 

@@ -1,4 +1,4 @@
-"""From the publisher's capture to the pieces that an engine applies."""
+"""From the sender's capture to the pieces that an engine applies."""
 
 import threading
 import tracemalloc
@@ -23,8 +23,8 @@ def random_weights(dtype=torch.bfloat16, device="cpu"):
     return {name: torch.randn(shape, dtype=dtype, device=device) for name, shape in SHAPES.items()}
 
 
-def capture(publisher, version, weights):
-    return publisher.capture(version, iter(weights.items())).result()
+def capture(sender, version, weights):
+    return sender.capture(version, iter(weights.items())).result()
 
 
 def bits(tensor):
@@ -53,16 +53,16 @@ class Follower:
 def test_followers_and_late_joiners_get_the_published_bits(dtype, limit, steps):
     weights, follower, store, since_snapshot = random_weights(dtype), Follower(), WeightStore(), 0
     shares = [["big"], ["small", "scalar"]]
-    publishers = [WeightSender(CopyingStore(), limit) for _ in shares]
+    senders = [WeightSender(CopyingStore(), limit) for _ in shares]
     for version, (changing, restarted) in enumerate(steps, 1):
         if restarted:
-            publishers[0] = WeightSender(CopyingStore(), limit)
+            senders[0] = WeightSender(CopyingStore(), limit)
         for tensor in weights.values():
             tensor[torch.rand(tensor.shape) < changing] += 1
         weights["small"][:3] = torch.tensor([0.0 if version % 2 else -0.0, torch.nan, torch.inf])
         parts = [
-            capture(publisher, version, {name: weights[name] for name in share})
-            for publisher, share in zip(publishers, shares, strict=True)
+            capture(sender, version, {name: weights[name] for name in share})
+            for sender, share in zip(senders, shares, strict=True)
         ]
         chunks = [chunk for part in parts for chunk in part.handles]
         assert max(chunk.size for chunk in chunks) <= limit
@@ -92,12 +92,12 @@ def test_the_chain_for_a_late_joiner_is_bounded_in_length_and_bytes(changing, lo
 
 @pytest.fixture
 def versions():
-    """The chunks of a snapshot and of two differences."""
-    weights, publisher = random_weights(), WeightSender(CopyingStore(), 200_000)
+    """The chunks of a snapshot and of two deltas."""
+    weights, sender = random_weights(), WeightSender(CopyingStore(), 200_000)
     chunks = {}
     for version in (1, 2, 3):
         weights["big"][version] += 1
-        chunks[version] = capture(publisher, version, weights).handles
+        chunks[version] = capture(sender, version, weights).handles
     return chunks
 
 
@@ -127,7 +127,7 @@ def test_a_wrong_update_is_refused(versions, version, chunks, message):
         Follower().update(version, chunks(versions))
 
 
-def test_a_difference_is_refused_on_other_weights_with_the_same_version_number(versions):
+def test_a_delta_is_refused_on_other_weights_with_the_same_version_number(versions):
     other = {name: tensor + 1 for name, tensor in random_weights().items()}
     snapshot = capture(WeightSender(CopyingStore(), 200_000), 1, other).handles
     with pytest.raises(ValueError, match="difference from other weights"):
@@ -153,12 +153,12 @@ def test_a_capture_copies_each_tensor_at_once_and_publishes_in_the_background(de
             yield name, (loan := tensor.clone())
             loan.zero_()
 
-    weights, publisher, receiver = random_weights(device=device), WeightSender(SlowStore()), Follower()
-    first = publisher.capture(1, lent(weights))
+    weights, sender, receiver = random_weights(device=device), WeightSender(SlowStore()), Follower()
+    first = sender.capture(1, lent(weights))
     assert not first.done()
     threading.Timer(0.05, opened.set).start()
     weights["small"] += 1
-    second = publisher.capture(2, lent(weights))
+    second = sender.capture(2, lent(weights))
     assert first.done()
     receiver.update(2, first.result().handles + second.result().handles)
     assert receiver.holds(weights)
@@ -166,23 +166,23 @@ def test_a_capture_copies_each_tensor_at_once_and_publishes_in_the_background(de
 
 def test_a_snapshot_follows_a_failed_publication():
     store, weights = CopyingStore(), random_weights()
-    publisher = WeightSender(store)
-    capture(publisher, 1, weights)
+    sender = WeightSender(store)
+    capture(sender, 1, weights)
     store.put = lambda chunk: 1 / 0
     with pytest.raises(ZeroDivisionError):
-        capture(publisher, 2, weights)
+        capture(sender, 2, weights)
     del store.put
-    assert capture(publisher, 3, weights).is_snapshot
+    assert capture(sender, 3, weights).is_snapshot
 
 
-def test_the_publishers_memory_stays_flat():
-    weights, publisher = random_weights(), WeightSender(CopyingStore())
+def test_the_senders_memory_stays_flat():
+    weights, sender = random_weights(), WeightSender(CopyingStore())
     tracemalloc.start()
     try:
         held = []
         for version in range(1, 60):
             weights["big"][::4] += 1
-            capture(publisher, version, weights)
+            capture(sender, version, weights)
             held.append(tracemalloc.get_traced_memory()[0])
     finally:
         tracemalloc.stop()

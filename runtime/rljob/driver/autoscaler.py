@@ -1,10 +1,4 @@
-"""Works out how many producer pods keep the consumers busy. It has no clock and does no I/O.
-
-Each move is a trial. One that does not pay, as when rewards are slow however many producers wait for them, is taken
-back, and is not tried again until the work has changed.
-
-Tells the operator how many producer pods to keep, and drains those that are to go.
-"""
+"""Autoscaling of producers: works out how many pods keep the consumers busy, and drains those that are to go."""
 
 import logging
 import math
@@ -21,6 +15,9 @@ from rljob_api.driver import AUTOSCALE_ENV, PRODUCER_PODS_ENV
 from rljob_api.job import Spec
 from rljob_api.roles import Autoscale
 
+log = logging.getLogger(__name__)
+
+_BOUNDS: TypeAdapter[Autoscale | None] = TypeAdapter(Autoscale | None)
 IDLE_SHARE = 0.1  # of the consumers' time, above which more producers are tried
 STARVED_SHARE = 0.25  # above which fewer are tried, if more cannot be had and none has been seen to help
 BUSY_SHARE = 0.85  # of the producers' time, which shrinking aims at
@@ -28,13 +25,15 @@ SPARE_SHARE = 0.7  # and below which it is tried
 MARGIN = 1.05  # over the pods that would just fill that time
 WORTH = 0.25  # pods pay if the speed rises by at least this power of their number: by 19% for twice as many
 CHANGED = 1.25  # a change in the work
-LEAST_STEPS, LEAST_SECONDS = 4, 20  # that a measurement takes
-PATIENCE_FACTOR, MOST_PATIENCE = 3, 9  # times as long, after each change of direction
+LEAST_STEPS = 4  # that a measurement takes
+LEAST_SECONDS = 20  # likewise
+PATIENCE_FACTOR = 3  # times as long, after each change of direction
+MOST_PATIENCE = 9
 
 
 @dataclass(frozen=True)
 class Pace:
-    """One step, in seconds."""
+    """The times of one step, in seconds, and the pods that it had."""
 
     pods: int
     step: float
@@ -44,6 +43,8 @@ class Pace:
 
 @dataclass(frozen=True)
 class _Measurement:
+    """The pace of several steps with one number of pods."""
+
     pods: int
     slowdown: float  # a step's time over the time that the consumers work in it, so it ignores how large steps are
     busy: float  # the producers' share
@@ -58,22 +59,34 @@ class _Measurement:
 
 
 class ScalingPolicy:
+    """Chooses the number of pods by hill climbing. It has no clock and does no I/O.
+
+    Each move is a trial. One that does not pay, as when rewards are slow however many producers wait for them, is
+    taken back, and is not tried again until the work has changed.
+    """
+
     def __init__(self, replicas: int, staleness: int, has_grown: bool = False) -> None:
         """`has_grown` says that an earlier attempt found `replicas` worth having."""
         self.wanted: int | None = None
         self._replicas = replicas
         self._lag = staleness + 1  # steps that still show the size before
         self._paces: list[Pace] = []
-        self._patience, self._last_move = 1, 0
+        self._patience = 1
+        self._last_move = 0
         self._pods_have_paid = has_grown
         self._trial_from: _Measurement | None = None
-        self._floor, self._ceiling = 1, math.inf
+        self._forget_limits()
+
+    def _forget_limits(self) -> None:
+        self._floor = 1
+        self._ceiling = math.inf
         self._learnt_at: _Measurement | None = None  # the work that floor and ceiling hold for
 
     def observe(self, pace: Pace, bounds: Autoscale) -> None:
         if self.wanted is not None:
             self.wanted = bounds.clamp(self.wanted)
-        if not (now := self._measure(pace)):
+        now = self._measure(pace)
+        if not now:
             return
         wanted = self.wanted or max(bounds.clamp(self._replicas), now.pods)
         if now.pods == wanted:
@@ -82,11 +95,12 @@ class ScalingPolicy:
                 self._patience = min(PATIENCE_FACTOR * self._patience, MOST_PATIENCE)
             self._last_move = wanted - now.pods or self._last_move
         elif now.pods < wanted and now.idle < IDLE_SHARE / 2:
-            wanted, self._trial_from = now.pods, None  # the pods that have not come are not needed
+            wanted = now.pods  # the pods that have not come are not needed
+            self._trial_from = None
         self.wanted = bounds.clamp(wanted)
 
     def _measure(self, pace: Pace) -> _Measurement | None:
-        self._paces = [*(self._paces if self._paces and self._paces[0].pods == pace.pods else []), pace]
+        self._paces = [each for each in self._paces if each.pods == pace.pods] + [pace]
         paces = self._paces[self._lag :]
         seconds = sum(each.step for each in paces)
         if not pace.pods or len(paces) < LEAST_STEPS * self._patience or seconds < LEAST_SECONDS * self._patience:
@@ -96,20 +110,21 @@ class ScalingPolicy:
         return _Measurement(pace.pods, seconds / working, 1 - sum(each.producer_idle for each in paces) / seconds)
 
     def _decide(self, now: _Measurement, bounds: Autoscale) -> int:
-        before, self._trial_from = self._trial_from, None
+        before = self._trial_from
+        self._trial_from = None
         if before and before.pods != now.pods:
             fewer, more = sorted((before, now), key=lambda measurement: measurement.pods)
             if fewer.slowdown / more.slowdown > (more.pods / fewer.pods) ** WORTH:
                 self._pods_have_paid = True
-                self._floor, self._learnt_at = fewer.pods + 1 if more is now else more.pods, more
-            elif more is now:
-                self._ceiling, self._learnt_at = fewer.pods, fewer
+                self._floor = fewer.pods + 1 if more is now else more.pods
+                self._learnt_at = more
             else:
-                self._ceiling, self._learnt_at = more.pods - 1, fewer
+                self._ceiling = fewer.pods if more is now else more.pods - 1
+                self._learnt_at = fewer
             if self._learnt_at is before:
                 return before.pods
         elif self._learnt_at and now.differs_from(self._learnt_at):
-            self._floor, self._ceiling, self._learnt_at = 1, math.inf, None
+            self._forget_limits()
         self._trial_from = now
         return self._next_trial(now, min(self._ceiling, bounds.max_replicas))
 
@@ -123,35 +138,37 @@ class ScalingPolicy:
         return int(max(now.pods, min(most, 2 * now.pods, math.ceil(now.pods * now.slowdown * MARGIN))))
 
 
-log = logging.getLogger(__name__)
-
-_BOUNDS: TypeAdapter[Autoscale | None] = TypeAdapter(Autoscale | None)
-
-
 class Autoscaler:
+    """Tells the operator how many producer pods to keep, and names those to remove once they hold no work."""
+
     def __init__(self, spec: Spec, dispatcher: Dispatcher, monitor: Monitor) -> None:
-        self._spec, self._dispatcher, self._monitor = spec, dispatcher, monitor
+        self._spec = spec
+        self._dispatcher = dispatcher
+        self._monitor = monitor
         self._first_size = int(os.environ.get(PRODUCER_PODS_ENV) or spec.producers.replicas)
-        self._autoscaler: ScalingPolicy | None = None
+        self._policy: ScalingPolicy | None = None
         self._leaving: set[str] = set()
         self._named: set[str] = set()  # to the operator, so they cannot be kept after all
 
     def step_done(self, values: Mapping[str, float]) -> None:
-        bounds, work = _bounds(), self._dispatcher.work_by_pod()
+        bounds = _bounds()
+        work = self._dispatcher.work_by_pod()
         if bounds is None:
             self._first_size = len(work)  # `kubectl scale` may have changed it
-            if self._autoscaler:
-                self._autoscaler, self._leaving, self._named = None, set(), set()
+            if self._policy:
+                self._policy = None
+                self._leaving.clear()
+                self._named.clear()
                 self._tell(None)
             return
         has_grown = self._first_size > bounds.clamp(self._spec.producers.replicas)
-        autoscaler = self._autoscaler or ScalingPolicy(self._first_size, self._spec.staleness_bound, has_grown)
-        self._autoscaler, before = autoscaler, autoscaler.wanted
+        self._policy = self._policy or ScalingPolicy(self._first_size, self._spec.staleness_bound, has_grown)
+        before = self._policy.wanted
         pods = len(work.keys() - self._leaving)
-        autoscaler.observe(
-            Pace(pods, *(values[f"time/{key}"] for key in ("step", "consumer_idle", "producer_idle"))), bounds
-        )
-        if (wanted := autoscaler.wanted) is None:
+        pace = Pace(pods, values["time/step"], values["time/consumer_idle"], values["time/producer_idle"])
+        self._policy.observe(pace, bounds)
+        wanted = self._policy.wanted
+        if wanted is None:
             return
         if wanted != (before or pods):
             log.info("Asking for %d producer pods, in place of %d", wanted, before or pods)
@@ -168,6 +185,6 @@ class Autoscaler:
 
 
 def _bounds() -> Autoscale | None:
-    """As they are now. Only the operator can resize, so without it there are none."""
+    """`producers.autoscale` as it is now. Only the operator can resize, so without it there is none."""
     path = os.environ.get(AUTOSCALE_ENV)
     return _BOUNDS.validate_json(Path(path).read_bytes()) if path else None

@@ -1,8 +1,4 @@
-"""The record of what became of each prompt.
-
-A prompt is known by its position in the run's endless order of rows, epoch after epoch.
-
-Which prompts may start, and which groups make the next step.
+"""The buffer, which decides when a prompt may start and which groups make a step, and the ledger of prompts.
 
 A group begun at version v is due by the step that trains version v + maxStaleness. The buffer keeps one invariant:
 for every version d, the groups due by d fit in the steps up to d. So no group is ever dropped for its age. A step
@@ -14,7 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import accumulate, zip_longest
 from typing import Literal
 
 import numpy as np
@@ -27,10 +23,13 @@ from rljob_api.algorithm import Filter
 from rljob_api.job import Spec
 
 Outcome = Literal["trained", "filtered", "failed"]
+TRIES = 3  # at one prompt, before it is given up
 
 
 @dataclass(frozen=True)
 class LedgerEntry:
+    """What became of one prompt: a line of `ledger.jsonl`."""
+
     epoch: int
     source: str
     row: int
@@ -39,7 +38,7 @@ class LedgerEntry:
 
 @dataclass(frozen=True)
 class LedgerState:
-    """Every position before `cursor` is settled, except for `unsettled`."""
+    """The data loader's state in a checkpoint: every position before `cursor` is settled, except for `unsettled`."""
 
     cursor: int = 0
     unsettled: tuple[int, ...] = ()
@@ -50,17 +49,17 @@ class LedgerState:
 
 
 class Ledger:
-    def __init__(
-        self, ledger_state: LedgerState, end: int | None, skips: Callable[[int], bool] = lambda _: False
-    ) -> None:
+    """Hands out each prompt until it is settled. A prompt is known by its position in the rows, epoch after epoch."""
+
+    def __init__(self, state: LedgerState, end: int | None, skips: Callable[[int], bool] = lambda _: False) -> None:
         """`end` is the first position that the run does not reach. Those that `skips` tells are never handed out."""
         self._end = end
         self._skips = skips
-        self._cursor = ledger_state.cursor
-        self._unsettled = {position for position in ledger_state.unsettled if not skips(position)}
+        self._cursor = state.cursor
+        self._unsettled = {position for position in state.unsettled if not skips(position)}
         self._returned = sorted(self._unsettled)  # a heap
         self._entries: list[LedgerEntry] = []
-        self._pass_skipped()
+        self._advance_past_skipped()
 
     @property
     def available(self) -> float:
@@ -73,7 +72,7 @@ class Ledger:
         position = self._cursor
         self._unsettled.add(position)
         self._cursor += 1
-        self._pass_skipped()
+        self._advance_past_skipped()
         return position
 
     def hand_back(self, position: int) -> None:
@@ -84,16 +83,14 @@ class Ledger:
         self._entries.append(LedgerEntry(prompt.epoch, prompt.source, prompt.row, outcome))
 
     def freeze(self) -> tuple[list[LedgerEntry], LedgerState]:
-        """What was settled since the last call, and the ledger_state from which a resume goes on."""
-        entries, self._entries = self._entries, []
+        """What was settled since the last call, and the state from which a resume goes on."""
+        entries = self._entries
+        self._entries = []
         return entries, LedgerState(self._cursor, tuple(sorted(self._unsettled)))
 
-    def _pass_skipped(self) -> None:
+    def _advance_past_skipped(self) -> None:
         while (self._end is None or self._cursor < self._end) and self._skips(self._cursor):
             self._cursor += 1
-
-
-TRIES = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,6 +104,8 @@ class Ticket:
 
 @dataclass(frozen=True)
 class TrainingStep:
+    """What one step trains on, and what the ledger settled for it."""
+
     number: int  # from 1; it trains version `number - 1`
     total: int  # with `epochs` it is an upper bound, which falls as groups are filtered
     groups: list[Group]
@@ -126,10 +125,12 @@ def task_seed(*keys: int) -> int:
 
 
 def passes(group: Group, rule: Filter | None) -> bool:
+    """Whether `algorithm.filter` keeps a group."""
     if rule is None:
         return True
     scores = [e.reward if rule.reward is None else e.reward_parts.get(rule.reward) for e in group.episodes]
-    if not (applicable := [score for score in scores if score is not None]):
+    applicable = [score for score in scores if score is not None]
+    if not applicable:
         return True
     if rule.above is None and rule.below is None:
         return not math.isclose(min(applicable), max(applicable))  # sums of parts may differ by their rounding
@@ -139,15 +140,17 @@ def passes(group: Group, rule: Filter | None) -> bool:
 
 
 class Buffer:
+    """The rollout buffer, with admission control. It lives within a generation, and knows a version by its step."""
+
     def __init__(self, spec: Spec, prompt_at: Callable[[int], Prompt], ledger: Ledger, version: int) -> None:
         self.version = version  # the one that the next step trains
         self.ledger = ledger
+        self.running = 0
         self._spec = spec
         self._prompt_at = prompt_at
         self._size = spec.training.prompts_per_step
         self._bound = spec.staleness_bound
         self._filter = recipe_of(spec).filter
-        self._running: set[Ticket] = set()
         self._ready: dict[int, tuple[int, Group]] = {}  # position: due version, group
         self._due: Counter[int] = Counter()  # running and ready groups, by due version
         self._filtered: list[Group] = []
@@ -157,15 +160,10 @@ class Buffer:
         self._causes = Causes()  # of failed tries, since the last usable group
 
     @property
-    def running(self) -> int:
-        return len(self._running)
-
-    @property
     def finished(self) -> bool:
         return self._steps_left <= 0 or (self._drained and not self._ready)
 
     def room(self, version: int) -> int:
-        """How many more prompts may start on a producer that holds `version`."""
         room = min(self.ledger.available, self._steps_left * self._size - self._due.total())
         due = version + self._bound
         if due < self.version:
@@ -178,10 +176,9 @@ class Buffer:
         seed = task_seed(self._spec.training.seed, position, self._failures[position])
         sampling = SamplingParams(rollout.max_new_tokens, rollout.temperature, rollout.stop)
         task = Task(self._prompt_at(position), rollout.samples_per_prompt, sampling, seed)
-        ticket = Ticket(position, task, version)
-        self._running.add(ticket)
+        self.running += 1
         self._due[version + self._bound] += 1
-        return ticket
+        return Ticket(position, task, version)
 
     def accept(self, ticket: Ticket, group: Group) -> None:
         oldest = min(group.versions)
@@ -226,7 +223,8 @@ class Buffer:
         for position in sorted(chosen):
             groups.append(self._ready.pop(position)[1])
             self.ledger.settle(position, groups[-1].prompt, "trained")
-        filtered, self._filtered = self._filtered, []
+        filtered = self._filtered
+        self._filtered = []
         return TrainingStep(self.version, self.total_steps, groups, filtered, *self.ledger.freeze())
 
     @property
@@ -241,22 +239,19 @@ class Buffer:
 
     @property
     def _drained(self) -> bool:
-        return not self._running and not self.ledger.available
+        return not self.running and not self.ledger.available
 
     def _slack(self, due: Counter[int], first: int) -> list[int]:
         """For each version from `first` on: the places in the steps up to it, less the groups due by then."""
-        slack, free = [], 0
-        for version in range(first, first + self._bound + 1):
-            free += self._size - due[version]
-            slack.append(free)
-        return slack
+        return list(accumulate(self._size - due[version] for version in range(first, first + self._bound + 1)))
 
     def _release(self, ticket: Ticket) -> None:
-        self._running.remove(ticket)
+        self.running -= 1
         self._due[ticket.version + self._bound] -= 1
 
     def _check_starvation(self) -> None:
-        failed, filtered = self._unusable["failed"], self._unusable["filtered"]
+        failed = self._unusable["failed"]
+        filtered = self._unusable["filtered"]
         nothing_trained = self.finished and self.version == 0
         # One lost producer can take every running group with it, so that alone is not enough.
         if failed > max(16, self._size * (self._bound + 1)) or (nothing_trained and failed > filtered):
@@ -265,8 +260,8 @@ class Buffer:
             raise kind(f"{failed} prompts in a row failed {TRIES} times each. The causes: {causes}")
         if filtered >= max(200, 10 * self._size) or (nothing_trained and filtered):
             bounds = self._filter.model_dump(exclude_none=True, exclude={"reward"}) if self._filter else {}
-            why = f"their mean reward was not {' and '.join(f'{side} {bound:g}' for side, bound in bounds.items())}"
-            why = why if bounds else "the episodes of each had equal rewards"
+            limits = " and ".join(f"{side} {bound:g}" for side, bound in bounds.items())
+            why = f"their mean reward was not {limits}" if bounds else "the episodes of each had equal rewards"
             raise UserError(
                 f"algorithm.filter dropped {filtered} groups in a row: {why}. "
                 "Check the reward, use prompts of another difficulty, or widen the filter."

@@ -17,8 +17,7 @@ from rljob_api.job import Spec
 from rljob_api.lifecycle import Lifecycle
 
 Record = dict[str, Any]
-Changes = dict[str, dict[str, Any]]
-"""`from` and `to`, by dotted path."""
+Changes = dict[str, dict[str, Any]]  # `from` and `to`, by dotted path
 
 _LIFECYCLE = "|".join(Lifecycle().model_dump())
 _NO_EFFECT = re.compile(
@@ -67,27 +66,27 @@ def job_record(spec: Spec, provenance: Provenance) -> Record:
 
 
 def changes_between(old: Record, new: Record) -> Changes:
-    """What only one of them knows is passed over: rljob 0.1.0 kept no modules and no fingerprints."""
+    """How two records differ in what both know: rljob 0.1.0 kept no modules and no fingerprints."""
     before = _settings(old)
     after = _settings(new)
     paths = before.keys() | after.keys()
     if "code" not in old:
         paths = {path for path in paths if not path.startswith("code.files.") or path in before}
         paths.discard("data.keepEvalPrompts")  # it kept them with no such field
-    paths |= _findings(old).keys() & _findings(new).keys()
-    before |= _findings(old)
-    after |= _findings(new)
+    paths |= _unlisted(old).keys() & _unlisted(new).keys()
+    before |= _unlisted(old)
+    after |= _unlisted(new)
     differing = sorted(path for path in paths if before.get(path) != after.get(path))
     return {path: {"from": before.get(path), "to": after.get(path)} for path in differing}
 
 
 def of_the_model(changes: Changes) -> Changes:
-    """Those after which a checkpoint's weights would mean something else."""
+    """The changes after which a checkpoint's weights would mean something else."""
     return {path: change for path, change in changes.items() if _MODEL.fullmatch(path)}
 
 
 def of_the_result(changes: Changes, is_extended: bool = False) -> Changes:
-    """Those that can change a run's result. Further steps may be evaluated otherwise, or by another engine."""
+    """The changes that can affect a run's result. Further steps may be evaluated otherwise, or by another engine."""
     return {
         path: change
         for path, change in changes.items()
@@ -96,7 +95,7 @@ def of_the_result(changes: Changes, is_extended: bool = False) -> Changes:
 
 
 def by_the_user(changes: Changes, old: Record, spec: Spec) -> Changes:
-    """Without those that the same manifest would have, because a default has changed since rljob 0.1.0."""
+    """The changes, less those that the same manifest would have because a default has changed since rljob 0.1.0."""
     given = dict(by_path(spec.model_dump(mode="json", include={"training", "algorithm"})))
     former = {} if "code" in old else {path: value for path, value in _FORMER_DEFAULTS.items() if path not in given}
     return {path: change for path, change in changes.items() if path not in former or change["from"] != former[path]}
@@ -156,14 +155,14 @@ def _settings(record: Record) -> dict[str, Any]:
     return dict(by_path(fields | {"code": fields["code"] | {"files": inline | record.get("code", {})}}))
 
 
-def _findings(record: Record) -> dict[str, Any]:
+def _unlisted(record: Record) -> dict[str, Any]:
     """What the stored spec does not show, by path."""
     models = {f"{owner}.fingerprint": parts for owner, parts in record.get("fingerprints", {}).items()}
     return dict(by_path(models | {"libraries": record.get("libraries")})) | record.get("digests", {})
 
 
 def _digest(source: bytes) -> str:
-    """The same for a file and for its inlined text, whatever its line endings."""
+    """A digest that is the same for a file and for its inlined text, whatever its line endings."""
     return hashlib.sha256(source.replace(b"\r\n", b"\n")).hexdigest()
 
 
@@ -189,7 +188,7 @@ def _short(value: Any) -> str:
 
 
 def _public_change(path: str, change: dict[str, Any]) -> dict[str, Any]:
-    """What is secret depends on where a value stands, so each is put back in its place in an empty spec."""
+    """A change without its secrets. Those depend on where a value stands, so it is put back in an empty spec."""
     hidden = {}
     for side, value in change.items():
         keys = path.split(".")

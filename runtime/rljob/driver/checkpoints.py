@@ -1,9 +1,7 @@
-"""Finds, commits and prunes `checkpoints/step-N`.
+"""Checkpoints and exports: finds them in a run folder, writes them and prunes them.
 
-Shards and logs go in `step-N/attempt-K`. The checkpoint exists once `step-N/manifest.json` names them, which is
-written last, as an object store cannot rename.
-
-Keeps what has been trained: checkpoints, one at a time and in the background, exports and the final model.
+A checkpoint's shards and logs go in `checkpoints/step-N/attempt-K`. It exists once `step-N/manifest.json` names them,
+which is written last, as an object store cannot rename.
 """
 
 import asyncio
@@ -31,22 +29,34 @@ from rljob.storage import Folder, check_version, versioned
 log = logging.getLogger(__name__)
 
 MANIFEST = "manifest.json"
+RETRY_SECONDS = (1.0, 15.0)  # between two tries at what must be written, at first and at most
+CHECKPOINT_RETRY_SECONDS = 60  # of training, before a checkpoint that failed is tried again
+REMINDER_SECONDS = 60
+DRAFTS = "attempts/export"  # where a model is written while an older one is in its place
+
+Action = Callable[[], Awaitable[object]]
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """All that training goes on from after a step. `folder` has the shards and the logs."""
+
     step: int
     ledger_state: LedgerState
     folder: Folder
 
     @property
     def home(self) -> Folder:
-        """Its `step-N`."""
+        """The `step-N` folder, which has the manifest."""
         return Folder(self.folder.url.rpartition("/")[0])
 
     @property
     def shards(self) -> str:
         return (self.folder / "shards").url
+
+
+def step_of(checkpoint: Checkpoint | None) -> int:
+    return checkpoint.step if checkpoint else 0
 
 
 def own_step(start: Checkpoint | None, run: RunFolder) -> int | None:
@@ -62,10 +72,14 @@ def saved_steps(root: Folder) -> list[int]:
     return sorted((int(match[1]) for match in matches if match), reverse=True)
 
 
-def read_checkpoint(root: Folder, step: int, damaged: dict[str, str]) -> Checkpoint | None:
-    """None unless it was committed and every file has its size. A later rljob's is refused, or we would prune it.
+def has_manifest(root: Folder, step: int) -> bool:
+    return root.has(f"checkpoints/step-{step}/{MANIFEST}")
 
-    `damaged` has the causes for which checkpoints were passed over, by the URL of their `step-N`, and gets this one's.
+
+def read_checkpoint(root: Folder, step: int, damaged: dict[str, str]) -> Checkpoint | None:
+    """A step's checkpoint, if it was committed and every file has its size.
+
+    A later rljob's is refused, or we would prune it. The cause of any damage is added to `damaged`.
     """
     home = root / f"checkpoints/step-{step}"
     if home.url in damaged or not home.has(MANIFEST):
@@ -81,7 +95,7 @@ def read_checkpoint(root: Folder, step: int, damaged: dict[str, str]) -> Checkpo
         cause = f"{cut[0]} is missing or cut off"
     except (ValueError, KeyError, TypeError):
         cause = f"{MANIFEST} is damaged"
-    _pass_over(home, cause, damaged)
+    _note_damage(home, cause, damaged)
     return None
 
 
@@ -95,13 +109,13 @@ def latest_checkpoint(root: Folder, damaged: dict[str, str]) -> Checkpoint | Non
 
 
 def loadable_checkpoint(root: Folder, damaged: dict[str, str], step: int | None = None) -> Checkpoint | None:
-    """That of `step`, or else the latest, whose logs can be read. The workers check the shards as they load them."""
+    """The checkpoint of `step`, or else the latest, whose logs can be read. Workers check shards as they load them."""
     for each in saved_steps(root) if step is None else [step]:
         if checkpoint := read_checkpoint(root, each, damaged):
             broken = [name for name in (METRICS, LEDGER) if not _is_log(checkpoint.folder.read(name))]
             if not broken:
                 return checkpoint
-            _pass_over(checkpoint.home, f"{broken[0]} is damaged", damaged)
+            _note_damage(checkpoint.home, f"{broken[0]} is damaged", damaged)
     return None
 
 
@@ -112,16 +126,13 @@ def _is_log(content: bytes) -> bool:
         return False
 
 
-def _pass_over(home: Folder, cause: str, damaged: dict[str, str]) -> None:
+def _note_damage(home: Folder, cause: str, damaged: dict[str, str]) -> None:
     damaged[home.url] = f"Cannot load {home}: {cause}."
     log.warning("Passing over the damaged checkpoint %s: %s", home, cause)
 
 
-def draft_checkpoint(run: RunFolder, step: int, ledger_state: LedgerState) -> Checkpoint:
-    return Checkpoint(step, ledger_state, run.root / f"checkpoints/step-{step}/attempt-{run.attempt}")
-
-
 def commit(run: RunFolder, draft: Checkpoint) -> None:
+    """Writes the manifest, which makes a draft a checkpoint."""
     manifest = {
         "step": draft.step,
         "folder": f"attempt-{run.attempt}",
@@ -134,16 +145,11 @@ def commit(run: RunFolder, draft: Checkpoint) -> None:
     run.damaged.pop(draft.home.url, None)
 
 
-def discard(run: RunFolder, draft: Checkpoint) -> None:
-    """Should the manifest have been written after all, it names missing files and is passed over."""
-    run.root.remove(f"checkpoints/step-{draft.step}/attempt-{run.attempt}")
-
-
 def remove_drafts(run: RunFolder) -> None:
     """Frees what earlier attempts wrote and did not commit. After our claim they never can."""
     run.fence()
     for step in saved_steps(run.root):
-        if not run.root.has(f"checkpoints/step-{step}/{MANIFEST}"):
+        if not has_manifest(run.root, step):
             run.root.remove(f"checkpoints/step-{step}")
 
 
@@ -165,14 +171,6 @@ def prune(run: RunFolder, latest: int, keep: int) -> None:
             run.root.remove(f"checkpoints/step-{step}")
 
 
-RETRY_SECONDS = (1.0, 15.0)  # between two tries at what must be written, at first and at most
-CHECKPOINT_RETRY_SECONDS = 60  # of training, before a checkpoint that failed is tried again
-REMINDER_SECONDS = 60
-DRAFTS = "attempts/export"  # where a model is written while an older one is in its place
-
-Action = Callable[[], Awaitable[object]]
-
-
 @dataclass
 class Write:
     """Something that must reach the run folder, as actions that are each repeated until they succeed."""
@@ -181,8 +179,8 @@ class Write:
     place: Folder
     actions: list[Action]
 
-    async def failure(self) -> str | None:
-        """Goes on with the actions that are left."""
+    async def try_once(self) -> str | None:
+        """Goes on with the actions that are left. Returns what failed, in words."""
         try:
             while self.actions:
                 await self.actions[0]()
@@ -192,40 +190,29 @@ class Write:
         return None
 
 
+@dataclass
 class Checkpointer:
     """Keeps what has been trained: checkpoints, one at a time and in the background, exports and the final model."""
 
-    def __init__(
-        self,
-        start: Checkpoint | None,
-        plan: Plan,
-        run: RunFolder,
-        take_over: Callable[[], None],
-        consumers: Consumers,
-        logs: Logs,
-        monitor: Monitor,
-        stats: Stats,
-        tasks: asyncio.TaskGroup,
-        stop: asyncio.Event,
-    ) -> None:
-        """`take_over` makes an earlier run's folder this attempt's."""
-        self.has_trained = False  # since `start`
-        self._spec = plan.spec
-        self._settings = plan.spec.checkpoint
-        self._base_fingerprint = plan.provenance.models.get("model")
-        self._run = run
-        self._take_over = take_over
-        self._consumers = consumers
-        self._logs = logs
-        self._monitor = monitor
-        self._stats = stats
-        self._tasks = tasks
-        self._stop = stop
+    plan: Plan
+    run: RunFolder
+    start: Checkpoint | None
+    consumers: Consumers
+    logs: Logs
+    monitor: Monitor
+    stats: Stats
+    tasks: asyncio.TaskGroup
+    stop: asyncio.Event
+    take_over: Callable[[], None]  # makes an earlier run's folder this attempt's
+    has_trained: bool = False  # since `start`
+
+    def __post_init__(self) -> None:
+        self._settings = self.plan.spec.checkpoint
         # As last trained. The buffer and the ledger run ahead of that.
-        self._step = start.step if start else 0
+        self._step = step_of(self.start)
         self._ledger_state = LedgerState()
-        self._last_checkpoint = own_step(start, run)
-        self._is_open = run.has_begun
+        self._last_checkpoint = own_step(self.start, self.run)
+        self._is_open = self.run.has_begun
         self._due = time.monotonic() + self._settings.every_seconds
         self._deadline = math.inf  # for trying again
         self._committing: asyncio.Task[None] | None = None
@@ -239,50 +226,52 @@ class Checkpointer:
     async def save_if_due(self) -> None:
         """Starts a checkpoint, and returns when training can go on."""
         if time.monotonic() >= self._due or self._is_at(self._settings.every_steps):
-            with self._stats.phase("checkpoint"):
-                await self._wait()  # the ranks have room for one copy of their state
+            with self.stats.phase("checkpoint"):
+                await self._wait_for_commit()  # the ranks have room for one copy of their state
                 self._due = time.monotonic() + self._settings.every_seconds
-                self._committing = self._tasks.create_task(self._commit_or_warn(*await self._copy_state()))
+                self._committing = self.tasks.create_task(self._commit_or_warn(*await self._copy_state()))
 
     async def export_if_due(self) -> None:
-        """Needs the consumers' turn."""
+        """Writes `exports/step-N`, in the consumers' turn."""
         if self._is_at(self._settings.export_every_steps):
             name = f"exports/step-{self._step}"
             await self._check_base()
-            with self._stats.phase("checkpoint"), suppress(Interrupted):  # the loop still has to save
-                await self._insist(self._export(name, f"{name}/adapter"))
+            with self.stats.phase("checkpoint"), suppress(Interrupted):  # the loop still has to save
+                await self._write_with_retries(self._export(name, f"{name}/adapter"))
 
     async def save_now(self) -> None:
-        """For a run that ends early. Waits until the last trained step and the logs are saved, or it gives up."""
+        """Saves the last trained step and the logs, for a run that ends early. Returns then, or when it gives up."""
+        logs = Write("the logs", self.run.root, [_threaded(self.logs.flush)])
         with suppress(Interrupted):
-            await self._insist(self._checkpoint(), Write("the logs", self._run.root, [_threaded(self._logs.flush)]))
+            await self._write_with_retries(self._checkpoint(), logs)
 
     async def finish(self, entries: list[LedgerEntry], ledger_state: LedgerState) -> None:
         """Writes the last checkpoint and the model. With `epochs`, `entries` may be settled after the last step."""
         await self._open()
         self._ledger_state = ledger_state
-        await asyncio.to_thread(self._logs.add_step, self._step, None, entries)
+        await asyncio.to_thread(self.logs.add_step, self._step, None, entries)
         checkpoint = self._checkpoint()
-        await checkpoint.failure()  # a first try, which needs no turn
+        await checkpoint.try_once()  # a first try, which needs no turn
         await self._check_base()
-        async with self._consumers.turn():
-            await self._insist(checkpoint, self._export("model", "adapter"))
-        ending = [_threaded(self._logs.flush), _threaded(self._run.finish, self._step, self._ledger_state.settled)]
-        await self._insist(Write("the logs and run.json", self._run.root, ending))
-        self._monitor.finish(self._step, str(self._run.root / "model"))
+        async with self.consumers.turn():
+            await self._write_with_retries(checkpoint, self._export("model", "adapter"))
+        ending = [_threaded(self.logs.flush), _threaded(self.run.finish, self._step, self._ledger_state.settled)]
+        await self._write_with_retries(Write("the logs and run.json", self.run.root, ending))
+        self.monitor.finish(self._step, str(self.run.root / "model"))
 
     def _is_at(self, every_steps: int | None) -> bool:
         return bool(every_steps and self._step % every_steps == 0)
 
     async def _check_base(self) -> None:
-        """An export takes whatever was not trained from the model's own folder."""
-        model = self._spec.model
-        if not self._base_fingerprint:
+        """Refuses a base model that has changed, since an export takes whatever was not trained from its folder."""
+        model = self.plan.spec.model
+        then = self.plan.provenance.models.get("model")
+        if not then:
             return
         now = None
         with suppress(UserError, OSError):
             now = await asyncio.to_thread(model_fingerprint, model)
-        if not now or now["weights"] != self._base_fingerprint["weights"]:
+        if not now or now["weights"] != then["weights"]:
             await self.save_now()
             raise UserError(
                 f"model.name: the model in {model.name} was changed or removed during the run, and an export needs "
@@ -290,27 +279,25 @@ class Checkpointer:
             )
 
     async def _open(self) -> None:
-        """An earlier run's folder stays as it is until this attempt has something to add."""
+        """Takes over an earlier run's folder, which stays as it is until this attempt has something to add."""
         if self._is_open:
             return
-        actions = [
-            _threaded(remove_drafts, self._run),
-            _threaded(self._take_over),
-            _threaded(self._logs.open),
-        ]
-        await self._insist(Write("run.json and the logs", self._run.root, actions))
+        actions = [_threaded(remove_drafts, self.run), _threaded(self.take_over), _threaded(self.logs.open)]
+        await self._write_with_retries(Write("run.json and the logs", self.run.root, actions))
         self._is_open = True
 
-    async def _insist(self, *writes: Write) -> None:
+    async def _write_with_retries(self, *writes: Write) -> None:
         """Tries until all are written, since the weights last only as long as the workers. Raises Interrupted if not.
 
         A signal during the wait ends it after one more try. One before it leaves the job's grace period.
         """
         began = time.monotonic()
-        if not (failures := await _failures(writes)):
+        failures = await _try_each(writes)
+        if not failures:
             return
-        if is_stopping := self._stop.is_set():
-            self._deadline = min(self._deadline, began + self._spec.termination_grace_period_seconds)
+        is_stopping = self.stop.is_set()
+        if is_stopping:
+            self._deadline = min(self._deadline, began + self.plan.spec.termination_grace_period_seconds)
         until = "terminationGracePeriodSeconds is over" if is_stopping else "the run is stopped"
         pause = RETRY_SECONDS[0]
         told = -math.inf
@@ -319,11 +306,12 @@ class Checkpointer:
                 told = time.monotonic()
                 log.warning("%s The weights are still in memory. Trying again until it works or %s.", failures, until)
             with suppress(TimeoutError):
-                await asyncio.wait_for(asyncio.Future() if is_stopping else self._stop.wait(), pause)
-            if self._stop.is_set() and not is_stopping:
+                await asyncio.wait_for(asyncio.Future() if is_stopping else self.stop.wait(), pause)
+            if self.stop.is_set() and not is_stopping:
                 self._deadline = time.monotonic()
-            if not (failures := await _failures(writes)):
-                log.info("%s can be written again.", self._run.root)
+            failures = await _try_each(writes)
+            if not failures:
+                log.info("%s can be written again.", self.run.root)
                 return
             pause = min(2 * pause, RETRY_SECONDS[1])
         log.error("%s Giving up. %s", failures, self._what_is_saved())
@@ -335,27 +323,27 @@ class Checkpointer:
         return f"The last checkpoint is that of step {self._last_checkpoint}."
 
     def _export(self, model: str, adapter: str) -> Write:
-        """An older model stays until the new one is whole. A model without its config.json does not load."""
-        root = self._run.root
-        drafts = f"{DRAFTS}-{self._run.attempt}"
+        """The write of an export. An older one stays until it is whole, and none loads without its config.json."""
+        root = self.run.root
+        drafts = f"{DRAFTS}-{self.run.attempt}"
         names = [model] if adapter.startswith(f"{model}/") else [adapter, model]
 
         async def write() -> None:
-            await asyncio.to_thread(self._run.fence)
+            await asyncio.to_thread(self.run.fence)
             for name in await asyncio.to_thread((root / "attempts").names):
                 if f"attempts/{name}".startswith(DRAFTS):
                     await asyncio.to_thread(root.remove, f"attempts/{name}")
             is_taken = await asyncio.to_thread(lambda: any((root / name).sizes() for name in names))
             folder = root / drafts if is_taken else root
             try:
-                await self._consumers.export((folder / model).url, (folder / adapter).url)
+                await self.consumers.export((folder / model).url, (folder / adapter).url)
             except OSError:
                 for name in names:  # a checkpoint may need the room
                     with suppress(OSError):
                         await asyncio.to_thread(folder.remove, name)
                 raise
             if is_taken:
-                export.actions.append(_threaded(self._run.fence))
+                export.actions.append(_threaded(self.run.fence))
                 for name in names:
                     export.actions.append(_threaded(root.remove, name))
                     export.actions.append(_threaded(root.move, f"{drafts}/{name}", name, "config.json"))
@@ -366,19 +354,20 @@ class Checkpointer:
 
     def _checkpoint(self) -> Write:
         async def write() -> None:
-            await self._wait()
+            await self._wait_for_commit()
             if self._step > (self._last_checkpoint or 0):
                 await self._commit(*await self._copy_state())
 
-        return Write("the checkpoint", self._run.root / f"checkpoints/step-{self._step}", [write])
+        return Write("the checkpoint", self.run.root / f"checkpoints/step-{self._step}", [write])
 
-    async def _wait(self) -> None:
+    async def _wait_for_commit(self) -> None:
         if self._committing:
             await asyncio.wait([self._committing])
 
     async def _copy_state(self) -> tuple[Checkpoint, Awaitable[None]]:
-        draft = draft_checkpoint(self._run, self._step, self._ledger_state)
-        return draft, await self._consumers.save(draft.shards)
+        folder = self.run.root / f"checkpoints/step-{self._step}/attempt-{self.run.attempt}"
+        draft = Checkpoint(self._step, self._ledger_state, folder)
+        return draft, await self.consumers.save(draft.shards)
 
     async def _commit_or_warn(self, draft: Checkpoint, writing: Awaitable[None]) -> None:
         try:
@@ -392,28 +381,28 @@ class Checkpointer:
 
     async def _commit(self, draft: Checkpoint, writing: Awaitable[None]) -> None:
         try:
-            with self._logs.timeline.span("commit"):
+            with self.logs.timeline.span("commit"):
                 await writing
-                await asyncio.to_thread(self._logs.copy_to, draft.folder, draft.step)
-                await asyncio.to_thread(commit, self._run, draft)
+                await asyncio.to_thread(self.logs.copy_to, draft.folder, draft.step)
+                await asyncio.to_thread(commit, self.run, draft)
         except OSError:
-            with suppress(OSError):
-                await asyncio.to_thread(discard, self._run, draft)
+            with suppress(OSError):  # should the manifest be there after all, it names missing files and is skipped
+                await asyncio.to_thread(draft.home.remove, f"attempt-{self.run.attempt}")
             raise
         self._last_checkpoint = draft.step
-        self._monitor.update(last_checkpoint=draft.step)
+        self.monitor.update(last_checkpoint=draft.step)
         log.info("Saved step %d", draft.step)
         try:
-            await asyncio.to_thread(prune, self._run, draft.step, self._settings.keep)
+            await asyncio.to_thread(prune, self.run, draft.step, self._settings.keep)
         except OSError as error:
-            log.warning("Cannot remove old checkpoints from %s: %s.", self._run.root, _cause(error))
+            log.warning("Cannot remove old checkpoints from %s: %s.", self.run.root, _cause(error))
         with suppress(OSError):  # the next checkpoint tries again
-            await asyncio.to_thread(self._run.note_checkpoint, draft.step)
+            await asyncio.to_thread(self.run.note_checkpoint, draft.step)
 
 
-async def _failures(writes: Sequence[Write]) -> str:
-    """Tries each, since one may succeed where another fails."""
-    return " ".join([failure for write in writes if (failure := await write.failure())])
+async def _try_each(writes: Sequence[Write]) -> str:
+    """Tries every write, since one may succeed where another fails. Returns what failed, in words."""
+    return " ".join([failure for write in writes if (failure := await write.try_once())])
 
 
 def _threaded(function: Callable[..., object], *arguments: object) -> Action:

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Sequence, Set
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 
 from rljob.driver.buffer import Buffer, LedgerEntry, LedgerState, Ticket, TrainingStep
 from rljob.driver.failures import CRASHES, FailureLog, ProducerHealth
@@ -93,7 +94,7 @@ class Dispatcher:
         self.notify()
 
     async def wait_for_evaluation(self) -> None:
-        """Also returns if it can never end, which `check` then tells."""
+        """Returns when the evaluation has ended, or if it never can, which `check` then tells."""
         with self.waiting_for("an evaluation"):
             while self._scheduler.evaluation and not self._error:
                 await self.news()
@@ -231,9 +232,8 @@ class Dispatcher:
             if not self._scheduler.is_drained(producer.name):
                 log.warning("Lost %s, whose prompts will be handed out again: %s", producer.name, error)
             if isinstance(error, ProducerCrashed) and self._health.crashed(producer.name):
-                self._give_up(
-                    ProducerCrashed(f"Producers crashed {CRASHES} times in a row, and made no group. {error}")
-                )
+                message = f"Producers crashed {CRASHES} times in a row, and made no group. {error}"
+                self._give_up(ProducerCrashed(message))
             self._health.forget(producer.name)
             producer.dismiss()
             self._scheduler.leave(producer.name, error)
@@ -241,34 +241,26 @@ class Dispatcher:
             self.notify()
 
 
+@dataclass
 class Rollouts:
-    """The source of a reinforcement learning run's steps: the groups that producers put in a buffer."""
+    """The `StepSource` of reinforcement learning: the groups that producers put in a buffer."""
 
-    def __init__(self, dispatcher: Dispatcher, buffer: Buffer) -> None:
-        self._dispatcher = dispatcher
-        self._buffer = buffer
-
-    @property
-    def last_step(self) -> int:
-        return self._buffer.version
-
-    @property
-    def total_steps(self) -> int:
-        return self._buffer.total_steps
+    dispatcher: Dispatcher
+    buffer: Buffer
 
     @property
     def finished(self) -> bool:
-        return self._buffer.finished
+        return self.buffer.finished
 
     async def next_step(self) -> TrainingStep | None:
-        with self._dispatcher.waiting_for(f"the groups of step {self.last_step + 1}"):
+        with self.dispatcher.waiting_for(f"the groups of step {self.buffer.version + 1}"):
             while True:
-                self._dispatcher.check()  # first, because prompts that failed for this cause would be blamed on the job
-                step = self._buffer.take_step()
+                self.dispatcher.check()  # first, because prompts that failed for this cause would be blamed on the job
+                step = self.buffer.take_step()
                 if step or self.finished:
-                    self._dispatcher.notify()  # the buffer has room again
+                    self.dispatcher.notify()  # the buffer has room again
                     return step
-                await self._dispatcher.news()
+                await self.dispatcher.news()
 
     def settle(self) -> tuple[list[LedgerEntry], LedgerState]:
-        return self._buffer.ledger.freeze()
+        return self.buffer.ledger.freeze()

@@ -1,12 +1,10 @@
-"""One evaluation's work: every prompt of every set, on one exact version.
-
-Runs evaluations beside training, one at a time, and writes their results into their own step's line.
-"""
+"""Evaluations on the held-out sets, which producers run beside training."""
 
 import asyncio
 import logging
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from rljob.core.episode import Group, Prompt, SamplingParams, Task
 from rljob.driver.buffer import TRIES, Ticket, task_seed
@@ -14,9 +12,12 @@ from rljob.driver.dispatcher import Dispatcher
 from rljob.driver.metrics import Logs, evaluation_stats
 from rljob.driver.status import Monitor
 from rljob.stats.catalogue import set_scores
-from rljob.stats.diagnosis import Line
 from rljob.stats.summary import Stats
 from rljob_api.job import Spec
+
+log = logging.getLogger(__name__)
+
+WIND_UP_SECONDS = 5
 
 
 class Evaluation:
@@ -70,49 +71,34 @@ class Evaluation:
             self.stats.total(f"eval/{self._rows[ticket.position][0]}/groups/failed", 1)
 
 
-log = logging.getLogger(__name__)
-
-WIND_UP_SECONDS = 5
-
-
+@dataclass
 class Evaluator:
     """Runs evaluations beside training, one at a time, and writes their results into their own step's line."""
 
-    def __init__(
-        self,
-        spec: Spec,
-        sets: Mapping[str, Sequence[Prompt]],
-        history: Sequence[Line],
-        dispatcher: Dispatcher,
-        logs: Logs,
-        monitor: Monitor,
-        tasks: asyncio.TaskGroup,
-    ) -> None:
-        """`history` has the metrics of the checkpoint that training starts from."""
-        self._spec = spec
-        self._sets = sets
-        self._evaluated = {line["step"] for line in history if any(key.startswith("eval/") for key in line)}
-        self._dispatcher = dispatcher
-        self._logs = logs
-        self._monitor = monitor
-        self._tasks = tasks
-        self._running: asyncio.Task[None] | None = None
+    spec: Spec
+    sets: Mapping[str, Sequence[Prompt]]
+    evaluated: set[int]  # steps, beginning with those whose results the checkpoint has
+    dispatcher: Dispatcher
+    logs: Logs
+    monitor: Monitor
+    tasks: asyncio.TaskGroup
+    _running: asyncio.Task[None] | None = None
 
     def is_due(self, step: int) -> bool:
-        every = self._spec.evaluation.every_steps
-        return bool(self._sets) and (step == 0 or bool(every and step % every == 0))
+        every = self.spec.evaluation.every_steps
+        return bool(self.sets) and (step == 0 or bool(every and step % every == 0))
 
     def start_if_due(self, step: int) -> None:
         if self.is_due(step):
             if step == 0:  # which has no line otherwise
-                self._logs.add_step(0, {}, [])
+                self.logs.add_step(0, {}, [])
             self._start(step)
 
     async def wait(self) -> None:
         """Waits for the running evaluation, and raises if it can never end."""
         if self._running:
             await asyncio.wait([self._running])
-        self._dispatcher.check()
+        self.dispatcher.check()
 
     async def finish(self, last_step: int) -> None:
         """Evaluates the last step, unless that is done already."""
@@ -127,26 +113,26 @@ class Evaluator:
             self._running.cancel()
 
     def _start(self, step: int) -> None:
-        if not self._sets or step in self._evaluated:
+        if not self.sets or step in self.evaluated:
             return
-        self._evaluated.add(step)
-        evaluation = Evaluation(self._spec, self._sets, step)
-        self._dispatcher.start_evaluation(evaluation)
-        self._running = self._tasks.create_task(self._record(evaluation))
+        self.evaluated.add(step)
+        evaluation = Evaluation(self.spec, self.sets, step)
+        self.dispatcher.start_evaluation(evaluation)
+        self._running = self.tasks.create_task(self._record(evaluation))
 
     async def _record(self, evaluation: Evaluation) -> None:
-        with self._logs.timeline.span("evaluate"):
-            await self._dispatcher.wait_for_evaluation()
-        self._logs.timeline.add(evaluation.stats.spans)
+        with self.logs.timeline.span("evaluate"):
+            await self.dispatcher.wait_for_evaluation()
+        self.logs.timeline.add(evaluation.stats.spans)
         if not evaluation.finished:
             return
         step = evaluation.version
         values = evaluation.stats.flatten()
-        await asyncio.to_thread(self._logs.amend, step, values)
+        await asyncio.to_thread(self.logs.amend, step, values)
         groups = [(evaluation.samples[position], "evaluated") for position in sorted(evaluation.samples)]
-        await asyncio.to_thread(self._logs.add_episodes, f"eval-step-{step}", step, groups, None)
-        self._monitor.evaluation_done(step, values)
-        samples = self._spec.evaluation.samples_per_prompt
+        await asyncio.to_thread(self.logs.add_episodes, f"eval-step-{step}", step, groups, None)
+        self.monitor.evaluation_done(step, values)
+        samples = self.spec.evaluation.samples_per_prompt
         for name, (score,) in set_scores([{"step": step, **values}], samples).items():
             if score.failed:
                 cause = evaluation.last_error

@@ -29,7 +29,7 @@ class Causes:
         self._variants: Counter[str] = Counter()  # by kind
 
     def add(self, error: Exception) -> str:
-        """Returns the cause that it is counted under."""
+        """Counts an error, and returns the cause that it is counted under."""
         cause = _one_line(error)
         if cause not in self.counts:
             kind = _DETAIL.sub("#", cause)[:_KIND_CHARACTERS]
@@ -43,7 +43,7 @@ class Causes:
         return cause
 
     def lines(self, most: int | None = None) -> list[str]:
-        """The commonest first. What is past `most` is summed up in one more line."""
+        """A line for each cause, the commonest first. What is past `most` is summed up in one more line."""
         shown = self.counts.most_common(most)
         rest = self.counts.total() - sum(count for _, count in shown)
         return [f"{count:,} x {cause}" for cause, count in [*shown, (_OTHERS, rest)] if count]
@@ -63,7 +63,7 @@ class FailureLog:
             log.warning("A try at %s failed: %s", where, error)
 
     def sum_up(self) -> None:
-        """Ends a period."""
+        """Logs the counts, and starts a new period."""
         counts = self._causes.counts
         if counts:
             log.warning(
@@ -120,7 +120,7 @@ class ProducerHealth:
 
 
 def _one_line(error: Exception) -> str:
-    """Both ends stay, since a traceback has its cause last. A secret that was cut could no longer be recognised."""
+    """An error on one line, with both its ends. It is redacted first, as a cut secret could not be recognised."""
     text = " ".join(redact(str(error)).split()) or type(error).__name__
     half = _CAUSE_CHARACTERS // 2
     return text if len(text) <= _CAUSE_CHARACTERS else f"{text[:half]} ... {text[-half:]}"

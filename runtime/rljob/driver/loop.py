@@ -19,14 +19,14 @@ from typing import Any, TypeVar
 from rljob.driver import resuming
 from rljob.driver.autoscaler import Autoscaler
 from rljob.driver.buffer import Buffer, Ledger, LedgerState, TrainingStep
-from rljob.driver.checkpoints import Checkpoint, Checkpointer, latest_checkpoint, own_step
+from rljob.driver.checkpoints import Checkpoint, Checkpointer, latest_checkpoint, own_step, step_of
 from rljob.driver.dispatcher import Dispatcher
 from rljob.driver.evaluation import Evaluation, Evaluator
 from rljob.driver.metrics import Logs, Recorder
 from rljob.driver.preflight import Plan
 from rljob.driver.protocols import Cluster, Consumers, StepSource
 from rljob.driver.run_folder import RunFolder
-from rljob.driver.status import Monitor
+from rljob.driver.status import Monitor, has_evaluation
 from rljob.driver.train_step import train_step
 from rljob.errors import DamagedCheckpoint, Interrupted, ProducerCrashed, UserError, WorkerLost
 from rljob.processes import GC_THRESHOLD
@@ -42,7 +42,7 @@ T = TypeVar("T")
 
 @dataclass(kw_only=True)
 class Loop:
-    """Trains the steps of a source. It alone calls the parts below, and none of them calls another."""
+    """Trains the steps of a source. It alone decides the order in which the parts below are called."""
 
     spec: Spec
     run_url: str
@@ -60,6 +60,7 @@ class Loop:
 
     async def run(self, start: Checkpoint | None) -> None:
         await self._between_steps(self._begin(start))
+        last_step = step_of(start)
         while step := await self._between_steps(self._next_step()):
             async with self._turn():
                 await self._train(step)
@@ -75,20 +76,19 @@ class Loop:
             # It needs no turn, so colocated producers generate meanwhile. The last step is saved below.
             if not self.source.finished:
                 await self.checkpointer.save_if_due()
+            last_step = step.number
             del step  # its groups are much of the driver's memory
         self.monitor.update(stage="Finishing")
-        await self._between_steps(self.evaluator.finish(self.source.last_step))
+        await self._between_steps(self.evaluator.finish(last_step))
         await self.checkpointer.finish(*self.source.settle())
 
     async def _begin(self, start: Checkpoint | None) -> None:
-        step = self.source.last_step
-        self.monitor.update(stage="Starting", step=step, total_steps=self.source.total_steps)
-        self.evaluator.start_if_due(step)
+        self.evaluator.start_if_due(step_of(start))
         async with self.consumers.turn():
             with self.timeline.span("start"):
                 for notice in await self.consumers.start(start.shards if start else None):
                     log.warning("%s", notice)
-            await self.publisher.publish(step)  # resumed producers wait for these weights
+            await self.publisher.publish(step_of(start))  # resumed producers wait for these weights
         self.monitor.update(stage="Training")
         self.recorder.start_clock()
 
@@ -167,7 +167,7 @@ async def train_generation(
     """The inner lifetime: builds all that training changes, from a checkpoint if any, and trains to the end."""
     spec = plan.spec
     ledger = Ledger(start.ledger_state if start else LedgerState(), plan.last_position, plan.data.train.skips)
-    buffer = Buffer(spec, plan.data.train.prompt, ledger, start.step if start else 0)
+    buffer = Buffer(spec, plan.data.train.prompt, ledger, step_of(start))
     stats = Stats()
     take_over = partial(resuming.take_over, run, start)
     with weights.generation(), closing(Logs(run, spec.tracking, monitor.name)) as logs:
@@ -175,9 +175,13 @@ async def train_generation(
         if run.has_begun:
             logs.open()
         monitor.begin(spec, history)
+        monitor.update(stage="Starting", step=buffer.version, total_steps=buffer.total_steps)
+        evaluated = {line["step"] for line in history if has_evaluation(line)}
+        del history  # that of a long run is large
         async with cluster.consumers() as consumers, _background() as tasks:
             with dispatcher.rollouts(buffer) as source:
                 tasks.create_task(consumers.watch())
+                checkpointer = Checkpointer(plan, run, start, consumers, logs, monitor, stats, tasks, stop, take_over)
                 loop = Loop(
                     spec=spec,
                     run_url=run.root.url,
@@ -185,17 +189,14 @@ async def train_generation(
                     consumers=consumers,
                     recorder=Recorder(spec, dispatcher, logs, monitor, stats),
                     autoscaler=Autoscaler(spec, dispatcher, monitor),
-                    evaluator=Evaluator(spec, plan.data.eval, history, dispatcher, logs, monitor, tasks),
+                    evaluator=Evaluator(spec, plan.data.eval, evaluated, dispatcher, logs, monitor, tasks),
                     publisher=Publisher(weights, consumers.publish, dispatcher.published, stats, tasks),
-                    checkpointer=Checkpointer(
-                        start, plan, run, take_over, consumers, logs, monitor, stats, tasks, stop
-                    ),
+                    checkpointer=checkpointer,
                     monitor=monitor,
                     timeline=logs.timeline,
                     stats=stats,
                     stop=stop,
                 )
-                del history  # that of a long run is large
                 await loop.run(start)
 
 
@@ -209,7 +210,7 @@ async def train(
     gc.set_threshold(GC_THRESHOLD)
     failures = 0
     while True:
-        saved_before = _saved_step(run)
+        saved_before = step_of(latest_checkpoint(run.root, run.damaged))
         try:
             return await _attempt(plan, run, cluster, monitor, stop)
         except DamagedCheckpoint:
@@ -217,7 +218,7 @@ async def train(
         except WorkerLost as error:
             if stop.is_set():
                 raise Interrupted from error
-            if _saved_step(run) == saved_before:
+            if step_of(latest_checkpoint(run.root, run.damaged)) == saved_before:
                 failures += 1
             if not retries or failures > retries or isinstance(error, ProducerCrashed):  # which was retried already
                 raise
@@ -238,15 +239,10 @@ async def _attempt(plan: Plan, run: RunFolder, cluster: Cluster, monitor: Monito
             await train_generation(start, plan, run, cluster, dispatcher, weights, monitor, stop)
     except DamagedCheckpoint as error:
         assert start
-        resuming.pass_over(plan, run, start, error)
+        resuming.skip_damaged(plan, run, start, error)
         raise
     finally:
         run.withdraw()
-
-
-def _saved_step(run: RunFolder) -> int:
-    checkpoint = latest_checkpoint(run.root, run.damaged)
-    return checkpoint.step if checkpoint else 0
 
 
 async def evaluate(plan: Plan, cluster: Cluster, monitor: Monitor) -> dict[str, float]:

@@ -1,9 +1,4 @@
-"""Gathers a trained step's stats, and hands them to the logs, the monitor and the resizer.
-
-The stats that the driver reads off groups, and those that it derives from others.
-
-`metrics.jsonl`, `ledger.jsonl`, `episodes/` and `trace.json`, and the sinks that follow the first.
-"""
+"""A run's metrics: the stats of a step's groups, and the logs in the run folder that keep them."""
 
 import asyncio
 import hashlib
@@ -16,8 +11,8 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from itertools import islice
-from math import comb, inf, prod
 from pathlib import Path
 from typing import IO, Any, get_args
 
@@ -40,16 +35,17 @@ from rljob_api.roles import PRODUCER
 
 log = logging.getLogger(__name__)
 
-METRICS, LEDGER = "metrics.jsonl", "ledger.jsonl"
+METRICS = "metrics.jsonl"
+LEDGER = "ledger.jsonl"
 REWRITE_SECONDS = 30  # where appending is not possible, as on an object store, a log is written whole this often
 TRACE_SHARE = 0.002  # of the run's time, that writing the timeline may take
 
 
 class Logs:
-    """The attempt keeps its own copy of each log, which nothing that another attempt writes can spoil.
+    """Writes `metrics.jsonl`, `ledger.jsonl`, `episodes/` and `trace.json`, and feeds the sinks, once it is `open`.
 
-    A checkpoint holds both logs as they were at its step. The methods block, and may be called from any thread.
-    Nothing reaches the run folder or the sinks before `open`.
+    It keeps its own copy of the first two, which nothing that another attempt writes can spoil. A checkpoint holds
+    both as they were at its step. The methods block, and may be called from any thread.
     """
 
     def __init__(self, run: RunFolder, tracking: Tracking | None = None, job: str = "") -> None:
@@ -77,26 +73,26 @@ class Logs:
             self.flush()
             while self._held_episodes:
                 self._run.root.write(*self._held_episodes.popitem())
-            self._sinks = Sinks(self._tracking, _described(self._run, self._job), self._lines(METRICS))
+            self._sinks = Sinks(self._tracking, _tracked_run(self._run, self._job), self._lines(METRICS))
 
     def add_step(self, step: int, values: dict[str, float] | None, entries: Sequence[LedgerEntry]) -> None:
         lines = {
             LEDGER: b"".join(_line({"step": step, **vars(entry)}) for entry in entries),
-            METRICS: b"" if values is None else _line({"step": step, **_plain(values)}),
+            METRICS: b"" if values is None else _line({"step": step, **_nan_as_null(values)}),
         }
         with self._lock:
             for name, text in lines.items():
                 self._copies[name].write(text)
             if not self._sinks:
                 return
-            with self._tolerating():
+            with self._tolerating_outages():
                 self._run.fence()
                 for name, appender in self._appenders.items():
                     if appender.write(lines[name]) < len(lines[name]):
                         raise OSError(f"{name} was cut off")
             self._sinks.send(lines[METRICS])
         if not self._appenders and time.monotonic() - self._flushed > REWRITE_SECONDS:
-            with self._tolerating():
+            with self._tolerating_outages():
                 self.flush()
         if time.monotonic() > self._trace_due:
             self._write_trace()
@@ -105,7 +101,7 @@ class Logs:
         """Adds to a step's line, as when its evaluation ends while later steps are trained."""
         with self._lock:
             lines = [
-                _line(json.loads(line) | _plain(values)) if _step_of(line) == step else line
+                _line(json.loads(line) | _nan_as_null(values)) if _step_of(line) == step else line
                 for line in self._lines(METRICS)
             ]
             self._copies[METRICS].seek(0)
@@ -113,8 +109,8 @@ class Logs:
             self._copies[METRICS].truncate()
             if not self._sinks:
                 return
-            self._sinks.send(_line({"step": step, **_plain(values)}))
-        with self._tolerating():
+            self._sinks.send(_line({"step": step, **_nan_as_null(values)}))
+        with self._tolerating_outages():
             self.flush()
 
     def copy_to(self, folder: Folder, step: int) -> None:
@@ -124,6 +120,7 @@ class Logs:
             folder.write(name, text)
 
     def flush(self) -> None:
+        """Writes both logs whole, and from then on appends to them where that is possible."""
         with self._lock:
             self._flushed = time.monotonic()
             self._stop_appending()
@@ -136,14 +133,16 @@ class Logs:
                 self._appenders = {path.name: path.open("ab", buffering=0) for path in paths}
 
     def add_episodes(self, name: str, step: int, groups: Iterable[tuple[Group, str]], limit: int | None) -> None:
-        """Each group comes with its outcome."""
-        if text := b"".join(islice(_episode_lines(step, groups), limit)):
-            with self._lock:
-                if not self._sinks:
-                    self._held_episodes[f"episodes/{name}.jsonl"] = text
-                    return
-            with self._tolerating():
-                self._run.root.write(f"episodes/{name}.jsonl", text)
+        """Writes a file of `episodes/`. Each group comes with its outcome."""
+        text = b"".join(islice(_episode_lines(step, groups), limit))
+        if not text:
+            return
+        with self._lock:
+            if not self._sinks:
+                self._held_episodes[f"episodes/{name}.jsonl"] = text
+                return
+        with self._tolerating_outages():
+            self._run.root.write(f"episodes/{name}.jsonl", text)
 
     def close(self) -> None:
         if self._sinks:
@@ -162,13 +161,13 @@ class Logs:
     def _write_trace(self) -> None:
         began = time.monotonic()
         if self._tracking.trace.max_spans:
-            with self._tolerating():
+            with self._tolerating_outages():
                 self._run.fence()
                 self._run.root.write(TRACE, self.timeline.render())
         self._trace_due = time.monotonic() + max(REWRITE_SECONDS, (time.monotonic() - began) / TRACE_SHARE)
 
     @contextmanager
-    def _tolerating(self) -> Iterator[None]:
+    def _tolerating_outages(self) -> Iterator[None]:
         """A full disk or an outage must not stop training. The logs are written whole again later."""
         try:
             yield
@@ -186,43 +185,42 @@ class Logs:
         return self._copies[name].readlines()
 
 
+@dataclass
 class Recorder:
     """Gathers a trained step's stats, and hands them to the logs and the monitor."""
 
-    def __init__(self, spec: Spec, dispatcher: Dispatcher, logs: Logs, monitor: Monitor, stats: Stats) -> None:
-        """`stats` is where the driver's other parts record theirs, for the step to come."""
-        self._spec = spec
-        self._dispatcher = dispatcher
-        self._logs = logs
-        self._monitor = monitor
-        self._stats = stats
-        self._step_began = time.monotonic()
+    spec: Spec
+    dispatcher: Dispatcher
+    logs: Logs
+    monitor: Monitor
+    stats: Stats  # where the driver's other parts record theirs, for the step to come
+    _step_began: float = field(default_factory=time.monotonic)
 
     def start_clock(self) -> None:
         """The first step begins now. Of what the producers did before, only the timeline tells."""
-        self._stats.spans.merge(self._dispatcher.take_stats().spans)
+        self.stats.spans.merge(self.dispatcher.take_stats().spans)
         self._step_began = time.monotonic()
 
     async def record(self, step: TrainingStep) -> dict[str, float]:
         """Returns the step's line of `metrics.jsonl`."""
         stats = self._take_stats(step)
         values = step_values(stats)
-        self._logs.timeline.add(stats.spans)
-        await asyncio.to_thread(self._logs.add_step, step.number, values, step.entries)
-        episodes = self._spec.tracking.episodes
+        self.logs.timeline.add(stats.spans)
+        await asyncio.to_thread(self.logs.add_step, step.number, values, step.entries)
+        episodes = self.spec.tracking.episodes
         if step.number == 1 or step.number % episodes.every_steps == 0:
             name = f"step-{step.number}"
-            await asyncio.to_thread(self._logs.add_episodes, name, step.number, step.outcomes(), episodes.limit)
-        self._monitor.step_done(step.number, step.total, values, step.entries)
+            await asyncio.to_thread(self.logs.add_episodes, name, step.number, step.outcomes(), episodes.limit)
+        self.monitor.step_done(step.number, step.total, values, step.entries)
         return values
 
     def _take_stats(self, step: TrainingStep) -> Stats:
-        spec = self._spec
-        stats = self._stats.take()
+        spec = self.spec
+        stats = self.stats.take()
         stats.merge(step_stats(step, spec))
-        stats.merge(self._dispatcher.take_stats())
+        stats.merge(self.dispatcher.take_stats())
         held = {role: pods.replicas * pods.gpus for role, pods in spec.worker_roles.items()}
-        engines = self._dispatcher.producer_count  # those that are up, whatever the spec says
+        engines = self.dispatcher.producer_count  # those that are up, whatever the spec says
         held[PRODUCER] = engines * spec.producers.parallelism.tensor if spec.producers.gpus else 0
         for role, count in held.items():
             stats.total(f"accelerators/{role}", count)
@@ -236,8 +234,9 @@ def step_values(stats: Stats) -> dict[str, float]:
     """A step's line of `metrics.jsonl`, from all that was recorded for it."""
     values = stats.flatten()
 
-    def derive(key: str, part: str, *whole: str, most: float = inf) -> None:
-        if part in values and (divisor := prod(values.get(each, 0) for each in whole)):
+    def derive(key: str, part: str, *whole: str, most: float = math.inf) -> None:
+        divisor = math.prod(values.get(each, 0) for each in whole)
+        if part in values and divisor:
             values[key] = min(most, values[part] / divisor)
 
     derive("throughput/generated", "tokens/generated", "time/step")
@@ -297,11 +296,11 @@ def evaluation_stats(group: Group) -> Stats:
     verdicts = Counter(episode.is_correct for episode in group.episodes)
     if samples > 1 and not verdicts[None]:
         for k in {samples, *(2**power for power in range(samples.bit_length()))}:
-            stats.average(f"pass@{k}", 1 - comb(verdicts[False], k) / comb(samples, k))
+            stats.average(f"pass@{k}", 1 - math.comb(verdicts[False], k) / math.comb(samples, k))
     return stats
 
 
-def _described(run: RunFolder, job: str) -> TrackedRun:
+def _tracked_run(run: RunFolder, job: str) -> TrackedRun:
     record = run.record or {}
     identity = hashlib.sha256(f"{job} {record.get('started')} {run.root}".encode()).hexdigest()[:16]
     return TrackedRun(identity, job, run.root.url, public_config(record.get("spec", {})))
@@ -335,8 +334,7 @@ def _step_of(line: bytes) -> int:
     return int(line.partition(b",")[0].removeprefix(b'{"step": ').rstrip(b"}\n"))
 
 
-def _plain(values: dict[str, float]) -> dict[str, float | None]:
-    """JSON has no NaN or infinity."""
+def _nan_as_null(values: dict[str, float]) -> dict[str, float | None]:
     return {name: value if math.isfinite(value) else None for name, value in values.items()}
 
 

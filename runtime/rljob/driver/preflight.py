@@ -51,7 +51,7 @@ class Plan:
 
 
 def preflight(spec: Spec, code_folder: str | None, run: RunFolder | None = None) -> Plan:
-    """`run` is the folder that the job will write to, which may hold its earlier attempts."""
+    """Checks a job and loads its data. `run` is the folder that it will write to, which may hold earlier attempts."""
     remember_secrets(spec.model_dump())
     loaded_before = set(sys.modules)
     usercode.install(spec.code, code_folder)
@@ -62,7 +62,7 @@ def preflight(spec: Spec, code_folder: str | None, run: RunFolder | None = None)
     earlier = run.record if run else None
     if earlier is None and run and spec.checkpoint.resume_from:
         earlier = locate_fork(spec.checkpoint.resume_from)[0].record
-    spec = _as_first_run(spec, earlier)
+    spec = _pin_revisions(spec, earlier)
     model = resolve_model(spec.model)
     spec = resolve_reward_models(spec.model_copy(update={"model": model.spec}))
     spec = check_trainable(spec)
@@ -113,7 +113,8 @@ def _is_like_producers(spec: Spec, run: RunFolder | None) -> bool:
 
 
 def is_finished(plan: Plan, run: RunFolder) -> bool:
-    if not (finished := run.record and run.record["finished"]):
+    finished = run.record and run.record["finished"]
+    if not finished:
         return False
     if plan.last_position is not None:
         return finished["prompts"] >= plan.last_position
@@ -145,7 +146,8 @@ def _outages_pass(spec: Spec, run: RunFolder | None) -> Iterator[None]:
 
 
 def _check_filter(spec: Spec) -> None:
-    part, names = spec.algorithm.filter and spec.algorithm.filter.reward, reward_names(spec.rewards)
+    part = spec.algorithm.filter and spec.algorithm.filter.reward
+    names = reward_names(spec.rewards)
     if not part or part in names:
         return
     # The user's own code names further parts only when it runs.
@@ -154,8 +156,8 @@ def _check_filter(spec: Spec) -> None:
     log.warning("algorithm.filter.reward: no reward is named %r. Groups without such a part are all kept.", part)
 
 
-def _as_first_run(spec: Spec, record: dict | None) -> Spec:
-    """The hub's main branch of any of the job's models may have moved since the run began."""
+def _pin_revisions(spec: Spec, record: dict | None) -> Spec:
+    """Pins the job's models to the revisions that the run began with, since a hub's main branch may have moved."""
     if record is None:
         return spec
     revisions = {model["name"]: model["revision"] for model in reversed(_models(record["spec"]))}

@@ -14,13 +14,6 @@ class StepSource(Protocol):
     """Where the loop gets what it trains on."""
 
     @property
-    def last_step(self) -> int:
-        """The last step that it gave, or else that of the checkpoint."""
-
-    @property
-    def total_steps(self) -> int: ...
-
-    @property
     def finished(self) -> bool: ...
 
     async def next_step(self) -> TrainingStep | None:
@@ -31,7 +24,7 @@ class StepSource(Protocol):
 
 
 class ProducerHandle(Protocol):
-    """One engine with its rewards. It starts with the base model's weights, which are version 0."""
+    """The driver's handle on one engine with its rewards. It starts with the base model's weights."""
 
     name: str  # never used twice
     pod: str  # empty where there are no pods
@@ -43,17 +36,17 @@ class ProducerHandle(Protocol):
         """May raise GroupFailed. Cancelling it ends the task."""
 
     async def load(self, version: int, handles: Sequence[Any]) -> None:
-        """Fetches and applies these chunks, in order."""
+        """Fetches and applies these chunks, in order. Its tokens then have `version`, which is the version's step."""
 
     async def watch(self) -> None:
-        """Never returns."""
+        """Never returns, and raises when a worker is lost."""
 
     def dismiss(self) -> None:
         """Ends it. The cluster starts another in its place."""
 
 
 class Consumers(Protocol):
-    """All ranks. The driver awaits one call before it makes the next, which keeps their collectives in order."""
+    """All ranks that train or serve training. One call is awaited before the next, to keep collectives in order."""
 
     @property
     def trainers(self) -> Mapping[str, TrainerGroup]:
@@ -78,7 +71,7 @@ class Consumers(Protocol):
         """Writes the model, and the adapter if LoRA is trained. Raises OSError if they cannot be written."""
 
     async def watch(self) -> None:
-        """Never returns."""
+        """Never returns, and raises when a worker is lost."""
 
 
 class Cluster(Protocol):

@@ -1,7 +1,4 @@
-"""Whether a job may go on in a folder that holds a run, and from which checkpoint.
-
-Whether a checkpoint and the final model fit on the run folder's disk.
-"""
+"""Whether a job may go on in a run folder, from which checkpoint, and whether there is room to save it."""
 
 import logging
 import re
@@ -12,9 +9,11 @@ import torch
 from rich.filesize import decimal
 
 from rljob.core.roles import loaded_models
+from rljob.data.mixture import fingerprint_difference
+from rljob.driver import checkpoints
 from rljob.driver.buffer import LedgerState
-from rljob.driver.changes import by_the_user, in_words, of_the_result
-from rljob.driver.checkpoints import MANIFEST, Checkpoint, loadable_checkpoint, own_step, saved_steps, whole_steps
+from rljob.driver.changes import Provenance, by_the_user, in_words, of_the_model, of_the_result
+from rljob.driver.checkpoints import Checkpoint, own_step, step_of
 from rljob.driver.metrics import LEDGER, METRICS
 from rljob.driver.preflight import Plan, is_finished, locate_fork
 from rljob.driver.run_folder import RunFolder
@@ -27,6 +26,7 @@ from rljob_api.job import Spec
 log = logging.getLogger(__name__)
 
 _NEW_FOLDER = "choose another folder with --output or storage.path"
+_TRAINED_BYTES = 12  # a float32 weight and AdamW's two moments
 
 
 def check_same_run(plan: Plan, run: RunFolder) -> None:
@@ -34,19 +34,21 @@ def check_same_run(plan: Plan, run: RunFolder) -> None:
     if run.record is None:
         return
     changes = by_the_user(run.changes(plan.spec, plan.provenance), run.record, plan.spec)
-    refused = run.differences(plan.spec, plan.data.train.fingerprint, plan.provenance)
-    if (step := run.finished_step) is not None:
+    refused = differences(run, plan.spec, plan.data.train.fingerprint, plan.provenance)
+    if run.finished_step is not None:
         others = of_the_result(changes, is_extended=not is_finished(plan, run))
-        if differences := list(dict.fromkeys(refused + in_words(others))):
+        refused = list(dict.fromkeys(refused + in_words(others)))
+        if refused:
             raise UserError(
-                f"{run.root} holds another run, which finished at step {step}: {'; '.join(differences)}. "
+                f"{run.root} holds another run, which finished at step {run.finished_step}: {'; '.join(refused)}. "
                 f"For a new run, {_NEW_FOLDER}. To fork this one, also set checkpoint.resumeFrom to {run.root}. "
                 "To extend it, change nothing but training.steps or training.epochs."
             )
     if refused:
         raise UserError(f"{run.root} holds another run: {'; '.join(refused)}. For a new run, {_NEW_FOLDER}.")
     owner = run.record.get("job")
-    if run.job and owner and owner != run.job and (others := of_the_result(changes, is_extended=True)):
+    others = of_the_result(changes, is_extended=True)
+    if run.job and owner and owner != run.job and others:
         raise UserError(
             f"{run.root} holds another run, that of the RLJob {owner}: {'; '.join(in_words(others))}. "
             f"For a new run, {_NEW_FOLDER}. To fork that one, also set checkpoint.resumeFrom to {run.root}."
@@ -55,9 +57,21 @@ def check_same_run(plan: Plan, run: RunFolder) -> None:
         log.warning("%s has no copy of your modules, so rljob cannot tell whether they were edited.", run.root)
 
 
+def differences(run: RunFolder, spec: Spec, fingerprint: str | None, provenance: Provenance | None = None) -> list[str]:
+    """Where a job is not the run that a folder holds. With no fingerprint, the data may differ."""
+    changes = run.changes(spec, provenance)
+    found = in_words(of_the_model(changes))
+    if fingerprint and "data.shuffle" in changes:
+        found += in_words({"data.shuffle": changes["data.shuffle"]})
+    if fingerprint and run.record and fingerprint != run.record["dataFingerprint"]:
+        found.append(fingerprint_difference(run.record["dataFingerprint"], fingerprint))
+    return found
+
+
 def check_model_is_there(run: RunFolder) -> None:
-    """Of a finished run."""
-    if not (model := run.root / "model").sizes():
+    """Refuses a finished run whose model is gone."""
+    model = run.root / "model"
+    if not model.sizes():
         raise UserError(
             f"{run.root} finished at step {run.finished_step}, but {model} is gone. "
             f"`rljob export {run.root} --output {model}` writes it again. For a new run, {_NEW_FOLDER}."
@@ -69,14 +83,14 @@ def check_resumable(plan: Plan, run: RunFolder, is_retry: bool) -> Checkpoint | 
     start = starting_point(plan, run)
     if own_step(start, run):
         _check_no_new_fork(plan, run)
-    elif not is_retry and not plan.spec.checkpoint.allow_restart and _last_logged_step(run) > _step_of(start):
+    elif not is_retry and not plan.spec.checkpoint.allow_restart and _last_logged_step(run) > step_of(start):
         raise _no_restart(run, start)
     return start
 
 
 def starting_point(plan: Plan, run: RunFolder) -> Checkpoint | None:
     """The run's own latest checkpoint that is not known to be damaged, or else the one that it forks."""
-    if own := loadable_checkpoint(run.root, run.damaged):
+    if own := checkpoints.loadable_checkpoint(run.root, run.damaged):
         return own
     start = _fork_point(plan, run) if plan.spec.checkpoint.resume_from else None
     if _has_saved(run) and not plan.spec.checkpoint.allow_restart:
@@ -93,15 +107,15 @@ def announce(plan: Plan, run: RunFolder, start: Checkpoint | None) -> None:
         log.warning(
             "%s had come to step %d, but has no checkpoint of it that loads, so training starts again from step %d. "
             "Its logs and models are kept in %s.",
-            *(run.root, run.finished_step or _last_logged_step(run), _step_of(start), run.root / _shelf(run)),
+            *(run.root, run.finished_step or _last_logged_step(run), step_of(start), run.root / _shelf(run)),
         )
     if changes := of_the_result(source.changes(plan.spec, plan.provenance)):
-        log.warning("From step %d on, the run has changed: %s.", _step_of(start) + 1, "; ".join(in_words(changes)))
+        log.warning("From step %d on, the run has changed: %s.", step_of(start) + 1, "; ".join(in_words(changes)))
     if start and (versions := source.other_libraries()):
         log.info("%s", versions)
 
 
-def pass_over(plan: Plan, run: RunFolder, start: Checkpoint, error: DamagedCheckpoint) -> None:
+def skip_damaged(plan: Plan, run: RunFolder, start: Checkpoint, error: DamagedCheckpoint) -> None:
     """Notes that the workers could not load a checkpoint. Raises if an earlier one would fare no better."""
     if isinstance(error, UnfitCheckpoint) and (versions := _source_of(plan, run, start).other_libraries()):
         raise UserError(
@@ -114,16 +128,16 @@ def pass_over(plan: Plan, run: RunFolder, start: Checkpoint, error: DamagedCheck
 
 def _replaces_history(run: RunFolder, start: Checkpoint | None) -> bool:
     """Whether starting here trains more again than the steps since the last checkpoint of an unfinished run."""
-    if (finished := run.finished_step) is not None:
-        return finished > _step_of(start)
-    return not own_step(start, run) and _last_logged_step(run) > _step_of(start)
+    if run.finished_step is not None:
+        return run.finished_step > step_of(start)
+    return not own_step(start, run) and _last_logged_step(run) > step_of(start)
 
 
 def take_over(run: RunFolder, start: Checkpoint | None) -> None:
     """Makes an earlier run's folder this attempt's. After a failure it can be called again."""
     if not run.has_begun and _replaces_history(run, start):
-        _shelve_history(run, _step_of(start))
-    run.begin(_step_of(start), own_step(start, run))
+        _shelve_history(run, step_of(start))
+    run.begin(step_of(start), own_step(start, run))
 
 
 def _shelve_history(run: RunFolder, step: int) -> None:
@@ -139,10 +153,6 @@ def _shelve_history(run: RunFolder, step: int) -> None:
 
 def _shelf(run: RunFolder) -> str:
     return f"replaced/attempt-{run.attempt}"
-
-
-def _step_of(start: Checkpoint | None) -> int:
-    return start.step if start else 0
 
 
 def _source_of(plan: Plan, run: RunFolder, start: Checkpoint | None) -> RunFolder:
@@ -162,8 +172,8 @@ def _has_saved(run: RunFolder) -> bool:
         return False
     if run.record["finished"] or run.record.get("lastCheckpoint"):
         return True
-    steps = () if "lastCheckpoint" in run.record else saved_steps(run.root)
-    return any(run.root.has(f"checkpoints/step-{step}/{MANIFEST}") for step in steps)
+    steps = () if "lastCheckpoint" in run.record else checkpoints.saved_steps(run.root)
+    return any(checkpoints.has_manifest(run.root, step) for step in steps)
 
 
 def _no_restart(run: RunFolder, start: Checkpoint | None) -> UserError:
@@ -179,13 +189,13 @@ def _no_restart(run: RunFolder, start: Checkpoint | None) -> UserError:
         f"To train on from its model, set model.name to {run.root / 'model'} and {_NEW_FOLDER}."
         if (run.root / "model").sizes()
         else f"For a new run, {_NEW_FOLDER}.",
-        f"To start again from step {_step_of(start)} in this one, set checkpoint.allowRestart=true.",
+        f"To start again from step {step_of(start)} in this one, set checkpoint.allowRestart=true.",
     ]
     return UserError(" ".join(filter(None, sentences)))
 
 
 def _check_no_new_fork(plan: Plan, run: RunFolder) -> None:
-    """A run's own checkpoints come first, so it would be ignored."""
+    """Refuses a new `checkpoint.resumeFrom`, which would be ignored, since a run's own checkpoints come first."""
     location = plan.spec.checkpoint.resume_from
     if not location or "checkpoint.resumeFrom" not in run.changes(plan.spec):
         return
@@ -204,25 +214,23 @@ def _fork_point(plan: Plan, run: RunFolder) -> Checkpoint:
     location = plan.spec.checkpoint.resume_from
     assert location
     parent, step = locate_fork(location)
-    checkpoint = loadable_checkpoint(parent.root, run.damaged, step)
+    checkpoint = checkpoints.loadable_checkpoint(parent.root, run.damaged, step)
     if checkpoint is None:
         wanted = "" if step is None else f" of step {step}"
         causes = [cause for url, cause in run.damaged.items() if url.startswith(f"{parent.root.url}/")]
-        saved = ", ".join(map(str, whole_steps(parent.root, run.damaged))) or "none"
+        saved = ", ".join(map(str, checkpoints.whole_steps(parent.root, run.damaged))) or "none"
         problem = f"checkpoint.resumeFrom: {parent.root} has no whole checkpoint{wanted}."
         raise UserError(" ".join([problem, *causes, f"Its saved steps: {saved}."]))
-    if differences := parent.differences(plan.spec, None, plan.provenance):
-        raise UserError(f"checkpoint.resumeFrom: {location} is of another model: {'; '.join(differences)}.")
-    if (steps := plan.spec.training.steps) is not None and steps <= checkpoint.step:
+    if refused := differences(parent, plan.spec, None, plan.provenance):
+        raise UserError(f"checkpoint.resumeFrom: {location} is of another model: {'; '.join(refused)}.")
+    steps = plan.spec.training.steps
+    if steps is not None and steps <= checkpoint.step:
         raise UserError(f"training.steps is {steps}, but the fork starts at step {checkpoint.step}. Raise it.")
-    if parent.differences(plan.spec, plan.data.train.fingerprint):
+    if differences(parent, plan.spec, plan.data.train.fingerprint):
         return Checkpoint(checkpoint.step, LedgerState(), checkpoint.folder)  # other data starts from its top
-    if (prompts := plan.last_position) is not None and prompts <= checkpoint.ledger_state.settled:
+    if plan.last_position is not None and plan.last_position <= checkpoint.ledger_state.settled:
         raise UserError(f"training.epochs is {plan.spec.training.epochs}, which the fork has behind it. Raise it.")
     return checkpoint
-
-
-_TRAINED_BYTES = 12  # a float32 weight and AdamW's two moments
 
 
 def saved_bytes(spec: Spec) -> tuple[int, int]:
@@ -230,33 +238,34 @@ def saved_bytes(spec: Spec) -> tuple[int, int]:
     models = {each.name: each.model for each in loaded_models(spec)}
     checkpoint = 0
     exported = 0
-    for part, model in models.items():
-        if part == "reference":
+    for role, model in models.items():
+        if role == "reference":
             continue
         lm = empty_model(model, torch.float32)
-        if part == "policy":
+        if role == "policy":
             dtype = compute_dtype(model, "cuda" if spec.consumers.gpus else "cpu")
             exported = lm.num_parameters() * dtype.itemsize
         for name in vision_parts(lm):
             getattr(lm.base_model, name).requires_grad_(False)
         if model.lora:
             add_adapter(lm, model.lora)
-        trained = decoder_of(lm) if part == "critic" else lm
+        trained = decoder_of(lm) if role == "critic" else lm
         checkpoint += _TRAINED_BYTES * sum(each.numel() for each in trained.parameters() if each.requires_grad)
     return checkpoint, exported
 
 
 def check_room(plan: Plan, run: RunFolder, start: Checkpoint | None, is_retry: bool) -> None:
     """Refuses a run that could not be saved. An object store, or a mount of one, does not say how much room it has."""
-    if not run.root.is_local or not (disk := shutil.disk_usage(run.root.path)).total:
+    disk = shutil.disk_usage(run.root.path) if run.root.is_local else None
+    if not disk or not disk.total:
         return
     settings = plan.spec.checkpoint
     checkpoint, model = saved_bytes(plan.spec)
-    drafts = [step for step in saved_steps(run.root) if not run.root.has(f"checkpoints/step-{step}/{MANIFEST}")]
+    drafts = [step for step in checkpoints.saved_steps(run.root) if not checkpoints.has_manifest(run.root, step)]
     free = disk.free + sum(sum((run.root / f"checkpoints/step-{step}").sizes().values()) for step in drafts)
-    held = len(whole_steps(run.root, run.damaged))
+    held = len(checkpoints.whole_steps(run.root, run.damaged))
     steps = plan.spec.training.steps
-    step = start.step if start else 0
+    step = step_of(start)
     if steps is not None and step >= steps and own_step(start, run):
         least = model
         most = model

@@ -19,9 +19,7 @@ class Work(Protocol):
     """Prompts to hand out: a buffer's or an evaluation's. Within one generation, it knows a version by its step."""
 
     version: int  # that is trained next, or evaluated
-
-    @property
-    def running(self) -> int: ...
+    running: int  # tickets that are out
 
     @property
     def finished(self) -> bool: ...
@@ -55,6 +53,8 @@ class Generate:
 
 @dataclass
 class _ProducerState:
+    """What the scheduler knows of one producer."""
+
     name: str
     version: Version = BASE_MODEL
     loading: Version | None = None

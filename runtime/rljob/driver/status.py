@@ -1,7 +1,4 @@
-"""How far the run has come and how it is doing, for `/status`, `/metrics`, the log and the terminal.
-
-Says now and then what a long wait is for, so that a worker that hangs does not leave the log silent.
-"""
+"""How far the run has come, how it is doing and what it waits for: `/status`, `/metrics`, the log and the terminal."""
 
 import asyncio
 import logging
@@ -29,10 +26,12 @@ log = logging.getLogger(__name__)
 
 RECENT_STEPS = 20  # that the time remaining is estimated from
 QUIET_STEPS = 10  # that a finding must be absent for before it is logged as gone, or again
+FIRST_SECONDS = 30.0  # of a wait, before the log tells of it
+LONGEST_SECONDS = 300.0  # between two lines
 
 
 class Monitor:
-    """Written by the driver's loop, and read from other threads."""
+    """Shows the run to the outside. The driver only writes to it, and other threads read it."""
 
     def __init__(self, namespace: str, name: str) -> None:
         self.name = name
@@ -50,18 +49,20 @@ class Monitor:
         return self._progress.model_copy(update={"idle_seconds": round(time.monotonic() - self._moved, 1)})
 
     def begin(self, spec: Spec, lines: Sequence[Line]) -> None:
-        """An attempt starts, after these lines of `metrics.jsonl`."""
-        self._spec, self._steps = spec, relevant(lines)
+        """Notes that training starts, after these lines of `metrics.jsonl`."""
+        self._spec = spec
+        self._steps = relevant(lines)
         self._gauges = {
             "checkpoint_interval_seconds": spec.checkpoint.every_seconds,
             "checkpoint_timestamp_seconds": time.time(),
             "step_timestamp_seconds": time.time(),
         }
         self.exporter.forget_steps()
-        # Their evaluation may be hours old, and the next one hours away.
-        if line := next((line for line in reversed(lines) if any(key.startswith("eval/") for key in line)), None):
-            self._gauges["evaluated_step"] = line["step"]
-            self.exporter.add_evaluation({k: v for k, v in line.items() if k.startswith("eval/") and v is not None})
+        # Their last evaluation may be hours old, and the next one hours away.
+        last = next(filter(has_evaluation, reversed(lines)), None)
+        if last:
+            self._gauges["evaluated_step"] = last["step"]
+            self.exporter.add_evaluation({k: v for k, v in last.items() if k.startswith("eval/") and v is not None})
         self.update(**self._diagnose())
 
     def update(self, **fields: Any) -> None:
@@ -75,7 +76,7 @@ class Monitor:
         self.exporter.show(self._series())
 
     def try_ended(self, failed: bool) -> None:
-        """A try at a group. Only one that succeeded is progress."""
+        """Counts a try at a group. Only one that succeeded is progress."""
         self.exporter.add_try(failed)
         if failed:
             self.exporter.show(self._series())
@@ -149,6 +150,10 @@ class Monitor:
         }
 
 
+def has_evaluation(line: Line) -> bool:
+    return any(key.startswith("eval/") for key in line)
+
+
 def respond(path: str, monitor: Monitor) -> tuple[HTTPStatus, str, bytes]:
     match urlsplit(path).path:
         case "/status":
@@ -164,10 +169,10 @@ def respond(path: str, monitor: Monitor) -> tuple[HTTPStatus, str, bytes]:
 
 @contextmanager
 def serving(monitor: Monitor, port: int, everywhere: bool) -> Iterator[int]:
-    """Listens on loopback, or on every address. Yields the port."""
+    """Serves the monitor over HTTP, on loopback or on every address. Yields the port."""
     dual_stack = everywhere and socket.has_dualstack_ipv6()
 
-    class Handler(BaseHTTPRequestHandler):
+    class StatusHandler(BaseHTTPRequestHandler):
         timeout = 10
 
         def do_GET(self) -> None:
@@ -182,7 +187,7 @@ def serving(monitor: Monitor, port: int, everywhere: bool) -> Iterator[int]:
             """Probes and scrapes would drown the run's log."""
 
     # The socket is made here because HTTPServer looks its own name up in the DNS, and knows one address family.
-    server = ThreadingHTTPServer(("", port), Handler, bind_and_activate=False)
+    server = ThreadingHTTPServer(("", port), StatusHandler, bind_and_activate=False)
     server.socket.close()
     try:
         server.socket = socket.create_server(
@@ -200,13 +205,9 @@ def serving(monitor: Monitor, port: int, everywhere: bool) -> Iterator[int]:
             server.shutdown()
 
 
-FIRST_SECONDS = 30.0
-LONGEST_SECONDS = 300.0  # between two lines
-
-
 @contextmanager
 def waiting_for(what: Callable[[], str]) -> Iterator[None]:
-    """On the running event loop. The lines come ever more rarely, since a healthy step can take long too."""
+    """Logs ever more rarely what the block waits for, so that a worker that hangs does not leave the log silent."""
     loop = asyncio.get_running_loop()
     began = loop.time()
     timer: asyncio.TimerHandle

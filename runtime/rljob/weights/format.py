@@ -1,4 +1,4 @@
-"""Weight versions: immutable snapshots and exact sparse differences, in chunks.
+"""The format of a weight version: a snapshot or an exact sparse delta, as tensor slices in chunks.
 
 Weights travel as their bits, in integer arrays, so that nothing is rounded and NumPy can carry bfloat16.
 """
@@ -16,21 +16,21 @@ _GAP_BYTES = 2
 _MAX_GAP = 2**16 - 1
 
 Bits = NDArray[np.signedinteger]
-SliceKey = tuple[str, int]  # a piece's name and start, which are the same in every version
+SliceKey = tuple[str, int]  # a slice's name and start, which are the same in every version
 
 
 @dataclass(frozen=True)
 class TensorSlice:
-    """A stretch of one flattened tensor: either all of it, or the elements that changed."""
+    """A contiguous range of one flattened tensor: all its elements in a snapshot, or those that changed in a delta."""
 
     name: str  # the checkpoint's own
     shape: tuple[int, ...]  # of the whole tensor
     dtype: str  # torch's name for it
     start: int
-    values: Bits
-    gaps: NDArray[np.uint16] | None = None  # from each value's position to the next; None if all are there
-    base: int | None = None  # the checksum of the piece that a difference follows
-    checksum: int = 0  # covers `base`, so it names the stretch's whole history
+    values: Bits  # [elements]
+    gaps: NDArray[np.uint16] | None = None  # [elements], from each value's position to the next; None in a snapshot
+    base: int | None = None  # the checksum of the slice that a delta applies to
+    checksum: int = 0  # covers `base`, so it names the slice's whole history
 
     @property
     def key(self) -> SliceKey:
@@ -56,21 +56,21 @@ class TensorSlice:
 
 @dataclass(frozen=True)
 class Chunk:
-    """Some pieces of one version."""
+    """The unit of transfer: some slices of one version."""
 
     version: int
     slices: tuple[TensorSlice, ...]
 
     @property
     def size(self) -> int:
-        return sum(piece.size for piece in self.slices)
+        return sum(each.size for each in self.slices)
 
 
 class ChunkStore(Protocol):
     """Carries chunks from consumers to producers. A chunk lives as long as someone holds its handle."""
 
     def put(self, chunk: Chunk) -> Any:
-        """Must copy the chunk, as pickling does: its arrays are buffers that the publisher uses again."""
+        """Must copy the chunk, as pickling does: its arrays are buffers that the sender uses again."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class WeightShard:
 
 
 def split(name: str, shape: tuple[int, ...], dtype: str, bits: Bits, limit: int) -> Iterator[TensorSlice]:
-    """A flattened tensor as pieces that are views of it. Neither they nor their differences exceed `limit` bytes."""
+    """Cuts a flattened tensor into slices that are views of it. Neither they nor their deltas exceed `limit` bytes."""
     length = limit // (bits.itemsize + _GAP_BYTES)
     for start in range(0, len(bits), length):
         yield TensorSlice(name, shape, dtype, start, bits[start : start + length])
@@ -92,19 +92,19 @@ def split(name: str, shape: tuple[int, ...], dtype: str, bits: Bits, limit: int)
 def deltas(
     old: Sequence[TensorSlice], new: Sequence[TensorSlice], checksums: Mapping[SliceKey, int]
 ) -> list[TensorSlice] | None:
-    """What turns `old`, last published with these checksums, into `new`. None unless that is smaller than `new`."""
-    # Counting first is cheap, and spares building a difference that would be thrown away.
-    room = sum(piece.size for piece in new)
+    """The deltas from `old`, which was sent with these checksums, to `new`. None unless they are smaller than `new`."""
+    # Counting first is cheap, and spares building a delta that would be thrown away.
+    room = sum(each.size for each in new)
     for before, after in zip(old, new, strict=True):
         room -= int(np.count_nonzero(_changed(before, after))) * (after.values.itemsize + _GAP_BYTES)
         if room <= 0:
             return None
-    pieces = []
+    slices = []
     for before, after in zip(old, new, strict=True):
         positions = np.flatnonzero(_changed(before, after))
         gaps = np.diff(positions, prepend=0).astype(np.uint16)
-        pieces.append(replace(after, values=after.values[positions], gaps=gaps, base=checksums[after.key]))
-    return pieces
+        slices.append(replace(after, values=after.values[positions], gaps=gaps, base=checksums[after.key]))
+    return slices
 
 
 def _changed(before: TensorSlice, after: TensorSlice) -> NDArray[np.bool_]:
@@ -113,15 +113,16 @@ def _changed(before: TensorSlice, after: TensorSlice) -> NDArray[np.bool_]:
     return changed
 
 
-def pack(version: int, pieces: Iterable[TensorSlice], limit: int) -> Iterator[Chunk]:
-    """The pieces, with their checksums, in chunks of at most `limit` bytes."""
+def pack(version: int, slices: Iterable[TensorSlice], limit: int) -> Iterator[Chunk]:
+    """Gives the slices their checksums, and packs them in chunks of at most `limit` bytes."""
     held: list[TensorSlice] = []
     size = 0
-    for piece in pieces:
-        if held and size + piece.size > limit:
+    for each in slices:
+        if held and size + each.size > limit:
             yield Chunk(version, tuple(held))
-            held, size = [], 0
-        held.append(replace(piece, checksum=piece.digest()))
-        size += piece.size
+            held = []
+            size = 0
+        held.append(replace(each, checksum=each.digest()))
+        size += each.size
     if held:
         yield Chunk(version, tuple(held))

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rljob.stats.summary import Stats
@@ -77,35 +78,27 @@ def _chain(shards: dict[int, WeightShard], step: int) -> range:
     return range(snapshot, step + 1)
 
 
+@dataclass
 class Publisher:
     """Takes versions from the trainers into the store, one at a time, while the next step trains."""
 
-    def __init__(
-        self,
-        store: WeightStore,
-        capture: Callable[[int], Awaitable[Awaitable[list[WeightShard]]]],
-        announce: Callable[[Version], None],
-        stats: Stats,
-        tasks: asyncio.TaskGroup,
-    ) -> None:
-        """`capture` has the trainers copy a step's weights. `announce` is told of each version that can be loaded."""
-        self._store = store
-        self._capture = capture
-        self._announce = announce
-        self._stats = stats
-        self._tasks = tasks
-        self._storing: asyncio.Task[None] | None = None
+    store: WeightStore
+    capture: Callable[[int], Awaitable[Awaitable[list[WeightShard]]]]  # has the trainers copy a step's weights
+    announce: Callable[[Version], None]  # is told of each version that producers can load
+    stats: Stats
+    tasks: asyncio.TaskGroup
+    _storing: asyncio.Task[None] | None = None
 
     async def publish(self, step: int) -> None:
         """Returns once the weights are copied, and training can go on."""
         if self._storing:
             await asyncio.wait([self._storing])
         began = time.monotonic()
-        sending = await self._capture(step)
-        self._storing = self._tasks.create_task(self._store_when_sent(step, sending, began))
+        sending = await self.capture(step)
+        self._storing = self.tasks.create_task(self._store_when_sent(step, sending, began))
 
     async def _store_when_sent(self, step: int, sending: Awaitable[list[WeightShard]], began: float) -> None:
         shards = await sending
-        self._announce(self._store.add(step, shards))
-        self._stats.average("weights/bytes", sum(shard.size for shard in shards))
-        self._stats.average("time/publish", time.monotonic() - began)
+        self.announce(self.store.add(step, shards))
+        self.stats.average("weights/bytes", sum(shard.size for shard in shards))
+        self.stats.average("time/publish", time.monotonic() - began)
