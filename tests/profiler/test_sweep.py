@@ -7,7 +7,7 @@ import pytest
 from rljob.driver.status import Monitor
 from rljob.errors import GroupFailed, UserError, WorkerFailed, WorkerLost
 from rljob.profiler.setups import prepare
-from rljob.profiler.sweep import Sweeper, SweepFolder, settled
+from rljob.profiler.sweep import SweepFolder, SweepRunner, settled
 from rljob.stats.summary import Stats
 
 
@@ -68,7 +68,7 @@ def sweep(profile_of, tiny_model, tmp_path):
         def record():
             folder.write_results(settled(plan, folder).values())
 
-        await Sweeper(plan, folder, Monitor("", "test"), record).run(bench)
+        await SweepRunner(plan, folder, Monitor("", "test"), record).run(bench)
         return list(settled(plan, folder).values())
 
     return run

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from rljob.cluster.placement import packing
+from rljob.cluster.placement import pack_pods
 from support.ray_nodes import ray_nodes
 from support.tiny import make_spec
 
@@ -23,14 +23,14 @@ from support.tiny import make_spec
 )
 def test_roles_that_cannot_fit_say_what_is_missing(nodes, missing):
     spec = make_spec(consumers={"gpus": 4}, producers={"gpus": 4, "parallelism": {"tensor": 2}})
-    found = packing(spec, nodes)
+    found = pack_pods(spec, nodes)
     assert missing in found if missing else found.keys() == {"producer", "consumer"}
 
 
 def test_other_roles_count_and_colocated_producers_do_not():
     spec = make_spec(consumers={"gpus": 4}, producers={"colocate": True}, critic={"role": {"gpus": 2}})
-    assert packing(spec, [2, 6, 4]) == {"consumer": [2], "critic": [0]}
-    assert "1 critic.role need 2 accelerators each" in packing(spec, [5])
+    assert pack_pods(spec, [2, 6, 4]) == {"consumer": [2], "critic": [0]}
+    assert "1 critic.role need 2 accelerators each" in pack_pods(spec, [5])
 
 
 def test_pods_are_packed_on_real_nodes_with_made_up_npus():

@@ -25,7 +25,7 @@ from rljob_api.manifest import load_job, load_manifest
 from rljob_api.profile import RLProfile
 
 if TYPE_CHECKING:
-    from rljob.cluster.producers import RayRoles
+    from rljob.cluster.producers import RayCluster
     from rljob.driver.preflight import Plan
 
 log = logging.getLogger(__name__)
@@ -140,7 +140,7 @@ def only_producing(spec: Spec) -> Spec:
 
 
 @contextmanager
-def connected(plan: "Plan", address: str | None, managed: bool) -> Iterator["RayRoles"]:
+def connected(plan: "Plan", address: str | None, managed: bool) -> Iterator["RayCluster"]:
     """The job's roles, on an embedded Ray or on the cluster at `address`."""
     from rljob.cluster.startup import embedded_ray, joined_ray
     from rljob.models.resolve import model_folder
@@ -161,11 +161,11 @@ def connected(plan: "Plan", address: str | None, managed: bool) -> Iterator["Ray
         log.info("Starting Ray, and the %s engine", plan.engine)
     with embedded_ray(on_cpus=not asked) if address is None else joined_ray(address, patient=managed):
         from rljob.cluster.placement import check_room
-        from rljob.cluster.producers import RayRoles
+        from rljob.cluster.producers import RayCluster
 
         if address and not managed:
             check_room(plan.spec)
-        yield RayRoles(plan, embedded=address is None, managed=managed)
+        yield RayCluster(plan, embedded=address is None, managed=managed)
 
 
 def _with_roles_inside(spec: Spec, rewards: bool) -> dict[str, Any]:

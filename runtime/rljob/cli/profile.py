@@ -16,7 +16,7 @@ from rljob.errors import Interrupted, UserError
 from rljob.profiler.measure import Bench
 from rljob.profiler.recommend import Advice, advise, job_manifest
 from rljob.profiler.setups import SweepPlan, prepare
-from rljob.profiler.sweep import JOB, Sweeper, SweepFolder, settled
+from rljob.profiler.sweep import JOB, SweepRunner, SweepFolder, settled
 from rljob.profiler.tables import left_out_lines, print_tables
 from rljob.redaction import HIDDEN, public_spec
 from rljob_api.profile import RLProfile
@@ -44,7 +44,7 @@ def run_profile(profile: RLProfile, output: str | None, launch: Launch) -> None:
             from rljob.cluster.bench import RayBench
 
             bench = RayBench(cluster.placement, plan.spec.sweep)
-            asyncio.run(_sweep(Sweeper(plan, folder, monitor, record), bench, launch.managed))
+            asyncio.run(_sweep(SweepRunner(plan, folder, monitor, record), bench, launch.managed))
     advice = record()
     results = list(settled(plan, folder).values())
     if all("error" in line for line in results):
@@ -88,14 +88,14 @@ def _public_yaml(manifest: dict[str, Any]) -> str:
     return "".join([*heading, as_yaml(manifest | {"spec": public})])
 
 
-async def _sweep(sweeper: Sweeper, bench: Bench, managed: bool) -> None:
-    sweeping = asyncio.ensure_future(sweeper.run(bench))
+async def _sweep(runner: SweepRunner, bench: Bench, managed: bool) -> None:
+    sweeping = asyncio.ensure_future(runner.run(bench))
     try:
         with handling_signals(lambda _: sweeping.cancel()):
             await sweeping
     except asyncio.CancelledError:
         if not managed:  # the operator also stops us when a setup has got its pod killed
-            sweeper.forgive()
+            runner.forgive()
         raise Interrupted from None
     finally:
         bench.discard()

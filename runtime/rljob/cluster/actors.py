@@ -1,4 +1,4 @@
-"""Starts actors, and turns Ray's errors into ours.
+"""Starts actors, and lock Ray's errors into ours.
 
 The Ray actors: thin shells around a producer, a trainer, an image encoder and a reward model.
 """
@@ -25,7 +25,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError, UnserializableException
 
 from rljob import usercode
-from rljob.cluster.placement import Whereabouts
+from rljob.cluster.placement import DeviceInfo
 from rljob.cluster.ray_internals import visible_devices_variable
 from rljob.core.episode import Group, Message, Task
 from rljob.cpu_tuning import malloc_inherited, trim_now_and_then
@@ -137,8 +137,8 @@ class Worker:
         """Ray fails this call the moment the process dies."""
         await asyncio.Event().wait()
 
-    async def whereabouts(self) -> Whereabouts:
-        return Whereabouts(ray.get_runtime_context().get_node_id(), _own_devices())
+    async def device_info(self) -> DeviceInfo:
+        return DeviceInfo(ray.get_runtime_context().get_node_id(), _own_devices())
 
 
 def _own_devices() -> dict[str, str]:
@@ -151,13 +151,13 @@ def _own_devices() -> dict[str, str]:
 
 
 class ProducerActor(Worker):
-    async def start(self, setup: WorkerConfig, judges: Mapping[str, Sequence[Any]]) -> None:
+    async def start(self, setup: WorkerConfig, reward_models: Mapping[str, Sequence[Any]]) -> None:
         device = self._prepare(setup)
         from rljob.producer.engines import start_engine
         from rljob.producer.producer import Producer
 
-        apart = {index: judges.get(reward_role(index)) for index in range(len(setup.spec.rewards))}
-        calls = {index: _judge(actors) for index, actors in apart.items() if actors}
+        apart = {index: reward_models.get(reward_role(index)) for index in range(len(setup.spec.rewards))}
+        calls = {index: _reward_model_client(actors) for index, actors in apart.items() if actors}
         with malloc_inherited():
             self._engine = await start_engine(setup.spec, device)
         self._producer = Producer(setup.spec, self._engine, setup.context_length, device, calls)
@@ -193,13 +193,13 @@ class ProducerActor(Worker):
         await self._engine.close()
 
 
-def _judge(actors: Sequence[Any]) -> Callable[[list[Message]], Awaitable[Any]]:
+def _reward_model_client(actors: Sequence[Any]) -> Callable[[list[Message]], Awaitable[Any]]:
     """Asks a reward model's copies in turn."""
-    turns = itertools.cycle(random.sample(actors, len(actors)))
+    lock = itertools.cycle(random.sample(actors, len(actors)))
 
     async def score(messages: list[Message]) -> Any:
         try:
-            return await answer(next(turns).call.remote("score", messages), "The reward model")
+            return await answer(next(lock).call.remote("score", messages), "The reward model")
         except (WorkerLost, RuntimeError) as error:  # the producer itself is well
             raise GroupFailed(str(error)) from None
 
@@ -236,9 +236,9 @@ class ConsumerActor(Worker):
         return host, self._listener.getsockname()[1]
 
     async def start(
-        self, setup: WorkerConfig, role: str, rank: int, meeting: tuple[str, int], shards: str | None
+        self, setup: WorkerConfig, role: str, rank: int, rendezvous: tuple[str, int], shards: str | None
     ) -> list[str]:
-        return await self._run(self._start, setup, role, rank, meeting, shards)
+        return await self._run(self._start, setup, role, rank, rendezvous, shards)
 
     async def call(self, method: str, *arguments: Any) -> Any:
         result = await self._run(getattr(self._trainer, method), *arguments)
@@ -286,7 +286,7 @@ class ConsumerActor(Worker):
         return setup.prepare_process()
 
     def _start(
-        self, setup: WorkerConfig, role: str, rank: int, meeting: tuple[str, int], shards: str | None
+        self, setup: WorkerConfig, role: str, rank: int, rendezvous: tuple[str, int], shards: str | None
     ) -> list[str]:
         device = self._prepare(setup)
         import torch
@@ -305,7 +305,7 @@ class ConsumerActor(Worker):
             backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
         ranks = setup.spec.worker_roles[role].ranks
         listener = self._listener.detach() if self._listener else None
-        store = dist.TCPStore(*meeting, ranks, rank == 0, COLLECTIVE_TIMEOUT, master_listen_fd=listener)
+        store = dist.TCPStore(*rendezvous, ranks, rank == 0, COLLECTIVE_TIMEOUT, master_listen_fd=listener)
         dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=COLLECTIVE_TIMEOUT)
         self._trainer = Trainer(setup.spec, device, role)
         self._publisher = WeightSender(RayStore())

@@ -60,7 +60,7 @@ class Gauged(Worker):
 
 
 class MeasuredProducer(Gauged, ProducerActor):
-    async def start(self, setup: WorkerConfig, judges: Mapping[str, Sequence[Any]]) -> None:
+    async def start(self, setup: WorkerConfig, reward_models: Mapping[str, Sequence[Any]]) -> None:
         if hasattr(self, "_producer"):
             await self.close()
             del self._producer, self._engine
@@ -73,7 +73,7 @@ class MeasuredProducer(Gauged, ProducerActor):
             asked = unlimited["gpu_memory_utilization"]
             arguments = {"engine_args": rollout.engine_args | {"gpu_memory_utilization": min(asked, share)}}
             setup = replace(setup, spec=setup.spec.model_copy(update={"rollout": rollout.model_copy(update=arguments)}))
-        await super().start(setup, judges)
+        await super().start(setup, reward_models)
 
     async def call(self, method: str, *arguments: Any) -> Any:
         return await getattr(self, method)(*arguments)
@@ -101,10 +101,10 @@ class MeasuredProducer(Gauged, ProducerActor):
 
 class MeasuredRank(Gauged, ConsumerActor):
     def _start(
-        self, setup: WorkerConfig, role: str, rank: int, meeting: tuple[str, int], shards: str | None
+        self, setup: WorkerConfig, role: str, rank: int, rendezvous: tuple[str, int], shards: str | None
     ) -> list[str]:
         if not hasattr(self, "_trainer"):
-            return super()._start(setup, role, rank, meeting, shards)
+            return super()._start(setup, role, rank, rendezvous, shards)
         from rljob.consumer.trainer import Trainer
         from rljob.weights.sender import WeightSender
 
@@ -190,8 +190,8 @@ class RayBench:
                 for notice in notices:
                     log.warning("%s", notice)
             if engines := self._groups.get(PRODUCER):
-                judges = {role: group.actors for role, group in others.items()}
-                await engines.each("start", self._setup(engines.threads, engines.pods.gpus > 0), judges)
+                reward_models = {role: group.actors for role, group in others.items()}
+                await engines.each("start", self._setup(engines.threads, engines.pods.gpus > 0), reward_models)
             self._loaded = setup.loaded
         await asyncio.gather(*(group.each("reset_peak") for group in self._gauged()))
 

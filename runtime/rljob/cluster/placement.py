@@ -18,8 +18,8 @@ ROOM_SECONDS = 30
 
 
 @dataclass(frozen=True)
-class Seat:
-    """Room for one producer. When a producer dies, the next one takes its seat."""
+class Slot:
+    """Room for one producer. When a producer dies, the next one takes its slot."""
 
     node: str | None  # None leaves the choice to Ray
     index: int
@@ -30,7 +30,7 @@ class Seat:
 
 
 @dataclass(frozen=True)
-class Whereabouts:
+class DeviceInfo:
     node: str
     devices: dict[str, str]  # the variable that shows a worker its accelerators, and its value
 
@@ -41,22 +41,22 @@ class Placement:
     embedded: bool
     managed: bool  # the operator has made pods for each role, and marked them with a Ray resource
 
-    def seats(self) -> set[Seat]:
+    def slots(self) -> set[Slot]:
         """Asks the head, so it blocks."""
         nodes = _live_nodes()
         if not self.managed:
-            return {Seat(None, index, _accelerator(nodes)) for index in range(_engines(self.spec))}
-        seats = set()
+            return {Slot(None, index, _accelerator(nodes)) for index in range(_engines(self.spec))}
+        slots = set()
         for node in nodes:
             for index in range(count := int(node["Resources"].get(role_resource(PRODUCER), 0))):
-                seats.add(Seat(node["NodeID"], index, _accelerator([node]), _threads(node, count), node["NodeName"]))
-        return seats
+                slots.add(Slot(node["NodeID"], index, _accelerator([node]), _threads(node, count), node["NodeName"]))
+        return slots
 
-    def producer_resources(self, seat: Seat) -> dict[str, float]:
+    def producer_resources(self, slot: Slot) -> dict[str, float]:
         producers = self.spec.producers
         if producers.colocate:  # the ranks hold the accelerators
             return {}
-        resources: dict[str, float] = {seat.accelerator: producers.parallelism.tensor} if producers.gpus else {}
+        resources: dict[str, float] = {slot.accelerator: producers.parallelism.tensor} if producers.gpus else {}
         return resources | ({role_resource(PRODUCER): 1} if self.managed else {})
 
     def rank_resources(self, role: str) -> tuple[dict[str, float], int] | None:
@@ -78,7 +78,7 @@ class Placement:
         kind, free = _accelerator(nodes), free_resources_by_node()
         # Where other jobs are in the way, we wait for them.
         for resources in ([free.get(node["NodeID"], {}) for node in nodes], [node["Resources"] for node in nodes]):
-            if not isinstance(found := packing(self.spec, [int(each.get(kind, 0)) for each in resources]), str):
+            if not isinstance(found := pack_pods(self.spec, [int(each.get(kind, 0)) for each in resources]), str):
                 return {role: [nodes[index]["NodeID"] for index in indices] for role, indices in found.items()}
         return {}
 
@@ -90,17 +90,17 @@ class Placement:
         return max(1, int(min(min(counts), sum(counts) // workers_of_role)))
 
 
-def colocated_seats(spec: Spec, ranks: Sequence[Whereabouts], threads: int) -> set[Seat]:
+def colocated_slots(spec: Spec, ranks: Sequence[DeviceInfo], threads: int) -> set[Slot]:
     """An engine on the accelerators of every few ranks. `threads` is each rank's."""
-    size, seats = spec.producers.parallelism.tensor, set()
+    size, slots = spec.producers.parallelism.tensor, set()
     for index in range(len(ranks) // size):
         own = ranks[index * size : (index + 1) * size]
         env = tuple((name, ",".join(rank.devices[name] for rank in own)) for name in own[0].devices)
-        seats.add(Seat(own[0].node, index, threads=threads * size, env=env))
-    return seats
+        slots.add(Slot(own[0].node, index, threads=threads * size, env=env))
+    return slots
 
 
-def packing(spec: Spec, accelerators: Sequence[int]) -> dict[str, list[int]] | str:
+def pack_pods(spec: Spec, accelerators: Sequence[int]) -> dict[str, list[int]] | str:
     """On nodes with these numbers of accelerators: a node for each pod of each role, or else what is missing."""
     demands = {role: (pods.replicas, pods.gpus) for role, pods in spec.worker_roles.items() if pods.gpus}
     if PRODUCER in demands:
@@ -126,7 +126,7 @@ def check_room(spec: Spec) -> None:
     while True:
         nodes = _live_nodes()
         counts = [int(node["Resources"].get(_accelerator(nodes), 0)) for node in nodes]
-        if not isinstance(missing := packing(spec, counts), str):
+        if not isinstance(missing := pack_pods(spec, counts), str):
             return
         if time.monotonic() > deadline:
             raise UserError(f"{missing}. Add nodes, or lower the roles' `replicas` or `gpus`.")

@@ -1,4 +1,4 @@
-"""Keeps a producer in every seat, for as long as the seat exists.
+"""Keeps a producer in every slot, for as long as the slot exists.
 
 The driver's `Cluster`, on Ray.
 """
@@ -17,8 +17,8 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rljob.cluster.actors import ProducerActor, WorkerConfig, answer, spawn
-from rljob.cluster.placement import Placement, Seat, colocated_seats
-from rljob.cluster.trainers import RankGroup, RayConsumers, Turns, place_all
+from rljob.cluster.placement import Placement, Slot, colocated_slots
+from rljob.cluster.trainers import ColocationLock, RankGroup, RayConsumers, place_all
 from rljob.core.episode import Group, Task
 from rljob.driver.preflight import Plan
 from rljob.driver.protocols import Consumers, ProducerHandle
@@ -27,26 +27,26 @@ from rljob_api.roles import CONSUMER, CRITIC, REFERENCE, VISION, reward_role
 
 log = logging.getLogger(__name__)
 
-SEAT_CHECK_SECONDS = 1  # Ray tells a driver nothing when a node joins
-FAILED_STARTS = 3  # in a row in one seat
+SLOT_CHECK_SECONDS = 1  # Ray tells a driver nothing when a node joins
+FAILED_STARTS = 3  # in a row in one slot
 CLOSE_SECONDS = 5
 COLOCATED_START_SECONDS = 1800  # training waits for such a start
 
 
 class RayProducer:
-    def __init__(self, name: str, actor: Any, pod: str = "", turns: Turns | None = None) -> None:
+    def __init__(self, name: str, actor: Any, pod: str = "", lock: ColocationLock | None = None) -> None:
         self.name, self.pod = name, pod
         self._actor = actor
-        self._turn = turns.producing if turns else contextlib.nullcontext
-        self._start_seconds = COLOCATED_START_SECONDS if turns else None
+        self._turn = lock.producing if lock else contextlib.nullcontext
+        self._start_seconds = COLOCATED_START_SECONDS if lock else None
         self._keys = itertools.count()
         self._submissions: dict[int, Awaitable[None]] = {}
 
-    async def start(self, setup: WorkerConfig, judges: Mapping[str, Sequence[Any]] | None = None) -> None:
-        """`judges` has the actors of each reward model's role."""
+    async def start(self, setup: WorkerConfig, reward_models: Mapping[str, Sequence[Any]] | None = None) -> None:
+        """`reward_models` has the actors of each reward model's role."""
         try:
             async with self._turn(), asyncio.timeout(self._start_seconds):
-                await answer(self._actor.start.remote(setup, judges or {}), self.name)
+                await answer(self._actor.start.remote(setup, reward_models or {}), self.name)
         except TimeoutError:
             raise WorkerLost(f"{self.name} did not start within {COLOCATED_START_SECONDS} s.") from None
 
@@ -95,29 +95,31 @@ class ProducerPool:
         self,
         placement: Placement,
         setup: Callable[..., WorkerConfig],
-        judges: Mapping[str, RankGroup],
-        turns: Turns | None,
+        reward_models: Mapping[str, RankGroup],
+        lock: ColocationLock | None,
     ) -> None:
-        """`judges` are the reward models that have pods of their own."""
+        """`reward_models` are the reward models that have pods of their own."""
         self._placement = placement
         self._setup = setup
-        self._judges = judges
-        self._turns = turns
-        self._keepers: dict[Seat, asyncio.Task[None]] = {}
+        self._reward_models = reward_models
+        self._lock = lock
+        self._keepers: dict[Slot, asyncio.Task[None]] = {}
         self._watchers: list[asyncio.Task[None]] = []
-        self._up: set[Any] = turns.producers if turns else set()
+        self._up: set[Any] = lock.producers if lock else set()
         self._any_started = False
         self._arrivals: asyncio.Queue[RayProducer | Exception] = asyncio.Queue()
         self._numbers = itertools.count()
 
-    async def start(self, seats: set[Seat] | None, nodes: Mapping[str, list[str]]) -> None:
-        """With no seats given, they are where the placement finds them, now and later. `nodes` are the judges'."""
-        await place_all(self._judges.values(), nodes)
-        self._fill(seats or await asyncio.to_thread(self._placement.seats))
-        self._watchers += [asyncio.create_task(self._watch_judge(group)) for group in self._judges.values()]
-        if self._placement.managed and not seats:
-            self._watchers.append(asyncio.create_task(self._watch_seats()))
-        await asyncio.gather(*(group.start() for group in self._judges.values()))
+    async def start(self, slots: set[Slot] | None, nodes: Mapping[str, list[str]]) -> None:
+        """With no slots given, they are where the placement finds them, now and later. `nodes` are the reward_models'."""
+        await place_all(self._reward_models.values(), nodes)
+        self._fill(slots or await asyncio.to_thread(self._placement.slots))
+        self._watchers += [
+            asyncio.create_task(self._watch_reward_model(group)) for group in self._reward_models.values()
+        ]
+        if self._placement.managed and not slots:
+            self._watchers.append(asyncio.create_task(self._watch_slots()))
+        await asyncio.gather(*(group.start() for group in self._reward_models.values()))
 
     async def next_arrivals(self, everyone: bool = False) -> list[RayProducer]:
         producers: list[RayProducer] = []
@@ -134,41 +136,41 @@ class ProducerPool:
         for keeper in self._keepers.values():
             keeper.cancel()
         await asyncio.gather(*self._keepers.values(), return_exceptions=True)
-        for group in self._judges.values():
+        for group in self._reward_models.values():
             group.close()
 
-    async def _watch_judge(self, group: RankGroup) -> None:
+    async def _watch_reward_model(self, group: RankGroup) -> None:
         try:
             await group.watch()
         except WorkerLost as error:
             self._arrivals.put_nowait(error)
 
-    async def _watch_seats(self) -> None:
+    async def _watch_slots(self) -> None:
         while True:
-            await asyncio.sleep(SEAT_CHECK_SECONDS)
+            await asyncio.sleep(SLOT_CHECK_SECONDS)
             try:
-                self._fill(await asyncio.to_thread(self._placement.seats))
+                self._fill(await asyncio.to_thread(self._placement.slots))
             except Exception as error:
                 self._arrivals.put_nowait(WorkerLost(f"The Ray head does not answer: {error}"))
                 return
 
-    def _fill(self, seats: set[Seat]) -> None:
-        for seat in self._keepers.keys() - seats:
-            self._keepers.pop(seat).cancel()
-        for seat in seats - self._keepers.keys():
-            self._keepers[seat] = asyncio.create_task(self._keep(seat, len(seats)))
+    def _fill(self, slots: set[Slot]) -> None:
+        for slot in self._keepers.keys() - slots:
+            self._keepers.pop(slot).cancel()
+        for slot in slots - self._keepers.keys():
+            self._keepers[slot] = asyncio.create_task(self._keep(slot, len(slots)))
 
-    async def _keep(self, seat: Seat, seats: int) -> None:
-        threads = seat.threads or self._placement.shared_threads(seats)
-        setup = self._setup(threads=threads, accelerated=self._placement.spec.engine_pods.gpus > 0, env=seat.env)
-        judges = {role: group.actors for role, group in self._judges.items()}
-        strategy = NodeAffinitySchedulingStrategy(seat.node, soft=False) if seat.node else "DEFAULT"
+    async def _keep(self, slot: Slot, slots: int) -> None:
+        threads = slot.threads or self._placement.shared_threads(slots)
+        setup = self._setup(threads=threads, accelerated=self._placement.spec.engine_pods.gpus > 0, env=slot.env)
+        reward_models = {role: group.actors for role, group in self._reward_models.items()}
+        strategy = NodeAffinitySchedulingStrategy(slot.node, soft=False) if slot.node else "DEFAULT"
         failures = 0
         while True:
-            actor = spawn(ProducerActor, self._placement.producer_resources(seat), strategy)
-            producer = RayProducer(f"producer {next(self._numbers)}", actor, seat.pod, self._turns)
+            actor = spawn(ProducerActor, self._placement.producer_resources(slot), strategy)
+            producer = RayProducer(f"producer {next(self._numbers)}", actor, slot.pod, self._lock)
             try:
-                await producer.start(setup, judges)
+                await producer.start(setup, reward_models)
                 failures = 0
                 await self._serve(producer)
             except (UserError, WorkerLost, RuntimeError) as error:
@@ -201,43 +203,43 @@ class ProducerPool:
             self._up.remove(producer)
 
 
-class RayRoles:
+class RayCluster:
     def __init__(self, plan: Plan, embedded: bool, managed: bool) -> None:
         self.placement = Placement(plan.spec, embedded, managed)
         self.setup = partial(WorkerConfig, plan.spec, plan.code_folder, plan.context_length)
         self._spec = plan.spec
         self._consumers: asyncio.Queue[RayConsumers] = asyncio.Queue()  # for the producers, which wait for their places
-        self._turns: Turns | None = None
+        self._lock: ColocationLock | None = None
         self._nodes: dict[str, list[str]] = {}
 
     @asynccontextmanager
     async def producers(self, alone: bool = False) -> AsyncIterator[AsyncIterator[Sequence[ProducerHandle]]]:
-        self._turns = Turns() if self._spec.producers.colocate and not alone else None
+        self._lock = ColocationLock() if self._spec.producers.colocate and not alone else None
         self._nodes = await asyncio.to_thread(self.placement.chosen_nodes)
         self._consumers = asyncio.Queue()
-        judges = self._groups([reward_role(index) for index in range(len(self._spec.rewards))])
+        reward_models = self._groups([reward_role(index) for index in range(len(self._spec.rewards))])
         async with (
-            aclosing(ProducerPool(self.placement, self.setup, judges, self._turns)) as pool,
+            aclosing(ProducerPool(self.placement, self.setup, reward_models, self._lock)) as pool,
             aclosing(self._arrivals(pool, alone)) as arrivals,
         ):
             yield arrivals
 
     @asynccontextmanager
     async def consumers(self) -> AsyncIterator[Consumers]:
-        consumers = RayConsumers(self._groups((CONSUMER, REFERENCE, CRITIC, VISION)), self._turns, self._nodes)
+        consumers = RayConsumers(self._groups((CONSUMER, REFERENCE, CRITIC, VISION)), self._lock, self._nodes)
         self._consumers.put_nowait(consumers)
         with closing(consumers):
             yield consumers
 
     async def _arrivals(self, pool: ProducerPool, alone: bool) -> AsyncGenerator[list[RayProducer], None]:
         consumers = None if alone else await self._consumers.get()
-        seats = None
+        slots = None
         # Where roles share nodes, scattered producers could leave no node with room for a consumer.
-        if consumers and (self._turns or not self.placement.managed):
+        if consumers and (self._lock or not self.placement.managed):
             await consumers.placed.wait()
-        if consumers and self._turns:
-            seats = colocated_seats(self._spec, await consumers.ranks.whereabouts(), consumers.ranks.threads)
-        await pool.start(seats, self._nodes)
+        if consumers and self._lock:
+            slots = colocated_slots(self._spec, await consumers.ranks.device_info(), consumers.ranks.threads)
+        await pool.start(slots, self._nodes)
         # Which producers share the first prompts must not depend on timing if a run is to repeat.
         yield await pool.next_arrivals(everyone=self.placement.embedded)
         while True:

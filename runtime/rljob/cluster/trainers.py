@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rljob.cluster.actors import ConsumerActor, ServiceActor, WorkerConfig, answer, spawn
-from rljob.cluster.placement import Placement, Whereabouts
+from rljob.cluster.placement import DeviceInfo, Placement
 from rljob.core.batching import ForwardResult, RankBatch
 from rljob.core.roles import TRAINER_ROLES
 from rljob.driver.status import waiting_for
@@ -25,7 +25,7 @@ SWITCH_SECONDS = 600
 DYING_SECONDS = 15  # until the processes of a dismissed engine have gone, and its memory with them
 
 
-class Sleeper(Protocol):
+class ColocatedEngine(Protocol):
     async def sleep(self) -> None: ...
 
     async def wake(self) -> None: ...
@@ -33,11 +33,11 @@ class Sleeper(Protocol):
     def dismiss(self) -> None: ...
 
 
-class Turns:
+class ColocationLock:
     """Groups need no guard: in a synchronous run none is out while a step trains. Starts and loads come at any time."""
 
     def __init__(self) -> None:
-        self.producers: set[Sleeper] = set()  # those that are up
+        self.producers: set[ColocatedEngine] = set()  # those that are up
         self._open = asyncio.Event()
         self._quiet = asyncio.Event()
         self._quiet.set()
@@ -67,7 +67,7 @@ class Turns:
         self._open.set()
 
 
-async def _switch(producer: Sleeper, awake: bool) -> None:
+async def _switch(producer: ColocatedEngine, awake: bool) -> None:
     try:
         await asyncio.wait_for(producer.wake() if awake else producer.sleep(), SWITCH_SECONDS)
     except (WorkerLost, TimeoutError):
@@ -82,7 +82,7 @@ DEATH_NOTICE_SECONDS = 3
 _RANKS_NAMED = 8
 _TASKS = {  # by method, where its name does not say it
     "open_rendezvous": "start",
-    "whereabouts": "start",
+    "device_info": "start",
     "start": "load the model",
     "capture": "copy the weights",
     "published": "publish the weights",
@@ -155,8 +155,8 @@ class RankGroup:
         calls = (getattr(actor, method).remote(*arguments) for actor in self.actors)
         return await self._all(arguments[0] if method == "call" else method, calls)
 
-    async def whereabouts(self) -> list[Whereabouts]:
-        return await self.each("whereabouts")
+    async def device_info(self) -> list[DeviceInfo]:
+        return await self.each("device_info")
 
     async def watch(self) -> None:
         await self.placed.wait()
@@ -210,15 +210,17 @@ async def place_all(groups: Iterable[RankGroup], nodes: Mapping[str, Sequence[st
 
 
 class RayConsumers:
-    def __init__(self, groups: Mapping[str, RankGroup], turns: Turns | None, nodes: Mapping[str, list[str]]) -> None:
-        """`turns` is for producers that share the consumers' accelerators. `nodes` are those chosen for roles."""
+    def __init__(
+        self, groups: Mapping[str, RankGroup], lock: ColocationLock | None, nodes: Mapping[str, list[str]]
+    ) -> None:
+        """`lock` is for producers that share the consumers' accelerators. `nodes` are those chosen for roles."""
         self.trainers = {role: groups[role] for role in TRAINER_ROLES if role in groups}
         self.encoders = groups.get(VISION, groups[CONSUMER])
         self.ranks = groups[CONSUMER]
         self.placed = asyncio.Event()
         self._groups = list(groups.values())
         self._learners = [groups[role] for role in (CONSUMER, CRITIC) if role in groups]
-        self._turns, self._nodes = turns, nodes
+        self._lock, self._nodes = lock, nodes
 
     async def start(self, shards: str | None) -> list[str]:
         await place_all(self._groups, self._nodes)
@@ -228,14 +230,14 @@ class RayConsumers:
 
     @asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:
-        if not self._turns:
+        if not self._lock:
             yield
             return
-        await self._turns.pause_producers()
+        await self._lock.pause_producers()
         await self.ranks.each("call", "onload")  # before the first turn there are no ranks yet
         yield
         await self.ranks.each("call", "offload")
-        await self._turns.resume_producers()
+        await self._lock.resume_producers()
 
     async def publish(self, version: int) -> Awaitable[list[WeightShard]]:
         await self.ranks.each("capture", version)

@@ -105,7 +105,7 @@ def settled(plan: SweepPlan, folder: SweepFolder) -> dict[str, Line]:
     return {key: line for key, line in held.items() if "implied_by" not in line or line["implied_by"] in failures}
 
 
-class Sweeper:
+class SweepRunner:
     def __init__(self, plan: SweepPlan, folder: SweepFolder, monitor: Monitor, changed: Callable[[], object]) -> None:
         self._plan, self._folder, self._monitor, self._changed = plan, folder, monitor, changed
         self.current: Setup | None = None

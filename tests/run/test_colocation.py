@@ -3,8 +3,8 @@
 import asyncio
 from contextlib import asynccontextmanager
 
-from rljob.cluster.placement import Whereabouts, colocated_seats
-from rljob.cluster.trainers import Turns
+from rljob.cluster.placement import DeviceInfo, colocated_slots
+from rljob.cluster.trainers import ColocationLock
 from rljob.driver.loop import train
 from rljob.driver.run_folder import RunFolder
 from rljob.driver.status import Monitor
@@ -13,7 +13,7 @@ from support.simulated_workers import Cluster, plan_of
 from support.tiny import make_spec
 
 
-class Sleeper:
+class ColocatedEngine:
     def __init__(self, broken=False):
         self.state, self.broken = "awake", broken
 
@@ -36,23 +36,23 @@ async def settled(task):
 
 async def test_a_producer_starts_only_in_its_turn_and_the_consumers_wait_for_it(monkeypatch):
     monkeypatch.setattr("rljob.cluster.trainers.DYING_SECONDS", 0)
-    turns, started, producer, broken = Turns(), asyncio.Event(), Sleeper(), Sleeper(broken=True)
+    lock, started, producer, broken = ColocationLock(), asyncio.Event(), ColocatedEngine(), ColocatedEngine(broken=True)
 
     async def start():
-        async with turns.producing():
-            turns.producers |= {producer, broken}
+        async with lock.producing():
+            lock.producers |= {producer, broken}
             await started.wait()
 
     starting = asyncio.create_task(start())
-    assert not await settled(starting) and not turns.producers
-    await turns.resume_producers()
-    assert not await settled(starting) and turns.producers
-    pausing = asyncio.create_task(turns.pause_producers())
+    assert not await settled(starting) and not lock.producers
+    await lock.resume_producers()
+    assert not await settled(starting) and lock.producers
+    pausing = asyncio.create_task(lock.pause_producers())
     assert not await settled(pausing)
     started.set()
     await pausing
     assert (producer.state, broken.state) == ("asleep", "dismissed")
-    await turns.resume_producers()
+    await lock.resume_producers()
     assert producer.state == "awake"
 
 
@@ -87,6 +87,6 @@ async def test_no_group_is_out_in_the_consumers_turn(tmp_path):
 
 def test_engines_sit_on_the_accelerators_of_neighbouring_ranks():
     spec = make_spec(producers={"colocate": True, "parallelism": {"tensor": 2}}, consumers={"replicas": 2, "gpus": 2})
-    ranks = [Whereabouts(node, {"CUDA_VISIBLE_DEVICES": gpu}) for node, gpu in ("a4", "a5", "b0", "b3")]
-    seats = {(seat.node, seat.env[0][1], seat.threads) for seat in colocated_seats(spec, ranks, threads=3)}
-    assert seats == {("a", "4,5", 6), ("b", "0,3", 6)}
+    ranks = [DeviceInfo(node, {"CUDA_VISIBLE_DEVICES": gpu}) for node, gpu in ("a4", "a5", "b0", "b3")]
+    slots = {(slot.node, slot.env[0][1], slot.threads) for slot in colocated_slots(spec, ranks, threads=3)}
+    assert slots == {("a", "4,5", 6), ("b", "0,3", 6)}
