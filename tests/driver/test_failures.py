@@ -8,7 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from rljob.cluster.trainers import RankGroup
+from rljob.cluster.actors import ConsumerActor
+from rljob.cluster.trainers import RayTrainers
 from rljob.driver.failures import MAX_CAUSES, FailureLog
 from rljob.driver.loop import evaluate, train
 from rljob.driver.run_folder import RunFolder
@@ -136,10 +137,10 @@ async def test_a_long_wait_says_what_it_is_for(tmp_path, said, monkeypatch):
 
 async def test_a_rank_that_blocks_is_named(said, monkeypatch):
     def actor(seconds):
-        return SimpleNamespace(call=SimpleNamespace(remote=lambda *_: asyncio.sleep(seconds)))
+        return SimpleNamespace(call=lambda *_: asyncio.sleep(seconds))
 
     monkeypatch.setattr("rljob.driver.status.FIRST_SECONDS", 0.05)
-    group = RankGroup("consumer", SimpleNamespace(spec=make_spec()), setup=None)
+    group = RayTrainers(ConsumerActor, "consumer", SimpleNamespace(spec=make_spec()))
     group.actors = [actor(0), actor(0.2)]
-    await group.call("train", [(), ()])
+    await group.train([[], []])
     assert "for consumer rank 1 to train a step" in said.text

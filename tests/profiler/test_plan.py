@@ -56,8 +56,8 @@ def test_every_plan_is_whole_valid_and_in_order(profile_of, pods, gpus, producin
         else:
             assert job.consumers.data_parallel == setup.layout.data
             assert bool(job.critic) == (setup.workload.algorithm == "ppo")
-    runs = [list(run) for _, run in groupby(setups, lambda setup: setup.loaded)]
-    assert len(runs) == len({setup.loaded for setup in setups})  # no model is loaded twice
+    runs = [list(run) for _, run in groupby(setups, lambda setup: setup.load_key)]
+    assert len(runs) == len({setup.load_key for setup in setups})  # no model is loaded twice
     for run in runs:
         for index, later in enumerate(run):  # so no failure is found too late to spare a setup
             assert not any(must_fail(earlier, later, "out_of_memory", False) for earlier in run[:index])

@@ -21,23 +21,25 @@ class Bench:
 
     def __init__(self, trouble=lambda setup: None):
         self.trouble, self.tried, self.discards = trouble, [], 0
-        self.engines, self.trainers = self, {"consumer": self}
+        self.trainers = {"consumer": self}
 
-    async def gather(self, setup, job):
+    async def acquire(self, setup, job):
         self.setup = setup
 
     async def load(self, setup, job):
         self.tried.append((setup.phase, setup.max_tokens_per_microbatch))
 
-    async def call(self, method, arguments):
+    def _work(self):
         if error := self.trouble(self.setup):
             raise error
-        if method == "generate":
-            return [[self.group] * len(tasks) for (tasks,) in arguments]
-        return [Stats() for _ in arguments]
+
+    async def generate(self, tasks):
+        self._work()
+        return [[self.group] * len(own) for own in tasks]
 
     async def train(self, batches):
-        return await self.call("train", batches)
+        self._work()
+        return [Stats() for _ in batches]
 
     async def publish(self, version):
         return asyncio.sleep(0)

@@ -8,6 +8,7 @@ import time
 import ray
 
 from rljob.cluster import placement
+from rljob.cluster.actors import ConsumerActor
 from rljob.cluster.startup import _wait_for_head
 from rljob.cluster.trainers import RankGroup
 from rljob.errors import UserError
@@ -22,10 +23,11 @@ async def main():
     spec = make_spec(consumers={"replicas": 3, "gpus": 2})
     placement.check_room(spec)
     where = placement.Placement(spec, embedded=False, managed=False)
-    group, chosen = RankGroup("consumer", where, setup=None), where.chosen_nodes()["consumer"]
+    group, chosen = RankGroup(ConsumerActor, "consumer", where), where.chosen_nodes()["consumer"]
     await group.place(chosen)
-    seen = {"chosen": chosen, "ranks": [(rank.node, rank.devices) for rank in await group.whereabouts()]}
-    seen["rendezvous"], _ = await group.actors[0].open_rendezvous.remote()
+    ranks = await group.each("start", ConsumerActor.device_info)
+    seen = {"chosen": chosen, "ranks": [(rank.node, rank.devices) for rank in ranks]}
+    seen["rendezvous"], _ = await group.actors[0].call(ConsumerActor.open_rendezvous)
     placement.ROOM_SECONDS = 0
     try:
         placement.check_room(make_spec(consumers={"replicas": 2, "gpus": 4}))

@@ -160,12 +160,13 @@ def connected(plan: "Plan", address: str | None, managed: bool) -> Iterator["Ray
         model_folder(plan.spec.model)  # downloaded here, where the user sees the progress
         log.info("Starting Ray, and the %s engine", plan.engine)
     with embedded_ray(on_cpus=not asked) if address is None else joined_ray(address, patient=managed):
+        from rljob.cluster.actors import WorkerConfig
         from rljob.cluster.placement import check_room
         from rljob.cluster.producers import RayCluster
 
         if address and not managed:
             check_room(plan.spec)
-        yield RayCluster(plan, embedded=address is None, managed=managed)
+        yield RayCluster(WorkerConfig.of(plan), embedded=address is None, managed=managed)
 
 
 def _with_roles_inside(spec: Spec, rewards: bool) -> dict[str, Any]:

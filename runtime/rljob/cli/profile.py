@@ -16,7 +16,7 @@ from rljob.errors import Interrupted, UserError
 from rljob.profiler.measure import Bench
 from rljob.profiler.recommend import Advice, advise, job_manifest
 from rljob.profiler.setups import SweepPlan, prepare
-from rljob.profiler.sweep import JOB, SweepRunner, SweepFolder, settled
+from rljob.profiler.sweep import JOB, SweepFolder, SweepRunner, settled
 from rljob.profiler.tables import left_out_lines, print_tables
 from rljob.redaction import HIDDEN, public_spec
 from rljob_api.profile import RLProfile

@@ -1,11 +1,10 @@
-"""Starts actors, and lock Ray's errors into ours.
+"""The Ray actors around a producer, a trainer, an image encoder and a reward model, and typed calls to them.
 
-The Ray actors: thin shells around a producer, a trainer, an image encoder and a reward model.
+torch and the hub's client read the environment when they are imported. So an actor imports them only in `start`.
 """
 
 import asyncio
 import gc
-import inspect
 import itertools
 import logging
 import os
@@ -18,26 +17,38 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import psutil
 import ray
+from numpy.typing import NDArray
 from ray.exceptions import RayError, RayTaskError, UnserializableException
 
 from rljob import usercode
 from rljob.cluster.placement import DeviceInfo
 from rljob.cluster.ray_internals import visible_devices_variable
+from rljob.core.batching import ForwardResult, RankBatch
 from rljob.core.episode import Group, Message, Task
 from rljob.cpu_tuning import malloc_inherited, trim_now_and_then
 from rljob.errors import GroupFailed, UserError, WorkerFailed, WorkerLost, quotes_out_of_memory
 from rljob.processes import GC_THRESHOLD
+from rljob.stats.summary import Stats
 from rljob.weights.format import Chunk, WeightShard
 from rljob_api.driver import QUIET_ENV
 from rljob_api.job import Spec
-from rljob_api.roles import reward_role
+from rljob_api.roles import PRODUCER, reward_role
+
+if TYPE_CHECKING:
+    import torch
+
+    from rljob.driver.preflight import Plan
+    from rljob.models.reward_model import Verdict
 
 T = TypeVar("T")
+P = ParamSpec("P")
+W = TypeVar("W", bound="Worker", covariant=True)
 
+COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 MEMORY_REMEDY = (
     "For a consumer, lower training.maxTokensPerMicrobatch, set training.activationCheckpointing or add ranks. "
     "For a producer, see rollout.engineArgs."
@@ -45,14 +56,30 @@ MEMORY_REMEDY = (
 _COLOUR = re.compile(r"\x1b\[\d+m")
 
 
-def spawn(kind: type, resources: dict[str, float], strategy: Any) -> Any:
-    custom = {name: amount for name, amount in resources.items() if name != "GPU"}
-    options = {"num_cpus": 0, "num_gpus": resources.get("GPU", 0), "resources": custom, "max_concurrency": 100_000}
-    return ray.remote(kind).options(**options, scheduling_strategy=strategy).remote()
+class Handle(Generic[W]):
+    """Starts an actor and calls it. A call names the method itself, as in `call(ConsumerActor.train, batch)`."""
+
+    def __init__(self, kind: type[W], name: str, resources: dict[str, float], strategy: Any) -> None:
+        self.name = name  # for messages
+        custom = {key: amount for key, amount in resources.items() if key != "GPU"}
+        options = {"num_cpus": 0, "num_gpus": resources.get("GPU", 0), "resources": custom, "max_concurrency": 100_000}
+        self._actor = ray.remote(kind).options(**options, scheduling_strategy=strategy).remote()
+
+    def send(
+        self, method: Callable[Concatenate[W, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs
+    ) -> Awaitable[T]:
+        """Sends a call at once. Its result may be awaited any number of times, and raises Ray's errors."""
+        return getattr(self._actor, method.__name__).remote(*args, **kwargs)
+
+    async def call(self, method: Callable[Concatenate[W, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs) -> T:
+        return await result_of(self.send(method, *args, **kwargs), self.name)
+
+    def kill(self) -> None:
+        ray.kill(self._actor)
 
 
-async def answer(call: Awaitable[T], worker: str) -> T:
-    """Raises our own errors as the worker raised them, WorkerLost if it died, and WorkerFailed for any other."""
+async def result_of(call: Awaitable[T], worker: str) -> T:
+    """Awaits a call. Our own errors pass as they are, a death is WorkerLost, and any other error is WorkerFailed."""
     try:
         return await call
     except RayTaskError as error:
@@ -60,7 +87,7 @@ async def answer(call: Awaitable[T], worker: str) -> T:
             error.cause.out_of_memory |= quotes_out_of_memory(str(error.cause))
         if isinstance(error.cause, GroupFailed | UserError | WorkerLost):
             raise error.cause from None
-        message = _failure(error, worker) + _ending(error.cause, worker)
+        message = _failure(error, worker) + _last_line(error.cause, worker)
         raise WorkerFailed(message, quotes_out_of_memory(str(error))) from None
     except UnserializableException as error:
         raise WorkerFailed(_failure(error, worker), quotes_out_of_memory(str(error))) from None
@@ -70,12 +97,12 @@ async def answer(call: Awaitable[T], worker: str) -> T:
 
 
 def _failure(error: RayError, worker: str) -> str:
-    """What Ray raises is a subclass of the cause's class, and has the traceback only in its coloured text."""
+    """The worker's traceback, which Ray has only in its error's coloured text."""
     return f"{worker} failed:\n{_COLOUR.sub('', str(error))}"
 
 
-def _ending(cause: BaseException, worker: str) -> str:
-    """A status shows only an error's last line, and CUDA's errors end with advice on debugging."""
+def _last_line(cause: BaseException, worker: str) -> str:
+    """A line to end a traceback with. A status shows only that, and CUDA's errors end with advice on debugging."""
     first, _, rest = str(cause).strip().partition("\n")
     if _is_memory(cause) or "CUDA error: out of memory" in first:
         return f"\n{worker} ran out of accelerator memory. {MEMORY_REMEDY}"
@@ -86,37 +113,54 @@ def _is_memory(error: BaseException) -> bool:
     return "OutOfMemory" in type(error).__name__  # torch's and Ray's
 
 
-if TYPE_CHECKING:
-    import torch
-
-
-COLLECTIVE_TIMEOUT = timedelta(minutes=30)
-
-
 @dataclass(frozen=True)
 class WorkerConfig:
+    """What a worker starts with: the job, and its own place in it."""
+
     spec: Spec
     code_folder: str | None
     context_length: int
-    threads: int
-    accelerated: bool
+    role: str = PRODUCER
+    threads: int = 1
     env: tuple[tuple[str, str], ...] = ()
 
-    def prepare_process(self) -> "torch.device":
+    @classmethod
+    def of(cls, plan: "Plan") -> "WorkerConfig":
+        return cls(plan.spec, plan.code_folder, plan.context_length)
+
+    @property
+    def accelerated(self) -> bool:
+        pods = self.spec.engine_pods if self.role == PRODUCER else self.spec.worker_roles[self.role]
+        return pods.gpus > 0
+
+
+class Worker:
+    """What every actor has."""
+
+    async def watch(self) -> None:
+        """Never returns. Ray fails this call the moment the process dies."""
+        await asyncio.Event().wait()
+
+    async def device_info(self) -> DeviceInfo:
+        return _device_info()
+
+    def _prepare(self, config: WorkerConfig) -> "torch.device":
+        """Sets this process up for the job, and returns its device."""
         gc.set_threshold(GC_THRESHOLD)
-        os.environ.update(_own_devices() | dict(self.env))
-        if self.spec.staleness_bound:  # the roles may share cores, and a thread that spins would keep the other out
+        # Ray sets the devices' variables itself, unless an image or a shell has told it not to.
+        os.environ.update(_device_info().devices | dict(config.env))
+        if config.spec.staleness_bound:  # the roles may share cores, and a thread that spins would keep the other out
             os.environ.setdefault("GOMP_SPINCOUNT", "1000")
-        os.environ.update(QUIET_ENV, OMP_NUM_THREADS=str(self.threads), HF_HUB_DISABLE_PROGRESS_BARS="1")
+        os.environ.update(QUIET_ENV, OMP_NUM_THREADS=str(config.threads), HF_HUB_DISABLE_PROGRESS_BARS="1")
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or it warns of every peer that has no DNS name
         # Ray hands both streams to the driver, whose stdout is for data.
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
         logging.basicConfig(level=logging.WARNING, format="%(message)s")
-        usercode.install(self.spec.code, self.code_folder)
+        usercode.install(config.spec.code, config.code_folder)
         import torch
 
-        torch.set_num_threads(self.threads)
-        if not self.accelerated:
+        torch.set_num_threads(config.threads)
+        if not config.accelerated:
             return torch.device("cpu")
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         if accelerator is None:
@@ -124,43 +168,69 @@ class WorkerConfig:
         return torch.device(accelerator.type, 0)  # Ray shows each actor only its own
 
 
-class RayStore:
-    def put(self, chunk: Chunk) -> Any:
-        return ray.put(chunk)
+def _device_info() -> DeviceInfo:
+    context = ray.get_runtime_context()
+    ids = context.get_accelerator_ids()
+    devices = {visible_devices_variable(resource): ",".join(own) for resource, own in ids.items() if own}
+    return DeviceInfo(context.get_node_id(), devices)
 
 
-class Worker:
-    def _prepare(self, setup: WorkerConfig) -> "torch.device":
-        return setup.prepare_process()
+class EncoderActor(Worker):
+    """One copy of the image encoder, where that has pods of its own."""
 
-    async def watch(self) -> None:
-        """Ray fails this call the moment the process dies."""
-        await asyncio.Event().wait()
+    async def start(self, config: WorkerConfig) -> None:
+        device = self._prepare(config)
+        from rljob.consumer.vision import ImageEncoder
 
-    async def device_info(self) -> DeviceInfo:
-        return DeviceInfo(ray.get_runtime_context().get_node_id(), _own_devices())
+        self._encoder = ImageEncoder(config.spec, device)
+
+    async def encode(self, prompts: Sequence[Sequence[bytes]]) -> list[NDArray]:
+        return self._encoder.encode(prompts)
 
 
-def _own_devices() -> dict[str, str]:
-    """Ray sets these variables itself, unless an image or a shell has told it not to."""
-    return {
-        visible_devices_variable(resource): ",".join(ids)
-        for resource, ids in ray.get_runtime_context().get_accelerator_ids().items()
-        if ids
-    }
+class RewardModelActor(Worker):
+    """One copy of a reward model that has pods of its own."""
+
+    async def start(self, config: WorkerConfig) -> None:
+        device = self._prepare(config)
+        from rljob.models.reward_model import RewardModel
+
+        rewards = {reward_role(index): reward for index, reward in enumerate(config.spec.rewards)}
+        self._model = RewardModel(rewards[config.role], device)
+
+    async def score(self, messages: list[Message]) -> "Verdict":
+        return await self._model.score(messages)
+
+
+class _RemoteRewardModel:
+    """A producer's client of a reward model's copies, which it asks round-robin."""
+
+    def __init__(self, copies: Sequence[Handle[RewardModelActor]]) -> None:
+        self._copies = itertools.cycle(random.sample(copies, len(copies)))
+
+    async def score(self, messages: list[Message]) -> "Verdict":
+        try:
+            return await result_of(next(self._copies).send(RewardModelActor.score, messages), "The reward model")
+        except (WorkerLost, RuntimeError) as error:  # the producer itself is well
+            raise GroupFailed(str(error)) from None
+
+
+RewardModelCopies = Mapping[int, Sequence[Handle[RewardModelActor]]]
+"""The actors of each reward model that has pods of its own, by the reward's index."""
 
 
 class ProducerActor(Worker):
-    async def start(self, setup: WorkerConfig, reward_models: Mapping[str, Sequence[Any]]) -> None:
-        device = self._prepare(setup)
+    """One engine with its agents and rewards. A group under way is known by the key that the driver gave its task."""
+
+    async def start(self, config: WorkerConfig, reward_models: RewardModelCopies) -> None:
+        device = self._prepare(config)
         from rljob.producer.engines import start_engine
         from rljob.producer.producer import Producer
 
-        apart = {index: reward_models.get(reward_role(index)) for index in range(len(setup.spec.rewards))}
-        calls = {index: _reward_model_client(actors) for index, actors in apart.items() if actors}
+        clients = {index: _RemoteRewardModel(copies).score for index, copies in reward_models.items()}
         with malloc_inherited():
-            self._engine = await start_engine(setup.spec, device)
-        self._producer = Producer(setup.spec, self._engine, setup.context_length, device, calls)
+            self._engine = await start_engine(config.spec, device)
+        self._producer = Producer(config.spec, self._engine, config.context_length, device, clients)
         self._groups: dict[int, asyncio.Task[Group]] = {}
 
     async def submit(self, tasks: dict[int, Task]) -> None:
@@ -168,7 +238,7 @@ class ProducerActor(Worker):
             self._groups[key] = asyncio.create_task(self._producer.generate(task))
 
     async def result(self, key: int) -> bytes:
-        """As bytes, so that the driver's arrays are its own and not views of the object store."""
+        """The group, pickled, so that the driver's arrays are its own and not views of the object store."""
         try:
             return pickle.dumps(await self._groups[key], protocol=pickle.HIGHEST_PROTOCOL)
         finally:
@@ -193,60 +263,56 @@ class ProducerActor(Worker):
         await self._engine.close()
 
 
-def _reward_model_client(actors: Sequence[Any]) -> Callable[[list[Message]], Awaitable[Any]]:
-    """Asks a reward model's copies in turn."""
-    lock = itertools.cycle(random.sample(actors, len(actors)))
+class RayStore:
+    """Ray's object store, as the `ChunkStore` of weight versions."""
 
-    async def score(messages: list[Message]) -> Any:
-        try:
-            return await answer(next(lock).call.remote("score", messages), "The reward model")
-        except (WorkerLost, RuntimeError) as error:  # the producer itself is well
-            raise GroupFailed(str(error)) from None
-
-    return score
-
-
-class ServiceActor(Worker):
-    """One copy of the image encoder or of a reward model. It has no state and no peers."""
-
-    async def start(self, setup: WorkerConfig, role: str) -> None:
-        device = self._prepare(setup)
-        from rljob.consumer.vision import ImageEncoder
-        from rljob.models.reward_model import RewardModel
-
-        rewards = {reward_role(index): reward for index, reward in enumerate(setup.spec.rewards)}
-        self._service = RewardModel(rewards[role], device) if role in rewards else ImageEncoder(setup.spec, device)
-
-    async def call(self, method: str, *arguments: Any) -> Any:
-        result = getattr(self._service, method)(*arguments)
-        return await result if inspect.isawaitable(result) else result
+    def put(self, chunk: Chunk) -> Any:
+        return ray.put(chunk)
 
 
 class ConsumerActor(Worker):
-    """One rank. The trainer lives on one thread, which leaves the event loop free to report background work."""
+    """One rank of a role that runs a `Trainer`.
+
+    The trainer lives on one thread, which leaves the event loop free to report background work.
+    """
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "trainer")
         self._listener: socket.socket | None = None
 
     async def open_rendezvous(self) -> tuple[str, int]:
-        """Called on rank 0. torch would listen on every address, and a port that we only named could be taken."""
+        """Listens for the process group, on rank 0. torch would listen on every address, or find its port taken."""
         host = ray.util.get_node_ip_address()
         self._listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         return host, self._listener.getsockname()[1]
 
     async def start(
-        self, setup: WorkerConfig, role: str, rank: int, rendezvous: tuple[str, int], shards: str | None
+        self, config: WorkerConfig, rank: int, rendezvous: tuple[str, int], shards: str | None
     ) -> list[str]:
-        return await self._run(self._start, setup, role, rank, rendezvous, shards)
+        """Joins the role's process group, and loads its models and then these shards. Returns notices for the user."""
+        await self._run(self._join, config, rank, rendezvous)
+        return await self._run(self._load, config, shards)
 
-    async def call(self, method: str, *arguments: Any) -> Any:
-        result = await self._run(getattr(self._trainer, method), *arguments)
-        trim_now_and_then()
-        return result
+    async def forward(self, batch: RankBatch) -> ForwardResult:
+        return await self._compute(self._trainer.forward, batch)
+
+    async def train(self, batch: RankBatch) -> Stats:
+        return await self._compute(self._trainer.train, batch)
+
+    async def encode(self, prompts: Sequence[Sequence[bytes]]) -> list[NDArray]:
+        return await self._compute(self._trainer.encode, prompts)
+
+    async def offload(self) -> None:
+        await self._compute(self._trainer.offload)
+
+    async def onload(self) -> None:
+        await self._compute(self._trainer.onload)
 
     async def capture(self, version: int) -> None:
-        self._publishing: Future[WeightShard] = await self._run(self._capture, version)
+        """Copies the weights, and begins to put them in the store. `published` waits for the rest."""
+        self._publishing: Future[WeightShard] = await self._run(
+            lambda: self._sender.capture(version, self._trainer.weights())
+        )
 
     async def published(self) -> WeightShard:
         publishing = self._publishing
@@ -254,10 +320,11 @@ class ConsumerActor(Worker):
         return await asyncio.wrap_future(publishing)
 
     async def save(self, url: str) -> None:
+        """Copies the state, and begins to write it. `saved` waits for the rest."""
         self._saving: Future[None] = await self._run(self._trainer.save, url)
 
     async def saved(self) -> str | None:
-        """Why the shards could not be written, if so."""
+        """Returns why the shards could not be written, if so."""
         try:
             await asyncio.wrap_future(self._saving)
         except Exception as error:
@@ -265,50 +332,52 @@ class ConsumerActor(Worker):
         return None
 
     async def export(self, url: str, adapter_url: str) -> str | None:
-        """Why the model could not be written, if so."""
+        """Writes the model. Returns why it could not be written, if so."""
         try:
-            await self.call("export", url, adapter_url)
+            await self._compute(self._trainer.export, url, adapter_url)
         except OSError as error:
             return str(error) or repr(error)
         return None
 
-    async def _run(self, function: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.wrap_future(self._thread.submit(function, *arguments))
+    async def _run(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        return await asyncio.wrap_future(self._thread.submit(function, *args, **kwargs))
 
-    def _capture(self, version: int) -> Future[WeightShard]:
-        return self._publisher.capture(version, self._trainer.weights())
+    async def _compute(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        result = await self._run(function, *args, **kwargs)
+        trim_now_and_then()
+        return result
 
-    def _prepare(self, setup: WorkerConfig) -> "torch.device":
+    def _prepare(self, config: WorkerConfig) -> "torch.device":
         # No two micro-batches have one shape, which would fragment the device. And pinned blocks would be rounded up
         # to a power of two. Engines must not have this: vLLM's sleep mode refuses it.
-        if setup.accelerated and "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
+        if config.accelerated and "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
             os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True,pinned_max_round_threshold_mb:1")
-        return setup.prepare_process()
+        return super()._prepare(config)
 
-    def _start(
-        self, setup: WorkerConfig, role: str, rank: int, rendezvous: tuple[str, int], shards: str | None
-    ) -> list[str]:
-        device = self._prepare(setup)
+    def _join(self, config: WorkerConfig, rank: int, rendezvous: tuple[str, int]) -> None:
+        device = self._device = self._prepare(config)
         import torch
         import torch.distributed as dist
-
-        from rljob.consumer.trainer import Trainer
-        from rljob.weights.sender import WeightSender
 
         # Gloo would go by the host's name, which often resolves to loopback.
         for interface, addresses in psutil.net_if_addrs().items():
             if ray.util.get_node_ip_address() in (address.address for address in addresses):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         backend = "gloo"
-        if setup.accelerated:
+        if config.accelerated:
             torch.accelerator.set_device_index(device.index)
             backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
-        ranks = setup.spec.worker_roles[role].ranks
+        ranks = config.spec.worker_roles[config.role].ranks
         listener = self._listener.detach() if self._listener else None
         store = dist.TCPStore(*rendezvous, ranks, rank == 0, COLLECTIVE_TIMEOUT, master_listen_fd=listener)
         dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=COLLECTIVE_TIMEOUT)
-        self._trainer = Trainer(setup.spec, device, role)
-        self._publisher = WeightSender(RayStore())
+
+    def _load(self, config: WorkerConfig, shards: str | None) -> list[str]:
+        from rljob.consumer.trainer import Trainer
+        from rljob.weights.sender import WeightSender
+
+        self._trainer = Trainer(config.spec, self._device, config.role)
+        self._sender = WeightSender(RayStore())
         if shards:
             self._trainer.load(shards)
         return self._trainer.notices

@@ -1,53 +1,58 @@
-"""A sweep's actors: a job's own, with a gauge, and able to load another model in the same process.
-
-The profiler's `Bench`, on Ray. Only the workers of one phase are up at a time.
-"""
+"""The profiler's `Bench`, on Ray: a job's own actors, with a memory gauge and able to load another model."""
 
 import asyncio
 import importlib
 import logging
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
-
-from rljob.cluster.actors import ConsumerActor, ProducerActor, RayStore, Worker, WorkerConfig, spawn
+from rljob.cluster.actors import ConsumerActor, ProducerActor, RewardModelActor, RewardModelCopies, Worker, WorkerConfig
 from rljob.cluster.placement import Placement
+from rljob.cluster.producers import reward_model_groups, start_reward_models
 from rljob.cluster.ray_internals import container_memory_bytes
-from rljob.cluster.trainers import RankGroup, place_all
+from rljob.cluster.trainers import RankGroup, RayTrainers, place_all
+from rljob.core.batching import RankBatch
 from rljob.core.episode import Task
-from rljob.core.roles import TRAINER_ROLES
+from rljob.core.roles import trainer_roles
 from rljob.errors import GroupFailed
-from rljob.producer.engines.base import Request
 from rljob.profiler.gauge import Gauge, Lengths, lengths_of
 from rljob_api.driver import role_resource
 from rljob_api.pods import bytes_of
 from rljob_api.profile import Sweep
-from rljob_api.roles import CONSUMER, PRODUCER, reward_role
+from rljob_api.roles import CONSUMER, PRODUCER
 
 if TYPE_CHECKING:  # these import the hub's client, which a worker may do only once its environment is set
     from rljob.driver.preflight import Plan
+    from rljob.producer.engines.base import Request
     from rljob.profiler.setups import Setup
 
+log = logging.getLogger(__name__)
+
 _HOST_SHARE = 0.9  # so that the gauge ends a setup before the kernel ends its whole pod
+_MODULES = {
+    "trainer": ["rljob.consumer.trainer"],
+    "transformers": ["rljob.producer.producer", "rljob.producer.engines.transformers.engine"],
+    "vllm": ["rljob.producer.producer"],  # vLLM reads its settings as the engine imports it
+}
 
 
 class Gauged(Worker):
+    """What a sweep adds to an actor: a gauge of its memory, which fails `watch` at the limit."""
+
     _gauge: Gauge
 
-    async def warm(
-        self, setup: WorkerConfig, modules: Sequence[str], limit: int | None, peers: int, apart: bool
-    ) -> None:
+    async def warm(self, config: WorkerConfig, program: str, limit: int | None, peers: int) -> None:
         """Imports and downloads, whose time says nothing about a setup. `peers` share this worker's host."""
-        self._device = self._prepare(setup)
-        from rljob.models.resolve import model_folder  # the hub reads the environment as it is imported
+        self._device = self._prepare(config)
+        from rljob.models.resolve import model_folder
 
-        for module in modules:
+        for module in _MODULES[program]:
             importlib.import_module(module)
-        model_folder(setup.spec.model)
+        model_folder(config.spec.model)
         if not hasattr(self, "_gauge"):
-            self._gauge = Gauge(self._device, limit, int(container_memory_bytes() * _HOST_SHARE / peers), apart)
+            room = int(container_memory_bytes() * _HOST_SHARE / peers)
+            self._gauge = Gauge(self._device, limit, room, in_children=program == "vllm")
 
     async def watch(self) -> None:
         await asyncio.wrap_future(self._gauge.exceeded)
@@ -60,23 +65,23 @@ class Gauged(Worker):
 
 
 class MeasuredProducer(Gauged, ProducerActor):
-    async def start(self, setup: WorkerConfig, reward_models: Mapping[str, Sequence[Any]]) -> None:
+    """A producer that returns only its groups' lengths."""
+
+    async def start(self, config: WorkerConfig, reward_models: RewardModelCopies) -> None:
         if hasattr(self, "_producer"):
             await self.close()
             del self._producer, self._engine
             self._gauge.reset()
-        if share := self._gauge.share_for_children:
+        share = self._gauge.share_for_children
+        if share:
             from rljob.producer.engines.vllm.launch import vllm_memory_settings
 
-            rollout, total = setup.spec.rollout, round(self._gauge.capacity / share)
-            unlimited = vllm_memory_settings(setup.spec, self._device.type, total) | rollout.engine_args
-            asked = unlimited["gpu_memory_utilization"]
-            arguments = {"engine_args": rollout.engine_args | {"gpu_memory_utilization": min(asked, share)}}
-            setup = replace(setup, spec=setup.spec.model_copy(update={"rollout": rollout.model_copy(update=arguments)}))
-        await super().start(setup, reward_models)
-
-    async def call(self, method: str, *arguments: Any) -> Any:
-        return await getattr(self, method)(*arguments)
+            spec = config.spec.model_copy(deep=True)
+            arguments = spec.rollout.engine_args
+            unlimited = vllm_memory_settings(spec, self._device.type, round(self._gauge.capacity / share)) | arguments
+            arguments["gpu_memory_utilization"] = min(unlimited["gpu_memory_utilization"], share)
+            config = replace(config, spec=spec)
+        await super().start(config, reward_models)
 
     async def generate(self, tasks: Sequence[Task]) -> list[Lengths | GroupFailed]:
         async def one(task: Task) -> Lengths | GroupFailed:
@@ -87,142 +92,131 @@ class MeasuredProducer(Gauged, ProducerActor):
 
         return await asyncio.gather(*map(one, tasks))
 
-    async def complete(self, groups: Sequence[Sequence[Request]]) -> list[Lengths]:
-        async def one(requests: Sequence[Request]) -> Lengths:
+    async def complete(self, groups: Sequence[Sequence["Request"]]) -> list[Lengths]:
+        async def one(requests: Sequence["Request"]) -> Lengths:
             completions = await asyncio.gather(*map(self._engine.generate, requests))
             return len(requests[0].tokens), [(len(each.tokens), len(each.tokens)) for each in completions]
 
         return await asyncio.gather(*map(one, groups))
 
-    async def hand_over(self) -> None:
-        await self.sleep()
-        await self.wake()
-
 
 class MeasuredRank(Gauged, ConsumerActor):
-    def _start(
-        self, setup: WorkerConfig, role: str, rank: int, rendezvous: tuple[str, int], shards: str | None
-    ) -> list[str]:
-        if not hasattr(self, "_trainer"):
-            return super()._start(setup, role, rank, rendezvous, shards)
-        from rljob.consumer.trainer import Trainer
-        from rljob.weights.sender import WeightSender
+    """A rank that keeps its process group when it is started again."""
 
-        del self._trainer, self._publisher
-        self._gauge.reset()
-        self._trainer, self._publisher = Trainer(setup.spec, self._device, role), WeightSender(RayStore())
-        return self._trainer.notices
+    async def infer(self, batch: RankBatch) -> None:
+        await self._compute(self._trainer.infer, batch)
 
-
-log = logging.getLogger(__name__)
-
-_MODULES = {
-    "trainer": ["rljob.consumer.trainer"],
-    "transformers": ["rljob.producer.producer", "rljob.producer.engines.transformers.engine"],
-    "vllm": ["rljob.producer.producer"],  # vLLM reads its settings as the engine imports it
-}
+    def _join(self, config: WorkerConfig, rank: int, rendezvous: tuple[str, int]) -> None:
+        if hasattr(self, "_trainer"):
+            del self._trainer, self._sender
+            self._gauge.reset()
+        else:
+            super()._join(config, rank, rendezvous)
 
 
-class EngineGroup(RankGroup):
+class EngineGroup(RankGroup[MeasuredProducer]):
     """Engines of any size on the pods that they have in the job, which are marked for the job's own size."""
 
-    async def place(self, nodes: Sequence[str] = ()) -> None:
-        while not (found := await asyncio.to_thread(self._placement.rank_resources, self.role)):
-            await asyncio.sleep(1)
-        spec, mark = self._placement.spec, role_resource(self.role)
-        resources, tensor = found[0], spec.producers.parallelism.tensor
-        self.threads = found[1] * tensor
-        if resources:
-            pod: dict[str, float] = {name: 1 if name == mark else self.pods.gpus for name in resources}
-            # Nodes were chosen for the job's engines, and one that holds an engine may not hold a whole pod.
-            await self._reserve(pod, nodes if len(nodes) == self.pods.replicas else ())
-        own = {name: float(tensor) for name in resources if name != mark} or resources
-        for index in range(self.pods.ranks // tensor):
-            strategy = PlacementGroupSchedulingStrategy(self._reservation, index // spec.engines_per_pod)
-            self.actors.append(spawn(MeasuredProducer, own, strategy if resources else "DEFAULT"))
-        self.placed.set()
+    def _demands(self, rank: dict[str, float]) -> tuple[int, dict[str, float], dict[str, float]]:
+        mark = role_resource(self.role)
+        tensor = self._placement.spec.producers.parallelism.tensor
+        engine = {name: float(tensor) for name in rank if name != mark} or rank
+        return tensor, engine, {name: 1 if name == mark else self.pods.gpus for name in rank}
 
 
 class RayBench:
+    """The workers of one phase at a time: engines with their reward models, or trainers."""
+
     def __init__(self, placement: Placement, sweep: Sweep) -> None:
+        self.trainers: dict[str, RayTrainers] = {}
+        self.shares_cores = (
+            placement.embedded and not placement.spec.consumers.gpus and not placement.spec.engine_pods.gpus
+        )
         self._placement = placement
         self._limit = bytes_of(sweep.memory_limit) if sweep.memory_limit else None
-        self._groups: dict[str, RankGroup] = {}
-        self._job: Plan  # of the latest setup
-        self._loaded: tuple[object, ...] | None = None
+        self._engines: EngineGroup | None = None
+        self._reward_models: dict[int, RankGroup[RewardModelActor]] = {}
+        self._load_key: tuple[object, ...] | None = None  # of the models that the workers hold
 
-    @property
-    def engines(self) -> RankGroup:
-        return self._groups[PRODUCER]
-
-    @property
-    def trainers(self) -> dict[str, RankGroup]:
-        return {role: self._groups[role] for role in TRAINER_ROLES if role in self._groups}
-
-    @property
-    def shares_cores(self) -> bool:
-        spec = self._placement.spec
-        return self._placement.embedded and not spec.consumers.gpus and not spec.engine_pods.gpus
-
-    async def gather(self, setup: "Setup", job: "Plan") -> None:
-        if setup.loaded == self._loaded:
+    async def acquire(self, setup: "Setup", job: "Plan") -> None:
+        if setup.load_key == self._load_key:
             return
-        self._job, spec, generating = job, job.spec, setup.phase == "generate"
-        if generating:
-            wanted = [reward_role(index) for index in range(len(spec.rewards))]
-            roles = [PRODUCER, *(role for role in wanted if role in spec.worker_roles)]
-        else:
-            roles = [role for role in TRAINER_ROLES if role in spec.worker_roles]
+        placement = replace(self._placement, spec=job.spec)
+        generates = setup.phase == "generate"
+        roles = [] if generates else list(trainer_roles(job.spec))
         # On an accelerator, communicators and graphs outlive their model, and would count against the next.
-        if roles != list(self._groups) or any(group.pods.gpus for group in self._groups.values()):
+        if roles != list(self.trainers) or any(group.pods.gpus for group in self._groups):
             self.discard()
         if not self._groups:
-            placement = replace(self._placement, spec=spec)
-            self._groups = {role: self._group(role, placement) for role in roles}
-            await place_all(self._groups.values(), await asyncio.to_thread(placement.chosen_nodes))
-        kind = job.engine if generating else "trainer"
-        await asyncio.gather(*(self._warm(group, kind) for group in self._gauged()))
+            self.trainers = {role: RayTrainers(MeasuredRank, role, placement) for role in roles}
+            if generates:
+                pods = CONSUMER if job.spec.producers.colocate else PRODUCER
+                self._engines = EngineGroup(MeasuredProducer, pods, placement)
+                self._reward_models = reward_model_groups(placement)
+            await place_all(self._groups, await asyncio.to_thread(placement.chosen_nodes))
+        program = job.engine if generates else "trainer"
+        await asyncio.gather(*(self._warm(group, WorkerConfig.of(job), program) for group in self._gauged))
 
     async def load(self, setup: "Setup", job: "Plan") -> None:
-        if setup.loaded != self._loaded:
-            others = {role: group for role, group in self._groups.items() if role != PRODUCER}
-            for notices in await asyncio.gather(*(group.start() for group in others.values())):
+        if setup.load_key != self._load_key:
+            config = WorkerConfig.of(job)
+            for notices in await asyncio.gather(*(group.start(config) for group in self.trainers.values())):
                 for notice in notices:
                     log.warning("%s", notice)
-            if engines := self._groups.get(PRODUCER):
-                reward_models = {role: group.actors for role, group in others.items()}
-                await engines.each("start", self._setup(engines.threads, engines.pods.gpus > 0), reward_models)
-            self._loaded = setup.loaded
-        await asyncio.gather(*(group.each("reset_peak") for group in self._gauged()))
+            if self._engines:
+                await start_reward_models(self._reward_models.values(), config)
+                copies = {index: group.actors for index, group in self._reward_models.items()}
+                await self._engines.each(
+                    "load the model", MeasuredProducer.start, self._engines.configured(config), copies
+                )
+            self._load_key = setup.load_key
+        await asyncio.gather(*(group.each("reset its peak", Gauged.reset_peak) for group in self._gauged))
+
+    async def generate(self, tasks: Sequence[Sequence[Task]]) -> list[list[Lengths | GroupFailed]]:
+        assert self._engines
+        return await self._engines.scatter("generate", MeasuredProducer.generate, tasks)
+
+    async def complete(self, groups: Sequence[Sequence[Sequence["Request"]]]) -> list[list[Lengths]]:
+        assert self._engines
+        return await self._engines.scatter("generate", MeasuredProducer.complete, groups)
+
+    async def infer(self, batches: Sequence[RankBatch]) -> None:
+        await self._gauged[0].scatter("run the forward passes", MeasuredRank.infer, batches)
 
     async def publish(self, version: int) -> Awaitable[Any]:
-        await self._groups[CONSUMER].each("capture", version)
-        return self._groups[CONSUMER].each("published")
+        return await self.trainers[CONSUMER].publish(version)
+
+    async def hand_over(self) -> None:
+        if self._engines:
+            await self._engines.each("sleep", ProducerActor.sleep)
+            await self._engines.each("wake", ProducerActor.wake)
+        else:
+            await self.trainers[CONSUMER].each("offload", ConsumerActor.offload)
+            await self.trainers[CONSUMER].each("onload", ConsumerActor.onload)
 
     async def memory(self) -> tuple[int, int]:
-        return max(await self._gauged()[0].each("memory"))
+        return max(await self._gauged[0].each("report its memory", Gauged.memory))
 
     async def watch(self) -> None:
-        await asyncio.gather(*(group.watch() for group in self._groups.values()))
+        await asyncio.gather(*(group.watch() for group in self._groups))
 
     def discard(self) -> None:
-        for group in self._groups.values():
+        for group in self._groups:
             group.close()
-        self._groups, self._loaded = {}, None
+        self.trainers = {}
+        self._engines = None
+        self._reward_models = {}
+        self._load_key = None
 
-    def _group(self, role: str, placement: Placement) -> RankGroup:
-        if role == PRODUCER:
-            return EngineGroup(CONSUMER if placement.spec.producers.colocate else PRODUCER, placement, self._setup)
-        return RankGroup(role, placement, self._setup, MeasuredRank if role in TRAINER_ROLES else None)
-
+    @property
     def _gauged(self) -> list[RankGroup]:
-        """All but the reward models, beginning with the engines or the consumers."""
-        return [group for role, group in self._groups.items() if role == PRODUCER or role in TRAINER_ROLES]
+        """The engines, or else the trainers, beginning with the consumers."""
+        return [self._engines] if self._engines else list(self.trainers.values())
 
-    def _setup(self, threads: int, accelerated: bool) -> WorkerConfig:
-        return WorkerConfig(self._job.spec, self._job.code_folder, self._job.context_length, threads, accelerated)
+    @property
+    def _groups(self) -> list[RankGroup]:
+        return [*self._gauged, *self._reward_models.values()]
 
-    async def _warm(self, group: RankGroup, kind: str) -> None:
+    async def _warm(self, group: RankGroup[Gauged], job: WorkerConfig, program: str) -> None:
         peers = len(group.actors) // (1 if self._placement.embedded else group.pods.replicas)
-        setup = self._setup(group.threads, group.pods.gpus > 0)
-        await group.each("warm", setup, _MODULES[kind], self._limit, peers, kind == "vllm")
+        await group.each("warm up", Gauged.warm, group.configured(job), program, self._limit, peers)

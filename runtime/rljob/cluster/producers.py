@@ -1,29 +1,33 @@
-"""Keeps a producer in every slot, for as long as the slot exists.
-
-The driver's `Cluster`, on Ray.
-"""
+"""The producers on Ray: a pool that keeps one in every slot, and the `Cluster` that puts the trainers beside them."""
 
 import asyncio
-import contextlib
 import itertools
 import logging
 import pickle
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
-from contextlib import aclosing, asynccontextmanager, closing
-from functools import partial
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Iterable, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager, closing, nullcontext, suppress
+from dataclasses import replace
 from typing import Any
 
-import ray
+from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from rljob.cluster.actors import ProducerActor, WorkerConfig, answer, spawn
+from rljob.cluster.actors import (
+    Handle,
+    ProducerActor,
+    RewardModelActor,
+    RewardModelCopies,
+    T,
+    Worker,
+    WorkerConfig,
+    result_of,
+)
 from rljob.cluster.placement import Placement, Slot, colocated_slots
 from rljob.cluster.trainers import ColocationLock, RankGroup, RayConsumers, place_all
 from rljob.core.episode import Group, Task
-from rljob.driver.preflight import Plan
 from rljob.driver.protocols import Consumers, ProducerHandle
 from rljob.errors import ProducerCrashed, UserError, WorkerFailed, WorkerLost
-from rljob_api.roles import CONSUMER, CRITIC, REFERENCE, VISION, reward_role
+from rljob_api.roles import reward_role
 
 log = logging.getLogger(__name__)
 
@@ -34,75 +38,85 @@ COLOCATED_START_SECONDS = 1800  # training waits for such a start
 
 
 class RayProducer:
-    def __init__(self, name: str, actor: Any, pod: str = "", lock: ColocationLock | None = None) -> None:
-        self.name, self.pod = name, pod
+    """The driver's `ProducerHandle`, on Ray."""
+
+    def __init__(self, actor: Handle[ProducerActor], pod: str, lock: ColocationLock | None) -> None:
+        self.name = actor.name
+        self.pod = pod
         self._actor = actor
-        self._turn = lock.producing if lock else contextlib.nullcontext
+        self._turn = lock.producing if lock else nullcontext
         self._start_seconds = COLOCATED_START_SECONDS if lock else None
         self._keys = itertools.count()
         self._submissions: dict[int, Awaitable[None]] = {}
 
-    async def start(self, setup: WorkerConfig, reward_models: Mapping[str, Sequence[Any]] | None = None) -> None:
-        """`reward_models` has the actors of each reward model's role."""
+    async def start(self, config: WorkerConfig, reward_models: RewardModelCopies) -> None:
         try:
             async with self._turn(), asyncio.timeout(self._start_seconds):
-                await answer(self._actor.start.remote(setup, reward_models or {}), self.name)
+                await self._actor.call(ProducerActor.start, config, reward_models)
         except TimeoutError:
             raise WorkerLost(f"{self.name} did not start within {COLOCATED_START_SECONDS} s.") from None
 
     def submit(self, tasks: Sequence[Task]) -> list[int]:
         keyed = {next(self._keys): task for task in tasks}
-        self._submissions |= dict.fromkeys(keyed, self._actor.submit.remote(keyed))
+        self._submissions |= dict.fromkeys(keyed, self._actor.send(ProducerActor.submit, keyed))
         return list(keyed)
 
     async def result(self, key: int) -> Group:
         try:
-            await self._call(self._submissions.pop(key))  # an async actor may take calls out of order
-            return pickle.loads(await self._call(self._actor.result.remote(key)))
+            await self._result(self._submissions.pop(key))  # an async actor may take calls out of order
+            return pickle.loads(await self._result(self._actor.send(ProducerActor.result, key)))
         except asyncio.CancelledError:
-            self._actor.abandon.remote(key)
+            self._actor.send(ProducerActor.abandon, key)
             raise
 
     async def load(self, version: int, handles: Sequence[Any]) -> None:
         async with self._turn():
-            await self._call(self._actor.load.remote(version, list(handles)))
+            await self._result(self._actor.send(ProducerActor.load, version, list(handles)))
 
     async def sleep(self) -> None:
-        await self._call(self._actor.sleep.remote())
+        await self._result(self._actor.send(ProducerActor.sleep))
 
     async def wake(self) -> None:
-        await self._call(self._actor.wake.remote())
+        await self._result(self._actor.send(ProducerActor.wake))
 
     async def watch(self) -> None:
-        await self._call(self._actor.watch.remote())
+        await self._result(self._actor.send(ProducerActor.watch))
 
     def dismiss(self) -> None:
-        ray.kill(self._actor)
+        self._actor.kill()
 
     async def close(self) -> None:
-        with contextlib.suppress(WorkerLost, TimeoutError):
-            await asyncio.wait_for(self._call(self._actor.close.remote()), CLOSE_SECONDS)
+        with suppress(WorkerLost, TimeoutError):
+            await asyncio.wait_for(self._result(self._actor.send(ProducerActor.close)), CLOSE_SECONDS)
 
-    async def _call(self, call: Awaitable[Any]) -> Any:
+    async def _result(self, call: Awaitable[T]) -> T:
         try:
-            return await answer(call, self.name)
+            return await result_of(call, self.name)
         except WorkerFailed as error:  # nothing is known of its state now, and a new one costs little
             raise ProducerCrashed(str(error), error.out_of_memory) from None
 
 
+def reward_model_groups(placement: Placement) -> dict[int, RankGroup[RewardModelActor]]:
+    """The reward models that have pods of their own, by the reward's index."""
+    spec = placement.spec
+    apart = [index for index in range(len(spec.rewards)) if reward_role(index) in spec.worker_roles]
+    return {index: RankGroup(RewardModelActor, reward_role(index), placement) for index in apart}
+
+
+async def start_reward_models(groups: Iterable[RankGroup[RewardModelActor]], job: WorkerConfig) -> None:
+    await asyncio.gather(
+        *(group.each("load the model", RewardModelActor.start, group.configured(job)) for group in groups)
+    )
+
+
 class ProducerPool:
-    def __init__(
-        self,
-        placement: Placement,
-        setup: Callable[..., WorkerConfig],
-        reward_models: Mapping[str, RankGroup],
-        lock: ColocationLock | None,
-    ) -> None:
-        """`reward_models` are the reward models that have pods of their own."""
+    """Keeps a producer in every slot for as long as the slot exists, and the reward models that they share."""
+
+    def __init__(self, job: WorkerConfig, placement: Placement, lock: ColocationLock | None) -> None:
+        self._job = job
         self._placement = placement
-        self._setup = setup
-        self._reward_models = reward_models
         self._lock = lock
+        self._reward_models = reward_model_groups(placement)
         self._keepers: dict[Slot, asyncio.Task[None]] = {}
         self._watchers: list[asyncio.Task[None]] = []
         self._up: set[Any] = lock.producers if lock else set()
@@ -111,20 +125,21 @@ class ProducerPool:
         self._numbers = itertools.count()
 
     async def start(self, slots: set[Slot] | None, nodes: Mapping[str, list[str]]) -> None:
-        """With no slots given, they are where the placement finds them, now and later. `nodes` are the reward_models'."""
+        """Fills these slots, or else those that the placement finds, now and later. `nodes` are chosen by role."""
         await place_all(self._reward_models.values(), nodes)
         self._fill(slots or await asyncio.to_thread(self._placement.slots))
-        self._watchers += [
-            asyncio.create_task(self._watch_reward_model(group)) for group in self._reward_models.values()
-        ]
+        for group in self._reward_models.values():
+            self._watchers.append(asyncio.create_task(self._watch_reward_model(group)))
         if self._placement.managed and not slots:
             self._watchers.append(asyncio.create_task(self._watch_slots()))
-        await asyncio.gather(*(group.start() for group in self._reward_models.values()))
+        await start_reward_models(self._reward_models.values(), self._job)
 
     async def next_arrivals(self, everyone: bool = False) -> list[RayProducer]:
+        """Waits for one more producer to come up, or for one in every slot. Raises what made the pool give up."""
         producers: list[RayProducer] = []
         while len(producers) < (len(self._keepers) if everyone else 1):
-            if isinstance(arrival := await self._arrivals.get(), Exception):
+            arrival = await self._arrivals.get()
+            if isinstance(arrival, Exception):
                 raise arrival
             producers.append(arrival)
         return producers
@@ -161,16 +176,17 @@ class ProducerPool:
             self._keepers[slot] = asyncio.create_task(self._keep(slot, len(slots)))
 
     async def _keep(self, slot: Slot, slots: int) -> None:
-        threads = slot.threads or self._placement.shared_threads(slots)
-        setup = self._setup(threads=threads, accelerated=self._placement.spec.engine_pods.gpus > 0, env=slot.env)
-        reward_models = {role: group.actors for role, group in self._reward_models.items()}
+        """Starts a producer in the slot, and another whenever that one ends. The pool has `slots` in all."""
+        config = replace(self._job, threads=slot.threads or self._placement.shared_threads(slots), env=slot.env)
+        reward_models = {index: group.actors for index, group in self._reward_models.items()}
         strategy = NodeAffinitySchedulingStrategy(slot.node, soft=False) if slot.node else "DEFAULT"
         failures = 0
         while True:
-            actor = spawn(ProducerActor, self._placement.producer_resources(slot), strategy)
-            producer = RayProducer(f"producer {next(self._numbers)}", actor, slot.pod, self._lock)
+            name = f"producer {next(self._numbers)}"
+            actor = Handle(ProducerActor, name, self._placement.producer_resources(slot), strategy)
+            producer = RayProducer(actor, slot.pod, self._lock)
             try:
-                await producer.start(setup, reward_models)
+                await producer.start(config, reward_models)
                 failures = 0
                 await self._serve(producer)
             except (UserError, WorkerLost, RuntimeError) as error:
@@ -189,7 +205,7 @@ class ProducerPool:
         if not self._placement.managed:
             return failures >= FAILED_STARTS
         # A pod that dies is the operator's to replace or report, and one bad node must not end a run that has others.
-        died = isinstance(error.__cause__, ray.exceptions.RayError)
+        died = isinstance(error.__cause__, RayError)
         return failures >= FAILED_STARTS and not died and not self._up
 
     async def _serve(self, producer: RayProducer) -> None:
@@ -197,36 +213,36 @@ class ProducerPool:
         self._up.add(producer)
         self._arrivals.put_nowait(producer)
         try:
-            with contextlib.suppress(WorkerLost):
+            with suppress(WorkerLost):
                 await producer.watch()
         finally:
             self._up.remove(producer)
 
 
 class RayCluster:
-    def __init__(self, plan: Plan, embedded: bool, managed: bool) -> None:
-        self.placement = Placement(plan.spec, embedded, managed)
-        self.setup = partial(WorkerConfig, plan.spec, plan.code_folder, plan.context_length)
-        self._spec = plan.spec
+    """The driver's `Cluster`, on Ray."""
+
+    def __init__(self, job: WorkerConfig, embedded: bool, managed: bool) -> None:
+        self.placement = Placement(job.spec, embedded, managed)
+        self._job = job
         self._consumers: asyncio.Queue[RayConsumers] = asyncio.Queue()  # for the producers, which wait for their places
         self._lock: ColocationLock | None = None
         self._nodes: dict[str, list[str]] = {}
 
     @asynccontextmanager
     async def producers(self, alone: bool = False) -> AsyncIterator[AsyncIterator[Sequence[ProducerHandle]]]:
-        self._lock = ColocationLock() if self._spec.producers.colocate and not alone else None
+        self._lock = ColocationLock() if self._job.spec.producers.colocate and not alone else None
         self._nodes = await asyncio.to_thread(self.placement.chosen_nodes)
         self._consumers = asyncio.Queue()
-        reward_models = self._groups([reward_role(index) for index in range(len(self._spec.rewards))])
         async with (
-            aclosing(ProducerPool(self.placement, self.setup, reward_models, self._lock)) as pool,
+            aclosing(ProducerPool(self._job, self.placement, self._lock)) as pool,
             aclosing(self._arrivals(pool, alone)) as arrivals,
         ):
             yield arrivals
 
     @asynccontextmanager
     async def consumers(self) -> AsyncIterator[Consumers]:
-        consumers = RayConsumers(self._groups((CONSUMER, REFERENCE, CRITIC, VISION)), self._lock, self._nodes)
+        consumers = RayConsumers(self._job, self.placement, self._nodes, self._lock)
         self._consumers.put_nowait(consumers)
         with closing(consumers):
             yield consumers
@@ -238,12 +254,10 @@ class RayCluster:
         if consumers and (self._lock or not self.placement.managed):
             await consumers.placed.wait()
         if consumers and self._lock:
-            slots = colocated_slots(self._spec, await consumers.ranks.device_info(), consumers.ranks.threads)
+            ranks = consumers.policy_ranks
+            slots = colocated_slots(self._job.spec, await ranks.each("start", Worker.device_info), ranks.threads)
         await pool.start(slots, self._nodes)
         # Which producers share the first prompts must not depend on timing if a run is to repeat.
         yield await pool.next_arrivals(everyone=self.placement.embedded)
         while True:
             yield await pool.next_arrivals()
-
-    def _groups(self, roles: Collection[str]) -> dict[str, RankGroup]:
-        return {role: RankGroup(role, self.placement, self.setup) for role in self._spec.worker_roles if role in roles}

@@ -36,15 +36,15 @@ def lengths_of(group: Group) -> Lengths:
 class Gauge:
     """On an accelerator, torch keeps the peak and enforces the limit. On a CPU we sample the resident memory.
 
-    With `apart`, the work is done in child processes, as vLLM's is.
+    With `in_children`, the work is done in child processes, as vLLM's is.
     """
 
-    def __init__(self, device: "torch.device", limit: int | None, room: int, apart: bool = False) -> None:
+    def __init__(self, device: "torch.device", limit: int | None, room: int, in_children: bool = False) -> None:
         """`room` is this worker's share of the host's memory."""
         import torch
 
         self.exceeded: Future[None] = Future()  # only ever fails
-        self._device, self._apart, self._peak = device, apart, 0
+        self._device, self._in_children, self._peak = device, in_children, 0
         self.share_for_children: float | None = None  # of the accelerator, which they must be told to keep to
         if device.type == "cpu":
             self.capacity = limit or room
@@ -53,7 +53,7 @@ class Gauge:
         self._module = torch.get_device_module(device.type)
         total = self._module.get_device_properties(device).total_memory
         self.capacity = min(limit or total, total)
-        if self.capacity < total and apart:
+        if self.capacity < total and in_children:
             self.share_for_children = self.capacity / total
         elif self.capacity < total:
             self._module.set_per_process_memory_fraction(self.capacity / total, device)
@@ -63,7 +63,7 @@ class Gauge:
         gc.collect()
         trim()
         self._peak = 0
-        if self._device.type != "cpu" and not self._apart:
+        if self._device.type != "cpu" and not self._in_children:
             self._module.empty_cache()
             self._module.reset_peak_memory_stats(self._device)
 
@@ -72,7 +72,7 @@ class Gauge:
             self.exceeded.result()
         if self._device.type == "cpu":
             return max(self._peak, self._resident())
-        if self._apart:  # vLLM takes all of its memory as it starts
+        if self._in_children:  # vLLM takes all of its memory as it starts
             return self._module.device_memory_used(self._device)
         free, total = self._module.mem_get_info(self._device)
         context = max(0, total - free - self._module.memory_reserved(self._device))
@@ -80,7 +80,7 @@ class Gauge:
 
     def _resident(self) -> int:
         process, size = psutil.Process(), 0
-        for each in (process, *(process.children(recursive=True) if self._apart else ())):
+        for each in (process, *(process.children(recursive=True) if self._in_children else ())):
             with suppress(psutil.Error):
                 size += each.memory_info().rss
         return size
@@ -88,6 +88,6 @@ class Gauge:
     def _sample(self) -> None:
         while (size := self._resident()) <= self.capacity:
             self._peak = max(self._peak, size)
-            time.sleep(_SAMPLE_SECONDS * (10 if self._apart else 1))  # finding children reads every process
+            time.sleep(_SAMPLE_SECONDS * (10 if self._in_children else 1))  # finding children reads every process
         message = f"A worker ran out of memory: it may use {gib(self.capacity)}."
         self.exceeded.set_exception(WorkerLost(message, out_of_memory=True))

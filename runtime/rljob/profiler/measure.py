@@ -12,6 +12,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from rljob.core.batching import RankBatch
 from rljob.core.episode import (
     ENGINE_LOGPROBS,
     LOSS_MASK,
@@ -61,29 +62,31 @@ T = TypeVar("T")
 _FAILED_SHARE = 0.25  # of a run's groups. With more, its time would say little about a step's.
 
 
-class Ranks(TrainerGroup, Protocol):
-    async def call(self, method: str, arguments: Sequence[tuple]) -> list[Any]: ...
-
-
 class Bench(Protocol):
     """The workers of one setup at a time. Calls raise WorkerLost if one died, and RuntimeError if one failed."""
 
-    @property
-    def engines(self) -> Ranks:
-        """Each has `generate(tasks)`, `complete(groups of requests)` and `hand_over()`."""
+    shares_cores: bool  # whether the job's engines and trainers would compute on the same CPUs
 
     @property
-    def trainers(self) -> Mapping[str, Ranks]: ...
+    def trainers(self) -> Mapping[str, TrainerGroup]: ...
 
-    @property
-    def shares_cores(self) -> bool:
-        """Whether the job's engines and trainers would compute on the same CPUs."""
-
-    async def gather(self, setup: Setup, job: Plan) -> None:
+    async def acquire(self, setup: Setup, job: Plan) -> None:
         """Keeps the workers that can serve this setup, and starts the others. It waits for their pods."""
 
     async def load(self, setup: Setup, job: Plan) -> None:
         """Loads the models, unless they are loaded, and starts a new peak of memory."""
+
+    async def generate(self, tasks: Sequence[Sequence[Task]]) -> Sequence[Sequence[Lengths | GroupFailed]]:
+        """Has each engine play and score its own tasks."""
+
+    async def complete(self, groups: Sequence[Sequence[Sequence[Request]]]) -> Sequence[Sequence[Lengths]]:
+        """Has each engine answer its own groups of bare requests."""
+
+    async def infer(self, batches: Sequence[RankBatch]) -> None:
+        """Has each of the consumers' ranks run the policy's forward passes."""
+
+    async def hand_over(self) -> None:
+        """Has the workers give up their accelerators and take them back, as they do in each colocated step."""
 
     async def publish(self, version: int) -> Awaitable[Any]:
         """Returns once the trainers' weights are copied. The rest goes on in the background."""
@@ -134,32 +137,34 @@ class Measurement:
         return result, time.perf_counter() - began
 
     async def _for_planner(self, runs: int, seconds: float, lengths: Sequence[Lengths]) -> dict[str, float]:
+        """The further figures that a recommendation needs, after `runs` runs that took `seconds` each."""
         facts: dict[str, float] = {}
-        engines, bench, colocated = self._setup.layout.data, self._bench, self._spec.producers.colocate
+        engines = self._setup.layout.data
         if self._setup.phase == "generate":
-            # An engine with one group shows how little more engines could gain.
-            alone = self._groups > engines and await self._generate(runs * self._groups, engines)
-            facts["group_seconds"] = min(seconds, alone["seconds"]) if alone else seconds
-            if colocated:
-                facts["handover_seconds"] = (await self.timed(bench.engines.call("hand_over", [()] * engines)))[1]
+            facts["group_seconds"] = seconds
+            if self._groups > engines:  # an engine with one group shows how little more engines could gain
+                alone = await self._generate(runs * self._groups, engines)
+                facts["group_seconds"] = min(seconds, alone["seconds"])
         elif self._setup.phase == "train":
             answers = [tokens for _, episodes in lengths for tokens, _ in episodes]
             facts["sharded_bytes"] = estimate_rank(self._spec, lengths[0][0], max(answers)).sharded
-            facts |= {"shares_cores": True} if bench.shares_cores else {}
-            if colocated:
-                ranks, facts["handover_seconds"] = [()] * self._spec.consumers.ranks, 0
-                for method in ("offload", "onload"):
-                    facts["handover_seconds"] += (await self.timed(bench.trainers[CONSUMER].call(method, ranks)))[1]
+            if self._bench.shares_cores:
+                facts["shares_cores"] = True
+        if self._spec.producers.colocate and self._setup.phase != "inference":
+            _, facts["handover_seconds"] = await self.timed(self._bench.hand_over())
         return facts
 
     async def _generate(self, first: int, count: int) -> dict[str, float]:
         """Each run and each batch size has prompts of its own, which the engine's cache has not seen."""
         first += 1000 * self._groups
-        engines, seeds = self._setup.layout.data, range(first, first + count)
-        synthetic = bool(self._setup.dataset.prompt_tokens)
-        orders = [self._requests(seed) if synthetic else self._task(seed) for seed in seeds]
-        shares = [(orders[engine::engines],) for engine in range(engines)]
-        answers, seconds = await self.timed(self._bench.engines.call("complete" if synthetic else "generate", shares))
+        engines = self._setup.layout.data
+        seeds = [range(first + engine, first + count, engines) for engine in range(engines)]
+        work: Awaitable[Sequence[Sequence[Lengths | GroupFailed]]]
+        if self._setup.dataset.prompt_tokens:
+            work = self._bench.complete([[self._requests(seed) for seed in own] for own in seeds])
+        else:
+            work = self._bench.generate([[self._task(seed) for seed in own] for own in seeds])
+        answers, seconds = await self.timed(work)
         outcomes = [outcome for answer in answers for outcome in answer]
         groups = [outcome for outcome in outcomes if not isinstance(outcome, GroupFailed)]
         if (failed := count - len(groups)) > count * _FAILED_SHARE:
@@ -183,7 +188,7 @@ class Measurement:
 
     async def _infer(self, groups: list[Group]) -> None:
         _, batches = plan_step(groups, self._spec, {}, 1, 1, None, Stats())
-        await self._bench.trainers[CONSUMER].call("infer", [(batch,) for batch in batches[CONSUMER]])
+        await self._bench.infer(batches[CONSUMER])
 
     def _assumed_lengths(self) -> Lengths:
         dataset = self._setup.dataset

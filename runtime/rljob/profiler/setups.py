@@ -173,7 +173,7 @@ class Setup:
         return {"id": self.id, **self.description}
 
     @property
-    def loaded(self) -> tuple[object, ...]:
+    def load_key(self) -> tuple[object, ...]:
         """Setups with the same value run one after the other, on the same engines or trainers."""
         if self.phase == "generate":  # a producer is built for its sources' agents and rewards
             return self.workload.model, self.dataset.source and self.workload.dataset, None, self.layout
@@ -223,7 +223,7 @@ def plan_setups(
 
 def must_fail(setup: Setup, failed: Setup, failure: Failure, while_loading: bool) -> bool:
     """Whether `setup` asks for at least the memory, or the time, that `failed` did not have."""
-    if failure not in ("out_of_memory", "timeout") or setup.loaded != failed.loaded:
+    if failure not in ("out_of_memory", "timeout") or setup.load_key != failed.load_key:
         return False
     if while_loading:
         return True
@@ -355,12 +355,12 @@ def prepare(spec: ProfileSpec, code_folder: str | None, resuming: bool = False) 
     verdicts: dict[tuple[object, ...], str | None] = {}
 
     def obstacle(setup: Setup) -> str | None:
-        if setup.loaded not in verdicts:
-            verdicts[setup.loaded] = _unsupported(setup)
+        if setup.load_key not in verdicts:
+            verdicts[setup.load_key] = _unsupported(setup)
         tokens = (setup.dataset.prompt_tokens or 0) + (setup.dataset.answer_tokens or 0)
         context = jobs[setup.workload[:2]].context_length
         too_long = f"An episode has {tokens} tokens, and the model's context {context}." if tokens > context else None
-        return verdicts[setup.loaded] or too_long
+        return verdicts[setup.load_key] or too_long
 
     setups, left_out = plan_setups(spec.job, axes, obstacle)
     if not setups:

@@ -146,7 +146,7 @@ class SweepRunner:
         while tries.get(setup.id, 0) < TRIES:
             job = self._plan.job_of(setup)
             measurement = Measurement(setup, job, self._plan.spec.sweep, bench, self._monitor.update)
-            await bench.gather(setup, job)
+            await bench.acquire(setup, job)
             self._monitor.update(stage="Training")
             # Counted first, because a setup that gets its pod killed can take the whole attempt with it.
             tries[setup.id], self.current = tries.get(setup.id, 0) + 1, setup
