@@ -1,11 +1,7 @@
-"""Builds a model without weights, and translates between its tensors and its checkpoint's, one at a time.
-
-They differ where transformers renames or merges tensors as it loads them, as with a mixture's experts.
-"""
+"""Builds a model without weights, finds its modules, and reads its checkpoint one tensor at a time."""
 
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack
-from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
 
@@ -14,20 +10,16 @@ import transformers
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers import core_model_loading as conversion
-from transformers.conversion_mapping import get_model_conversion_mapping
 
 from rljob.errors import UserError
+from rljob.models.conversion import Conversion, StoredPart, to_checkpoint
 from rljob.models.families import attention_for, model_class, sees_images
 from rljob.models.resolve import load_config, model_folder, weight_files
 from rljob_api.model import Model
 
-Source = tuple[str, str | None]
-"""A checkpoint's name for a tensor, and the pattern of the converter that merges it with others, if one does."""
-
 
 def empty_model(model: Model, dtype: torch.dtype) -> PreTrainedModel:
-    """Its parameters are on the meta device. Its buffers are real, since the checkpoint lacks most of them."""
+    """A model whose parameters are on the meta device. Its buffers are real, as a checkpoint lacks most of them."""
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
         return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
@@ -41,11 +33,12 @@ def empty_model(model: Model, dtype: torch.dtype) -> PreTrainedModel:
 
 
 def decoder_of(lm: PreTrainedModel) -> PreTrainedModel:
-    """From the embedding to the last norm: without the head, and without a vision tower."""
+    """The decoder, from the embedding to the last norm: without the head, and without a vision tower."""
     return lm.get_decoder() if sees_images(lm.config) else lm.base_model
 
 
 def layers_of(lm: PreTrainedModel) -> list[nn.Module]:
+    """The decoder's layers, without those of other pipeline stages."""
     return [module for module in decoder_of(lm).modules() if type(module).__name__ in (lm._no_split_modules or ())]
 
 
@@ -80,37 +73,32 @@ def decoder_paths(model: Model) -> tuple[str, str]:
     return (f"{trained.base_model_prefix}.", f"{path}.") if path else ("", "")
 
 
+def replace_modules(root: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> None:
+    """Puts new modules wherever the old ones are. A new one may wrap its old one."""
+    for path, module in reversed(list(root.named_modules(remove_duplicate=False))):  # children first
+        if module in replacements:
+            root.set_submodule(path, replacements[module])
+
+
+def unwrapped(name: str) -> str:
+    """A tensor's name without the steps through LoRA's and activation checkpointing's wrappers."""
+    return name.replace(".frozen_linear.", ".").replace("._checkpoint_wrapped_module.", ".")
+
+
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:
     """Parameters and persistent buffers. A tied tensor appears once, under its first name."""
     first: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in module.state_dict(keep_vars=True).items():
-        first.setdefault(id(tensor), (name, tensor))
+        first.setdefault(id(tensor), (unwrapped(name), tensor))
     return dict(first.values())
 
 
 def read_tensors(files: Mapping[str, str]) -> Iterator[tuple[str, Tensor]]:
-    """`files` has the safetensors file of each name."""
+    """Reads tensors, given the safetensors file of each name."""
     with ExitStack() as stack:
         opened = {file: stack.enter_context(safe_open(file, framework="pt")) for file in set(files.values())}
         for key, file in files.items():
             yield key, opened[file].get_tensor(key)
-
-
-def _find_sources(
-    keys: Iterable[str], empty: PreTrainedModel, rules: list[conversion.WeightTransform]
-) -> dict[str, list[Source]]:
-    """For each of the model's tensors that these keys of a checkpoint hold, which of them do."""
-    renamings = [rule for rule in rules if isinstance(rule, conversion.WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, conversion.WeightConverter)]
-    state = empty.state_dict(keep_vars=True)
-    found: dict[str, list[Source]] = {}
-    for key in sorted(keys, key=conversion.dot_natural_key):
-        name, pattern = conversion.rename_source_key(key, renamings, converters, empty.base_model_prefix, state)
-        if name in state:
-            found.setdefault(name, []).append((key, pattern))
-        elif key in state:
-            found.setdefault(key, []).append((key, None))
-    return found
 
 
 class ModelFiles:
@@ -131,24 +119,20 @@ class ModelFiles:
         except (OSError, SafetensorError) as error:
             raise UserError(f"Cannot read the weights of {self.name!r}: {error}. Copy the model again.") from None
 
-        rules = get_model_conversion_mapping(empty)
-        converters = [rule for rule in rules if isinstance(rule, conversion.WeightConverter)]
-        self._converters = {pattern: rule for rule in converters for pattern in rule.source_patterns}
-        found = _find_sources(self._files, empty, rules)
-        self._held = {key for sources in found.values() for key, _ in sources}
+        self._conversion = Conversion(empty, self._files)
+        found = self._conversion.sources
         state = empty.state_dict(keep_vars=True)
         first_names = {id(tensor): name for name, tensor in named_tensors(empty).items()}
         # A tied tensor may be stored under any of its names, or under several.
-        self._sources: dict[str, list[Source]] = {}
+        self._sources: dict[str, list[StoredPart]] = {}
         self._copies: dict[str, list[str]] = {}
         for name in filter(found.__contains__, state):
             first = first_names[id(state[name])]
             if first in self._sources:
-                self._check_tie(found[name][0][0], self._sources[first][0][0])
-                self._copies.setdefault(first, []).append(found[name][0][0])
+                self._check_tie(found[name][0].key, self._sources[first][0].key)
+                self._copies.setdefault(first, []).append(found[name][0].key)
             else:
                 self._sources[first] = found[name]
-        empty._weight_conversions = [rule for rule in rules if rule.was_used()]  # what transformers reverts
 
     @cached_property
     def extras(self) -> dict[str, int]:
@@ -156,11 +140,10 @@ class ModelFiles:
 
         Those that `configOverrides` took out of the model, such as layers, are not among them.
         """
-        keys = self._files.keys() - self._held
+        keys = self._files.keys() - self._conversion.keys
         if keys and self._model.config_overrides:
             original = empty_model(self._model.model_copy(update={"config_overrides": {}}), torch.float32)
-            found = _find_sources(keys, original, get_model_conversion_mapping(original))
-            keys -= {key for sources in found.values() for key, _ in sources}
+            keys -= Conversion(original, keys).keys
         return {key: tensor.nbytes for key, tensor in self.read_stored(sorted(keys))}
 
     def trained_keys(self) -> dict[str, str]:
@@ -173,7 +156,7 @@ class ModelFiles:
         return read_tensors({key: str(self.folder / self._files[key]) for key in keys})
 
     def read(self, names: Container[str]) -> Iterator[tuple[str, Tensor]]:
-        """Whole tensors. Most are mapped from their file, so that only the part that is used gets read."""
+        """Reads whole tensors. Most are mapped from their file, so that only what is used gets read."""
         with ExitStack() as stack:
             opened = {file: stack.enter_context(self._open(file)) for file in set(self._files.values())}
             for name, shape in self.shapes.items():
@@ -181,9 +164,8 @@ class ModelFiles:
                     continue
                 if name not in self._sources:
                     raise UserError(f"The weights of {self.name!r} lack {name}. Check the model and configOverrides.")
-                tensor = self._merged(
-                    name, [opened[self._files[key]].get_tensor(key) for key, _ in self._sources[name]]
-                )
+                stored = {each: opened[self._files[each.key]].get_tensor(each.key) for each in self._sources[name]}
+                tensor = self._conversion.from_checkpoint(name, stored)
                 if tensor.shape != shape:
                     raise UserError(
                         f"In {self.name!r}, {name} has the shape {list(tensor.shape)}, but the config calls for "
@@ -193,10 +175,7 @@ class ModelFiles:
 
     def as_stored(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
         """One whole tensor of the model, under the checkpoint's names and in its layout."""
-        if not self._empty._weight_conversions:
-            return {name: tensor}
-        stored = conversion.revert_weight_conversion(self._empty, {name: tensor})
-        return {key: part.contiguous() for key, part in stored.items()}
+        return {key: part.contiguous() for key, part in to_checkpoint(self._empty, name, tensor).items()}
 
     def as_exported(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
         """Like `as_stored`, but under every name that the checkpoint has for the tensor, with its very prefix."""
@@ -215,13 +194,3 @@ class ModelFiles:
 
     def _open(self, file: str) -> safe_open:
         return safe_open(self.folder / file, framework="pt")
-
-    def _merged(self, name: str, parts: list[Tensor]) -> Tensor:
-        sources = self._sources[name]
-        if sources[0][1] is None:
-            return parts[0]
-        converter = deepcopy(self._converters[sources[0][1]])
-        for (key, pattern), part in zip(sources, parts, strict=True):
-            converter.add_tensor(name, key, pattern, part)
-        merged = converter.convert(name, model=self._empty, config=self._empty.config)[name]
-        return merged[0] if isinstance(merged, list) else merged

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers.core_model_loading import revert_weight_conversion
 
+from rljob.models.conversion import to_checkpoint
 from rljob.models.loading import ModelFiles, empty_model, named_tensors
 from rljob.models.lora import add_adapter, merged, saved_adapter
 from rljob.models.resolve import compute_dtype
@@ -145,12 +145,12 @@ class ParameterWriter:
         """Converts the elements' indices as saving the model would convert the elements."""
         flat = tensor.view(-1)
         stand_in = tensor.to("meta")
-        (key, saved), *others = revert_weight_conversion(model, {name: stand_in}).items()
+        (key, saved), *others = to_checkpoint(model, name, stand_in).items()
         if saved is stand_in and not others:
             self._views[key] = flat
             return
         numbered = torch.arange(len(flat), device=tensor.device).view(tensor.shape)
-        for key, saved in revert_weight_conversion(model, {name: numbered}).items():
+        for key, saved in to_checkpoint(model, name, numbered).items():
             indices = saved.flatten()
             if (indices.diff() == 1).all():
                 self._views[key] = flat[indices[0] : indices[-1] + 1]
