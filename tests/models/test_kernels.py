@@ -75,10 +75,10 @@ def test_the_projection_in_chunks(monkeypatch, rows, used):
     inputs = [torch.randn(count, 8, requires_grad=True) for count in (10, 50)]
     targets = torch.randint(50, (10,))
     whole = torch.distributions.Categorical(logits=inputs[0] @ inputs[1].T / 0.7)
-    found, expected = logprobs.project(*inputs, targets, 0.7), (whole.log_prob(targets), whole.entropy())
+    found, expected = logprobs.head_logprobs(*inputs, targets, 0.7), (whole.log_prob(targets), whole.entropy())
     assert_same_values_and_gradients(found[used], expected[used], inputs)
-    from_logits = logprobs.score_logits(inputs[0] @ inputs[1].T, targets, 0.7)
-    assert_same_values_and_gradients(from_logits[used], logprobs.project(*inputs, targets, 0.7)[used], inputs)
+    from_logits = logprobs.logits_logprobs(inputs[0] @ inputs[1].T, targets, 0.7)
+    assert_same_values_and_gradients(from_logits[used], logprobs.head_logprobs(*inputs, targets, 0.7)[used], inputs)
 
 
 @pytest.mark.parametrize("bias", [False, True])

@@ -280,7 +280,9 @@ def _raise_together(policy: ShardedModel, failures: list[Exception]) -> None:
 
 def _stage_tensors(policy: ShardedModel) -> dict[str, Tensor]:
     """The first stage also speaks for a vision tower, which it reads from the files that training began with."""
-    own = {name.removeprefix("lm."): tensor for name, tensor in policy.tensors().items() if not policy.is_twin(name)}
+    own = {
+        name.removeprefix("lm."): tensor for name, tensor in policy.tensors().items() if not policy.is_tied_copy(name)
+    }
     if policy.files.vision and policy.dims.is_first_stage and not policy.lora:
         own |= policy.files.read(policy.files.vision)
     return own

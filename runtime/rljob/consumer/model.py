@@ -1,31 +1,30 @@
-"""This rank's part of one model: the policy, the reference or the critic."""
+"""The forward pass and the heads of this rank's shard of a model. Shapes are in the terms of `Microbatch`."""
 
 import inspect
-from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
+from transformers import PreTrainedModel
 
 from rljob.consumer.microbatch import Microbatch
-from rljob.consumer.parallel import parallelize
-from rljob.consumer.parallel.dims import ParallelDims, is_tensor_parallel, local_shard, shared, summed
-from rljob.cpu_tuning import speed_up_linear_layers
+from rljob.consumer.parallel.dims import ParallelDims, is_tensor_parallel, sum_over
+from rljob.core.roles import POLICY, NamedModel
 from rljob.models.attention import BRANCHING
-from rljob.models.loading import ModelFiles, decoder_of, empty_model, named_tensors, vision_parts
-from rljob.models.logprobs import project, score_logits
-from rljob.models.lora import add_adapter, initial_adapter, saved_adapter
+from rljob.models.families import experts_per_token
+from rljob.models.loading import ModelFiles, decoder_of, named_tensors, unwrapped
+from rljob.models.logprobs import head_logprobs, logits_logprobs
 from rljob.models.resolve import compute_dtype
-from rljob_api.job import Spec
-from rljob_api.model import Model
 
 
 class ModelOutput(NamedTuple):
-    scores: Tensor  # for each sampled token, its log-probability or the critic's value; zeros before the last stage
-    entropy: Tensor
-    load_balancing_loss: Tensor  # the routers' auxiliary loss, for this rank's layers and stretch of the row
-    hidden: Tensor | None = None  # for the next stage
+    """What a forward pass gives. It is the same on all ranks of a stage that share the micro-batch."""
+
+    scores: Tensor  # [trained]: log-probabilities, or a value head's values. Zeros before the last stage
+    entropy: Tensor  # [trained]
+    load_balancing_loss: Tensor  # []: of this stage's routers
+    hidden: Tensor | None = None  # [rows, tokens / rows, hidden]: for the next stage
 
 
 class Pass(NamedTuple):
@@ -38,157 +37,146 @@ class Pass(NamedTuple):
 
 
 class ShardedModel(nn.Module):
-    def __init__(self, name: str, model: Model, spec: Spec, dims: ParallelDims) -> None:
+    """A transformers model that scores tokens. It is whole when it is made, and `parallelize` then divides it."""
+
+    def __init__(
+        self, named: NamedModel, lm: PreTrainedModel, files: ModelFiles, dims: ParallelDims, temperature: float
+    ) -> None:
         super().__init__()
-        self.name, self.dims, self.temperature = name, dims, spec.rollout.temperature
-        self.dtype, self.lora = compute_dtype(model, dims.device.type), model.lora
-        self.lm = empty_model(model, self.dtype if name == "reference" or model.lora else torch.float32)
-        self.files = ModelFiles(model, self.lm)
-        for part in vision_parts(self.lm):  # images arrive as embeddings
-            setattr(self.lm.base_model, part, None)
-        self.config = self.lm.config.get_text_config()
-        self.load_balancing_weight = (name == "policy" and getattr(self.config, "router_aux_loss_coef", None)) or 0.0
-        self._plain_attention = self.lm.config._attn_implementation
-        embedding = self.lm.get_input_embeddings().weight
-        self._embedding = next(name for name, parameter in self.named_parameters() if parameter is embedding)
-        tied = self.lm.get_output_embeddings().weight is embedding
-        self._twin_stage: int | None = None  # the other stage that holds the tied embedding
-        if name == "critic":
-            self.lm.set_output_embeddings(None)
-            self.value = nn.Linear(self.config.hidden_size, 1, device="meta") if dims.is_last_stage else None
-        elif tied and dims.is_first_stage != dims.is_last_stage:
-            self._twin_stage = dims.stages - 1 - dims.stage
-
-        self.requires_grad_(name != "reference")
-        for path, parameter in self.lm.named_parameters():
-            if path in self.files.towers:  # text gives them no gradient, but weight decay would wear them down
-                parameter.requires_grad_(False)
-        if model.lora:
-            add_adapter(self.lm, model.lora)
-        if dims.stages > 1:
-            parallelize.keep_stage(self.lm, dims)
+        self.name = named.name
+        self.lora = named.model.lora
+        self.is_trained = named.is_trained
+        self.has_value_head = named.has_value_head
+        self.dtype = compute_dtype(named.model, dims.device.type)
+        self.lm = lm
+        self.config = lm.config.get_text_config()
+        self.files = files
+        self.dims = dims
+        self.temperature = temperature
+        self.load_balancing_weight = 0.0
+        if named.name == POLICY:
+            self.load_balancing_weight = getattr(self.config, "router_aux_loss_coef", None) or 0.0
         self.passes: list[Pass] = []  # since the profiler last took them
-        if dims.tensor > 1:
-            parallelize.split_layers(self.lm, dims)
-        elif dims.device.type == "cpu" and self.dtype == torch.float32:
-            speed_up_linear_layers(self.lm)
-        recompute = spec.training.activation_checkpointing
-        if name != "reference" and (dims.device.type != "cpu" if recompute is None else recompute):
-            parallelize.recompute_layers(self.lm)
-        parallelize.shard(self, self.lm, dims, self.dtype)
-        own, adapter = named_tensors(self.lm), initial_adapter(self.lm, spec.training.seed)
-        if model.lora and model.lora.path:
-            adapter = ((name, tensor) for name, tensor in saved_adapter(model).items() if name in own)
-        parallelize.materialize(self, self.lm, chain(self.files.read(own), adapter), dims.device)
+        self._own_attention = lm.config._attn_implementation
 
-    def forward(self, batch: Microbatch, received: Tensor | None = None) -> ModelOutput:
-        """`received` is the hidden states from the stage before."""
-        self.passes.append(Pass(batch.tokens.numel(), len(batch.own), batch.pairs, torch.is_grad_enabled()))
-        self.lm.config._attn_implementation = BRANCHING if batch.segments else self._plain_attention
-        inputs: dict = self._first_inputs(batch) if received is None else {"inputs_embeds": received}
-        inputs |= {"position_ids": batch.positions[None], "segments": batch.segments} if batch.segments else {}
-        inputs |= {"output_router_logits": True} if self.load_balancing_weight else {}
-        # A plain row goes through the model's own head, whatever that does to the logits.
-        own_head = not batch.segments and self.dims.is_last_stage and self.name != "critic"
-        if (
-            selects := own_head
-            and batch.rows == 1
-            and "logits_to_keep" in inspect.signature(self.lm.forward).parameters
-        ):
-            inputs["logits_to_keep"] = batch.own_sources
-        result = (self.lm if own_head else decoder_of(self.lm))(**inputs, use_cache=False)
+        embedding = lm.get_input_embeddings().weight
+        self.embedding_name = next(name for name, parameter in self.named_parameters() if parameter is embedding)
+        self.tied_stage: int | None = None  # the other stage that holds a copy of a tied embedding
+        self.value: nn.Linear | None = None
+        if named.has_value_head:
+            lm.set_output_embeddings(None)
+            if dims.is_last_stage:
+                self.value = nn.Linear(self.config.hidden_size, 1, device="meta")
+        elif lm.get_output_embeddings().weight is embedding and dims.is_first_stage != dims.is_last_stage:
+            self.tied_stage = dims.stages - 1 - dims.stage
 
-        imbalance = self._imbalance(batch, getattr(result, "router_logits", None) or ())
-        zeros = torch.zeros_like(batch.weights)
+    def run(self, batch: Microbatch, received: Tensor | None) -> ModelOutput:
+        """A counted forward pass, with the attention that suits the micro-batch."""
+        self.passes.append(Pass(len(batch.tokens), len(batch.own), batch.pairs, torch.is_grad_enabled()))
+        attention = BRANCHING if batch.segments else self._own_attention
+        if self.lm.config._attn_implementation != attention:  # only around the start-up check
+            self.lm.config._attn_implementation = attention
+        return self(batch, received)
+
+    def forward(self, batch: Microbatch, received: Tensor | None) -> ModelOutput:
+        """Runs this stage. After the first, `received` has the hidden states of the stage before."""
+        inputs: dict[str, Any] = self._embed(batch) if received is None else {"inputs_embeds": received}
+        if self.load_balancing_weight:
+            inputs["output_router_logits"] = True
+        if batch.segments:
+            inputs |= {"position_ids": batch.positions[None], "segments": batch.segments}
+        elif self.dims.is_last_stage and not self.has_value_head:
+            return self._forward_with_own_head(batch, inputs)
+
+        result = decoder_of(self.lm)(**inputs, use_cache=False)
+        load_balancing_loss = self._load_balancing_loss(batch, result)
         if not self.dims.is_last_stage:
-            return ModelOutput(zeros, zeros, imbalance, result.last_hidden_state)
-        if own_head:
-            logits = (
-                result.logits.squeeze(0) if selects else result.logits.flatten(0, 1).index_select(0, batch.own_sources)
-            )
-            return ModelOutput(*score_logits(logits, batch.targets, self.temperature), imbalance)
-        return ModelOutput(
-            *self._head(batch, result.last_hidden_state.flatten(0, 1).index_select(0, batch.own_sources)), imbalance
-        )
+            zeros = torch.zeros_like(batch.weights)
+            return ModelOutput(zeros, zeros, load_balancing_loss, result.last_hidden_state)
+        hidden = result.last_hidden_state.flatten(0, 1).index_select(0, batch.own_sources)
+        return ModelOutput(*self._head(batch, hidden), load_balancing_loss)
 
-    def hidden_like(self, batch: Microbatch) -> Tensor:
-        """Room for what two stages exchange."""
-        shape = batch.rows, len(batch.tokens) // batch.rows, self.config.hidden_size
-        return batch.tokens.new_empty(shape, dtype=self.dtype)
-
-    def release(self) -> None:
-        """After forward passes alone, FSDP still holds the embedding and the head whole, and a list of the passes."""
-        if isinstance(self, FSDPModule):
-            self.reset_iter_state()
-
-    def is_primary(self, name: str, tensor: Tensor) -> bool:
-        """Whether this rank speaks for its part of a tensor, of which other ranks may hold copies."""
-        return not self.is_twin(name) and (self.dims.tensor_rank == 0 or is_tensor_parallel(tensor))
-
-    def is_twin(self, name: str) -> bool:
-        return name == self._embedding and self._twin_stage == 0
-
-    def tensors(self) -> dict[str, Tensor]:
-        """What training may change: all of it, or with LoRA the adapter."""
-        return {name: tensor for name, tensor in named_tensors(self).items() if tensor.requires_grad or not self.lora}
-
-    def trained_parameters(self) -> dict[str, Tensor]:
-        return {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
-
-    @torch.no_grad()
-    def reconcile_gradients(self) -> None:
-        """Gives all copies of a parameter the same, whole gradient. FSDP has done so across its own ranks."""
-        for name, parameter in self.trained_parameters().items():
-            if parameter.grad is None:  # nothing was learned, but the optimiser's momentum goes on
-                parameter.grad = torch.zeros_like(parameter)
-            gradient = local_shard(parameter.grad)
-            if not gradient.numel():
-                continue
-            if self.dims.tensor_group:  # each of its ranks counted the loss once
-                if not is_tensor_parallel(parameter):
-                    torch.distributed.all_reduce(gradient, group=self.dims.tensor_group)
-                gradient /= self.dims.tensor
-            if name == self._embedding and self._twin_stage is not None:
-                self.dims.send_recv(self._twin_stage, gradient, other := torch.empty_like(gradient))
-                gradient += other
-
-    def _first_inputs(self, batch: Microbatch) -> dict[str, Tensor]:
+    def _embed(self, batch: Microbatch) -> dict[str, Tensor]:
+        """The first stage's inputs, with images' embeddings in their placeholders' places."""
         if not self.files.vision:
             return {"input_ids": batch.tokens.view(batch.rows, -1)}
-        embedded = self.lm.get_input_embeddings()(batch.tokens)
+        embedded = self.lm.get_input_embeddings()(batch.tokens)  # [tokens, hidden]
         for places, images in batch.images(self.lm.config.image_token_id):
             embedded = embedded.index_copy(0, places, images.to(embedded.dtype))
         return {"inputs_embeds": embedded.unflatten(0, (batch.rows, -1))}
 
+    def _forward_with_own_head(self, batch: Microbatch, inputs: dict[str, Any]) -> ModelOutput:
+        """Plain rows go through the model's own head, whatever that does to the logits."""
+        if batch.rows == 1 and "logits_to_keep" in inspect.signature(self.lm.forward).parameters:
+            result = self.lm(**inputs, logits_to_keep=batch.own_sources, use_cache=False)
+            logits = result.logits.squeeze(0)
+        else:
+            result = self.lm(**inputs, use_cache=False)
+            logits = result.logits.flatten(0, 1).index_select(0, batch.own_sources)
+        logprobs, entropy = logits_logprobs(logits, batch.targets, self.temperature)
+        return ModelOutput(logprobs, entropy, self._load_balancing_loss(batch, result))
+
     def _head(self, batch: Microbatch, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """The ranks that share a micro-batch each score some of its sampled tokens, and all get all the scores."""
-        dims = self.dims
-        turn = slice(dims.tensor_rank, None, dims.tensor)
-        hidden, own = shared(hidden, dims.tensor_group)[turn], batch.own[turn]
-        if self.name == "critic":
-            assert self.value is not None
+        """From [local, hidden] to the scores and entropies, [trained]. Each rank computes a share, and gets all."""
+        share = slice(self.dims.tensor_rank, None, self.dims.tensor)
+        hidden = hidden[share]
+        own = batch.own[share]
+        if self.value:
             scores = nn.functional.linear(hidden.float(), self.value.weight.float(), self.value.bias.float()).squeeze(1)
             entropy = torch.zeros_like(scores)
         else:
-            head = self.lm.get_output_embeddings()
-            scores, entropy = project(hidden, head.weight, batch.targets[own], self.temperature)
+            weight = self.lm.get_output_embeddings().weight
+            scores, entropy = head_logprobs(hidden, weight, batch.targets[own], self.temperature)
 
-        def from_all(values: Tensor) -> Tensor:
-            whole = summed(torch.zeros_like(batch.weights).index_copy(0, own, values), dims.tensor_group)
-            return summed(whole, batch.segments.ranks if batch.segments else None)
+        def gathered(values: Tensor) -> Tensor:
+            scattered = torch.zeros_like(batch.weights).index_copy(0, own, values)
+            return self._sum_over_sequence(batch, sum_over(scattered, self.dims.tensor_group))
 
-        return from_all(scores), from_all(entropy)
+        return gathered(scores), gathered(entropy)
 
-    def _imbalance(self, batch: Microbatch, router_logits: tuple[Tensor, ...]) -> Tensor:
-        """The load-balancing loss, within each episode and layer, so that packing and layout cannot change it."""
+    def _load_balancing_loss(self, batch: Microbatch, result: Any) -> Tensor:
+        """The routers' auxiliary loss, within each episode and layer, so that packing and layout cannot change it."""
         total = batch.weights.new_zeros(())
-        ranks = batch.segments.ranks if batch.segments else None
-        episode, weights = batch.episode[batch.own], batch.weights[batch.own]
-        for logits in router_logits if self.load_balancing_weight else ():
-            preference = logits.flatten(0, -2).index_select(0, batch.own_sources).float().softmax(-1)  # [own, experts]
-            top = preference.topk(self.config.num_experts_per_tok).indices
-            chosen = torch.zeros_like(preference).scatter(1, top, 1.0)
-            load = summed(chosen.new_zeros(len(batch.counts), chosen.shape[1]).index_add(0, episode, chosen), ranks)
-            load = load / load.sum(-1, keepdim=True) * self.config.num_experts_per_tok
-            total = total + ((preference * load[episode]).sum(-1) * weights).sum() * chosen.shape[1]
-        return total * (ranks.size() if ranks else 1) / self.config.num_hidden_layers if router_logits else total
+        if not self.load_balancing_weight or not getattr(result, "router_logits", None):
+            return total
+        top_k = experts_per_token(self.config)
+        episode = batch.episode[batch.own]  # [local]
+        weights = batch.weights[batch.own]  # [local]
+        for logits in result.router_logits:
+            experts = logits.shape[-1]
+            probs = logits.flatten(0, -2).index_select(0, batch.own_sources).float().softmax(-1)  # [local, experts]
+            chosen = torch.zeros_like(probs).scatter(1, probs.topk(top_k).indices, 1.0)
+            load = chosen.new_zeros(len(batch.counts), experts).index_add(0, episode, chosen)  # [episodes, experts]
+            load = self._sum_over_sequence(batch, load)
+            load = load / load.sum(-1, keepdim=True) * top_k
+            total = total + ((probs * load[episode]).sum(-1) * weights).sum() * experts
+        return self._sum_over_sequence(batch, total) / self.config.num_hidden_layers
+
+    def _sum_over_sequence(self, batch: Microbatch, values: Tensor) -> Tensor:
+        """Plain rows are not sharded: each rank already has the sum."""
+        return sum_over(values, self.dims.sequence_group) if batch.segments else values
+
+    def hidden_like(self, batch: Microbatch) -> Tensor:
+        """Room for the hidden states that a stage receives."""
+        shape = batch.rows, len(batch.tokens) // batch.rows, self.config.hidden_size
+        return batch.tokens.new_empty(shape, dtype=self.dtype)
+
+    def end_passes(self) -> None:
+        """Frees what FSDP holds after passes with no backward: the whole embedding and head, and a list of them."""
+        if isinstance(self, FSDPModule):
+            self.reset_iter_state()
+
+    def tensors(self) -> dict[str, Tensor]:
+        """What training may change: all parameters and persistent buffers, or with LoRA the adapter."""
+        return {name: tensor for name, tensor in named_tensors(self).items() if tensor.requires_grad or not self.lora}
+
+    def trained_parameters(self) -> dict[str, Tensor]:
+        return {unwrapped(name): parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
+
+    def is_primary(self, name: str, tensor: Tensor) -> bool:
+        """Whether this rank speaks for its shard of a tensor, of which other ranks may hold copies."""
+        return not self.is_tied_copy(name) and (self.dims.tensor_rank == 0 or is_tensor_parallel(tensor))
+
+    def is_tied_copy(self, name: str) -> bool:
+        """Whether this is the last stage's copy of a tied embedding."""
+        return name == self.embedding_name and self.tied_stage == 0

@@ -73,7 +73,7 @@ def take_flops(model: ShardedModel) -> float:
                 weights += parameter.numel()
     heads = getattr(config, "num_attention_heads", 0)
     width = heads * (getattr(config, "head_dim", None) or 0) or config.hidden_size * bool(heads)
-    has_head = model.name != "critic" and dims.is_last_stage
+    has_head = dims.is_last_stage and not model.has_value_head
     head_weights = config.hidden_size * config.vocab_size if has_head else 0
 
     total = 0.0

@@ -1,56 +1,117 @@
-"""The start-up check that a network gives the same numbers on the tuned path as on plain rows."""
+"""The start-up check that a model gives the same outputs and gradients on packed micro-batches as on plain rows."""
+
+import re
+from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from rljob.consumer.microbatch import Microbatch, collate
-from rljob.consumer.model import ShardedModel
+from rljob.consumer.model import ModelOutput, ShardedModel
 from rljob.consumer.parallel.dims import local_shard
-from rljob.consumer.parallel.pipeline import forward_only
+from rljob.consumer.parallel.pipeline import accumulate_gradients, forward_only
 from rljob.core.batching import LOSS_WEIGHTS, Pack, PrefixTree, Trajectory
 from rljob.core.episode import LOSS_MASK, ROOT, Node
 
 # On the mean difference. In bfloat16 a logit of 16 is rounded to an eighth, and wrong attention is off by over 1.
-_TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.25}
+_OUTPUT_TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.25}
+# On the difference's norm, relative to the gradient's. A gradient that is lost is off by 1.
+_GRADIENT_TOLERANCE = {torch.float32: 0.01, torch.bfloat16: 0.5}
+_GRADIENT_SAMPLE = 2**18  # of a shard's values. A copy of all of them might not fit
 
 
-def packing_unsupported_reason(network: ShardedModel) -> str | None:
-    """A collective. All ranks get the same answer."""
-    _set_value_head(network, network.config.hidden_size**-0.5)  # its zeros would hide any difference
-    objection = _objection(network)
-    _set_value_head(network, 0)
-    network.passes.clear()  # no step's
-    return next(filter(None, network.dims.all_gather(objection)), None)
+class _Trial(NamedTuple):
+    """What one way of running the sample gave on this rank."""
+
+    scores: Tensor  # [trained]
+    gradients: dict[str, Tensor]  # a sample of each shard, on the host
 
 
-def _set_value_head(network: ShardedModel, weight: float) -> None:
-    if head := getattr(network, "value", None):
-        local_shard(head.weight).fill_(weight)
-
-
-def _objection(network: ShardedModel) -> str | None:
-    if not network.lm._supports_attention_backend:
+def packing_unsupported_reason(model: ShardedModel) -> str | None:
+    """Why the model must train on plain rows, or None. A collective, which leaves the model as it was."""
+    if not model.lm._supports_attention_backend:
         return "its attention cannot be replaced"
-    if network.name != "critic" and getattr(network.lm.get_output_embeddings(), "bias", None) is not None:
+    if model.value:  # its zeros would hide any difference
+        local_shard(model.value.weight).fill_(model.config.hidden_size**-0.5)
+    reason = _compare(model)
+    if model.value:
+        local_shard(model.value.weight).zero_()
+    model.zero_grad()
+    model.passes.clear()
+    return reason
+
+
+def _compare(model: ShardedModel) -> str | None:
+    head = model.lm.get_output_embeddings()
+    if any(model.dims.all_gather(getattr(head, "bias", None) is not None)):
         return "its head has a bias"
-    trees = _sample(network.config.vocab_size)
-    plain = torch.cat([output.scores for output in forward_only(network, collate([trees], network.dims, packed=False))])
-    batch = Microbatch(trees, network.dims)
+    trees = _sample(model.config.vocab_size)
+    plain = _run(model, collate([trees], model.dims, packed=False))
+    batch = Microbatch(trees, model.dims)
     try:
-        (tuned,) = forward_only(network, [batch])
+        packed = _run(model, [batch])
     except Exception as error:
-        if network.dims.stages > 1:  # the other stages are waiting for this one
+        if model.dims.stages > 1:  # the other stages are waiting for this one
             raise
-        network.release()
+        model.end_passes()
         return f"it fails there ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
-    if batch.segments and batch.segments.objection:
-        return batch.segments.objection
-    gap = (tuned.scores - plain).abs().mean().item()
-    return None if gap <= _TOLERANCE[network.dtype] else f"its outputs there differ by {gap:.2g}"
+
+    assert batch.segments
+    for reason in model.dims.all_gather(batch.segments.objection):
+        if reason:
+            return reason
+    gap = np.max(model.dims.all_gather((packed.scores - plain.scores).abs().mean().item()))
+    if not gap <= _OUTPUT_TOLERANCE[model.dtype]:  # or is NaN
+        return f"its outputs there differ by {gap:.2g}"
+    for kind, share in _gradient_errors(model, plain, packed).items():
+        if not share <= _GRADIENT_TOLERANCE[model.dtype]:
+            return f"its gradients there differ by {share:.0%}, in {kind}"
+    return None
+
+
+def _run(model: ShardedModel, batches: list[Microbatch]) -> _Trial:
+    parameters = model.trained_parameters()
+    if not model.is_trained:
+        return _Trial(torch.cat([output.scores for output in forward_only(model, batches)]), {})
+    scores = []
+
+    def loss_of(batch: Microbatch, output: ModelOutput) -> Tensor:
+        scores.append(output.scores.detach())
+        return output.scores.sum()
+
+    accumulate_gradients(model, batches, loss_of)
+    gradients = {}
+    for name, parameter in parameters.items():
+        assert parameter.grad is not None
+        values = local_shard(parameter.grad).flatten()
+        stride = len(values) // _GRADIENT_SAMPLE | 1  # odd, so that it meets many columns
+        gradients[name] = values[::stride].cpu() * stride**0.5  # so that the sample has the shard's norm
+    model.zero_grad()
+    return _Trial(torch.cat(scores), gradients)
+
+
+def _gradient_errors(model: ShardedModel, plain: _Trial, packed: _Trial) -> dict[str, float]:
+    """The relative error of each kind of parameter, over all layers and ranks. A collective.
+
+    One parameter's alone would be noisy, as where rounding sends a token to another expert.
+    """
+    own = []
+    for name, expected in plain.gradients.items():
+        kind = re.sub(r"\.\d+\.", ".*.", name.removeprefix("lm."))
+        own.append((kind, [(packed.gradients[name] - expected).norm().item(), expected.norm().item()]))
+    squares: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
+    for entries in model.dims.all_gather(own):
+        for kind, norms in entries:
+            squares[kind] += np.square(norms)
+    # Some gradients are zero but for rounding, such as that of a bias on the keys.
+    floor = sum(size for _, size in squares.values()) * torch.finfo(model.dtype).eps + 1e-30
+    return {kind: (error / max(size, floor)) ** 0.5 for kind, (error, size) in squares.items()}
 
 
 def _sample(vocabulary: int) -> Pack:
-    """Episodes shorter and longer than their prompt."""
+    """A prompt with one episode that is shorter than it, and one that is longer."""
     random = np.random.default_rng(0)
 
     def tokens(count: int) -> np.ndarray:

@@ -75,7 +75,7 @@ class Trainer:
         return self._recipe.kl.coefficient * (self._kl_scale if self._recipe.kl.target else 1)
 
     def _build(self, named: NamedModel) -> ShardedModel:
-        model = build_model(named.name, named.model, self.spec, self.dims)
+        model = build_model(named, self.spec, self.dims)
         if self.models and named.model == self.spec.model:  # what there is to say has been said of the policy
             return model
         if self.dims.tensor > 1 and hasattr(model.config, "num_experts_per_tok"):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from numpy.typing import NDArray
 
-from rljob.consumer.parallel.parallelize import materialize
+from rljob.consumer.build import materialize
 from rljob.cpu_tuning import speed_up_linear_layers
 from rljob.models.images import Images, image_features
 from rljob.models.loading import ModelFiles, empty_model, vision_parts

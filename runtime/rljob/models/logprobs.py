@@ -11,12 +11,12 @@ from rljob import cpu_tuning
 _ACCELERATOR_CHUNK_LOGITS = 2**28  # 1 GiB in float32
 
 
-def project(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+def head_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
     """The targets' log-probabilities and the entropies, in float32. `hidden` is [tokens, width]."""
-    return _Projection.apply(hidden, weight, targets, temperature, _rows(hidden.device, len(weight)))
+    return _ChunkedLogprobs.apply(hidden, weight, targets, temperature, _rows(hidden.device, len(weight)))
 
 
-def score_logits(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+def logits_logprobs(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
     """The same from a model's own logits, which are [tokens, vocabulary]. Only a chunk is float32 at a time."""
 
     def score(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -39,7 +39,7 @@ def _log_softmax(hidden: Tensor, weight: Tensor, temperature: float) -> Tensor:
     return (logits if temperature == 1 else logits.div_(temperature)).log_softmax(-1)
 
 
-class _Projection(torch.autograd.Function):
+class _ChunkedLogprobs(torch.autograd.Function):
     """Keeps the first chunk for the backward pass and computes the others again, so a small batch costs no extra."""
 
     @staticmethod

@@ -4,6 +4,7 @@ import json
 import zlib
 from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -11,13 +12,38 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rljob.errors import UserError
-from rljob.models.loading import ModelFiles, decoder_paths, layers_of
+from rljob.models.loading import ModelFiles, decoder_paths, layers_of, named_tensors, replace_modules
 from rljob.models.resolve import ADAPTER_CONFIG, ADAPTER_PREFIX, ADAPTER_WEIGHTS, adapter_file, load_config
 from rljob_api.model import Lora, Model
 
 
-def targets(lm: PreTrainedModel, lora: Lora) -> dict[str, nn.Linear]:
-    """The layers that get an adapter. The embedding and the head never do."""
+class LoraLinear(nn.Module):
+    """A frozen linear layer plus `scale * lora_B(lora_A(inputs))`. The adapter is float32, on the meta device."""
+
+    def __init__(self, linear: nn.Linear, lora: Lora) -> None:
+        super().__init__()
+        self.frozen_linear = linear  # `unwrapped` leaves this out of tensors' names
+        self.lora_A = nn.Linear(linear.in_features, lora.rank, bias=False, device="meta")
+        self.lora_B = nn.Linear(lora.rank, linear.out_features, bias=False, device="meta")
+        self.scale = lora.scale
+        self.is_enabled = True
+
+    def __getattr__(self, name: str) -> Any:
+        """A model's code may read a layer's attributes, such as its weight's dtype."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(super().__getattr__("frozen_linear"), name)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs = self.frozen_linear(inputs)
+        if not self.is_enabled:
+            return outputs
+        return outputs + self.lora_B(self.lora_A(inputs) * self.scale)
+
+
+def add_adapter(lm: PreTrainedModel, lora: Lora) -> None:
+    """Freezes a model, and makes the targeted linear layers LoRA layers. The embedding and the head never are."""
     inside = {module for layer in layers_of(lm) for module in layer.modules() if isinstance(module, nn.Linear)}
     linear = {name: module for name, module in lm.named_modules() if module in inside}
     if not linear:
@@ -27,26 +53,18 @@ def targets(lm: PreTrainedModel, lora: Lora) -> dict[str, nn.Linear]:
             known = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
             raise UserError(f"model.lora.targetModules: the model's layers have no {wanted!r}. Choose from {known}.")
     endings = tuple(f".{wanted}" for wanted in lora.target_modules or ())
-    return {name: module for name, module in linear.items() if not endings or name.endswith(endings)}
-
-
-def add_adapter(lm: PreTrainedModel, lora: Lora) -> None:
-    """Freezes the model, and adds float32 parameters on the meta device."""
+    targets = [module for name, module in linear.items() if not endings or name.endswith(endings)]
     lm.requires_grad_(False)
-    for layer in targets(lm, lora).values():
-        layer.lora_A = nn.Linear(layer.in_features, lora.rank, bias=False, device="meta")
-        layer.lora_B = nn.Linear(lora.rank, layer.out_features, bias=False, device="meta")
-        layer.lora_scale = lora.scale  # type: ignore[assignment]
-        layer.register_forward_hook(_add_term)
+    replace_modules(lm, {module: LoraLinear(module, lora) for module in targets})
 
 
 def initial_adapter(lm: PreTrainedModel, seed: int) -> Iterator[tuple[str, Tensor]]:
-    """The random halves, which are the same under any layout. The other halves start at zero."""
-    for name, parameter in lm.named_parameters():
+    """The random A matrices, which are the same under any layout. The B matrices start at zero."""
+    for name, tensor in named_tensors(lm).items():
         if name.endswith(".lora_A.weight"):
             generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-            bound = parameter.shape[1] ** -0.5
-            yield name, torch.empty(parameter.shape).uniform_(-bound, bound, generator=generator)
+            bound = tensor.shape[1] ** -0.5
+            yield name, torch.empty(tensor.shape).uniform_(-bound, bound, generator=generator)
 
 
 def saved_adapter(model: Model) -> dict[str, Tensor]:
@@ -61,14 +79,15 @@ def saved_adapter(model: Model) -> dict[str, Tensor]:
 
 @contextmanager
 def adapter_off(lm: PreTrainedModel) -> Iterator[None]:
-    scales = {layer: layer.lora_scale for layer in lm.modules() if hasattr(layer, "lora_scale")}
+    """Makes the model its base model for a while."""
+    layers = [module for module in lm.modules() if isinstance(module, LoraLinear)]
+    for layer in layers:
+        layer.is_enabled = False
     try:
-        for layer in scales:
-            layer.lora_scale = 0
         yield
     finally:
-        for layer, scale in scales.items():
-            layer.lora_scale = scale
+        for layer in layers:
+            layer.is_enabled = True
 
 
 def merged(
@@ -77,7 +96,8 @@ def merged(
     """The base model's tensors plus the adapter's terms, under the model's own names. Added on the adapter's device."""
     for name, tensor in files.read(names):
         layer = name.removesuffix(".weight")
-        if (down := adapter.get(f"{layer}.lora_A.weight")) is not None:
+        down = adapter.get(f"{layer}.lora_A.weight")
+        if down is not None:
             tensor = torch.addmm(tensor.to(down.device).float(), adapter[f"{layer}.lora_B.weight"], down, alpha=scale)
         yield name, tensor.to("cpu", dtype if name in files.parameters else None)
 
@@ -109,9 +129,3 @@ def adapter_files(model: Model, adapter: Mapping[str, Tensor]) -> dict[str, byte
 
 def _moved(name: str, old: str, new: str) -> str:
     return new + name.removeprefix(old) if name.startswith(old) else name
-
-
-def _add_term(layer: nn.Module, inputs: tuple[Tensor], outputs: Tensor) -> Tensor:
-    if not layer.lora_scale:
-        return outputs
-    return outputs + layer.lora_B(layer.lora_A(inputs[0]) * layer.lora_scale)  # type: ignore[operator]

@@ -1,10 +1,11 @@
-"""Where this rank stands among the consumers, and what it exchanges with the others."""
+"""A rank's place among its role's ranks, their device meshes, and the collectives between them."""
 
 from functools import cache
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
@@ -43,24 +44,28 @@ class ParallelDims:
             dist.all_reduce(torch.zeros(1, device=device), group=self.mesh.get_group("pipeline"))
 
     def all_reduce(self, *numbers: float | Tensor, op: Any = dist.ReduceOp.SUM) -> list[float]:
-        """Each number, summed over all ranks."""
-        sums = torch.tensor([float(number) for number in numbers], dtype=torch.float64, device=self.device)
-        dist.all_reduce(sums, op)
-        return sums.tolist()
+        """Each number, reduced over all ranks."""
+        values = torch.tensor([float(number) for number in numbers], dtype=torch.float64, device=self.device)
+        dist.all_reduce(values, op)
+        return values.tolist()
 
     def all_gather(self, value: Any) -> list[Any]:
+        """Every rank's Python object, in their order."""
         values = [None] * dist.get_world_size()
         dist.all_gather_object(values, value)
         return values
 
-    def send_recv(self, stage: int, send: Tensor | None = None, receive: Tensor | None = None) -> Tensor | None:
-        """Sends to and receives from this rank's counterpart in another stage, at once, which cannot deadlock."""
-        peer, group = self.rank + (stage - self.stage) * self.ranks_per_stage, self.mesh.get_group("pipeline")
-        operations = [dist.P2POp(dist.isend, send.detach().contiguous(), peer, group)] if send is not None else []
-        operations += [dist.P2POp(dist.irecv, receive, peer, group)] if receive is not None else []
-        for work in dist.batch_isend_irecv(operations) if operations else []:
-            work.wait()
-        return receive
+    def send_recv(self, stage: int, send: Tensor | None = None, receive: Tensor | None = None) -> None:
+        """Sends to and receives from this rank's peer in another stage, at once, which cannot deadlock."""
+        group = self.mesh.get_group("pipeline")
+        operations = []
+        if send is not None:
+            operations.append(dist.P2POp(dist.isend, send.detach().contiguous(), group=group, group_peer=stage))
+        if receive is not None:
+            operations.append(dist.P2POp(dist.irecv, receive.detach(), group=group, group_peer=stage))
+        if operations:
+            for work in dist.batch_isend_irecv(operations):
+                work.wait()
 
     def _mesh(self, **sizes: int) -> DeviceMesh:
         return _mesh_of(dist.group.WORLD, self.device.type, **sizes)
@@ -68,56 +73,29 @@ class ParallelDims:
 
 @cache
 def _mesh_of(world: dist.ProcessGroup, device_type: str, **sizes: int) -> DeviceMesh:
-    """A sweep builds many trainers in one process, and a group keeps its accelerator memory as long as `world`."""
+    """Cached, as a sweep builds many trainers, and a group keeps its accelerator memory as long as `world` lives."""
     return init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
 
 def local_shard(tensor: Tensor) -> Tensor:
-    """This rank's part, sharing its memory."""
+    """This rank's shard of a tensor, sharing its memory."""
     return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def global_offset(tensor: Tensor) -> tuple[int, ...]:
-    """Where this rank's part begins in the whole tensor."""
+    """Where this rank's shard begins in the whole tensor."""
     if not isinstance(tensor, DTensor):
         return (0,) * tensor.ndim
     return tuple(compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1])
 
 
 def is_tensor_parallel(tensor: Tensor) -> bool:
-    """Whether tensor parallelism divides it, as opposed to keeping a copy on each of its ranks."""
+    """Whether tensor parallelism divides a tensor, as opposed to keeping a copy on each of its ranks."""
     return isinstance(tensor, DTensor) and "tensor" in (tensor.device_mesh.mesh_dim_names or ())
 
 
-def summed(values: Tensor, group: dist.ProcessGroup | None) -> Tensor:
-    """The sum over the group. All its ranks go on to compute the same loss, so its gradient counts once for each."""
-    return values if group is None else _Summed.apply(values, group)
-
-
-def shared(values: Tensor, group: dist.ProcessGroup | None) -> Tensor:
-    """Values that every rank of the group has, and of which each goes on to use a part. The inverse of `summed`."""
-    return values if group is None else _Shared.apply(values, group)
-
-
-class _Summed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, group: dist.ProcessGroup) -> Tensor:
-        ctx.ranks = group.size()
-        dist.all_reduce(total := values.clone(memory_format=torch.contiguous_format), group=group)
-        return total
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient * ctx.ranks, None
-
-
-class _Shared(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, group: dist.ProcessGroup) -> Tensor:
-        ctx.group = group
-        return values.view_as(values)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        dist.all_reduce(mean := gradient.contiguous() / ctx.group.size(), group=ctx.group)
-        return mean, None
+def sum_over(values: Tensor, group: dist.ProcessGroup | None) -> Tensor:
+    """An all-reduce with a gradient, which is again an all-reduce. None is a group of this rank alone."""
+    if group is None:
+        return values
+    return funcol.wait_tensor(funcol.all_reduce(values, "sum", group))
