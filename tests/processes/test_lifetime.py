@@ -106,4 +106,4 @@ def test_no_other_module_has_its_own_way_to_die_with_a_parent():
     own_way = re.compile(r"PDEATHSIG|prctl\(1\b|getppid|parent_process|killpg|process_iter|rm -rf")
     package = Path(rljob.__file__).parent
     found = {str(path.relative_to(package)) for path in package.rglob("*.py") if own_way.search(path.read_text())}
-    assert found - {"producer/engines/lifeline.py"} == {"processes/lifetime.py"}
+    assert found == {"processes/lifetime.py"}

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rljob.profiler.recommend import Engines, rank, recommended_job, step_seconds
+from rljob.profiler.recommend import EngineTimes, rank, recommended_job, step_seconds
 from rljob.profiler.setups import Workload
 from rljob_api.job import Spec
 from rljob_api.recommendation import Layout
@@ -38,12 +38,14 @@ def job(staleness=1, **roles):
     [(4, 0, 12 + 4 + 1), (20, 1, 20), (4, 1, 12), (12, 1, 12.5), (12, 2, 12)],
 )
 def test_a_step_is_the_sum_or_the_slower_role(training, staleness, expected):
-    engines = Engines([generated(12, alone=1, data=4)])  # a second for each group
+    engines = EngineTimes([generated(12, alone=1, data=4)])  # a second for each group
     assert step_seconds(engines, 12, training, 1, staleness) == pytest.approx(expected, rel=1e-3)
 
 
 def test_staleness_hides_latency_where_larger_batches_cost_no_more():
-    engines = Engines([generated(30, alone=30, data=4), generated(30, alone=30, data=4) | {"prompts_per_step": 480}])
+    engines = EngineTimes(
+        [generated(30, alone=30, data=4), generated(30, alone=30, data=4) | {"prompts_per_step": 480}]
+    )
     assert step_seconds(engines, 12, 2, 0, staleness=3) == pytest.approx((30 + 2) / 4, rel=1e-3)
 
 

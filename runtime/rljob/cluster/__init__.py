@@ -1,1 +1,1 @@
-"""All Ray code: start-up, placement, thin actors and the store."""
+"""All Ray code: start-up, placement, the actors, and the driver's and the profiler's handles on them."""

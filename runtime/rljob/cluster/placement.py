@@ -1,4 +1,4 @@
-"""Where workers go, and with what."""
+"""Placement: which nodes the workers go to, and with which accelerators and how many threads."""
 
 import time
 from collections.abc import Sequence
@@ -31,24 +31,29 @@ class Slot:
 
 @dataclass(frozen=True)
 class DeviceInfo:
+    """Where an actor runs."""
+
     node: str
     devices: dict[str, str]  # the variable that shows a worker its accelerators, and its value
 
 
 @dataclass(frozen=True)
 class Placement:
+    """What a job's roles ask of the Ray cluster as it is now. The methods ask the head, so they block."""
+
     spec: Spec
     embedded: bool
     managed: bool  # the operator has made pods for each role, and marked them with a Ray resource
 
     def slots(self) -> set[Slot]:
-        """Asks the head, so it blocks."""
+        """The producers' slots."""
         nodes = _live_nodes()
         if not self.managed:
             return {Slot(None, index, _accelerator(nodes)) for index in range(_engines(self.spec))}
         slots = set()
         for node in nodes:
-            for index in range(count := int(node["Resources"].get(role_resource(PRODUCER), 0))):
+            count = int(node["Resources"].get(role_resource(PRODUCER), 0))
+            for index in range(count):
                 slots.add(Slot(node["NodeID"], index, _accelerator([node]), _threads(node, count), node["NodeName"]))
         return slots
 
@@ -61,7 +66,8 @@ class Placement:
 
     def rank_resources(self, role: str) -> tuple[dict[str, float], int] | None:
         """What each of a role's ranks holds, and its threads. None until one of its pods is there to be looked at."""
-        pods, mark = self.spec.worker_roles[role], role_resource(role)
+        pods = self.spec.worker_roles[role]
+        mark = role_resource(role)
         nodes = [node for node in _live_nodes() if not self.managed or mark in node["Resources"]]
         if not nodes:
             return None
@@ -75,10 +81,12 @@ class Placement:
         if self.embedded or self.managed:
             return {}
         nodes = _live_nodes()
-        kind, free = _accelerator(nodes), free_resources_by_node()
+        kind = _accelerator(nodes)
+        free = free_resources_by_node()
         # Where other jobs are in the way, we wait for them.
         for resources in ([free.get(node["NodeID"], {}) for node in nodes], [node["Resources"] for node in nodes]):
-            if not isinstance(found := pack_pods(self.spec, [int(each.get(kind, 0)) for each in resources]), str):
+            found = pack_pods(self.spec, [int(each.get(kind, 0)) for each in resources])
+            if not isinstance(found, str):
                 return {role: [nodes[index]["NodeID"] for index in indices] for role, indices in found.items()}
         return {}
 
@@ -91,8 +99,9 @@ class Placement:
 
 
 def colocated_slots(spec: Spec, ranks: Sequence[DeviceInfo], threads: int) -> set[Slot]:
-    """An engine on the accelerators of every few ranks. `threads` is each rank's."""
-    size, slots = spec.producers.parallelism.tensor, set()
+    """A slot for an engine on the accelerators of every few ranks. `threads` is each rank's."""
+    size = spec.producers.parallelism.tensor
+    slots = set()
     for index in range(len(ranks) // size):
         own = ranks[index * size : (index + 1) * size]
         env = tuple((name, ",".join(rank.devices[name] for rank in own)) for name in own[0].devices)
@@ -101,15 +110,17 @@ def colocated_slots(spec: Spec, ranks: Sequence[DeviceInfo], threads: int) -> se
 
 
 def pack_pods(spec: Spec, accelerators: Sequence[int]) -> dict[str, list[int]] | str:
-    """On nodes with these numbers of accelerators: a node for each pod of each role, or else what is missing."""
+    """Best-fit packing onto nodes with these many accelerators: a node for each role's pods, or what is missing."""
     demands = {role: (pods.replicas, pods.gpus) for role, pods in spec.worker_roles.items() if pods.gpus}
     if PRODUCER in demands:
         demands[PRODUCER] = _engines(spec), spec.producers.parallelism.tensor
-    free, nodes = list(accelerators), {}
+    free = list(accelerators)
+    nodes = {}
     for role, (count, size) in sorted(demands.items(), key=lambda demand: -demand[1][1]):
         nodes[role] = [0] * count
         for placed in range(count):
-            if not (roomy := [node for node, left in enumerate(free) if left >= size]):
+            roomy = [node for node, left in enumerate(free) if left >= size]
+            if not roomy:
                 name = "producers' engines" if role == PRODUCER else role_field(role)
                 return (
                     f"{count} {name} need {size} accelerators each, on one node, and only {placed} fit. "
@@ -121,12 +132,13 @@ def pack_pods(spec: Spec, accelerators: Sequence[int]) -> dict[str, list[int]] |
 
 
 def check_room(spec: Spec) -> None:
-    """For a cluster that is not ours. One that is still starting gets some time."""
+    """Refuses a job that does not fit a cluster which is not ours. One that is still starting gets some time."""
     deadline = time.monotonic() + ROOM_SECONDS
     while True:
         nodes = _live_nodes()
         counts = [int(node["Resources"].get(_accelerator(nodes), 0)) for node in nodes]
-        if not isinstance(missing := pack_pods(spec, counts), str):
+        missing = pack_pods(spec, counts)
+        if not isinstance(missing, str):
             return
         if time.monotonic() > deadline:
             raise UserError(f"{missing}. Add nodes, or lower the roles' `replicas` or `gpus`.")

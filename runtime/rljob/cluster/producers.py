@@ -12,17 +12,8 @@ from typing import Any
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from rljob.cluster.actors import (
-    Handle,
-    ProducerActor,
-    RewardModelActor,
-    RewardModelCopies,
-    T,
-    Worker,
-    WorkerConfig,
-    result_of,
-)
-from rljob.cluster.placement import Placement, Slot, colocated_slots
+from rljob.cluster.actors import Handle, ProducerActor, RewardModelActor, RewardModelCopies, T, WorkerConfig, result_of
+from rljob.cluster.placement import Placement, Slot
 from rljob.cluster.trainers import ColocationLock, RankGroup, RayConsumers, place_all
 from rljob.core.episode import Group, Task
 from rljob.driver.protocols import Consumers, ProducerHandle
@@ -104,9 +95,8 @@ def reward_model_groups(placement: Placement) -> dict[int, RankGroup[RewardModel
 
 
 async def start_reward_models(groups: Iterable[RankGroup[RewardModelActor]], job: WorkerConfig) -> None:
-    await asyncio.gather(
-        *(group.each("load the model", RewardModelActor.start, group.configured(job)) for group in groups)
-    )
+    starts = (group.each("load the model", RewardModelActor.start, group.configured(job)) for group in groups)
+    await asyncio.gather(*starts)
 
 
 class ProducerPool:
@@ -254,8 +244,7 @@ class RayCluster:
         if consumers and (self._lock or not self.placement.managed):
             await consumers.placed.wait()
         if consumers and self._lock:
-            ranks = consumers.policy_ranks
-            slots = colocated_slots(self._job.spec, await ranks.each("start", Worker.device_info), ranks.threads)
+            slots = await consumers.colocated_slots()
         await pool.start(slots, self._nodes)
         # Which producers share the first prompts must not depend on timing if a run is to repeat.
         yield await pool.next_arrivals(everyone=self.placement.embedded)

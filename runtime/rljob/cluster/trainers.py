@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rljob.cluster.actors import ConsumerActor, EncoderActor, Handle, P, T, W, Worker, WorkerConfig
-from rljob.cluster.placement import Placement
+from rljob.cluster.placement import Placement, Slot, colocated_slots
 from rljob.core.batching import ForwardResult, RankBatch
 from rljob.core.roles import models_of, trainer_roles
 from rljob.driver.status import waiting_for
@@ -170,7 +170,7 @@ class RayConsumers:
     ) -> None:
         """`nodes` are those chosen for each role. There is a `lock` if producers share the accelerators."""
         self.trainers = {role: RayTrainers(ConsumerActor, role, placement) for role in trainer_roles(job.spec)}
-        self.policy_ranks = self.trainers[CONSUMER]
+        self._policy_ranks = self.trainers[CONSUMER]
         self.encoders = self
         self.placed = asyncio.Event()
         self._job = job
@@ -188,10 +188,15 @@ class RayConsumers:
         notices, _ = await asyncio.gather(starts, self._start_encoders())
         return list(dict.fromkeys(notice for own in notices for notice in own))
 
+    async def colocated_slots(self) -> set[Slot]:
+        """Where engines that share the consumers' accelerators go."""
+        ranks = await self._policy_ranks.each("start", Worker.device_info)
+        return colocated_slots(self._job.spec, ranks, self._policy_ranks.threads)
+
     async def encode(self, prompts: Sequence[Sequence[Sequence[bytes]]]) -> list[list[NDArray]]:
         if self._vision:
             return await self._vision.scatter("encode", EncoderActor.encode, prompts)
-        return await self.policy_ranks.scatter("encode", ConsumerActor.encode, prompts)
+        return await self._policy_ranks.scatter("encode", ConsumerActor.encode, prompts)
 
     @asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:
@@ -199,20 +204,20 @@ class RayConsumers:
             yield
             return
         await self._lock.pause_producers()
-        await self.policy_ranks.each("onload", ConsumerActor.onload)  # before the first turn there are no ranks yet
+        await self._policy_ranks.each("onload", ConsumerActor.onload)  # before the first turn there are no ranks yet
         yield
-        await self.policy_ranks.each("offload", ConsumerActor.offload)
+        await self._policy_ranks.each("offload", ConsumerActor.offload)
         await self._lock.resume_producers()
 
     async def publish(self, version: int) -> Awaitable[list[WeightShard]]:
-        return await self.policy_ranks.publish(version)
+        return await self._policy_ranks.publish(version)
 
     async def save(self, url: str) -> Awaitable[None]:
         await asyncio.gather(*(group.each("copy a checkpoint", ConsumerActor.save, url) for group in self._learners))
         return self._saved()
 
     async def export(self, url: str, adapter_url: str) -> None:
-        _raise_first(await self.policy_ranks.each("export the model", ConsumerActor.export, url, adapter_url))
+        _raise_first(await self._policy_ranks.each("export the model", ConsumerActor.export, url, adapter_url))
 
     async def watch(self) -> None:
         await asyncio.gather(*(group.watch() for group in self._groups))

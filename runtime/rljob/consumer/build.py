@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from rljob.consumer.model import ShardedModel
 from rljob.consumer.parallel.dims import ParallelDims, global_offset, local_shard
 from rljob.consumer.parallel.parallelize import parallelize
+from rljob.core.batching import recomputes
 from rljob.core.roles import NamedModel
 from rljob.cpu_tuning import speed_up_linear_layers
 from rljob.models.families import disable_cudnn_attention
@@ -42,10 +43,7 @@ def build_model(named: NamedModel, spec: Spec, dims: ParallelDims) -> ShardedMod
         speed_up_linear_layers(lm)
 
     model = ShardedModel(replace(named, model=source), lm, files, dims, spec.rollout.temperature)
-    recompute = spec.training.activation_checkpointing
-    if recompute is None:
-        recompute = dims.device.type != "cpu"
-    parallelize(model, recompute and named.is_trained)
+    parallelize(model, named.is_trained and recomputes(spec, dims.device.type != "cpu"))
 
     own = named_tensors(lm)
     adapter = saved_adapter(source).items() if lora and lora.path else initial_adapter(lm, spec.training.seed)

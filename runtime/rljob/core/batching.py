@@ -174,7 +174,7 @@ def rank_batches(
     """A batch for each of the role's ranks. Equal ones are one object, so that they can be sent once."""
     split = role.parallelism
     budget = microbatch_tokens(spec, role) * split.sequence
-    at_least = 1 if split.pipeline == 1 else 2 * split.pipeline  # or most stages would wait most of the time
+    at_least = min_microbatches(role)
     needs_advantage = recipe_of(spec).learns_only_from_advantages
 
     batches = [RankBatch([], step, total_steps, trace) for _ in range(role.data_parallel)]
@@ -190,6 +190,18 @@ def rank_batches(
 def microbatch_tokens(spec: Spec, role: Consumers | None = None) -> int:
     """The most tokens that one rank of the role, by default the consumers, computes at once."""
     return spec.training.max_tokens_per_microbatch or (16384 if (role or spec.consumers).gpus else 1024)
+
+
+def min_microbatches(role: Consumers) -> int:
+    """The fewest for a rank's update. With fewer, most stages of a pipeline would wait most of the time."""
+    stages = role.parallelism.pipeline
+    return 1 if stages == 1 else 2 * stages
+
+
+def recomputes(spec: Spec, accelerated: bool) -> bool:
+    """Whether trained models use activation checkpointing."""
+    asked = spec.training.activation_checkpointing
+    return accelerated if asked is None else asked
 
 
 def pack(trees: list[PrefixTree], ranks: int, budget: int, at_least: int = 1) -> list[list[Pack]]:

@@ -29,9 +29,13 @@ def logits_logprobs(logits: Tensor, targets: Tensor, temperature: float) -> tupl
     return torch.cat(logprobs), torch.cat(entropy)
 
 
+def chunk_logits(accelerated: bool) -> int:
+    """The most logits that exist at once."""
+    return _ACCELERATOR_CHUNK_LOGITS if accelerated else cpu_tuning.CHUNK_LOGITS
+
+
 def _rows(device: torch.device, vocabulary: int) -> int:
-    logits = cpu_tuning.CHUNK_LOGITS if device.type == "cpu" else _ACCELERATOR_CHUNK_LOGITS
-    return max(1, logits // vocabulary)
+    return max(1, chunk_logits(device.type != "cpu") // vocabulary)
 
 
 def _log_softmax(hidden: Tensor, weight: Tensor, temperature: float) -> Tensor:

@@ -28,6 +28,7 @@ OUT_OF_MEMORY = "it ran out of memory"
 
 
 def framed(message: Any) -> bytes:
+    """A message as it is sent: its length, and then its pickle."""
     pickled = pickle.dumps(message)
     return LENGTH.pack(len(pickled)) + pickled
 
@@ -42,6 +43,7 @@ async def receive(reader: asyncio.StreamReader) -> Any:
 
 
 def main(descriptor: int) -> None:
+    """The template: makes the function, and then forks for each socket that it is sent."""
     control = socket.socket(fileno=descriptor)
     control.set_inheritable(False)
     die_with_parent()  # nothing watches the control socket during the import
@@ -79,7 +81,8 @@ def main(descriptor: int) -> None:
 
 
 def _fork(function: Callable[..., Any], connection: socket.socket, control: socket.socket, memory_bytes: int) -> int:
-    if pid := os.fork():
+    pid = os.fork()
+    if pid:
         with contextlib.suppress(OSError):
             os.setpgid(pid, pid)
         return pid

@@ -40,7 +40,7 @@ class CallFailed(Exception):
 
 
 async def all_or_none(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Their results, in order. At the first error, which is raised as it is, the others are cancelled and awaited."""
+    """Like `asyncio.gather`, but at the first error, which is raised as it is, the others are cancelled and awaited."""
     tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:
         return await asyncio.gather(*tasks)
@@ -53,11 +53,12 @@ async def all_or_none(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
 
 
 def cores() -> int:
+    """The cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Process:
-    """One fork of the template."""
+    """One fork of the template. It is `shared` if it serves many calls of an async function at once."""
 
     def __init__(self, pid: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, shared: bool) -> None:
         self.pid = pid
@@ -77,12 +78,14 @@ class Process:
         try:
             await asyncio.wait([reply], timeout=timeout)
         finally:
-            if abandoned := not reply.done():
+            abandoned = not reply.done()
+            if abandoned:
                 self._stop(call)
         if abandoned:
             raise CallFailed(f"it timed out after {timeout:g} s")
         error, result, recorded = reply.result()
-        if stats := stats_to.get():
+        stats = stats_to.get()
+        if stats:
             stats.merge(recorded)
         if error == child.OUT_OF_MEMORY:
             self.kill()
@@ -126,6 +129,8 @@ class Process:
 
 
 class Pool:
+    """The processes of one function: a template that imports it once, and as many forks of that as calls need."""
+
     def __init__(
         self, factory: Callable[..., Any], arguments: tuple, concurrency: int | None = None, memory_bytes: int = 2**31
     ) -> None:
@@ -140,7 +145,7 @@ class Pool:
         self._start_template()
 
     async def call(self, *arguments: Any, timeout: float) -> Any:
-        """The time-out starts when the function does."""
+        """Calls the function. The time-out starts when the function does."""
         async with await self._limit():
             if self._shared:
                 async with self._borrowed() as process:
@@ -187,6 +192,7 @@ class Pool:
         self._ready = False
 
     async def _limit(self) -> asyncio.Semaphore:
+        """The bound on calls in flight, which is known only once the first fork has started."""
         while not self._places:
             async with self._starting:
                 if not self._places:
@@ -266,6 +272,7 @@ def _new_template(setup: bytes) -> tuple[socket.socket, subprocess.Popen[bytes]]
 
 
 async def _give_up_when_waiting(process: Process, core: contextlib.AsyncExitStack) -> None:
+    """Releases a call's core once its process is seen to sleep."""
     pause = 0.003
     await asyncio.sleep(pause)
     while process.is_computing():

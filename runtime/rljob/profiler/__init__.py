@@ -1,1 +1,1 @@
-"""Sweeps, the planner, and estimates of memory."""
+"""Sweeps that measure ways to run a job, the recommendation that follows from them, and estimates of memory."""

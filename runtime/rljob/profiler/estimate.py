@@ -11,13 +11,16 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from rljob.core.batching import microbatch_tokens
+from rljob.core.batching import microbatch_tokens, min_microbatches, recomputes
 from rljob.core.recipe import recipe_of
-from rljob.core.roles import TRAINER_ROLES, loaded_models
+from rljob.core.roles import POLICY, TRAINER_ROLES, NamedModel, loaded_models
 from rljob.driver.preflight import Plan
 from rljob.models.chat import Chat
 from rljob.models.families import expert_count, experts_per_token, stated
-from rljob.models.resolve import load_config
+from rljob.models.resolve import compute_dtype, load_config
+from rljob.producer.engines import TransformersArguments
+from rljob.producer.engines.base import CPU_CACHE_BYTES
+from rljob.producer.engines.vllm.launch import VLLM_CPU_CACHE_BYTES, VLLM_SHARE
 from rljob.profiler.gauge import GIB, MIB, gib
 from rljob_api.job import Spec, role_field
 from rljob_api.model import Model
@@ -27,8 +30,19 @@ from rljob_api.roles import CONSUMER, PRODUCER, VISION, Consumers, Role, reward_
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
+log = logging.getLogger(__name__)
+
 PROCESS_BYTES = 790 * MIB  # Python with torch, transformers and Ray
 CONTEXT_BYTES = GIB  # an accelerator's own context, kernels and communicators
+_PROMPTS_SAMPLED = 64
+_TRAINING_REMEDIES = {
+    "activations": "Lower training.maxTokensPerMicrobatch, set training.activationCheckpointing or add sequence ranks.",
+    "optimiser": "Add ranks, set training.offload or use model.lora.",
+    "gathered": "Add pipeline or tensor parallelism.",
+}
+
+
+Bytes = dict[str, float]  # by their use
 
 
 @dataclass(frozen=True)
@@ -50,16 +64,20 @@ class Shape:
     @classmethod
     def of(cls, model: Model, config: "PreTrainedConfig | None" = None) -> "Shape":
         config = config or load_config(model)
-        text, vision = config.get_text_config(), getattr(config, "vision_config", None)
-        hidden, heads = stated(text, "hidden_size", "d_model"), stated(text, "num_attention_heads") or 1
-        width = stated(text, "head_dim") or hidden // heads
-        queries, keys = heads * width, (stated(text, "num_key_value_heads") or heads) * width
+        text = config.get_text_config()
+        vision = getattr(config, "vision_config", None)
+        hidden = stated(text, "hidden_size", "d_model")
+        heads = stated(text, "num_attention_heads") or 1
+        head_size = stated(text, "head_dim") or hidden // heads
+        queries = heads * head_size
+        keys = (stated(text, "num_key_value_heads") or heads) * head_size
         units = stated(text, "moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim") or 4 * hidden
         gated = hasattr(text, "rms_norm_eps") or getattr(text, "hidden_act", None) == "silu"
         linears = {"q": (hidden, queries), "k": (hidden, keys), "v": (hidden, keys), "o": (queries, hidden)}
-        mlp = dict.fromkeys(("gate", "up", "down")[not gated :], (hidden, units))
+        mlp = dict.fromkeys(("gate", "up", "down") if gated else ("up", "down"), (hidden, units))
         experts = expert_count(config)
-        linears |= {} if experts else mlp
+        if not experts:
+            linears |= mlp
         targets = [name.rpartition(".")[2] for name in (model.lora and model.lora.target_modules) or ()]
         adapted = [sum(size) for name, size in linears.items() if not targets or f"{name}_proj" in targets]
         return cls(
@@ -90,13 +108,14 @@ class Estimate:
     """The bytes of one rank or engine, by their use. Without an accelerator, both kinds are in the host's memory."""
 
     pods: Role
-    device: dict[str, float]
-    host: dict[str, float]
+    device: Bytes
+    host: Bytes
     workers_per_pod: int
     shared: float = 0  # of the host's bytes, those that all of a pod's workers map
 
     @property
-    def parts(self) -> dict[str, float]:
+    def parts(self) -> Bytes:
+        """What counts towards the peak."""
         return self.device if self.pods.gpus else _summed(self.device, self.host)
 
     @property
@@ -105,7 +124,7 @@ class Estimate:
 
     @property
     def pod_peak(self) -> int:
-        """Of the host's memory."""
+        """The peak of a pod's host memory."""
         each = sum(self.host.values()) if self.pods.gpus else self.peak
         return round(self.workers_per_pod * (each - self.shared) + self.shared)
 
@@ -116,7 +135,7 @@ class Estimate:
 
 
 def estimate_roles(spec: Spec, prompt: int, answer: int, engine: str) -> dict[str, Estimate]:
-    """For episodes with this many tokens of prompt, and of all that follows it."""
+    """Each role's estimate, for episodes with this many tokens of prompt, and of all that follows it."""
     estimates = {PRODUCER: _engine(spec, prompt, answer, engine)}
     for name, role in spec.worker_roles.items():
         if name in TRAINER_ROLES:
@@ -131,75 +150,94 @@ def estimate_roles(spec: Spec, prompt: int, answer: int, engine: str) -> dict[st
 
 
 def estimate_rank(spec: Spec, prompt: int, answer: int, name: str = CONSUMER) -> Estimate:
+    """One rank of a role that runs a trainer: the state of all its models, and the largest of their passes."""
     role = spec.worker_roles[name]
     assert isinstance(role, Consumers)
+    split = role.parallelism
+    shards = role.data_parallel * split.sequence
     device, host = _runtime(role)
     passes = []
     for named in loaded_models(spec, name):
-        part = named.name
-        model = named.model
-        shape, width, split = Shape.of(model), _width(model, role), role.parallelism
-        shards = role.data_parallel * split.sequence
+        shape = Shape.of(named.model)
+        width = _width(named.model, role)
+        # These are numbers of parameters.
         layers = math.ceil(shape.layers / split.pipeline)
         layer = shape.divided / split.tensor + shape.experts
-        ends = shape.embedding * (1 if shape.tied or split.pipeline > 1 or part == "critic" else 2)
+        ends = shape.embedding * (1 if shape.tied or split.pipeline > 1 or named.has_value_head else 2)
         held = (layers * layer + ends) / shards
-        trained = 0 if part == "reference" else layers * shape.adapter / shards if model.lora else held
-        frozen = (held if part == "reference" or model.lora else 0) + (shape.tower if part == "policy" else 0)
-        moments = {"optimiser": 8 * trained}
+        if not named.is_trained:
+            trained, frozen = 0.0, held
+        elif named.model.lora:
+            trained, frozen = layers * shape.adapter / shards, held
+        else:
+            trained, frozen = held, 0.0
+        published = 0.0  # bytes
+        if named.name == POLICY:
+            frozen += shape.tower
+            published = trained * (4 if named.model.lora else width)
+
         device = _summed(device, {"weights": 4 * trained + width * frozen, "optimiser": 4 * trained})
-        device, host = (device, _summed(host, moments)) if spec.training.offload else (_summed(device, moments), host)
-        # A checkpoint is written from a copy. The publisher keeps two of the weights.
-        published = trained * (4 if model.lora else width) if part == "policy" else 0
+        moments = host if spec.training.offload else device
+        moments["optimiser"] = moments.get("optimiser", 0) + 8 * trained
+        # A checkpoint is written from a copy. The sender keeps two of the weights.
         host = _summed(host, {"copies": 12 * trained + 2 * published, "versions": _versions(width) * published})
         # FSDP holds the embedding and the head whole, and two layers. A whole gradient is reduced in float32.
         gathered = width * (ends + 2 * layer) + (0 if frozen >= held else (width + 4) * max(ends, layer))
         if shards > 1 and not role.gpus:  # measured: malloc keeps about two of each layer's buffers
             gathered += 2 * width * held * shards
         is_sharded = shards > 1 or (width < 4 and bool(trained))
-        passes.append({"gathered": gathered * is_sharded, **_pass(spec, role, shape, width, prompt, answer, part)})
+        activations = _activations(spec, role, named, shape, prompt, answer)
+        passes.append({"gathered": gathered * is_sharded, "activations": activations})
     return Estimate(role, _summed(device, max(passes, key=lambda each: sum(each.values()))), host, role.ranks_per_pod)
 
 
-def _pass(
-    spec: Spec, role: Consumers, shape: Shape, width: int, prompt: int, answer: int, part: str
-) -> dict[str, float]:
-    """One micro-batch on its way through one network."""
-    split, samples = role.parallelism, spec.rollout.samples_per_prompt
-    budget = max(microbatch_tokens(spec) * split.sequence, prompt + answer)
-    # A step is divided into equal micro-batches, of whole groups or of pieces that each repeat the prompt.
-    groups = spec.training.prompts_per_step / recipe_of(spec).updates
-    at_least = role.data_parallel * (1 if split.pipeline == 1 else 2 * split.pipeline)
-    branches = max(1, min(samples, (budget - prompt) // answer, math.ceil(groups * samples / at_least)))
-    piece, pieces = prompt + branches * answer, groups * samples / branches
-    count = max(at_least, math.ceil(pieces / (budget // piece) / role.data_parallel) * role.data_parallel)
-    packed = math.ceil(pieces / count)
-    tokens, sampled = packed * piece / split.sequence, packed * branches * answer / split.sequence
-    keys = packed * (prompt + branches * (prompt + answer)) / split.sequence  # each branch gathers its prompt's
+def _activations(spec: Spec, role: Consumers, named: NamedModel, shape: Shape, prompt: int, answer: int) -> float:
+    """The bytes of one micro-batch on its way through one model."""
+    from rljob.models.logprobs import chunk_logits
 
+    split = role.parallelism
+    samples = spec.rollout.samples_per_prompt
+    budget = max(microbatch_tokens(spec) * split.sequence, prompt + answer)
+    # An update is divided into equal micro-batches, of whole groups or of pieces that each repeat the prompt.
+    episodes = spec.training.prompts_per_step / recipe_of(spec).updates * samples
+    at_least = role.data_parallel * min_microbatches(role)
+    branches = max(1, min(samples, (budget - prompt) // answer, math.ceil(episodes / at_least)))
+    piece = prompt + branches * answer
+    pieces = episodes / branches
+    count = max(at_least, math.ceil(pieces / (budget // piece) / role.data_parallel) * role.data_parallel)
+    packed = math.ceil(pieces / count) / split.sequence
+    tokens = packed * piece
+    keys = packed * (prompt + branches * (prompt + answer))  # each branch gathers its prompt's
+
+    width = _width(named.model, role)
     norms = 2 * shape.hidden * (4 + 2 * width)
     layer = tokens * norms + width * (tokens * (3 * shape.queries + shape.mlp) + 2 * keys * shape.keys) / split.tensor
-    # The first stage has a micro-batch in flight for each stage, which comes to all the layers again.
-    recompute = bool(role.gpus) if (asked := spec.training.activation_checkpointing) is None else asked
-    kept = 0 if part == "reference" else shape.layers * (tokens * shape.hidden * width if recompute else layer)
-    chunk = min(sampled / split.tensor * shape.vocabulary, 2**28 if role.gpus else 2**26)
-    return {"activations": kept + layer + (0 if part == "critic" else chunk * 8)}
+    total = layer
+    if named.is_trained:  # the first stage has a micro-batch in flight for each stage, which comes to all the layers
+        total += shape.layers * (tokens * shape.hidden * width if recomputes(spec, role.gpus > 0) else layer)
+    if not named.has_value_head:
+        total += 8 * min(packed * branches * answer / split.tensor * shape.vocabulary, chunk_logits(role.gpus > 0))
+    return total
 
 
 def _engine(spec: Spec, prompt: int, answer: int, engine: str) -> Estimate:
-    pods, tensor, shape = spec.engine_pods, spec.producers.parallelism.tensor, Shape.of(spec.model)
-    width, arguments = _width(spec.model, pods), spec.rollout.engine_args
+    pods = spec.engine_pods
+    tensor = spec.producers.parallelism.tensor
+    shape = Shape.of(spec.model)
+    width = _width(spec.model, pods)
+    reward_models = [reward.model for reward in spec.rewards if reward.model and not reward.role]
     weights = shape.parameters * width / tensor
-    judges = [reward.model for reward in spec.rewards if reward.model and not reward.role]
-    judging = sum(Shape.of(model).parameters * _width(model, pods) for model in judges)
+    weights += sum(Shape.of(model).parameters * _width(model, pods) for model in reward_models)
     groups = math.ceil(spec.training.prompts_per_step / max(1, pods.replicas * spec.engines_per_pod))
-    rows = min(groups * spec.rollout.samples_per_prompt, arguments.get("max_batch_size", 256))
-    episode = (prompt + answer) * 2 * shape.layers * shape.keys * width / tensor
-    # On an accelerator an engine sizes its cache to the room that is left, and needs only one episode's.
-    cache = episode if pods.gpus else GIB if engine == "vllm" else min(rows * episode, 2 * GIB)
+    batch = spec.rollout.engine_args.get("max_batch_size", TransformersArguments().max_batch_size)
+    rows = min(groups * spec.rollout.samples_per_prompt, batch)
+    # On an accelerator an engine sizes its KV cache to the room that is left, and needs only one episode's.
+    cache = (prompt + answer) * 2 * shape.layers * shape.keys * width / tensor
+    if not pods.gpus:
+        cache = VLLM_CPU_CACHE_BYTES if engine == "vllm" else min(rows * cache, CPU_CACHE_BYTES)
     device, host = _runtime(pods)
-    device |= {"weights": weights + judging, "cache": cache, "activations": rows * shape.vocabulary * 24}
-    # vLLM is updated from a mirror, and oneDNN packs float32 weights.
+    device |= {"weights": weights, "cache": cache, "activations": rows * shape.vocabulary * 24}
+    # vLLM is updated from a host buffer, and oneDNN packs float32 weights.
     host["copies"] = shape.parameters * width * (engine == "vllm" or not pods.gpus)
     host["versions"] = _versions(width) * (shape.layers * shape.adapter * 4 or shape.parameters * width)
     return Estimate(pods, device, host, spec.engines_per_pod, shared=host["versions"])
@@ -210,45 +248,38 @@ def _frozen(pods: Role, weights: int) -> Estimate:
     return Estimate(pods, device | {"weights": weights}, host, pods.ranks_per_pod)
 
 
-def _runtime(pods: Role) -> tuple[dict[str, float], dict[str, float]]:
+def _runtime(pods: Role) -> tuple[Bytes, Bytes]:
     return {"runtime": CONTEXT_BYTES * bool(pods.gpus)}, {"runtime": PROCESS_BYTES}
 
 
 def _versions(width: int) -> int:
-    """Whole ones in the object store. In bfloat16 few weights change in a step, and the later ones are small."""
+    """The snapshots in the object store. In bfloat16 few weights change in a step, and later versions are deltas."""
     return 3 if width == 4 else 1
 
 
 def _width(model: Model, pods: Role) -> int:
-    return 4 if model.dtype == "float32" or (model.dtype == "auto" and not pods.gpus) else 2
+    """The bytes of one number."""
+    return compute_dtype(model, "cuda" if pods.gpus else "cpu").itemsize
 
 
-def _summed(first: dict[str, float], second: dict[str, float]) -> dict[str, float]:
+def _summed(first: Bytes, second: Bytes) -> Bytes:
     return {name: first.get(name, 0) + second.get(name, 0) for name in first | second}
-
-
-log = logging.getLogger(__name__)
-
-_PROMPTS_SAMPLED = 64
-_VLLM_SHARE = 0.9  # of an accelerator, unless `gpu_memory_utilization` says otherwise
-_TRAINING_REMEDIES = {
-    "activations": "Lower training.maxTokensPerMicrobatch, set training.activationCheckpointing or add sequence ranks.",
-    "optimiser": "Add ranks, set training.offload or use model.lora.",
-    "gathered": "Add pipeline or tensor parallelism.",
-}
 
 
 @dataclass(frozen=True)
 class Need:
+    """A role's estimate beside the memory that it will have, as `rljob check` prints it."""
+
     role: str
     estimate: Estimate
     room: int | None  # of one accelerator, if the role has them and their size is known
     warnings: list[str]
 
     def __str__(self) -> str:
-        estimate, worker = self.estimate, "engine" if self.role == PRODUCER else "rank"
+        estimate = self.estimate
         parts = ", ".join(f"{name} {size / GIB:.1f}" for name, size in estimate.parts.items() if size >= GIB / 20)
         if not estimate.pods.gpus:
+            worker = "engine" if self.role == PRODUCER else "rank"
             return f"{self.role}: {gib(estimate.peak)} for each {worker} ({parts})"
         room = f" of {gib(self.room)}" if self.room else ""
         host = f"{gib(estimate.pod_peak)} of host memory for each pod"
@@ -257,7 +288,8 @@ class Need:
 
 def episode_tokens(plan: Plan) -> tuple[int, int]:
     """A typical prompt's tokens, and the most that can follow it."""
-    spec, rows = plan.spec, plan.data.train
+    spec = plan.spec
+    rows = plan.data.train
     conversations = [rows.prompt(position).messages for position in range(min(_PROMPTS_SAMPLED, len(rows)))]
     prompt = round(statistics.mean(Chat(spec.model).count_tokens(list(filter(None, conversations))) or [1]))
     agents = spec.data.agents(spec.agent).values()
@@ -267,7 +299,7 @@ def episode_tokens(plan: Plan) -> tuple[int, int]:
 
 
 def needs(plan: Plan, local: bool) -> list[Need]:
-    """With `local`, this machine stands in for sizes that the manifest does not give."""
+    """What each role needs. With `local`, this machine stands in for sizes that the manifest does not give."""
     spec = plan.spec
     estimates = estimate_roles(spec, *episode_tokens(plan), plan.engine)
     found = []
@@ -284,14 +316,15 @@ def warn_of_memory(plan: Plan, local: bool) -> None:
 
 
 def _warnings(plan: Plan, role: str, estimates: dict[str, Estimate], room: int | None, local: bool) -> Iterator[str]:
-    spec, estimate = plan.spec, estimates[role]
+    spec = plan.spec
+    estimate = estimates[role]
     field = role_field(role)
     remedy = "Give it larger accelerators, or a smaller model."
     if role in TRAINER_ROLES:
         remedy = _TRAINING_REMEDIES.get(max(estimate.device, key=estimate.device.__getitem__), "Add ranks.")
     elif role == PRODUCER and plan.engine == "vllm":
         remedy = "Raise producers.parallelism.tensor."
-        room = room and int(room * float(spec.rollout.engine_args.get("gpu_memory_utilization", _VLLM_SHARE)))
+        room = room and int(room * float(spec.rollout.engine_args.get("gpu_memory_utilization", VLLM_SHARE)))
     if room and estimate.peak > room:
         yield f"{field} will probably not fit: about {gib(estimate.peak)} on accelerators with {gib(room)}. {remedy}"
     if spec.producers.colocate and role == PRODUCER:
@@ -300,13 +333,16 @@ def _warnings(plan: Plan, role: str, estimates: dict[str, Estimate], room: int |
     limit = estimate.pods.resources and estimate.pods.resources.limits.get("memory")
     if limit and pod > bytes_of(limit):
         yield f"{field} will probably not fit: about {gib(pod)} in a pod. Raise resources.limits.memory from {limit}."
-    elif not limit and local and not estimate.pods.gpus and pod > (total := psutil.virtual_memory().total):
+    total = psutil.virtual_memory().total
+    if not limit and local and not estimate.pods.gpus and pod > total:
         yield f"{field} will probably not fit on this machine: about {gib(pod)} of its {gib(total)}. {remedy}"
 
 
 def _accelerator_bytes(spec: Spec, role: str, pods: Pods, local: bool) -> int | None:
+    """The memory of one of the role's accelerators, from the operator, its node pool or this machine."""
     told = json.loads(os.environ.get(ACCELERATOR_MEMORY_ENV) or "{}")
-    if size := told.get(CONSUMER if role == PRODUCER and spec.producers.colocate else role):
+    size = told.get(CONSUMER if role == PRODUCER and spec.producers.colocate else role)
+    if size:
         return int(size)
     for pool in spec.node_pools:
         if pool.name == pods.pool and pool.accelerator_memory:

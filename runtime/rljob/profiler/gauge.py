@@ -1,4 +1,4 @@
-"""Watches one worker's memory from inside it: its peak, and whether it keeps to the limit."""
+"""What a sweep measures inside a worker: its memory, and the lengths of its groups."""
 
 import gc
 import threading
@@ -26,7 +26,7 @@ def gib(size: float) -> str:
 
 
 Lengths = tuple[int, Sequence[tuple[int, int]]]
-"""Of one group: its prompt's tokens, and for each episode the tokens that followed and how many were sampled."""
+"""A group's lengths: its prompt's tokens, and for each episode the tokens that followed and how many were sampled."""
 
 
 def lengths_of(group: Group) -> Lengths:
@@ -34,17 +34,19 @@ def lengths_of(group: Group) -> Lengths:
 
 
 class Gauge:
-    """On an accelerator, torch keeps the peak and enforces the limit. On a CPU we sample the resident memory.
+    """Watches one worker's memory: its peak, and whether it keeps to the limit.
 
-    With `in_children`, the work is done in child processes, as vLLM's is.
+    On an accelerator, torch keeps the peak and enforces the limit. On a CPU we sample the resident memory.
     """
 
     def __init__(self, device: "torch.device", limit: int | None, room: int, in_children: bool = False) -> None:
-        """`room` is this worker's share of the host's memory."""
+        """`room` is this worker's share of the host's memory. vLLM does its work `in_children`."""
         import torch
 
         self.exceeded: Future[None] = Future()  # only ever fails
-        self._device, self._in_children, self._peak = device, in_children, 0
+        self._device = device
+        self._in_children = in_children
+        self._peak = 0
         self.share_for_children: float | None = None  # of the accelerator, which they must be told to keep to
         if device.type == "cpu":
             self.capacity = limit or room
@@ -79,7 +81,8 @@ class Gauge:
         return self._module.max_memory_allocated(self._device) + context
 
     def _resident(self) -> int:
-        process, size = psutil.Process(), 0
+        process = psutil.Process()
+        size = 0
         for each in (process, *(process.children(recursive=True) if self._in_children else ())):
             with suppress(psutil.Error):
                 size += each.memory_info().rss

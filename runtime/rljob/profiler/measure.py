@@ -1,7 +1,4 @@
-"""The groups that a sweep trains on: random tokens, in the lengths that generation found or that the sweep gives.
-
-Times one setup on workers that are ready for it.
-"""
+"""Times one setup on workers that are ready for it."""
 
 import asyncio
 import math
@@ -38,28 +35,24 @@ from rljob.stats.summary import Stats
 from rljob_api.profile import Sweep
 from rljob_api.roles import CONSUMER
 
+T = TypeVar("T")
 
-def uniform(prompt: int, answer: int, samples: int) -> Lengths:
-    return prompt, [(answer, answer)] * samples
+_FAILED_SHARE = 0.25  # of a run's groups. With more, its time would say little about a step's.
 
 
 def random_group(lengths: Lengths, vocabulary: int, seed: int) -> Group:
-    """Its rewards differ, because a group without an advantage would be spared the backward pass."""
+    """A group of random tokens. Its rewards differ, or it would be spared the backward pass."""
     random = np.random.default_rng(seed)
     episodes = []
     for index, (tokens, sampled) in enumerate(lengths[1]):
         mask = np.arange(tokens) >= tokens - sampled
-        logprobs, versions = np.where(mask, -math.log(vocabulary), 0).astype(np.float32), mask.astype(np.int32) - 1
+        logprobs = np.where(mask, -math.log(vocabulary), 0).astype(np.float32)
+        versions = mask.astype(np.int32) - 1
         ids = random.integers(vocabulary, size=tokens, dtype=np.int32)
         node = Node(ROOT, ids, {LOSS_MASK: mask, ENGINE_LOGPROBS: logprobs, VERSIONS: versions})
         episodes.append(Episode([node], StopReason.END, reward=float(index % 2)))
     prompt = random.integers(vocabulary, size=lengths[0], dtype=np.int32)
     return Group(Prompt("synthetic", seed, [], None, {}), prompt, episodes)
-
-
-T = TypeVar("T")
-
-_FAILED_SHARE = 0.25  # of a run's groups. With more, its time would say little about a step's.
 
 
 class Bench(Protocol):
@@ -102,14 +95,21 @@ class Bench(Protocol):
 
 
 class Measurement:
-    def __init__(self, setup: Setup, job: Plan, sweep: Sweep, bench: Bench, moved: Callable[[], None]) -> None:
-        self._setup, self._job, self._sweep, self._bench, self._moved = setup, job, sweep, bench, moved
-        self._spec, self._groups = job.spec, setup.workload.prompts_per_step
+    """The timed runs of one setup. `on_progress` is called after each."""
+
+    def __init__(self, setup: Setup, job: Plan, sweep: Sweep, bench: Bench, on_progress: Callable[[], None]) -> None:
+        self._setup = setup
+        self._job = job
+        self._sweep = sweep
+        self._bench = bench
+        self._on_progress = on_progress
+        self._spec = job.spec
+        self._groups = setup.workload.prompts_per_step
         self._vocabulary = load_config(job.spec.model).get_text_config().vocab_size
         self.found: list[Lengths] = []  # by generation
 
     async def take(self, lengths: Sequence[Lengths]) -> dict[str, Any]:
-        """`lengths` are those that generation has found for this model and dataset, if it has run."""
+        """The setup's figures. `lengths` are those that generation has found for its model and dataset, if any."""
         runs = range(self._sweep.warmups + self._sweep.repeats)
         if self._setup.phase == "generate":
             timed = [await self._generate(run * self._groups, self._groups) for run in runs]
@@ -119,21 +119,18 @@ class Measurement:
         timed = timed[self._sweep.warmups :]
         seconds = [run["seconds"] for run in timed]
         result = {key: statistics.fmean(run[key] for run in timed) for key in timed[0]}
-        result |= {"tokens_per_second": result["tokens"] / result["seconds"]}
-        result |= {"seconds_std": statistics.stdev(seconds) if len(seconds) > 1 else 0.0}
+        result["tokens_per_second"] = result["tokens"] / result["seconds"]
+        result["seconds_std"] = statistics.stdev(seconds) if len(seconds) > 1 else 0.0
         result |= {"seconds_min": min(seconds), "seconds_max": max(seconds)}
         result |= await self._for_planner(len(runs), result["seconds"], lengths)
-        peak, capacity = await self._bench.memory()
-        return {key: value if value is True else round(value, 6) for key, value in result.items()} | {
-            "peak_memory_bytes": peak,
-            "memory_bytes": capacity,
-        }
+        result["peak_memory_bytes"], result["memory_bytes"] = await self._bench.memory()
+        return {key: value if value is True else round(value, 6) for key, value in result.items()}
 
     async def timed(self, work: Awaitable[T]) -> tuple[T, float]:
-        """Raises TimeoutError if it hangs."""
+        """Its result and its seconds. Raises TimeoutError if it hangs."""
         began = time.perf_counter()
         result = await asyncio.wait_for(work, self._sweep.timeout_seconds)
-        self._moved()
+        self._on_progress()
         return result, time.perf_counter() - began
 
     async def _for_planner(self, runs: int, seconds: float, lengths: Sequence[Lengths]) -> dict[str, float]:
@@ -155,7 +152,7 @@ class Measurement:
         return facts
 
     async def _generate(self, first: int, count: int) -> dict[str, float]:
-        """Each run and each batch size has prompts of its own, which the engine's cache has not seen."""
+        """One run of generation. Each run and batch size has its own prompts, which no engine's cache has seen."""
         first += 1000 * self._groups
         engines = self._setup.layout.data
         seeds = [range(first + engine, first + count, engines) for engine in range(engines)]
@@ -167,7 +164,8 @@ class Measurement:
         answers, seconds = await self.timed(work)
         outcomes = [outcome for answer in answers for outcome in answer]
         groups = [outcome for outcome in outcomes if not isinstance(outcome, GroupFailed)]
-        if (failed := count - len(groups)) > count * _FAILED_SHARE:
+        failed = count - len(groups)
+        if failed > count * _FAILED_SHARE:
             cause = next(" ".join(str(outcome).split()) for outcome in outcomes if isinstance(outcome, GroupFailed))
             raise WorkerFailed(f"{failed} of {count} groups failed. The first: {cause}", quotes_out_of_memory(cause))
         self.found += groups
@@ -175,6 +173,7 @@ class Measurement:
         return {"tokens": tokens, "seconds": seconds, "failed_groups": failed}
 
     async def _compute(self, run: int, lengths: Sequence[Lengths]) -> dict[str, float]:
+        """One run of inference, or of a step with the publishing of its weights."""
         seeds = range(run * self._groups, (run + 1) * self._groups)
         groups = [random_group(lengths[seed % len(lengths)], self._vocabulary, seed) for seed in seeds]
         tokens = sum(len(group.prompt_tokens) + len(episode.tokens) for group in groups for episode in group.episodes)
@@ -192,10 +191,11 @@ class Measurement:
 
     def _assumed_lengths(self) -> Lengths:
         dataset = self._setup.dataset
-        given = (
-            (dataset.prompt_tokens, dataset.answer_tokens) if dataset.prompt_tokens and dataset.answer_tokens else ()
-        )
-        return uniform(*(given or episode_tokens(self._job)), self._spec.rollout.samples_per_prompt)
+        if dataset.prompt_tokens and dataset.answer_tokens:
+            prompt, answer = dataset.prompt_tokens, dataset.answer_tokens
+        else:
+            prompt, answer = episode_tokens(self._job)
+        return prompt, [(answer, answer)] * self._spec.rollout.samples_per_prompt
 
     def _task(self, seed: int) -> Task:
         rollout = self._spec.rollout

@@ -1,9 +1,4 @@
-"""A sweep's axes, with their files read and their defaults filled in.
-
-Which setups a sweep has, in which order, and which of them need not be tried. Nothing here does any I/O.
-
-A sweep's preflight: the job's own for each model and dataset, and then the plan.
-"""
+"""A sweep's setups: its axes, their combinations in the order of measurement, and the preflight that they all pass."""
 
 import hashlib
 import json
@@ -34,17 +29,32 @@ from rljob_api.manifest import make_paths_absolute, validated
 from rljob_api.model import Model
 from rljob_api.profile import Dataset, ProfileSpec, Sweep, SweepPhase
 from rljob_api.recommendation import Layout
-from rljob_api.roles import ConsumerParallelism, Parallelism, Role
+from rljob_api.roles import ConsumerParallelism, Parallelism
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Line = dict[str, Any]  # of a sweep's files: a setup, or a setup with its result
+Failure = Literal["out_of_memory", "crash", "timeout", "skipped"]
 
 PHASES: tuple[SweepPhase, ...] = ("generate", "inference", "train")
 _MAX_FILE_BYTES = 2**20
+MAX_SETUPS = 5000
+MAX_SPLIT = 64  # the most that a role's `parallelism` takes
+
+# What a measurement depends on. A result is kept across a change to anything else.
+_SHARED: dict[str, Any] = {
+    "model": True,
+    "rollout": {"samples_per_prompt", "max_new_tokens", "max_episode_tokens", "temperature"},
+}
+_GENERATING: dict[str, Any] = _SHARED | dict.fromkeys(("rollout", "rewards", "agent", "producers"), True)
+_TRAINING: dict[str, Any] = _SHARED | dict.fromkeys(("algorithm", "reference", "critic", "consumers"), True)
+_TRAINING["training"] = {"updates_per_step", "max_tokens_per_microbatch", "activation_checkpointing", "offload"}
 
 
 @dataclass(frozen=True)
 class Axes:
-    """The dicts are keyed by the names that results carry."""
+    """The values that a sweep varies, with defaults filled in. The dicts are keyed by the names that results carry."""
 
     models: dict[str, Model]
     datasets: dict[str, Dataset]
@@ -59,7 +69,8 @@ def axes_of(spec: ProfileSpec) -> Axes:
     sweep = with_files_read(spec.sweep)
     datasets = _distinct(sweep.datasets or [Dataset()])
     given = [dataset.name for dataset in datasets if dataset.name]
-    if repeated := [name for name in given if given.count(name) > 1]:
+    repeated = [name for name in given if given.count(name) > 1]
+    if repeated:
         raise UserError(f"sweep.datasets: two are named {repeated[0]!r}. Give each its own name.")
     names = distinct_names((dataset.name, _dataset_name(dataset, spec.data)) for dataset in datasets)
     return Axes(
@@ -74,6 +85,7 @@ def axes_of(spec: ProfileSpec) -> Axes:
 
 
 def with_files_read(sweep: Sweep) -> Sweep:
+    """The sweep with the values from `sweep.files` added to its axes."""
     fields = sweep.model_dump(mode="json", exclude_defaults=True)
     for axis, location in fields.pop("files", {}).items():
         fields[axis] = [*fields.get(axis, []), *_read_axis(axis, location)]
@@ -119,21 +131,6 @@ def _named(values: Sequence[T], name: Callable[[T], str]) -> dict[str, T]:
     return dict(zip(distinct_names((None, name(value)) for value in values), values, strict=True))
 
 
-Failure = Literal["out_of_memory", "crash", "timeout", "skipped"]
-
-MAX_SETUPS = 5000
-MAX_SPLIT = 64  # the most that a role's `parallelism` takes
-
-# What a measurement depends on. A result is kept across a change to anything else.
-_SHARED: dict[str, Any] = {
-    "model": True,
-    "rollout": {"samples_per_prompt", "max_new_tokens", "max_episode_tokens", "temperature"},
-}
-_GENERATING: dict[str, Any] = _SHARED | dict.fromkeys(("rollout", "rewards", "agent", "producers"), True)
-_TRAINING: dict[str, Any] = _SHARED | dict.fromkeys(("algorithm", "reference", "critic", "consumers"), True)
-_TRAINING["training"] = {"updates_per_step", "max_tokens_per_microbatch", "activation_checkpointing", "offload"}
-
-
 class Workload(NamedTuple):
     """What a job does. The rest of a setup changes only how fast."""
 
@@ -145,6 +142,8 @@ class Workload(NamedTuple):
 
 @dataclass(frozen=True)
 class Setup:
+    """One combination of the axes' values, for one phase. It gets one result."""
+
     phase: SweepPhase
     workload: Workload
     layout: Layout
@@ -160,7 +159,7 @@ class Setup:
 
     @cached_property
     def episodes(self) -> str:
-        """The same for all setups whose episodes are alike, whatever their phase."""
+        """A key that is the same for all setups whose episodes are alike, whatever their phase."""
         return digest([self.workload.dataset, self.spec.model_dump(mode="json", include=_SHARED)])
 
     @property
@@ -174,7 +173,7 @@ class Setup:
 
     @property
     def load_key(self) -> tuple[object, ...]:
-        """Setups with the same value run one after the other, on the same engines or trainers."""
+        """What its workers must load. Setups with the same key run one after the other, on the same workers."""
         if self.phase == "generate":  # a producer is built for its sources' agents and rewards
             return self.workload.model, self.dataset.source and self.workload.dataset, None, self.layout
         return self.workload.model, None, self.workload.algorithm, self.layout
@@ -196,15 +195,12 @@ def factorisations(ranks: int) -> list[Layout]:
     return [Layout(data=ranks // (t * p * s), tensor=t, pipeline=p, sequence=s) for p, s, t in splits]
 
 
-def pods_of(spec: Spec, phase: SweepPhase) -> Role:
-    return spec.engine_pods if phase == "generate" else spec.consumers
-
-
 def plan_setups(
     job: Spec, axes: Axes, obstacle: Callable[[Setup], str | None]
 ) -> tuple[list[Setup], list[tuple[Setup, str]]]:
     """The setups in their order, and those that are left out, with the reason. `obstacle` knows the models."""
-    ranks = {phase: pods_of(job, phase).replicas * pods_of(job, phase).ranks_per_pod for phase in axes.phases}
+    pods = {phase: job.engine_pods if phase == "generate" else job.consumers for phase in axes.phases}
+    ranks = {phase: role.replicas * role.ranks_per_pod for phase, role in pods.items()}
     if 0 in ranks.values():
         raise UserError("producers.replicas is 0, so nothing can generate. Raise it, or set sweep.phases without it.")
     for layout in axes.layouts:
@@ -227,7 +223,8 @@ def must_fail(setup: Setup, failed: Setup, failure: Failure, while_loading: bool
         return False
     if while_loading:
         return True
-    tokens, failed_tokens = setup.max_tokens_per_microbatch or 0, failed.max_tokens_per_microbatch or 0
+    tokens = setup.max_tokens_per_microbatch or 0
+    failed_tokens = failed.max_tokens_per_microbatch or 0
     return (
         setup.workload.dataset == failed.workload.dataset
         and setup.phase in (failed.phase, "train")
@@ -253,6 +250,7 @@ def job_for(job: Spec, axes: Axes, workload: Workload) -> Spec:
 
 
 def laid_out(spec: Spec, phase: SweepPhase, layout: Layout, max_tokens_per_microbatch: int | None = None) -> Spec:
+    """The job with this layout for the phase's role."""
     if phase == "generate":
         split = {"parallelism": Parallelism(tensor=layout.tensor)}
         return spec.model_copy(update={"producers": spec.producers.model_copy(update=split)})
@@ -263,8 +261,9 @@ def laid_out(spec: Spec, phase: SweepPhase, layout: Layout, max_tokens_per_micro
 
 
 def _candidates(job: Spec, axes: Axes, ranks: dict[SweepPhase, int]) -> Iterator[Setup]:
-    """Generation comes first, since it finds the answers' lengths. What takes new workers changes least often."""
-    batches, sizes = sorted(axes.prompts_per_step), sorted(axes.max_tokens_per_microbatch)
+    """All setups. Generation is first, since it finds the lengths, and what takes new workers changes least often."""
+    batches = sorted(axes.prompts_per_step)
+    sizes = sorted(axes.max_tokens_per_microbatch)
 
     def layouts(phase: SweepPhase) -> list[Layout]:
         if phase not in ranks:
@@ -287,21 +286,20 @@ def _candidates(job: Spec, axes: Axes, ranks: dict[SweepPhase, int]) -> Iterator
 
 
 def _misfit(setup: Setup, ranks: int) -> str | None:
-    layout, updates = setup.layout, recipe_of(setup.spec).updates
+    """Why the setup does not suit the role's pods, if so."""
+    layout = setup.layout
+    updates = recipe_of(setup.spec).updates
     if layout.ranks != ranks:
         return f"It uses {layout.ranks} ranks, and this phase has {ranks}."
     if setup.phase != "generate":
         too_few = setup.workload.prompts_per_step < updates
         return f"training.updatesPerStep is {updates}, and each update needs a group." if too_few else None
-    for name in ("sequence", "pipeline"):
-        if getattr(layout, name) > 1:
-            return f"Engines have no {name} parallelism."
-    if (pod := setup.spec.engine_pods.ranks_per_pod) % layout.tensor:
+    if layout.sequence > 1 or layout.pipeline > 1:
+        return f"Engines have no {'sequence' if layout.sequence > 1 else 'pipeline'} parallelism."
+    pod = setup.spec.engine_pods.ranks_per_pod
+    if pod % layout.tensor:
         return f"An engine's ranks are in one pod, which has {pod}."
     return None
-
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -321,8 +319,9 @@ class SweepPlan:
 
     @property
     def recommended_for(self) -> Workload:
-        """Of each axis, the job's own value if it is there, and else the first."""
-        axes, spec = self.axes, self.spec
+        """The recommendation's workload: of each axis, the job's own value if it is there, and else the first."""
+        axes = self.axes
+        spec = self.spec
         own_model = spec.model.model_dump(exclude={"revision"})
         models = [name for name, model in axes.models.items() if model.model_dump(exclude={"revision"}) == own_model]
         datasets = [name for name, dataset in axes.datasets.items() if not dataset.source and not dataset.prompt_tokens]
@@ -337,16 +336,20 @@ class SweepPlan:
 
 
 def prepare(spec: ProfileSpec, code_folder: str | None, resuming: bool = False) -> SweepPlan:
+    """A sweep's preflight: the job's own for each model and dataset, and then the choice of setups."""
     _check_sweep(spec)
-    axes, jobs = axes_of(spec), dict[tuple[str, str], Plan]()
+    axes = axes_of(spec)
     _check_handed_on(spec, axes, resuming)
+    jobs: dict[tuple[str, str], Plan] = {}
     for model in axes.models:
         own: Plan | None = None  # for all datasets that have no source
         for name, dataset in axes.datasets.items():
             with _blamed(spec, model, name if dataset.source else None):
                 job = _plain(spec.job, axes, Workload(model, name, None, max(axes.prompts_per_step)))
-                jobs[model, name] = (own if not dataset.source else None) or preflight(job, code_folder)
-            own = own if dataset.source else jobs[model, name]
+                if dataset.source:
+                    jobs[model, name] = preflight(job, code_folder)
+                else:
+                    own = jobs[model, name] = own or preflight(job, code_folder)
         axes = replace(axes, models=axes.models | {model: jobs[model, name].spec.model})
         for algorithm in list(axes.algorithms)[1:]:
             with _blamed(spec, model, algorithm):
@@ -391,8 +394,9 @@ def _check_sweep(spec: ProfileSpec) -> None:
 
 
 def _check_handed_on(spec: ProfileSpec, axes: Axes, resuming: bool) -> None:
-    """A sweep that has results is never stopped over settings that cannot change them."""
-    if not (fields := ", ".join(spec.handed_on)):
+    """Refuses settings that only a recommended job would use, if there will be none and the sweep has no results."""
+    fields = ", ".join(spec.handed_on)
+    if not fields:
         return
     if {"generate", "train"} <= set(axes.phases):
         log.info("Not used by the measurements, and passed on to the recommended job: %s", fields)
@@ -405,12 +409,13 @@ def _check_handed_on(spec: ProfileSpec, axes: Axes, resuming: bool) -> None:
 
 
 def _plain(job: Spec, axes: Axes, workload: Workload) -> Spec:
-    """Without the job's own layouts, which need not suit each model."""
+    """The workload's job without the job's own layouts, which need not suit each model."""
     spec = laid_out(job_for(job, axes, workload), "generate", Layout())
     return laid_out(spec, "train", Layout(), job.training.max_tokens_per_microbatch)
 
 
 def _unsupported(setup: Setup) -> str | None:
+    """Why the setup does not suit its model, if so."""
     try:
         if setup.phase != "generate":
             check_trainable(setup.spec)
@@ -424,7 +429,7 @@ def _unsupported(setup: Setup) -> str | None:
 
 @contextmanager
 def _blamed(spec: ProfileSpec, *values: str | None) -> Iterator[None]:
-    """A message names the job's field, which an axis may have filled."""
+    """Adds the setups' values to an error, which names only the job's field that an axis has filled."""
     try:
         yield
     except UserError as error:

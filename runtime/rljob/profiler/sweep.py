@@ -1,7 +1,4 @@
-"""A sweep's folder. Files are replaced whole, so that a reader or the next attempt never meets half of one.
-
-Settles each setup in turn. Whatever goes wrong with one is its result.
-"""
+"""Runs a sweep's setups in turn, and keeps their results in its folder. Whatever goes wrong with one is its result."""
 
 import asyncio
 import json
@@ -10,26 +7,36 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from rljob.driver.preflight import Plan
 from rljob.driver.status import Monitor
 from rljob.errors import ProducerCrashed, UserError, WorkerError, WorkerLost
 from rljob.profiler.gauge import gib
 from rljob.profiler.measure import Bench, Measurement
-from rljob.profiler.setups import Failure, Setup, SweepPlan, digest, must_fail
+from rljob.profiler.setups import Failure, Line, Setup, SweepPlan, digest, must_fail
 from rljob.redaction import public_spec, redact
 from rljob.storage import Folder, check_version, versioned
 
-SUMMARY, SETUPS, RESULTS, JOB = "profile.json", "setups.jsonl", "results.jsonl", "job.yaml"
+log = logging.getLogger(__name__)
+
+TRIES = 2  # of a setup whose worker or driver dies, which the first time may be a preemption
+_LENGTHS_KEPT = 256
+
+SUMMARY = "profile.json"
+SETUPS = "setups.jsonl"
+RESULTS = "results.jsonl"
+JOB = "job.yaml"
 EARLIER = "earlier-results.jsonl"  # of setups that the plan no longer has, and may have again
 STATE = "state.json"
 
-Line = dict[str, Any]
-
 
 class SweepFolder:
+    """A sweep's files. Each is replaced whole, so that a reader or the next attempt never meets half of one."""
+
     def __init__(self, location: str) -> None:
         self.root = Folder(location)
         names = self.root.names()
-        if SUMMARY not in names and (taken := {"run.json", SETUPS, RESULTS, JOB, STATE}.intersection(names)):
+        taken = {"run.json", SETUPS, RESULTS, JOB, STATE}.intersection(names)
+        if taken and SUMMARY not in names:
             raise UserError(f"{self.root} holds {min(taken)}, and is no sweep's folder. Choose another output folder.")
         if SUMMARY in names:
             try:
@@ -87,12 +94,6 @@ def _public(line: Line) -> Line:
     return line | {key: redact(line[key]) for key in ("error", "reason") if key in line}
 
 
-log = logging.getLogger(__name__)
-
-TRIES = 2  # of a setup whose worker or driver dies, which the first time may be a preemption
-_LENGTHS_KEPT = 256
-
-
 def settled(plan: SweepPlan, folder: SweepFolder) -> dict[str, Line]:
     """The results that still hold, by id and in the plan's order."""
     found = ((setup, folder.results.get(setup.id)) for setup in plan.setups)
@@ -106,13 +107,20 @@ def settled(plan: SweepPlan, folder: SweepFolder) -> dict[str, Line]:
 
 
 class SweepRunner:
+    """Gives a result to every setup that lacks one, and calls `changed` after each."""
+
     def __init__(self, plan: SweepPlan, folder: SweepFolder, monitor: Monitor, changed: Callable[[], object]) -> None:
-        self._plan, self._folder, self._monitor, self._changed = plan, folder, monitor, changed
-        self.current: Setup | None = None
+        self._plan = plan
+        self._folder = folder
+        self._monitor = monitor
+        self._changed = changed
+        self._current: Setup | None = None
 
     async def run(self, bench: Bench) -> None:
-        plan, folder = self._plan, self._folder
-        began, count = time.monotonic(), 0
+        plan = self._plan
+        folder = self._folder
+        began = time.monotonic()
+        count = 0
         # Asked anew each time, since new lengths from generation outdate the consumers' results.
         while len(done := settled(plan, folder)) < len(plan.setups):
             setup = next(setup for setup in plan.setups if setup.id not in done)
@@ -123,16 +131,18 @@ class SweepRunner:
                 folder.write_state()
             self._changed()
             log.info("%d/%d %s: %s", len(done) + 1, len(plan.setups), setup, _in_words(outcome))
-            count, left = count + 1, len(plan.setups) - len(done) - 1
+            count += 1
+            left = len(plan.setups) - len(done) - 1
             self._monitor.update(remaining_seconds=round((time.monotonic() - began) / count * left))
 
     def forgive(self) -> None:
-        """The try under way was ended by the user, and says nothing about its setup."""
-        if self.current and self._folder.tries.get(self.current.id):
-            self._folder.tries[self.current.id] -= 1
+        """Takes back the try under way, which the user ended and which says nothing about its setup."""
+        if self._current and self._folder.tries.get(self._current.id):
+            self._folder.tries[self._current.id] -= 1
             self._folder.write_state()
 
     def _implied(self, setup: Setup, results: dict[str, Line]) -> Line | None:
+        """The result of a setup that need not be tried, since a smaller one has failed."""
         for other in self._plan.setups:
             line = results.get(other.id, {})
             if "failure" in line and must_fail(setup, other, line["failure"], line.get("while_loading", False)):
@@ -142,26 +152,29 @@ class SweepRunner:
         return None
 
     async def _settle(self, setup: Setup, bench: Bench) -> Line:
-        tries, outcome = self._folder.tries, _failed("crash", f"The sweep's attempt ended {TRIES} times during it.")
+        tries = self._folder.tries
+        outcome = _failed("crash", f"The sweep's attempt ended {TRIES} times during it.")
         while tries.get(setup.id, 0) < TRIES:
             job = self._plan.job_of(setup)
-            measurement = Measurement(setup, job, self._plan.spec.sweep, bench, self._monitor.update)
             await bench.acquire(setup, job)
             self._monitor.update(stage="Training")
             # Counted first, because a setup that gets its pod killed can take the whole attempt with it.
-            tries[setup.id], self.current = tries.get(setup.id, 0) + 1, setup
+            tries[setup.id] = tries.get(setup.id, 0) + 1
+            self._current = setup
             self._folder.write_state()
-            outcome, died = await self._try(setup, bench, measurement)
-            self.current = None
+            outcome, died = await self._try(setup, job, bench)
+            self._current = None
             if "error" in outcome:
                 bench.discard()
             if not died:
                 break
         return outcome
 
-    async def _try(self, setup: Setup, bench: Bench, measurement: Measurement) -> tuple[Line, bool]:
+    async def _try(self, setup: Setup, job: Plan, bench: Bench) -> tuple[Line, bool]:
         """The outcome, and whether a worker died of no known cause."""
-        loading, job, key = True, self._plan.job_of(setup), _lengths_key(self._plan, setup)
+        measurement = Measurement(setup, job, self._plan.spec.sweep, bench, self._monitor.update)
+        loading = True
+        key = _lengths_key(self._plan, setup)
         known = self._folder.lengths.get(key, [])
 
         async def work() -> Line:
@@ -170,14 +183,16 @@ class SweepRunner:
             loading = False
             return await measurement.take(known)
 
-        working, watching = asyncio.ensure_future(work()), asyncio.ensure_future(bench.watch())
+        working = asyncio.ensure_future(work())
+        watching = asyncio.ensure_future(bench.watch())
         try:
             await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
             if watching.done():
                 watching.result()
             outcome = working.result()
         except TimeoutError:
-            what, seconds = "Loading" if loading else "A run", self._plan.spec.sweep.timeout_seconds
+            what = "Loading" if loading else "A run"
+            seconds = self._plan.spec.sweep.timeout_seconds
             return _failed("timeout", f"{what} took over sweep.timeoutSeconds, which is {seconds:g}.", loading), False
         except (RuntimeError, UserError, WorkerLost) as error:
             cause = str(error).strip().rpartition("\n")[2][:1000]
@@ -190,7 +205,8 @@ class SweepRunner:
             working.cancel()
             watching.cancel()
             await asyncio.gather(working, watching, return_exceptions=True)
-        if not setup.dataset.prompt_tokens and len(known) < len(found := measurement.found[:_LENGTHS_KEPT]):
+        found = measurement.found[:_LENGTHS_KEPT]
+        if not setup.dataset.prompt_tokens and len(known) < len(found):
             self._folder.lengths[key] = found
         return outcome, False
 

@@ -8,8 +8,7 @@ from rich.text import Text
 
 from rljob.profiler.gauge import gib
 from rljob.profiler.recommend import Advice
-from rljob.profiler.setups import SweepPlan, Workload
-from rljob.profiler.sweep import Line
+from rljob.profiler.setups import Line, SweepPlan, Workload
 from rljob_api.recommendation import Allocation, Layout, Recommendation
 
 _RANKS_SHOWN = 10
@@ -28,7 +27,8 @@ def print_tables(plan: SweepPlan, results: Sequence[Line], advice: Advice) -> No
     varied = [key for key in Workload._fields[:3] if len({line[key] for line in results} - {None}) > 1]
     headings = ["phase", *varied, "prompts", "micro-batch", "layout", "tokens/s", "seconds", "peak"]
     console.print(_table(headings, [_result_row(line, varied) for line in results]))
-    if not (best := advice.recommendation):
+    best = advice.recommendation
+    if not best:
         return
     workload = plan.recommended_for
     rows = [_ranked_row(*each) for each in enumerate(advice.ranking[workload][:_RANKS_SHOWN], 1)]

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+CPU_CACHE_BYTES = 2 << 30  # the most that the transformers engine's KV cache takes on a CPU
 _OFFLOADED_TRAINER_BYTES = 4 << 30  # its context, kernels and buffers for collectives, which grow in the first step
 _PRODUCER_BYTES = 2 << 30  # its context, and a reward model's batch or a layer being merged
 

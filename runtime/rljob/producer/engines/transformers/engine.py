@@ -14,7 +14,15 @@ from rljob.models.families import attention_for, disable_cudnn_attention, model_
 from rljob.models.images import Images, image_features
 from rljob.models.resolve import compute_dtype, load_config, model_folder
 from rljob.producer.engines import transformers_arguments
-from rljob.producer.engines.base import Completion, Engine, Limits, OncePerGroup, Request, reserved_bytes
+from rljob.producer.engines.base import (
+    CPU_CACHE_BYTES,
+    Completion,
+    Engine,
+    Limits,
+    OncePerGroup,
+    Request,
+    reserved_bytes,
+)
 from rljob.producer.engines.transformers.decoder import Batch, Row, make_decoder
 from rljob.weights.format import Chunk, TensorSlice
 from rljob.weights.receiver import ParameterWriter, make_receiver
@@ -22,7 +30,6 @@ from rljob_api.job import Spec
 
 log = logging.getLogger(__name__)
 
-_CPU_CACHE_BYTES = 2 << 30
 _FREE_MEMORY_SHARE = 0.6  # of an accelerator, for the cache. The rest is for activations and logits.
 
 
@@ -154,6 +161,6 @@ class TransformersEngine(Engine):
 
 def _cache_bytes(spec: Spec, device: torch.device) -> int:
     if device.type == "cpu":
-        return _CPU_CACHE_BYTES
+        return CPU_CACHE_BYTES
     free, _ = torch.accelerator.get_memory_info(device)
     return int(max(0, free - reserved_bytes(spec, device.type)) * _FREE_MEMORY_SHARE)

@@ -27,7 +27,8 @@ log = logging.getLogger(__name__)
 
 _VLLM_MIN_TEMPERATURE = 0.01
 _VLLM_MAX_TEMPERATURE = 2
-_VLLM_SHARE = 0.9  # of an accelerator's memory
+VLLM_SHARE = 0.9  # of an accelerator's memory
+VLLM_CPU_CACHE_BYTES = 1 << 30
 _LEAST_SHARE = 0.1
 _VLLM_REFUSED = {
     "it would break the tokens or log-probabilities that training relies on": (
@@ -60,7 +61,7 @@ _CPU_ENV = {
 }
 _ACCELERATOR_ENV = {"VLLM_USE_FLASHINFER_SAMPLER": "0"}  # it is only for top-p and top-k, and has to be compiled
 _DEFAULTS = {"max_model_len": -1, "use_tqdm_on_load": False, "tokenizer_mode": "hf"}  # -1: as much as fits
-_CPU_DEFAULTS = {"enforce_eager": True, "kv_cache_memory_bytes": 1 << 30, "block_size": 32}
+_CPU_DEFAULTS = {"enforce_eager": True, "kv_cache_memory_bytes": VLLM_CPU_CACHE_BYTES, "block_size": 32}
 
 
 def check_vllm_arguments(spec: Spec) -> None:
@@ -203,7 +204,7 @@ def vllm_memory_settings(spec: Spec, device_type: str, total_bytes: int) -> dict
     if "gpu_memory_utilization" in spec.rollout.engine_args:
         return settings
     reserved = reserved_bytes(spec, device_type)
-    share = _VLLM_SHARE - reserved / total_bytes
+    share = VLLM_SHARE - reserved / total_bytes
     if share < _LEAST_SHARE:
         raise UserError(
             f"vLLM would have to leave {reserved / 2**30:.0f} of the accelerator's {total_bytes / 2**30:.0f} GiB to "
