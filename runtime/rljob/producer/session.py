@@ -125,12 +125,10 @@ class Session:
         base = self._longest_prefix(messages, tools, continuing)
         index = len(messages) - 1 if continuing else len(messages)
         heard = [dict(message) for message in messages[base.index if base else 0 : index]]
-        added = ""
         if continuing:
             if not base or base.index != index:
                 raise ValueError("only a reply that the model left open can be continued")
-            added = messages[-1]["content"][base.length :]
-            given = chat.text_tokens(added)
+            given = chat.text_tokens(messages[-1]["content"][base.length :])
         elif base:
             given = chat.observation_tokens(heard[1:], base.end)
         else:
@@ -139,10 +137,10 @@ class Session:
         context = _path_tokens(above) + given
         sampled = await self._generate(context)
         reply = self._read(messages, context, sampled, continuing)
-        added += reply.completion.removeprefix(reply.opened) if continuing else reply.completion
         span = self._record(above, given, sampled)
-        length = len(reply.messages[-1]["content"])
-        self._turns.append(_Turn(base, span, list(tools), heard, index, added, length, reply.end))
+        content = reply.messages[-1]["content"]
+        added = content[base.length :] if base and continuing else content
+        self._turns.append(_Turn(base, span, list(tools), heard, index, added, len(content), reply.end))
         return reply
 
     def opening(self) -> list[int]:
@@ -227,32 +225,25 @@ class Session:
 
     def _record(self, above: _Span | None, given: list[int], sampled: Completion) -> _Span:
         """Adds a node with the sampled tokens, and with those of the given ones that are not yet below `above`."""
-        parent, shared = self._branch_point(above, given)
+        parent = above  # the node in which the given tokens leave the tree
+        starts = {above: 0}  # for each node that they pass through, where its children begin in them
+        shared = 0
+        for span in self._spans:
+            if span.parent in starts:
+                start = starts[span.parent]
+                length = shared_length(span.tokens, given[start : start + len(span.tokens)])
+                if length == len(span.tokens):
+                    starts[span] = start + length
+                if length and start + length > shared:
+                    parent = span
+                    shared = start + length
+        if parent and parent not in starts:
+            parent = self._split(parent, shared - starts[parent.parent])
         new = given[shared:]
         logprobs = [0.0] * len(new) + sampled.logprobs
         versions = [-1] * len(new) + sampled.versions
         self._spans.append(_Span(parent, new + sampled.tokens, logprobs, versions))
         return self._spans[-1]
-
-    def _branch_point(self, above: _Span | None, given: list[int]) -> tuple[_Span | None, int]:
-        """The node at whose end the given tokens leave the tree below `above`, and how many of them lead there."""
-        deepest = above
-        shared = 0
-        rest = 0  # of the deepest node, after the last shared token
-        reached = {above: 0}  # the nodes that the given tokens pass through, and how many tokens that takes
-        for span in self._spans:
-            if span.parent in reached:
-                start = reached[span.parent]
-                length = shared_length(span.tokens, given[start : start + len(span.tokens)])
-                if length == len(span.tokens):
-                    reached[span] = start + length
-                if length and start + length > shared:
-                    deepest = span
-                    shared = start + length
-                    rest = len(span.tokens) - length
-        if deepest and rest:
-            deepest = self._split(deepest, len(deepest.tokens) - rest)
-        return deepest, shared
 
     def _split(self, span: _Span, length: int) -> _Span:
         """Moves a node's first tokens to a new parent. It keeps its end, which its children and its turn refer to."""

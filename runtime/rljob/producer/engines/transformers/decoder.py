@@ -11,7 +11,7 @@ import math
 import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -33,27 +33,6 @@ def padded(length: int) -> int:
     return -(-length // _BLOCK) * _BLOCK
 
 
-class Decoder(Protocol):
-    """Runs the model over a batch of rows, and keeps their KV cache."""
-
-    token_bytes: int  # of cache, for one token of one row
-
-    def reserve(self, rows: int, length: int) -> None:
-        """Says how large the batch is about to become."""
-
-    def prefill(self, prompt: Sequence[int], copies: int, features: torch.Tensor | None = None) -> torch.Tensor:
-        """Appends that many rows. Returns the logits after the prompt, [1, vocabulary].
-
-        `features` take the places of the prompt's image placeholders.
-        """
-
-    def decode(self, tokens: Sequence[int]) -> torch.Tensor:
-        """Extends each row by its token. Returns [rows, vocabulary]."""
-
-    def remove(self, row: int) -> None:
-        """The last row takes its place."""
-
-
 class BatchedDecoder:
     """Decodes all rows in one pass. It stands in for the model's attention, and owns the keys and values."""
 
@@ -63,7 +42,7 @@ class BatchedDecoder:
         self._capacity = (0, 0)  # rows, tokens
         # By the order of the calls in a pass: keys and values, each [rows, heads, tokens, head size].
         self._layers: list[list[torch.Tensor]] = []
-        self.token_bytes = 0
+        self.token_bytes = 0  # of cache, for one token of one row
         # Of the pass under way:
         self._layer = 0
         self._joining: slice | None = None
@@ -72,18 +51,21 @@ class BatchedDecoder:
         self._positions = torch.empty(0)  # [rows, new tokens]
 
     def reserve(self, rows: int, length: int) -> None:
+        """Makes room for a batch that is about to become this large."""
         if rows > self._capacity[0] or length > self._capacity[1]:
             self._capacity = (rows, padded(length))
             for layer in self._layers:
                 layer[:] = map(self._allocate, layer, layer)
 
     def prefill(self, prompt: Sequence[int], copies: int, features: torch.Tensor | None = None) -> torch.Tensor:
+        """Appends that many rows, with `features` at image placeholders. Returns the next logits, [1, vocabulary]."""
         self._joining = slice(len(self._lengths), len(self._lengths) + copies)
         self._lengths += [len(prompt)] * copies
         self.reserve(len(self._lengths), max(self._lengths))
         return self._forward([list(prompt)], [list(range(len(prompt)))], features)
 
     def decode(self, tokens: Sequence[int]) -> torch.Tensor:
+        """Extends each row by its token. Returns the logits, [rows, vocabulary]."""
         positions = [[length] for length in self._lengths]
         self._joining = None
         self._lengths = [length + 1 for length in self._lengths]
@@ -91,6 +73,7 @@ class BatchedDecoder:
         return self._forward([[token] for token in tokens], positions)
 
     def remove(self, row: int) -> None:
+        """Frees a row. The last row takes its place."""
         last = len(self._lengths) - 1
         freed, moved = self._lengths[row], self._lengths[last]
         self._lengths[row] = moved
@@ -181,7 +164,7 @@ AttentionInterface.register(_ATTENTION, _attention)
 
 
 class PlainDecoder:
-    """Decodes row by row, with the model's own attention and cache. It is slow, and assumes little."""
+    """Does the same row by row, with the model's own attention and cache. It is slow, and assumes little."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -215,6 +198,9 @@ class PlainDecoder:
                 "which keeps no standard cache. Set rollout.engine to vllm."
             )
         return output.logits[:, -1], output.past_key_values
+
+
+Decoder = BatchedDecoder | PlainDecoder
 
 
 def _inputs(model: Any, tokens: list[list[int]], features: torch.Tensor | None) -> dict[str, torch.Tensor]:
