@@ -1,6 +1,6 @@
-"""A checkpoint's shards: each rank's parts of each tensor, which any other layout can read back.
+"""A checkpoint's shards: each rank's boxes of each tensor, which any other layout can read back.
 
-Rank N writes `rank-N.bin`, the parts' bytes end to end, and then `rank-N.json`, which says where each lies in its whole
+Rank N writes `rank-N.bin`, the boxes' bytes end to end, and then `rank-N.json`, which says where each lies in its whole
 tensor. A critic with pods of its own writes `critic-rank-N` beside them. Writing needs no collective, so one rank's
 full disk cannot hang the others, and reading unpickles nothing.
 """
@@ -27,13 +27,15 @@ class Shard:
 
     name: str
     whole_shape: tuple[int, ...]
-    corner: tuple[int, ...]
+    offset: tuple[int, ...]  # stored as `corner`
     values: Tensor
 
 
 def write_shards(url: str, stem: str, shards: list[Shard], state: dict[str, Any]) -> None:
-    """Empties `shards` as it goes, to free their memory."""
-    folder, index, offset = Folder(url), [], 0
+    """Writes one rank's two files. It empties `shards` as it goes, to free their memory."""
+    folder = Folder(url)
+    index = []
+    start = 0
     if folder.is_local:
         os.makedirs(folder.path, exist_ok=True)
     path = f"{folder.path}/{stem}.bin"
@@ -48,12 +50,13 @@ def write_shards(url: str, stem: str, shards: list[Shard], state: dict[str, Any]
                         "name": shard.name,
                         "dtype": str(shard.values.dtype).removeprefix("torch."),
                         "wholeShape": shard.whole_shape,
-                        "corner": shard.corner,
+                        "corner": shard.offset,
                         "shape": shard.values.shape,
-                        "bytes": [offset, offset := offset + len(content)],
+                        "bytes": [start, start + len(content)],
                         "crc32": zlib.crc32(content),
                     }
                 )
+                start += len(content)
             if folder.is_local:
                 file.flush()
                 os.fsync(file.fileno())
@@ -63,6 +66,8 @@ def write_shards(url: str, stem: str, shards: list[Shard], state: dict[str, Any]
 
 
 class SavedShards:
+    """Reads a checkpoint's shards, and the `state` that its ranks saved beside them."""
+
     def __init__(self, url: str) -> None:
         self._folder = Folder(url)
         self._entries: dict[str, list[dict[str, Any]]] = {}
@@ -74,7 +79,14 @@ class SavedShards:
             for name, content in zip(names, pool.map(self._folder.read, names), strict=True):
                 self._add_index(name, content)
 
+    def whole(self, name: str, like: Tensor) -> Tensor:
+        """A whole tensor, on the host."""
+        tensor = torch.empty_like(like, device="cpu")
+        self.fill([Shard(name, tuple(tensor.shape), (0,) * tensor.ndim, tensor)])
+        return tensor
+
     def fill(self, shards: list[Shard]) -> None:
+        """Copies the saved values into each shard, from whichever saved shards overlap it."""
         with ThreadPoolExecutor(2 if self._folder.is_local else 8) as pool:
             list(pool.map(self._fill, shards))
 
@@ -99,10 +111,10 @@ class SavedShards:
                     f"Cannot load {self._folder}: {shard.name} has the shape {entry['wholeShape']} there, and "
                     f"{list(shard.whole_shape)} in the model."
                 )
-            boxes = zip(shard.corner, shard.values.shape, entry["corner"], entry["shape"], strict=True)
+            boxes = zip(shard.offset, shard.values.shape, entry["corner"], entry["shape"], strict=True)
             overlap = [(max(a, b), min(a + a_size, b + b_size)) for a, a_size, b, b_size in boxes]
             if all(start < end for start, end in overlap):
-                _within(shard.values, shard.corner, overlap).copy_(_within(self._read(entry), entry["corner"], overlap))
+                _within(shard.values, shard.offset, overlap).copy_(_within(self._read(entry), entry["corner"], overlap))
                 filled += math.prod(end - start for start, end in overlap)
         if filled != shard.values.numel():
             raise self._damaged(f"its shards do not add up to {shard.name}")

@@ -1,15 +1,17 @@
-"""Writes a model folder that is its source's but for the trained values, a file's worth of weights at a time.
+"""Puts the policy's tensors back together, to be published or exported.
 
-Puts the policy's tensors back together, one at a time, to be published or exported.
+An export is a model folder that is its source's but for the trained values. It is written one file of weights at a
+time, from the ranks' shards or from a checkpoint's.
 """
 
 import json
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
@@ -17,7 +19,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from transformers import AutoProcessor, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
-from rljob.consumer.checkpoint import SavedShards, Shard
+from rljob.consumer.checkpoint import SavedShards
 from rljob.consumer.model import ShardedModel
 from rljob.models.chat import Chat
 from rljob.models.families import sees_images
@@ -47,43 +49,95 @@ _COPIED = (
 Written = dict[str, tuple[str, int]]
 """For each stored tensor, its file and its bytes."""
 
+_Values = Callable[[list[str]], Iterator[tuple[str, Tensor]]]
 
-def export_checkpoint(spec: Spec, shards_url: str, output_url: str) -> None:
-    """A checkpoint's policy as a model folder, in the precision that the job's consumers compute in."""
-    saved, folder = SavedShards(shards_url), Folder(output_url)
-    dtype = compute_dtype(spec.model, saved.state["deviceType"])
-    lm = empty_model(spec.model, torch.float32)
-    files, tensors = ModelFiles(spec.model, lm), named_tensors(lm)
-    plan = plan_files(files.shapes, dtype, files.extras)
 
-    tower = dict(files.read(files.vision))
+class _WeightsFile(NamedTuple):
+    """One of an export's safetensors files."""
 
-    def read(name: str, like: Tensor) -> Tensor:
-        if name in tower:
-            return tower[name]
-        whole = torch.empty_like(like, device="cpu")
-        saved.fill([Shard(f"policy/lm.{name}", tuple(whole.shape), (0,) * whole.ndim, whole)])
-        return whole
+    number: int  # from 0
+    total: int
+    names: list[str]  # the model's tensors, and the source's extra ones
+    trained: Iterable[tuple[str, Tensor]]  # the values of the former
+
+
+def published_weights(policy: ShardedModel) -> Iterator[tuple[str, Tensor]]:
+    """Whole tensors, under their stored names. A collective. Each comes out on one rank, the same every time."""
+    dims = policy.dims
+    tensors = _stage_tensors(policy)
+    loads = [0] * dims.ranks_per_stage
+    owners = {}
+    for name in sorted(tensors, key=lambda name: -tensors[name].numel()):
+        owners[name] = loads.index(min(loads))
+        loads[owners[name]] += tensors[name].numel()
+    for name, tensor in tensors.items():
+        whole = _gathered(policy, name, tensor)
+        if owners[name] != dims.rank_in_stage:
+            continue
+        if policy.lora:
+            yield name, whole
+        else:
+            yield from policy.files.as_stored(name, whole).items()
+
+
+def export_policy(policy: ShardedModel, model: Model, url: str, adapter_url: str) -> None:
+    """Exports from the ranks. A collective: one that cannot write goes on with the others, and then all raise."""
+    dims = policy.dims
+    folder = Folder(url)
+    failures: list[Exception] = []
+    if policy.lora:
+        adapter = _union(dims.all_gather({name: tensor.cpu() for name, tensor in published_weights(policy)}))
+        if dims.rank == 0:
+            with _noted(failures):
+                _write_adapter(Folder(adapter_url), model, adapter)
+        values = partial(merged, policy.files, adapter=adapter, scale=policy.lora.scale, dtype=policy.dtype)
+        every_file = _model_files(policy.files, policy.dtype, values)
+        own_files: Iterable[_WeightsFile] = every_file[dims.rank :: dims.stages * dims.ranks_per_stage]
+    else:
+        own_files = _gathered_files(policy)
 
     written: Written = {}
-    if lora := spec.model.lora:
+    for file in own_files:
+        if not failures:
+            with _noted(failures):
+                written |= _write_weights(folder, policy.files, file)
+    written = _union(dims.all_gather(written))
+    _raise_together(policy, failures)
+    if dims.rank == 0:
+        with _noted(failures):
+            write_description(folder, model, policy.lm, policy.dtype, written)
+    _raise_together(policy, failures)
+
+
+def export_checkpoint(spec: Spec, shards_url: str, output_url: str) -> None:
+    """Exports from a checkpoint, in one process, in the precision that the job's consumers computed in."""
+    saved = SavedShards(shards_url)
+    folder = Folder(output_url)
+    dtype = compute_dtype(spec.model, saved.state["deviceType"])
+    lm = empty_model(spec.model, torch.float32)
+    files = ModelFiles(spec.model, lm)
+    tensors = named_tensors(lm)
+
+    def trained(names: list[str]) -> Iterator[tuple[str, Tensor]]:
+        tower = dict(files.read(files.vision.intersection(names)))  # which no checkpoint has
+        for name in filter(tensors.__contains__, names):
+            whole = tower[name] if name in tower else saved.whole(f"policy/lm.{name}", tensors[name])
+            yield name, whole.to(dtype if name in files.parameters else None)
+
+    values: _Values = trained
+    lora = spec.model.lora
+    if lora:
         add_adapter(lm, lora)
-        adapter = {name: read(name, each) for name, each in lm.named_parameters() if each.requires_grad}
-        write_adapter(folder / "adapter", spec.model, adapter)
-    for number, names in enumerate(plan):
-        if lora:
-            trained = merged(files, names, adapter, lora.scale, dtype)
-        else:
-            trained = (
-                (name, read(name, tensors[name]).to(dtype if name in files.parameters else None))
-                for name in names
-                if name in tensors
-            )
-        written |= write_weights(folder, file_content(files, names, trained), number, len(plan))
+        adapter = {
+            name: saved.whole(f"policy/lm.{name}", each) for name, each in lm.named_parameters() if each.requires_grad
+        }
+        _write_adapter(folder / "adapter", spec.model, adapter)
+        values = partial(merged, files, adapter=adapter, scale=lora.scale, dtype=dtype)
+    written = _union(_write_weights(folder, files, file) for file in _model_files(files, dtype, values))
     write_description(folder, spec.model, lm, dtype, written)
 
 
-def plan_files(shapes: Mapping[str, torch.Size], dtype: torch.dtype, extras: Mapping[str, int]) -> list[list[str]]:
+def _plan_files(shapes: Mapping[str, torch.Size], dtype: torch.dtype, extras: Mapping[str, int]) -> list[list[str]]:
     """The names that go in each file: of the model's tensors, and then of the source's extra ones."""
     sizes = {name: shape.numel() * dtype.itemsize for name, shape in shapes.items()}
     plan: list[list[str]] = []
@@ -97,29 +151,83 @@ def plan_files(shapes: Mapping[str, torch.Size], dtype: torch.dtype, extras: Map
     return plan
 
 
-def file_content(files: ModelFiles, names: list[str], trained: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
-    """One planned file, under the source's names: the model's tensors as given, and the extra ones as they were."""
-    stored = dict(files.read_stored(name for name in names if name in files.extras))
-    for name, tensor in trained:
+def _model_files(files: ModelFiles, dtype: torch.dtype, values: _Values) -> list[_WeightsFile]:
+    """The whole model's files. `values` is a generator, so nothing is read until a file is written."""
+    plan = _plan_files(files.shapes, dtype, files.extras)
+    return [_WeightsFile(number, len(plan), names, values(names)) for number, names in enumerate(plan)]
+
+
+def _gathered_files(policy: ShardedModel) -> Iterator[_WeightsFile]:
+    """This rank's files. A stage's ranks each collect one in a round, so that they can write at the same time."""
+    dims = policy.dims
+    tensors = _stage_tensors(policy)
+    extras = policy.files.extras if dims.is_first_stage else {}
+    plan = _plan_files({name: tensor.shape for name, tensor in tensors.items()}, policy.dtype, extras)
+    counts = dims.all_gather(len(plan))[:: dims.ranks_per_stage]  # of each stage's files
+    for first in range(0, len(plan), dims.ranks_per_stage):
+        own = first + dims.rank_in_stage
+        trained = {}
+        for index, names in enumerate(plan[first : first + dims.ranks_per_stage], first):
+            for name in filter(tensors.__contains__, names):
+                whole = _gathered(policy, name, tensors[name])
+                if index == own:
+                    trained[name] = whole.cpu()
+        if own < len(plan):
+            yield _WeightsFile(sum(counts[: dims.stage]) + own, sum(counts), plan[own], trained.items())
+
+
+def _stage_tensors(policy: ShardedModel) -> dict[str, Tensor]:
+    """This stage's tensors. The first also speaks for a vision tower, which it reads from the model's own files."""
+    tensors = policy.tensors().items()
+    own = {name.removeprefix("lm."): tensor for name, tensor in tensors if not policy.is_tied_copy(name)}
+    if policy.files.vision and policy.dims.is_first_stage and not policy.lora:
+        own |= policy.files.read(policy.files.vision)
+    return own
+
+
+def _gathered(policy: ShardedModel, name: str, tensor: Tensor) -> Tensor:
+    """A whole tensor, cast first so that less is sent. An adapter stays float32, so that merging rounds only once."""
+    cast = tensor.detach().to(policy.dtype if name in policy.files.parameters else tensor.dtype)
+    return cast.full_tensor() if isinstance(cast, DTensor) else cast
+
+
+def _union(parts: Iterable[dict]) -> dict:
+    return {key: value for part in parts for key, value in part.items()}
+
+
+@contextmanager
+def _noted(failures: list[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        failures.append(error)
+
+
+def _raise_together(policy: ShardedModel, failures: list[Exception]) -> None:
+    messages = [message for part in policy.dims.all_gather([repr(error) for error in failures]) for message in part]
+    if messages:
+        raise failures[0] if failures else OSError(messages[0])
+
+
+def _write_weights(folder: Folder, files: ModelFiles, file: _WeightsFile) -> Written:
+    """Writes under the source's names: the model's tensors as trained, and the extra ones as they were."""
+    stored = dict(files.read_stored(name for name in file.names if name in files.extras))
+    for name, tensor in file.trained:
         stored |= files.as_exported(name, tensor)
-    return stored
-
-
-def write_weights(folder: Folder, stored: dict[str, Tensor], number: int, count: int) -> Written:
-    file = WEIGHTS if count == 1 else f"model-{number + 1:05d}-of-{count:05d}.safetensors"
+    path = WEIGHTS if file.total == 1 else f"model-{file.number + 1:05d}-of-{file.total:05d}.safetensors"
     # Views of one tensor, such as its experts, each need memory of their own.
     own = {name: tensor if tensor._base is None else tensor.clone() for name, tensor in stored.items()}
-    folder.write(file, safetensors.torch.save(own, metadata={"format": "pt"}))
-    return {name: (file, tensor.nbytes) for name, tensor in stored.items()}
+    folder.write(path, safetensors.torch.save(own, metadata={"format": "pt"}))
+    return {name: (path, tensor.nbytes) for name, tensor in stored.items()}
 
 
-def write_adapter(folder: Folder, model: Model, adapter: dict[str, Tensor]) -> None:
+def _write_adapter(folder: Folder, model: Model, adapter: dict[str, Tensor]) -> None:
     for name, content in adapter_files(model, adapter).items():
         folder.write(name, content)
 
 
 def write_description(folder: Folder, model: Model, lm: PreTrainedModel, dtype: torch.dtype, written: Written) -> None:
-    """Everything but the weights. config.json comes last, so that a folder that was cut off does not load."""
+    """Writes all but the weights. config.json comes last, so that a folder that was cut off does not load."""
     weight_map = {name: file for name, (file, _) in sorted(written.items())}
     for name in set(folder.names()) - set(weight_map.values()):  # an earlier export's files would be loaded too
         if name in (WEIGHTS, WEIGHTS_INDEX) or fnmatch(name, "model-*-of-*.safetensors"):
@@ -147,10 +255,12 @@ def write_description(folder: Folder, model: Model, lm: PreTrainedModel, dtype: 
 
 
 def _with_turn_end(generation_config: bytes, chat: Chat) -> bytes:
-    """A base model has learnt to stop where its template ends a turn, so a server must stop there too."""
+    """Adds the token that ends a turn to the end tokens. A base model has learnt to stop there, so a server must."""
     values = json.loads(generation_config)
     named = values.get("eos_token_id")
-    ends = named if isinstance(named, list) else [chat.tokenizer.eos_token_id if named is None else named]
+    if named is None:
+        named = chat.tokenizer.eos_token_id
+    ends = named if isinstance(named, list) else [named]
     if chat.turn_end_token is None or chat.turn_end_token in ends:
         return generation_config
     ends = [token for token in (*ends, chat.turn_end_token) if token is not None]
@@ -170,7 +280,7 @@ def _config_values(model: Model, source: Path, trained_class: str, dtype: torch.
 
 
 def _set_dtype(values: dict[str, Any], config: PreTrainedConfig, dtype: str) -> None:
-    """Wherever the source states one, under either of transformers' names for it."""
+    """Sets the dtype wherever the source states one, under either of transformers' names for it."""
     values |= dict.fromkeys(values.keys() & {"dtype", "torch_dtype"}, dtype)
     for name in config.sub_configs:
         if values.get(name):
@@ -191,104 +301,3 @@ def _processor_files(model: Model, source: Path, has_images: bool, chat: Chat) -
         processor.save_pretrained(scratch)
         paths = [path for path in Path(scratch).rglob("*") if path.is_file()]
         return {str(path.relative_to(scratch)): path.read_bytes() for path in paths}
-
-
-File = tuple[dict[str, Tensor], int, int]  # its tensors, its number, and how many there are in all
-
-
-def published_weights(policy: ShardedModel) -> Iterator[tuple[str, Tensor]]:
-    """A collective. Each tensor comes out on one rank of its stage, the same every time."""
-    dims, tensors = policy.dims, _stage_tensors(policy)
-    loads, own = [0] * dims.ranks_per_stage, set()
-    for name in sorted(tensors, key=lambda name: -tensors[name].numel()):
-        owner = loads.index(min(loads))
-        loads[owner] += tensors[name].numel()
-        if owner == dims.rank % dims.ranks_per_stage:
-            own.add(name)
-    for name, tensor in tensors.items():
-        whole = _whole(policy, name, tensor)
-        if name in own:
-            yield from ({name: whole} if policy.lora else policy.files.as_stored(name, whole)).items()
-
-
-def export_policy(policy: ShardedModel, model: Model, url: str, adapter_url: str) -> None:
-    """A collective. A rank that cannot write goes on with the others, and then all of them raise."""
-    dims, folder = policy.dims, Folder(url)
-    failures: list[Exception] = []
-    if policy.lora:
-        parts = dims.all_gather({name: tensor.cpu() for name, tensor in published_weights(policy)})
-        adapter = {name: tensor for part in parts for name, tensor in part.items()}
-        files = _merged_files(policy, adapter, policy.lora.scale)
-        if dims.rank == 0:
-            with _noted(failures):
-                write_adapter(Folder(adapter_url), model, adapter)
-    else:
-        files = _gathered_files(policy)
-
-    written: Written = {}
-    for file in files:
-        with _noted(failures):
-            written |= {} if failures else write_weights(folder, *file)
-    written = {name: place for part in dims.all_gather(written) for name, place in part.items()}
-    _raise_together(policy, failures)
-    if dims.rank == 0:
-        with _noted(failures):
-            write_description(folder, model, policy.lm, policy.dtype, written)
-    _raise_together(policy, failures)
-
-
-def _gathered_files(policy: ShardedModel) -> Iterator[File]:
-    """A stage's ranks each collect one file, so that they can write at the same time."""
-    dims, tensors = policy.dims, _stage_tensors(policy)
-    extras = policy.files.extras if dims.is_first_stage else {}
-    plan = plan_files({name: tensor.shape for name, tensor in tensors.items()}, policy.dtype, extras)
-    counts = dims.all_gather(len(plan))[:: dims.ranks_per_stage]  # of each stage's files
-    turn = dims.rank % dims.ranks_per_stage
-    for first in range(0, len(plan), dims.ranks_per_stage):
-        own: dict[str, Tensor] = {}
-        for index, names in enumerate(plan[first : first + dims.ranks_per_stage]):
-            for name in filter(tensors.__contains__, names):
-                whole = _whole(policy, name, tensors[name])
-                if index == turn:
-                    own[name] = whole.cpu()
-        if first + turn < len(plan):
-            stored = file_content(policy.files, plan[first + turn], own.items())
-            yield stored, sum(counts[: dims.stage]) + first + turn, sum(counts)
-
-
-def _merged_files(policy: ShardedModel, adapter: dict[str, Tensor], scale: float) -> Iterator[File]:
-    dims, files = policy.dims, policy.files
-    plan = plan_files(files.shapes, policy.dtype, files.extras)
-    for number in range(dims.rank, len(plan), dims.stages * dims.ranks_per_stage):
-        trained = merged(files, plan[number], adapter, scale, policy.dtype)
-        yield file_content(files, plan[number], trained), number, len(plan)
-
-
-@contextmanager
-def _noted(failures: list[Exception]) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        failures.append(error)
-
-
-def _raise_together(policy: ShardedModel, failures: list[Exception]) -> None:
-    messages = [message for part in policy.dims.all_gather([repr(error) for error in failures]) for message in part]
-    if messages:
-        raise failures[0] if failures else OSError(messages[0])
-
-
-def _stage_tensors(policy: ShardedModel) -> dict[str, Tensor]:
-    """The first stage also speaks for a vision tower, which it reads from the files that training began with."""
-    own = {
-        name.removeprefix("lm."): tensor for name, tensor in policy.tensors().items() if not policy.is_tied_copy(name)
-    }
-    if policy.files.vision and policy.dims.is_first_stage and not policy.lora:
-        own |= policy.files.read(policy.files.vision)
-    return own
-
-
-def _whole(policy: ShardedModel, name: str, tensor: Tensor) -> Tensor:
-    """Cast first, so that less is sent. An adapter stays float32, so that merging it rounds only once."""
-    cast = tensor.detach().to(policy.dtype if name in policy.files.parameters else tensor.dtype)
-    return cast.full_tensor() if isinstance(cast, DTensor) else cast

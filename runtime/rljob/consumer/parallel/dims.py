@@ -22,14 +22,14 @@ class ParallelDims:
         self.rank = dist.get_rank()
         sizes = consumers.grid
         self.stages = sizes["pipeline"]
-        self.data = sizes["data"]
         self.sequence = sizes["sequence"]
         self.tensor = sizes["tensor"]
-        self.shards = self.data * self.sequence  # FSDP shards the weights over all ranks that have different tokens
+        self.shards = sizes["data"] * self.sequence  # FSDP shards the weights over the ranks with different tokens
         self.ranks_per_stage = self.shards * self.tensor
 
         place = consumers.coordinates(self.rank)
         self.stage = place["pipeline"]
+        self.rank_in_stage = self.rank % self.ranks_per_stage
         self.sequence_rank = place["sequence"]
         self.tensor_rank = place["tensor"]
         self.is_first_stage = self.stage == 0
