@@ -28,13 +28,15 @@ from PIL import Image
 from transformers import AutoProcessor
 
 from rljob import usercode
-from rljob.consumer.checkpoint import SavedShards, Shard
+from rljob.consumer.checkpoint import SavedShards
 from rljob.consumer.parallel.dims import local_shard
+from rljob.consumer.self_check import packing_unsupported_reason
 from rljob.consumer.trainer import Trainer
 from rljob.consumer.vision import ImageEncoder
 from rljob.core.episode import ROOT, Group, Prompt
 from rljob.core.roles import trainer_roles
 from rljob.driver.train_step import train_step
+from rljob.models import attention
 from rljob.stats.summary import Stats
 from rljob_api.roles import CONSUMER, VISION
 from support.episodes import episode_of, node_of, train_here
@@ -306,8 +308,7 @@ def saved_tensors(url, role="policy", suffix=""):
     saved, tensors = SavedShards(str(url)), {}
     for name, (entry, *_) in saved._entries.items():
         if name.startswith(f"{role}/") and name.endswith(suffix) and name.count("/") == 1 + bool(suffix):
-            whole = tensors[name.split("/")[1].removeprefix("lm.")] = torch.empty(entry["wholeShape"])
-            saved.fill([Shard(name, tuple(whole.shape), (0,) * whole.ndim, whole)])
+            tensors[name.split("/")[1].removeprefix("lm.")] = saved.whole(name, torch.empty(entry["wholeShape"]))
     return tensors
 
 
@@ -354,6 +355,29 @@ def bypass_an_mlp(trainer, ranks, scale=None):
         mlp = trainer.policy.lm.model.layers[0].mlp
         forward = mlp.forward
         mlp.forward = torch.zeros_like if scale is None else lambda hidden: forward(hidden) * scale
+
+
+def start_with_a_wrong_backward(trainer):
+    """Starts another trainer, whose packed attention gives the right outputs but no gradient to the keys."""
+    attend = attention._looped_attention
+    with mock.patch.object(attention, "_looped_attention", lambda q, k, *rest: attend(q, k.detach(), *rest)):
+        other = Trainer(trainer.spec, trainer.dims.device)
+    return other.packed, other.notices
+
+
+def check_again(trainer):
+    """Runs the start-up check on each model. Returns its reasons, and whatever it left changed."""
+
+    def state():
+        tensors = {(name, key): each for name, model in trainer.models.items() for key, each in model.tensors().items()}
+        return {key: local_shard(each).clone() for key, each in tensors.items()} | {"random": torch.get_rng_state()}
+
+    before = state()
+    reasons = [packing_unsupported_reason(model) for model in trainer.models.values()]
+    changed = [key for key, values in state().items() if not torch.equal(values, before[key])]
+    for model in trainer.models.values():
+        changed += [name for name, each in model.named_parameters() if each.grad is not None] + model.passes
+    return reasons, changed
 
 
 def leftovers(trainer):

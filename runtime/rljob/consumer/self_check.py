@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rljob.consumer.microbatch import Microbatch, collate
+from rljob.consumer.microbatch import Microbatch
 from rljob.consumer.model import ModelOutput, ShardedModel
 from rljob.consumer.parallel.dims import local_shard
 from rljob.consumer.parallel.pipeline import accumulate_gradients, forward_only
@@ -17,7 +17,7 @@ from rljob.core.episode import LOSS_MASK, ROOT, Node
 
 # On the mean difference. In bfloat16 a logit of 16 is rounded to an eighth, and wrong attention is off by over 1.
 _OUTPUT_TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.25}
-# On the difference's norm, relative to the gradient's. A gradient that is lost is off by 1.
+# On the difference's norm, relative to the gradient's. bfloat16's rounding makes about 0.05, and a lost gradient 1.
 _GRADIENT_TOLERANCE = {torch.float32: 0.01, torch.bfloat16: 0.5}
 _GRADIENT_SAMPLE = 2**18  # of a shard's values. A copy of all of them might not fit
 
@@ -48,10 +48,10 @@ def _compare(model: ShardedModel) -> str | None:
     if any(model.dims.all_gather(getattr(head, "bias", None) is not None)):
         return "its head has a bias"
     trees = _sample(model.config.vocab_size)
-    plain = _run(model, collate([trees], model.dims, packed=False))
+    plain = _run(model, Microbatch(trees, model.dims, packed=False))
     batch = Microbatch(trees, model.dims)
     try:
-        packed = _run(model, [batch])
+        packed = _run(model, batch)
     except Exception as error:
         if model.dims.stages > 1:  # the other stages are waiting for this one
             raise
@@ -71,25 +71,24 @@ def _compare(model: ShardedModel) -> str | None:
     return None
 
 
-def _run(model: ShardedModel, batches: list[Microbatch]) -> _Trial:
-    parameters = model.trained_parameters()
+def _run(model: ShardedModel, batch: Microbatch) -> _Trial:
     if not model.is_trained:
-        return _Trial(torch.cat([output.scores for output in forward_only(model, batches)]), {})
+        return _Trial(forward_only(model, [batch])[0].scores, {})
     scores = []
 
     def loss_of(batch: Microbatch, output: ModelOutput) -> Tensor:
         scores.append(output.scores.detach())
         return output.scores.sum()
 
-    accumulate_gradients(model, batches, loss_of)
+    accumulate_gradients(model, [batch], loss_of)
     gradients = {}
-    for name, parameter in parameters.items():
+    for name, parameter in model.trained_parameters().items():
         assert parameter.grad is not None
         values = local_shard(parameter.grad).flatten()
         stride = len(values) // _GRADIENT_SAMPLE | 1  # odd, so that it meets many columns
         gradients[name] = values[::stride].cpu() * stride**0.5  # so that the sample has the shard's norm
     model.zero_grad()
-    return _Trial(torch.cat(scores), gradients)
+    return _Trial(scores[0], gradients)
 
 
 def _gradient_errors(model: ShardedModel, plain: _Trial, packed: _Trial) -> dict[str, float]:
@@ -111,14 +110,8 @@ def _gradient_errors(model: ShardedModel, plain: _Trial, packed: _Trial) -> dict
 
 
 def _sample(vocabulary: int) -> Pack:
-    """A prompt with one episode that is shorter than it, and one that is longer."""
+    """A prompt with two branches, one shorter than it and one longer."""
     random = np.random.default_rng(0)
-
-    def tokens(count: int) -> np.ndarray:
-        return random.integers(vocabulary, size=count, dtype=np.int32)
-
-    trajectories = []
-    for index, count in enumerate((5, 10)):
-        node = Node(ROOT, tokens(count), {LOSS_MASK: np.ones(count, bool)})
-        trajectories.append(Trajectory(index, [node], count, {LOSS_WEIGHTS: 0.0}, {}))
-    return [PrefixTree(tokens(7), trajectories)]
+    short, long, prompt = (random.integers(vocabulary, size=count, dtype=np.int32) for count in (5, 10, 7))
+    nodes = [Node(ROOT, tokens, {LOSS_MASK: np.ones(len(tokens), bool)}) for tokens in (short, long)]
+    return [PrefixTree(prompt, [Trajectory(0, nodes, len(short) + len(long), {LOSS_WEIGHTS: 0.0}, {})])]
