@@ -67,7 +67,7 @@ def plain_score(folder, messages, keep=None):
 async def test_batches_score_as_single_conversations_do(models, name):
     model = load(models[name], batchTokens=200, **({"label": "good"} if name == "encoder" else {}))
     batches = []
-    model._network.register_forward_hook(lambda module, inputs, output: batches.append(len(output.logits)))
+    model._classifier.register_forward_hook(lambda module, inputs, output: batches.append(len(output.logits)))
     talks = [talk("!ab"[: 1 + length % 3] * length) for length in (1, 30, 2, 9, 5)]
     verdicts = await asyncio.gather(*map(model.score, talks))
     await model.close()
@@ -159,7 +159,7 @@ async def test_on_a_gpu_it_sleeps_on_the_host(models):
     before = await model.score(talk("1"))
     assert before[0] == pytest.approx(plain_score(models["no_padding"], talk("1")), abs=0.02)
     await model.sleep()
-    assert model._network.device.type == "cpu"
+    assert model._classifier.device.type == "cpu"
     await model.wake()
     assert await model.score(talk("1")) == before
 

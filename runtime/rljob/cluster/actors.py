@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     import torch
 
     from rljob.driver.preflight import Plan
-    from rljob.models.reward_model import Verdict
+    from rljob.models.reward_model import Scored
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -198,7 +198,7 @@ class RewardModelActor(Worker):
         rewards = {reward_role(index): reward for index, reward in enumerate(config.spec.rewards)}
         self._model = RewardModel(rewards[config.role], device)
 
-    async def score(self, messages: list[Message]) -> "Verdict":
+    async def score(self, messages: list[Message]) -> "Scored":
         return await self._model.score(messages)
 
 
@@ -208,7 +208,7 @@ class _RemoteRewardModel:
     def __init__(self, copies: Sequence[Handle[RewardModelActor]]) -> None:
         self._copies = itertools.cycle(random.sample(copies, len(copies)))
 
-    async def score(self, messages: list[Message]) -> "Verdict":
+    async def score(self, messages: list[Message]) -> "Scored":
         try:
             return await result_of(next(self._copies).send(RewardModelActor.score, messages), "The reward model")
         except (WorkerLost, RuntimeError) as error:  # the producer itself is well

@@ -22,31 +22,36 @@ def schedule_factor(schedule: Schedule, step: int, total_steps: int) -> float:
 
 
 class Optimizer:
-    """It works on plain local tensors, so that one fused kernel serves parameters on different meshes."""
+    """AdamW with gradient clipping. It works on plain local tensors, so that one fused kernel serves every mesh."""
 
-    def __init__(self, network: ShardedModel, training: Training) -> None:
-        self.network, self.settings, self.offload = network, training.optimizer, training.offload
+    def __init__(self, model: ShardedModel, training: Training) -> None:
+        self.model = model
+        self.settings = training.optimizer
+        self.offload = training.offload  # the moments live on the host
         self.updates = 0
-        device = torch.device("cpu") if self.offload else network.dims.device
-        pinned = self.offload and network.dims.device.type == "cuda"
+        device = torch.device("cpu") if self.offload else model.dims.device
+        pinned = self.offload and model.dims.device.type == "cuda"
         self.moments = {
             name: [torch.zeros(local_shard(parameter).shape, device=device, pin_memory=pinned) for _ in range(2)]
-            for name, parameter in self.network.trained_parameters().items()
+            for name, parameter in model.trained_parameters().items()
         }
 
     def gradient_norm(self) -> float:
-        """A collective. It is not finite if any rank's gradient is not."""
-        own = [p.grad for name, p in self.network.trained_parameters().items() if self.network.is_primary(name, p)]
+        """The norm of the whole model's gradient. A collective. It is not finite if any rank's gradient is not."""
         norms = [
-            torch.linalg.vector_norm(torch.linalg.vector_norm(local_shard(g), dim=-1)) for g in own if g is not None
+            torch.linalg.vector_norm(torch.linalg.vector_norm(local_shard(parameter.grad), dim=-1))
+            for name, parameter in self.model.trained_parameters().items()
+            if parameter.grad is not None and self.model.is_primary(name, parameter)
         ]
-        return math.sqrt(self.network.dims.all_reduce(torch.stack(norms).double().square().sum() if norms else 0)[0])
+        (squares,) = self.model.dims.all_reduce(torch.stack(norms).double().square().sum() if norms else 0)
+        return math.sqrt(squares)
 
     def update(self, learning_rate: float, gradient_norm: float) -> None:
-        device, limit = self.network.dims.device, self.settings.max_grad_norm
-        divisor = torch.tensor(gradient_norm / limit, device=device) if 0 < limit < gradient_norm else None
-        parameters = {name: p for name, p in self.network.trained_parameters().items() if local_shard(p).numel()}
-        # Offloaded state visits the device one parameter at a time.
+        device = self.model.dims.device
+        limit = self.settings.max_grad_norm
+        divisor = torch.tensor(gradient_norm / limit, device=device) if limit and gradient_norm > limit else None
+        parameters = {name: each for name, each in self.model.trained_parameters().items() if local_shard(each).numel()}
+        # Offloaded moments come to the device one parameter at a time.
         for names in [[name] for name in parameters] if self.offload else [list(parameters)]:
             first, second = ([self.moments[name][i].to(device, non_blocking=True) for name in names] for i in range(2))
             adamw(
@@ -67,57 +72,58 @@ class Optimizer:
                 maximize=False,
             )
             if self.offload:
-                for home, visitor in zip(self.moments[names[0]], first + second, strict=True):
-                    home.copy_(visitor)
+                for on_host, on_device in zip(self.moments[names[0]], first + second, strict=True):
+                    on_host.copy_(on_device)
         self.updates += 1
 
     def shards(self, primary_only: bool) -> Iterator[Shard]:
-        """This rank's parts of the weights and moments, sharing their memory."""
-        for name, tensor in self.network.tensors().items():
-            part = local_shard(tensor)
-            if part.numel() and (not primary_only or self.network.is_primary(name, tensor)):
-                parts = zip(("", "/exp_avg", "/exp_avg_sq"), [part, *self.moments.get(name, [])], strict=False)
-                for suffix, values in parts:
-                    yield Shard(
-                        f"{self.network.name}/{name}{suffix}", tuple(tensor.shape), global_offset(tensor), values
-                    )
+        """This rank's shards of the weights and moments, as a checkpoint names them, sharing their memory."""
+        for name, tensor in self.model.tensors().items():
+            weights = local_shard(tensor)
+            if not weights.numel() or (primary_only and not self.model.is_primary(name, tensor)):
+                continue
+            states = zip(("", "/exp_avg", "/exp_avg_sq"), [weights, *self.moments.get(name, [])], strict=False)
+            for suffix, values in states:
+                yield Shard(f"{self.model.name}/{name}{suffix}", tuple(tensor.shape), global_offset(tensor), values)
 
 
 class CpuOffload:
-    """It frees and refills the memory beneath the tensors, so FSDP's and the optimiser's views of them stay valid."""
+    """Moves tensors to the host and back. It frees and refills their storages, so FSDP's views of them stay valid."""
 
     def __init__(self) -> None:
         self._copies: dict[UntypedStorage, UntypedStorage] = {}  # by the device's own
-        self._away: list[UntypedStorage] = []
+        self._offloaded: list[UntypedStorage] = []
 
     def offload(self, changing: Sequence[Tensor], frozen: Sequence[Tensor]) -> None:
         """What is frozen is copied only the first time. None of the tensors may be used until `onload`."""
-        if self._away:
+        if self._offloaded:
             return
         changes = {local_shard(tensor).untyped_storage(): False for tensor in frozen}
         changes |= {local_shard(tensor).untyped_storage(): True for tensor in changing}
         # FSDP replaces some storages on first use, and a key here would keep the old ones alive.
         self._copies = {storage: copy for storage, copy in self._copies.items() if storage in changes}
         for storage in changes:
-            if is_new := storage not in self._copies:
+            is_new = storage not in self._copies
+            if is_new:
                 # Not pinned: that allocator rounds up to a power of two, and this is most of a model.
                 self._copies[storage] = UntypedStorage(storage.nbytes())
             if is_new or changes[storage]:
                 self._copies[storage].copy_(storage)
             storage.resize_(0)
-            self._away.append(storage)
+            self._offloaded.append(storage)
 
     def host_copy(self, tensor: Tensor) -> Tensor:
         """A new tensor with the values of this one, wherever they are now."""
-        if self._away and (copy := self._copies.get(tensor.untyped_storage())) is not None:
+        if self._offloaded and tensor.untyped_storage() in self._copies:
+            copy = self._copies[tensor.untyped_storage()]
             tensor = torch.empty(0, dtype=tensor.dtype).set_(
                 copy, tensor.storage_offset(), tensor.shape, tensor.stride()
             )
         return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
 
     def onload(self) -> None:
-        while self._away:
-            storage = self._away[-1]
+        while self._offloaded:
+            storage = self._offloaded[-1]
             storage.resize_(self._copies[storage].nbytes())
             storage.copy_(self._copies[storage])
-            self._away.pop()  # only now, as the device may have had no room
+            self._offloaded.pop()  # only now, as the device may have had no room

@@ -1,13 +1,10 @@
-"""Counts the arithmetic that a rank's passes need, to be set against what its device could do.
-
-What a rank writes down about one step: time, arithmetic and memory, and on traced steps much more.
-"""
+"""What a rank records about one step: time, FLOPs and memory, and on traced steps a profile and its tensors' norms."""
 
 import json
 import logging
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,12 +14,14 @@ from torch import Tensor
 from rljob.consumer.model import ShardedModel
 from rljob.consumer.parallel.dims import ParallelDims, local_shard
 from rljob.core.batching import Trace
-from rljob.models.families import experts_per_token
+from rljob.models.families import experts_per_token, stated
 from rljob.models.loading import layers_of
 from rljob.processes import peak_resident_bytes
 from rljob.stats.summary import Stats
 from rljob.storage import Folder
 from rljob_api.roles import CONSUMER
+
+log = logging.getLogger(__name__)
 
 # Dense bfloat16 TFLOP/s. The first whose words are all in the device's name counts.
 _PEAKS = {
@@ -51,17 +50,19 @@ _PEAKS = {
 
 
 def peak_flops(device_name: str) -> float | None:
+    """A device's rated FLOP/s, if it is known."""
     words = set(device_name.replace("-", " ").split())
     known = (peak * 1e12 for name, peak in _PEAKS.items() if words.issuperset(name.split()))
     return None if "MIG" in words else next(known, None)
 
 
-def take_flops(model: ShardedModel) -> float:
+def _take_flops(model: ShardedModel) -> float:
     """This rank's arithmetic in the model's passes since the last call.
 
     Only matrix products count. What is recomputed to save memory counts once, and sliding windows count as whole.
     """
-    config, dims = model.config, model.dims
+    config = model.config
+    dims = model.dims
     layers = layers_of(model.lm)
     active_experts = experts_per_token(config)
     weights = 0
@@ -71,8 +72,8 @@ def take_flops(model: ShardedModel) -> float:
                 weights += parameter.shape[1:].numel() * active_experts
             elif parameter.ndim > 1:
                 weights += parameter.numel()
-    heads = getattr(config, "num_attention_heads", 0)
-    width = heads * (getattr(config, "head_dim", None) or 0) or config.hidden_size * bool(heads)
+    heads = stated(config, "num_attention_heads")
+    width = (heads * stated(config, "head_dim") or config.hidden_size) if heads else 0  # of a token's queries
     has_head = dims.is_last_stage and not model.has_value_head
     head_weights = config.hidden_size * config.vocab_size if has_head else 0
 
@@ -87,56 +88,60 @@ def take_flops(model: ShardedModel) -> float:
     return total
 
 
-log = logging.getLogger(__name__)
-
-
 class StepProfiler:
+    """Collects one rank's stats for one step."""
+
     def __init__(self, role: str, dims: ParallelDims, trace: Trace | None) -> None:
         self.stats = Stats()
-        self._role, self._dims, self._trace = role, dims, trace
+        self._role = role
+        self._dims = dims
+        self._trace = trace
         self._updates: Counter[str] = Counter()
         self._lines: list[dict] = []
         self._profiler = None
-        if trace and trace.profile and dims.rank % dims.ranks_per_stage == 0:  # a stage's ranks move in step
+        if trace and trace.profile and dims.rank_in_stage == 0:  # a stage's ranks move in step
             self._profiler = torch.profiler.profile(record_shapes=True)
             self._profiler.start()
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        """Roles with pods of their own work at the same time as the consumers, so only their spans are kept."""
+        """Times a phase. Other roles work at the same time as the consumers, so of them only the spans are kept."""
         timed = self.stats.phase if self._role == CONSUMER else self.stats.spans.span
         with timed(name), torch.profiler.record_function(name):
             yield
             if self._dims.device.type != "cpu":  # or queued work would be put down to the next phase
                 torch.accelerator.synchronize()
 
-    def inspect(self, network: ShardedModel) -> None:
-        """A collective. Notes each whole tensor and its gradient, as they are before an update."""
+    def inspect(self, model: ShardedModel) -> None:
+        """On a traced step, notes each whole tensor and its gradient before an update. A collective."""
         if not (self._trace and self._trace.tensors):
             return
-        self._updates[network.name] += 1
+        self._updates[model.name] += 1
         own = {
             name: torch.cat([_health(each), _health(each.grad)])
-            for name, each in network.trained_parameters().items()
-            if each.grad is not None and network.is_primary(name, each)
+            for name, each in model.trained_parameters().items()
+            if each.grad is not None and model.is_primary(name, each)
         }
         totals: dict[str, Tensor] = {}
         for part in self._dims.all_gather({name: numbers.cpu() for name, numbers in own.items()}):
             for name, numbers in part.items():
                 totals[name] = totals.get(name, 0) + numbers
         for name, numbers in totals.items():
-            line = {"network": network.name, "update": self._updates[network.name], "name": name.removeprefix("lm.")}
+            line = {"network": model.name, "update": self._updates[model.name], "name": name.removeprefix("lm.")}
             for kind, (squares, bad) in zip(("weight", "gradient"), numbers.view(2, 2).tolist(), strict=True):
                 line |= {f"{kind}_norm": squares**0.5, f"{kind}_non_finite": int(bad)}
             self._lines.append(line)
 
-    def finish(self, networks: Iterable[ShardedModel]) -> Stats:
-        stats, dims = self.stats, self._dims
-        flops, dtypes = zip(*((take_flops(network), network.dtype) for network in networks), strict=True)
+    def finish(self, models: Collection[ShardedModel]) -> Stats:
+        """Adds FLOPs and memory to the stats, and writes the trace."""
+        stats = self.stats
+        dims = self._dims
+        flops = sum(map(_take_flops, models))
         if self._role == CONSUMER:
-            stats.total("flops/step", sum(flops))
-            is_rated = dims.device.type == "cuda" and set(dtypes) == {torch.bfloat16}
-            if is_rated and (peak := peak_flops(torch.cuda.get_device_name(dims.device))):
+            stats.total("flops/step", flops)
+            is_rated = dims.device.type == "cuda" and all(model.dtype == torch.bfloat16 for model in models)
+            peak = peak_flops(torch.cuda.get_device_name(dims.device)) if is_rated else None
+            if peak:
                 stats.total("flops/peak", peak)
         stats.maximum(f"memory/{self._role}_peak_bytes", _take_peak_bytes(dims.device))
         stats.spans.claim(f"{self._role} {dims.rank}")
@@ -161,14 +166,14 @@ class StepProfiler:
 
 
 def _health(tensor: Tensor) -> Tensor:
-    """Of this rank's part: the sum of the finite values' squares, and how many values are not finite."""
+    """The sum of the squares of a shard's finite values, and how many of its values are not finite."""
     values = local_shard(tensor)
     norm = torch.linalg.vector_norm(values.nan_to_num(0, 0, 0), dtype=torch.float64)
     return torch.stack([norm.square(), (~values.isfinite()).sum().double()])
 
 
 def _take_peak_bytes(device: torch.device) -> int:
-    """On an accelerator since the last call, and on a CPU since the process began."""
+    """The peak memory: on an accelerator since the last call, and on a CPU since the process began."""
     if device.type == "cpu":
         return peak_resident_bytes()
     peak = torch.accelerator.max_memory_allocated()

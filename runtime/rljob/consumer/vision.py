@@ -14,11 +14,11 @@ from rljob_api.job import Spec
 
 
 class ImageEncoder:
-    """It needs no process group, and keeps nothing from one call to the next."""
+    """Turns images into embeddings. It needs no process group, and keeps nothing from one call to the next."""
 
     def __init__(self, spec: Spec, device: torch.device) -> None:
         self._images = Images(spec.model)
-        self.lm = lm = empty_model(spec.model, compute_dtype(spec.model, device.type)).requires_grad_(False)
+        lm = empty_model(spec.model, compute_dtype(spec.model, device.type)).requires_grad_(False)
         files = ModelFiles(spec.model, lm)
         for name in dict(lm.base_model.named_children()).keys() - vision_parts(lm):
             setattr(lm.base_model, name, None)
@@ -26,9 +26,10 @@ class ImageEncoder:
         if device.type == "cpu":
             speed_up_linear_layers(lm)
         materialize(lm, lm, files.read(files.vision), device)
+        self.lm = lm
 
     @torch.no_grad()
     def encode(self, prompts: Sequence[Sequence[bytes]]) -> list[NDArray]:
-        """For each prompt's images, [placeholders, width]. One at a time, so that none depends on its neighbours."""
+        """For each prompt's images, [placeholders, hidden]. One at a time, so that none depends on its neighbours."""
         embeddings = (image_features(self.lm, self._images.inputs(images)).cpu() for images in prompts)
         return [(each.view(torch.int16) if each.dtype == torch.bfloat16 else each).numpy() for each in embeddings]

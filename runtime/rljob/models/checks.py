@@ -21,12 +21,12 @@ log = logging.getLogger(__name__)
 
 
 def check_trainable(spec: Spec) -> Spec:
-    """Returns the spec with the reference's and the critic's models resolved, as `spec.model` already is."""
+    """Refuses what cannot train. Returns the spec with its other models resolved, as `spec.model` already is."""
     check_recipe(spec)
     recipe = recipe_of(spec)
-    for part, reference in (("advantage", recipe.advantage.function), ("loss", recipe.loss.function)):
-        if reference and not callable(usercode.load(reference, f"algorithm.{part}.function")):
-            raise UserError(f"algorithm.{part}.function is {reference!r}, which is not a function. Name one.")
+    for field, function in (("advantage", recipe.advantage.function), ("loss", recipe.loss.function)):
+        if function and not callable(usercode.load(function, f"algorithm.{field}.function")):
+            raise UserError(f"algorithm.{field}.function is {function!r}, which is not a function. Name one.")
 
     policy = load_config(spec.model)
     if spec.vision_encoder and not sees_images(policy):
@@ -36,28 +36,28 @@ def check_trainable(spec: Spec) -> Spec:
     _check_layout(spec, "policy", policy)
     _check_adapter(spec.model)
     sections: dict[str, Reference | Critic | None] = {"reference": spec.reference, "critic": spec.critic}
-    for part, section in sections.items():
+    for name, section in sections.items():
         config = policy
         if section and section.model:
-            model, config = _resolve_beside(part, section.model, spec.model, policy)
-            spec = spec.model_copy(update={part: section.model_copy(update={"model": model})})
-        _check_layout(spec, part, config)
+            model, config = _resolve_beside(name, section.model, spec.model, policy)
+            spec = spec.model_copy(update={name: section.model_copy(update={"model": model})})
+        _check_layout(spec, name, config)
     return spec
 
 
 def exact_context(spec: Spec, context: int) -> int:
     """How much of the policy's context an episode may use, so that every model that reads it is exact."""
     models = {each.name: each.model for each in loaded_models(spec)}
-    limits = {part: limit for part, model in models.items() if (limit := rope_limit(load_config(model)))}
+    limits = {name: limit for name, model in models.items() if (limit := rope_limit(load_config(model)))}
     if not limits:
         return context
-    part = min(limits, key=lambda part: limits[part].tokens)
-    tokens = limits[part].tokens
+    name = min(limits, key=lambda name: limits[name].tokens)
+    tokens = limits[name].tokens
     if tokens >= context:
         return context
     rollout = spec.rollout
     reason = (
-        f"the {part} {models[part].name!r} uses {limits[part].scaling}, whose log-probabilities past {tokens:,} tokens "
+        f"the {name} {models[name].name!r} uses {limits[name].scaling}, whose log-probabilities past {tokens:,} tokens "
         "depend on what shares a batch"
     )
     remedy = f"Set rollout.maxEpisodeTokens to at most {tokens}."
@@ -73,13 +73,13 @@ def exact_context(spec: Spec, context: int) -> int:
     return tokens
 
 
-def _check_layout(spec: Spec, part: str, whole: "PreTrainedConfig") -> None:
-    """Whether the pods that hold this part can split a model of this config."""
-    named = models_of(spec).get(part)
-    host = named.role if named else CONSUMER
+def _check_layout(spec: Spec, name: str, whole: "PreTrainedConfig") -> None:
+    """Refuses a layout that cannot split this model."""
+    named = models_of(spec).get(name)
+    role = named.role if named else CONSUMER
     config = whole.get_text_config() if sees_images(whole) else whole
-    field = "consumers.parallelism" if host == CONSUMER else f"{host}.role.parallelism"
-    split = trainer_roles(spec)[host].parallelism
+    field = "consumers.parallelism" if role == CONSUMER else f"{role}.role.parallelism"
+    split = trainer_roles(spec)[role].parallelism
     if split.ranks_per_copy == 1:
         return
     if not family_of(config).parts:
@@ -101,29 +101,29 @@ def _check_layout(spec: Spec, part: str, whole: "PreTrainedConfig") -> None:
 
 
 def _resolve_beside(
-    part: str, model: Model, policy: Model, needed: "PreTrainedConfig"
+    name: str, model: Model, policy: Model, needed: "PreTrainedConfig"
 ) -> tuple[Model, "PreTrainedConfig"]:
     """Checks a model that reads the policy's episodes, and returns it pinned, with its config."""
-    with within(part):
-        _check_reads_tokens(part, model, policy)
+    with within(name):
+        _check_reads_tokens(name, model, policy)
         model = resolve_model(model).spec
         config = load_config(model)
         _check_adapter(model)
     known, used = config.get_text_config().vocab_size, needed.get_text_config().vocab_size
     if known < used:
         raise UserError(
-            f"{part}.model.name: {model.name!r} knows {known} tokens, and the policy {used}. "
+            f"{name}.model.name: {model.name!r} knows {known} tokens, and the policy {used}. "
             "Name a model with the policy's tokenizer."
         )
     if sees_images(needed) and (model.name, model.revision) != (policy.name, policy.revision):
         raise UserError(
-            f"{part}.model.name is {model.name!r}, but images are encoded once, by the policy's own tower, and another "
-            f"model cannot read the result. Remove {part}.model."
+            f"{name}.model.name is {model.name!r}, but images are encoded once, by the policy's own tower, and another "
+            f"model cannot read the result. Remove {name}.model."
         )
     return model, config
 
 
-def _check_reads_tokens(part: str, model: Model, policy: Model) -> None:
+def _check_reads_tokens(name: str, model: Model, policy: Model) -> None:
     """Settings that make tokens can only repeat the policy's, as they do where a YAML alias copies its model."""
     policys = policy.model_dump()
     for field, value in model.model_dump(
@@ -131,19 +131,22 @@ def _check_reads_tokens(part: str, model: Model, policy: Model) -> None:
     ).items():
         if value and value != policys[field]:
             raise UserError(
-                f"model.{field} is set, but the {part} reads the policy's own tokens and images, so it would have no "
+                f"model.{field} is set, but the {name} reads the policy's own tokens and images, so it would have no "
                 f"effect. Remove it, or move it to model.{field}."
             )
 
 
 def _check_adapter(model: Model) -> None:
-    if not (lora := model.lora):
+    """Refuses a `lora` that names layers which the model lacks, or a saved adapter that does not fit them."""
+    lora = model.lora
+    if not lora:
         return
     # Imported here because model code takes seconds to import, and other jobs' preflight needs none.
     from rljob.models.loading import empty_model
     from rljob.models.lora import add_adapter, saved_adapter
 
-    add_adapter(lm := empty_model(model, compute_dtype(model, "cpu")), lora)
+    lm = empty_model(model, compute_dtype(model, "cpu"))
+    add_adapter(lm, lora)
     if lora.path:
         needed = {name: tuple(each.shape) for name, each in lm.named_parameters() if each.requires_grad}
         saved = {name: tuple(each.shape) for name, each in saved_adapter(model).items()}

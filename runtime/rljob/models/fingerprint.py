@@ -30,7 +30,7 @@ _TOKENIZER_FILES = (
 
 
 def local_fingerprints(spec: Spec) -> dict[str, dict[str, str]]:
-    """Of each of the job's models and adapters that is a folder, by its field. The models have been resolved."""
+    """The fingerprint of each resolved model and adapter that is a folder, by its field."""
     models = {"model": spec.model}
     models |= {f"rewards.{index}.model": reward.model for index, reward in enumerate(spec.rewards) if reward.model}
     for name, section in (("reference", spec.reference), ("critic", spec.critic)):
@@ -40,8 +40,8 @@ def local_fingerprints(spec: Spec) -> dict[str, dict[str, str]]:
     for owner, model in models.items():
         if fingerprint := model_fingerprint(model):
             found[owner] = fingerprint
-        if model.lora and model.lora.path and (adapter := Path(model.lora.path)).is_dir():
-            found[f"{owner}.lora"] = {"weights": _weights_digest([adapter / ADAPTER_WEIGHTS], {})}
+        if model.lora and model.lora.path and Path(model.lora.path).is_dir():
+            found[f"{owner}.lora"] = {"weights": _weights_digest([Path(model.lora.path, ADAPTER_WEIGHTS)], {})}
     return found
 
 
@@ -64,7 +64,7 @@ def model_fingerprint(model: Model) -> dict[str, str] | None:
 
 
 def _weights_digest(files: list[Path], config: dict) -> str:
-    """It depends on neither the files' dates nor the division of the tensors among them."""
+    """A digest that depends on neither the files' dates nor the division of the tensors among them."""
     tensors = [tensor for file in files for tensor in _tensors_in(file)]
     is_small = sum(end - start for _, _, start, end in tensors) <= WHOLE_BYTES
     size, stride = (_CHUNK_BYTES, _CHUNK_BYTES) if is_small else (SAMPLE_BYTES, STRIDE_BYTES)

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class Images:
+    """A model's image processor, with `imageProcessorArgs`."""
+
     def __init__(self, model: Model) -> None:
         from transformers import AutoProcessor
 

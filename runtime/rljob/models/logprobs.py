@@ -1,4 +1,4 @@
-"""The projection onto the vocabulary, in chunks, so that a micro-batch's logits never exist all at once."""
+"""The LM head's log-probabilities, in chunks, so that a micro-batch's logits never exist all at once."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ _ACCELERATOR_CHUNK_LOGITS = 2**28  # 1 GiB in float32
 
 
 def head_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """The targets' log-probabilities and the entropies, in float32. `hidden` is [tokens, width]."""
+    """The targets' log-probabilities and the entropies, float32 [tokens], from `hidden`, [tokens, hidden]."""
     return _ChunkedLogprobs.apply(hidden, weight, targets, temperature, _rows(hidden.device, len(weight)))
 
 
@@ -40,7 +40,9 @@ def _rows(device: torch.device, vocabulary: int) -> int:
 
 def _log_softmax(hidden: Tensor, weight: Tensor, temperature: float) -> Tensor:
     logits = cpu_tuning.product(hidden, weight).float()
-    return (logits if temperature == 1 else logits.div_(temperature)).log_softmax(-1)
+    if temperature != 1:
+        logits /= temperature
+    return logits.log_softmax(-1)
 
 
 class _ChunkedLogprobs(torch.autograd.Function):

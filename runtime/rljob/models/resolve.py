@@ -33,6 +33,8 @@ SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
 
 @dataclass(frozen=True)
 class ResolvedModel:
+    """A model that has been found, and can be trained."""
+
     spec: Model  # with `revision` pinned, so that all workers and attempts read the same files
     revision: str | None  # the hub commit; None for a folder
     context_length: int
@@ -55,14 +57,14 @@ def resolve_model(model: Model) -> ResolvedModel:
 
 
 def pin(model: Model) -> Model:
-    """With the hub's commit as its revision, or with none for a folder."""
+    """The model with the hub's commit as its revision, or with none for a folder."""
     commit = None if _is_folder(model) else Path(model_folder(model, weights=False)).name
     return model.model_copy(update={"revision": commit})
 
 
 @contextmanager
 def within(section: str) -> Iterator[None]:
-    """Messages here begin with `model.`, which for any model but the policy lies in this section."""
+    """Puts a section's name before the `model.` with which errors here begin, for any model but the policy."""
     try:
         yield
     except UserError as error:
@@ -202,7 +204,7 @@ def _first_line(error: BaseException) -> str:
 
 
 def overridden_values(values: dict[str, Any], config: "PreTrainedConfig", model: Model) -> dict[str, Any]:
-    """`config` is what transformers makes of `values`."""
+    """A config.json's values with `configOverrides` laid over them. `config` is what transformers makes of them."""
     return _overlaid(deepcopy(values), config, deepcopy(model.config_overrides), f"the config of {model.name!r}")
 
 
@@ -264,11 +266,12 @@ _STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 
 
 def resolve_lora(lora: Lora) -> Lora:
-    """With `path`, the same settings with the adapter's own shape."""
+    """The settings with the shape of the adapter that peft saved at `path`, if there is one."""
     if not lora.path:
         return lora
     config, layers = _read_adapter(lora.path)
-    rank, alpha = config["r"], config["lora_alpha"]
+    rank = config["r"]
+    alpha = config["lora_alpha"]
     own = {"rank": rank, "alpha": alpha * math.sqrt(rank) if config.get("use_rslora") else alpha}
     given = {"rank": lora.rank, "alpha": lora.alpha, "targetModules": sorted(lora.target_modules or layers)}
     # The API server fills in defaults, so a default cannot be told from a field that was left out.
@@ -280,7 +283,7 @@ def resolve_lora(lora: Lora) -> Lora:
 
 
 def adapter_file(path: str, name: str) -> str:
-    """`path` is a folder or a hub id."""
+    """The local path of a saved adapter's file. `path` is a folder or a hub id."""
     if Path(path, name).is_file():
         return str(Path(path, name))
     if Path(path).is_dir():
@@ -298,7 +301,8 @@ def _read_adapter(path: str) -> tuple[dict[str, Any], list[str]]:
     """The adapter's config, and the kinds of layer that it adapts."""
     try:
         config = json.loads(Path(adapter_file(path, ADAPTER_CONFIG)).read_text())
-        config["r"], config["lora_alpha"] = int(config.get("r", 8)), float(config.get("lora_alpha", 8))  # as in peft
+        config["r"] = int(config.get("r", 8))  # peft's defaults
+        config["lora_alpha"] = float(config.get("lora_alpha", 8))
         with safe_open(adapter_file(path, ADAPTER_WEIGHTS), framework="numpy") as file:
             names = file.offset_keys()
     except (OSError, ValueError, TypeError, AttributeError, SafetensorError) as error:

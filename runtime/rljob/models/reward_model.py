@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     import torch
 
 
-class Settings(Section):
+class RewardModelArgs(Section):
     """A reward's `args`."""
 
     label: str | int | None = None
@@ -34,7 +34,9 @@ class Settings(Section):
     batch_tokens: int = Field(8192, ge=1)
 
 
-class Text(NamedTuple):
+class RewardInput(NamedTuple):
+    """A conversation as a reward model's tokens."""
+
     inputs: dict[str, list[int]]  # the ids, the mask and, for some encoders, the segments
     was_cut: bool
 
@@ -43,10 +45,13 @@ class Text(NamedTuple):
         return len(self.inputs["input_ids"])
 
 
-class Reader:
+class RewardTokenizer:
+    """What a reward model reads of a conversation, and which of its outputs is the reward. It needs no weights."""
+
     def __init__(self, reward: Reward) -> None:
         assert reward.model
-        self.model, self.settings = reward.model, checked_args(Settings, reward.args, "args")
+        self.model = reward.model
+        self.settings = checked_args(RewardModelArgs, reward.args, "args")
         self.config = load_config(reward.model)
         if self.model.lora:
             raise UserError("model.lora is set, but a reward model is never trained. Merge the adapter, and remove it.")
@@ -63,18 +68,19 @@ class Reader:
         positions = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         self._limit = min(filter(None, (self.settings.max_tokens, positions, self._tokenizer.model_max_length)))
 
-    def read(self, messages: list[Message]) -> Text:
+    def read(self, messages: list[Message]) -> RewardInput:
         inputs = self.encode(messages)
-        if (length := len(inputs["input_ids"])) <= self._limit:
-            return Text(inputs, False)
+        length = len(inputs["input_ids"])
+        if length <= self._limit:
+            return RewardInput(inputs, False)
         if self.settings.too_long == "fail":
             raise UserError(f"the conversation has {length:,} tokens, and the reward model reads {self._limit:,}")
         # Both ends stay: one holds the question, the other the conclusion, and the score is read at one of them.
         head = self._limit // 2
-        return Text({name: ids[:head] + ids[head - self._limit :] for name, ids in inputs.items()}, True)
+        return RewardInput({name: ids[:head] + ids[head - self._limit :] for name, ids in inputs.items()}, True)
 
     def encode(self, messages: list[Message]) -> dict[str, list[int]]:
-        """The policy must not learn to forge the end of its turn, and so to write the rest of what is judged."""
+        """Tokenizes. Control tokens in a message stay text, or the policy could learn to forge the end of its turn."""
         messages = self._controls.as_text(messages)
         if self._tokenizer.chat_template:
             return self._controls.inputs(self._render(messages), add_special_tokens=False)
@@ -107,7 +113,7 @@ def _label(label: str | int | None, names: dict[int, str]) -> int | None:
     raise UserError(f"args.label is {'missing' if label is None else repr(label)}. Set it to one of {listed}.")
 
 
-Verdict = tuple[float, bool]  # the score, and whether the text had to be cut
+Scored = tuple[float, bool]  # the score, and whether the text had to be cut
 
 _SAMPLE: list[Message] = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}]
 
@@ -121,34 +127,34 @@ class RewardModel:
 
         disable_cudnn_attention()
         device = device or torch.device("cpu")
-        self._reader = Reader(reward)
-        model = self._reader.model
-        self._network, loading = AutoModelForSequenceClassification.from_pretrained(
+        self._tokenizer = RewardTokenizer(reward)
+        model = self._tokenizer.model
+        self._classifier, loading = AutoModelForSequenceClassification.from_pretrained(
             model_folder(model),
-            config=self._reader.config,
+            config=self._tokenizer.config,
             dtype=compute_dtype(model, device.type),
             trust_remote_code=model.trust_remote_code,
-            attn_implementation=attention_for(self._reader.config),
+            attn_implementation=attention_for(self._tokenizer.config),
             output_loading_info=True,
         )
         if missing := loading["missing_keys"]:
             raise UserError(f"The reward model {model.name!r} lacks {min(missing)}, so it would score at random.")
-        self._network.to(device).requires_grad_(False)
-        self._text_config = self._network.config.get_text_config()
+        self._classifier.to(device).requires_grad_(False)
+        self._text_config = self._classifier.config.get_text_config()
         self._text_config.use_cache = False
         self._own_pad = getattr(self._text_config, "pad_token_id", None)
-        self._rope_limit = rope_limit(self._reader.config)
+        self._rope_limit = rope_limit(self._tokenizer.config)
         self._device = device
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="reward-model")
-        self._waiting: list[tuple[list[Message], asyncio.Future[Verdict]]] = []
+        self._waiting: list[tuple[list[Message], asyncio.Future[Scored]]] = []
         self._runner: asyncio.Task[None] | None = None
 
-    async def score(self, messages: list[Message]) -> Verdict:
-        """Raises GroupFailed."""
-        verdict = asyncio.get_running_loop().create_future()
-        self._waiting.append((messages, verdict))
+    async def score(self, messages: list[Message]) -> Scored:
+        """Scores one conversation, or raises GroupFailed."""
+        future = asyncio.get_running_loop().create_future()
+        self._waiting.append((messages, future))
         self._runner = self._runner or asyncio.create_task(self._run())
-        return await verdict
+        return await future
 
     async def sleep(self) -> None:
         """Leaves the accelerator's memory to others."""
@@ -165,33 +171,35 @@ class RewardModel:
     async def _run(self) -> None:
         while calls := [call for call in self._waiting if not call[1].cancelled()]:
             self._waiting = []
-            results: list[Verdict | Exception]
+            results: list[Scored | Exception]
             try:
-                results = await asyncio.wrap_future(self._thread.submit(self._judge, [call[0] for call in calls]))
+                results = await asyncio.wrap_future(self._thread.submit(self._score_all, [call[0] for call in calls]))
             except Exception as error:  # out of memory, for instance, which the next batch may not be
                 results = [error] * len(calls)
-            for (_, verdict), result in zip(calls, results, strict=True):
-                if verdict.cancelled():
+            for (_, future), result in zip(calls, results, strict=True):
+                if future.cancelled():
                     continue
                 if isinstance(result, Exception):
-                    verdict.set_exception(GroupFailed(str(result) or type(result).__name__))
+                    future.set_exception(GroupFailed(str(result) or type(result).__name__))
                 else:
-                    verdict.set_result(result)
-        self._waiting, self._runner = [], None
+                    future.set_result(result)
+        self._waiting = []
+        self._runner = None
 
-    def _judge(self, conversations: list[list[Message]]) -> list[Verdict | Exception]:
-        results: dict[int, Verdict | Exception] = {}
-        texts: dict[int, Text] = {}
+    def _score_all(self, conversations: list[list[Message]]) -> list[Scored | Exception]:
+        results: dict[int, Scored | Exception] = {}
+        texts: dict[int, RewardInput] = {}
         for index, messages in enumerate(conversations):
             try:
-                texts[index] = self._reader.read(messages)
+                texts[index] = self._tokenizer.read(messages)
             except (UserError, TypeError) as error:  # a tokenizer raises the latter for text that is not Unicode
                 results[index] = error
         waiting = sorted(texts, key=lambda index: -texts[index].length)  # so that little of a batch is padding
         while waiting:
-            rows = max(1, self._reader.settings.batch_tokens // texts[waiting[0]].length)
+            rows = max(1, self._tokenizer.settings.batch_tokens // texts[waiting[0]].length)
             batch = waiting[:rows]
-            if (limit := self._rope_limit) and texts[batch[0]].length > limit.tokens:
+            limit = self._rope_limit
+            if limit and texts[batch[0]].length > limit.tokens:
                 # A batch's longest text chooses the RoPE frequencies for all.
                 batch = [index for index in batch if texts[index].length > limit.tokens]
             waiting = waiting[len(batch) :]
@@ -200,8 +208,8 @@ class RewardModel:
                 results[index] = (score, texts[index].was_cut) if is_finite else ValueError(f"its score is {score}")
         return [results[index] for index in range(len(conversations))]
 
-    def _scores(self, texts: list[Text]) -> list[float]:
-        """The longest text comes first."""
+    def _scores(self, texts: list[RewardInput]) -> list[float]:
+        """One batch's scores. The longest text comes first."""
         import torch
 
         pad = self._own_pad
@@ -212,18 +220,18 @@ class RewardModel:
         for name in texts[0].inputs:
             filler = [pad if name == "input_ids" else 0]
             rows = [text.inputs[name] + filler * (texts[0].length - text.length) for text in texts]
-            inputs[name] = torch.tensor(rows, device=self._network.device)
+            inputs[name] = torch.tensor(rows, device=self._classifier.device)
         with torch.inference_mode():
-            logits = self._network(**inputs).logits.float()
-        if self._reader.label is None:
+            logits = self._classifier(**inputs).logits.float()
+        if self._tokenizer.label is None:
             return logits[:, 0].tolist()
-        is_one_of = self._network.config.problem_type not in ("regression", "multi_label_classification")
-        return (logits.softmax(-1) if is_one_of else logits)[:, self._reader.label].tolist()
+        is_one_of = self._classifier.config.problem_type not in ("regression", "multi_label_classification")
+        return (logits.softmax(-1) if is_one_of else logits)[:, self._tokenizer.label].tolist()
 
     def _move(self, device: "torch.device | str") -> None:
         import torch
 
-        self._network.to(device)
+        self._classifier.to(device)
         if self._device.type != "cpu":
             torch.accelerator.empty_cache()
 
@@ -236,8 +244,9 @@ def resolve_reward_models(spec: Spec) -> Spec:
             with within(f"rewards[{index}]"):
                 if reward.model.image_processor_args:
                     raise UserError("model.imageProcessorArgs is set, but a reward model sees only text. Remove it.")
-                rewards[index] = reward.model_copy(update={"model": (model := pin(reward.model))})
-                Reader(rewards[index]).encode(_SAMPLE)
+                model = pin(reward.model)
+                rewards[index] = reward.model_copy(update={"model": model})
+                RewardTokenizer(rewards[index]).encode(_SAMPLE)
                 check_weights(model)
     return spec.model_copy(update={"rewards": rewards})
 

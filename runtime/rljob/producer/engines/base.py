@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from rljob.core.episode import SamplingParams, StopReason
 from rljob.errors import GroupFailed, ProducerCrashed, WorkerLost
 from rljob.models.families import sees_images, within_rope_limit
-from rljob.models.resolve import load_config, model_folder
+from rljob.models.resolve import load_config, load_tokenizer, model_folder
 from rljob.models.reward_model import resident_bytes
 from rljob.processes import peak_resident_bytes
 from rljob.weights.format import Chunk
@@ -138,12 +138,12 @@ class Limits:
     """Which requests a model can serve, and where they end."""
 
     def __init__(self, model: Model) -> None:
-        from transformers import AutoTokenizer, GenerationConfig
+        from transformers import GenerationConfig
 
         folder = model_folder(model)
         config = load_config(model)
         text_config = config.get_text_config()
-        self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
+        self.tokenizer = load_tokenizer(model)
         self.placeholder: Any = config.image_token_id if sees_images(config) else None  # the token for an image's part
         self.vocabulary = text_config.vocab_size
         positions = getattr(text_config, "max_position_embeddings", None) or self.tokenizer.model_max_length
