@@ -10,7 +10,6 @@ import statistics
 import sys
 import tempfile
 import time
-from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -31,7 +30,9 @@ SAMPLES, TOKENS, STEPS = 16, 8000, 7
 class Producer(simulated_workers.Producer):
     async def result(self, key):
         await asyncio.sleep(0)
-        return replace(pickle.loads(self.cluster.sent(self.version)), prompt=self.tasks[key].prompt)
+        group = pickle.loads(self.cluster.sent(self.version))
+        group.prompt = self.tasks[key].prompt
+        return group
 
 
 class Consumers(simulated_workers.Consumers):
