@@ -9,7 +9,6 @@ import gc
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import time
@@ -87,12 +86,15 @@ def test_a_split_engine_is_right_listens_on_loopback_and_dies_with_its_producer(
             files = {path for child in children for path in shared_memory_of(child.pid)}
             files |= {Path(found.laddr).parent for found in workers[0].net_connections("unix") if found.laddr}
         finally:
-            os.killpg(producer.pid, signal.SIGKILL)  # takes multiprocessing's own cleaner with it
+            for child in psutil.Process(producer.pid).children():
+                if is_alive(child) and "resource_tracker" in " ".join(child.cmdline()):
+                    child.kill()  # multiprocessing's own cleaner, which would do some of the watchdog's work
+            producer.kill()  # and not its group, which vLLM's processes are in
 
     assert len(workers) == 2 and max(json.loads(report.removeprefix("gaps"))) < 1e-4
     assert {found.laddr.ip for found in connections if found.status == "LISTEN"} == {"127.0.0.1"}
     deadline = time.monotonic() + 20
-    while any(map(is_alive, children)) and time.monotonic() < deadline:
+    while (any(map(is_alive, children)) or any(map(Path.exists, files))) and time.monotonic() < deadline:
         time.sleep(0.05)
     assert not list(filter(is_alive, children))
     assert files and not list(filter(Path.exists, files))
