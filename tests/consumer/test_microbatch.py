@@ -48,7 +48,7 @@ def visible_from(batch, place):
 def test_each_trained_token_has_its_own_history_and_columns(shape, packed):
     assume(any(any(mask) for _, mask in shape))
     batch, expected = microbatch_of(shape, packed)
-    visible = [visible_from(batch, place) for place in batch.own_sources.tolist()]
+    visible = [visible_from(batch, place) for place in batch.local_sources.tolist()]
     histories = [batch.tokens[places].tolist() for places in visible]
     assert list(zip(histories, batch.targets.tolist(), strict=True)) == expected
     assert all(batch.positions[places].tolist() == list(range(len(places))) for places in visible)

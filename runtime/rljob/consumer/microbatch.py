@@ -63,9 +63,9 @@ class Microbatch:
         self.weights = self.columns[LOSS_WEIGHTS]  # [trained], like every column
 
         sources = _joined(layout.sources)
-        own = np.flatnonzero(self._in_shard(sources))
-        self.own = tensor(own)  # [local]: indices into `trained`
-        self.own_sources = tensor(sources[own] - start)  # [local]: the indices into `tokens` that predict them
+        local = np.flatnonzero(self._in_shard(sources))
+        self.local = tensor(local)  # [local]: indices into `trained`
+        self.local_sources = tensor(sources[local] - start)  # [local]: the indices into `tokens` that predict them
 
     def images(self, placeholder: int) -> Iterator[tuple[Tensor, Tensor]]:
         """For each prompt with images: its placeholders' indices into `tokens`, and their embeddings [n, hidden]."""

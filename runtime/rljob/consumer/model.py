@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from rljob.consumer.microbatch import Microbatch
 from rljob.consumer.parallel.dims import ParallelDims, is_tensor_parallel, sum_over
 from rljob.core.roles import POLICY, NamedModel
-from rljob.models.attention import BRANCHING
+from rljob.models.attention import TREE_ATTENTION
 from rljob.models.families import experts_per_token
 from rljob.models.loading import ModelFiles, decoder_of, named_tensors, unwrapped
 from rljob.models.logprobs import head_logprobs, logits_logprobs
@@ -72,8 +72,8 @@ class ShardedModel(nn.Module):
 
     def run(self, batch: Microbatch, received: Tensor | None) -> ModelOutput:
         """A counted forward pass, with the attention that suits the micro-batch."""
-        self.passes.append(Pass(len(batch.tokens), len(batch.own), batch.pairs, torch.is_grad_enabled()))
-        attention = BRANCHING if batch.segments else self._own_attention
+        self.passes.append(Pass(len(batch.tokens), len(batch.local), batch.pairs, torch.is_grad_enabled()))
+        attention = TREE_ATTENTION if batch.segments else self._own_attention
         if self.lm.config._attn_implementation != attention:  # only around the start-up check
             self.lm.config._attn_implementation = attention
         return self(batch, received)
@@ -93,7 +93,7 @@ class ShardedModel(nn.Module):
         if not self.dims.is_last_stage:
             zeros = torch.zeros_like(batch.weights)
             return ModelOutput(zeros, zeros, load_balancing_loss, result.last_hidden_state)
-        hidden = result.last_hidden_state.flatten(0, 1).index_select(0, batch.own_sources)
+        hidden = result.last_hidden_state.flatten(0, 1).index_select(0, batch.local_sources)
         return ModelOutput(*self._head(batch, hidden), load_balancing_loss)
 
     def _embed(self, batch: Microbatch) -> dict[str, Tensor]:
@@ -108,11 +108,11 @@ class ShardedModel(nn.Module):
     def _forward_with_own_head(self, batch: Microbatch, inputs: dict[str, Any]) -> ModelOutput:
         """Plain rows go through the model's own head, whatever that does to the logits."""
         if batch.rows == 1 and "logits_to_keep" in inspect.signature(self.lm.forward).parameters:
-            result = self.lm(**inputs, logits_to_keep=batch.own_sources, use_cache=False)
+            result = self.lm(**inputs, logits_to_keep=batch.local_sources, use_cache=False)
             logits = result.logits.squeeze(0)
         else:
             result = self.lm(**inputs, use_cache=False)
-            logits = result.logits.flatten(0, 1).index_select(0, batch.own_sources)
+            logits = result.logits.flatten(0, 1).index_select(0, batch.local_sources)
         logprobs, entropy = logits_logprobs(logits, batch.targets, self.temperature)
         return ModelOutput(logprobs, entropy, self._load_balancing_loss(batch, result))
 
@@ -120,16 +120,16 @@ class ShardedModel(nn.Module):
         """From [local, hidden] to the scores and entropies, [trained]. Each rank computes a share, and gets all."""
         share = slice(self.dims.tensor_rank, None, self.dims.tensor)
         hidden = hidden[share]
-        own = batch.own[share]
+        local = batch.local[share]
         if self.value:
             scores = nn.functional.linear(hidden.float(), self.value.weight.float(), self.value.bias.float()).squeeze(1)
             entropy = torch.zeros_like(scores)
         else:
             weight = self.lm.get_output_embeddings().weight
-            scores, entropy = head_logprobs(hidden, weight, batch.targets[own], self.temperature)
+            scores, entropy = head_logprobs(hidden, weight, batch.targets[local], self.temperature)
 
         def gathered(values: Tensor) -> Tensor:
-            scattered = torch.zeros_like(batch.weights).index_copy(0, own, values)
+            scattered = torch.zeros_like(batch.weights).index_copy(0, local, values)
             return self._sum_over_sequence(batch, sum_over(scattered, self.dims.tensor_group))
 
         return gathered(scores), gathered(entropy)
@@ -140,11 +140,11 @@ class ShardedModel(nn.Module):
         if not self.load_balancing_weight or not getattr(result, "router_logits", None):
             return total
         top_k = experts_per_token(self.config)
-        episode = batch.episode[batch.own]  # [local]
-        weights = batch.weights[batch.own]  # [local]
+        episode = batch.episode[batch.local]  # [local]
+        weights = batch.weights[batch.local]  # [local]
         for logits in result.router_logits:
             experts = logits.shape[-1]
-            probs = logits.flatten(0, -2).index_select(0, batch.own_sources).float().softmax(-1)  # [local, experts]
+            probs = logits.flatten(0, -2).index_select(0, batch.local_sources).float().softmax(-1)  # [local, experts]
             chosen = torch.zeros_like(probs).scatter(1, probs.topk(top_k).indices, 1.0)
             load = chosen.new_zeros(len(batch.counts), experts).index_add(0, episode, chosen)  # [episodes, experts]
             load = self._sum_over_sequence(batch, load)

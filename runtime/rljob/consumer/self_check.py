@@ -59,7 +59,7 @@ def _compare(model: ShardedModel) -> str | None:
         return f"it fails there ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
 
     assert batch.segments
-    for reason in model.dims.all_gather(batch.segments.objection):
+    for reason in model.dims.all_gather(batch.segments.unsupported_reason):
         if reason:
             return reason
     gap = np.max(model.dims.all_gather((packed.scores - plain.scores).abs().mean().item()))

@@ -17,7 +17,7 @@ from transformers import AttentionInterface
 
 from rljob.models.families import SCORE_OPTIONS, other_layer_types
 
-BRANCHING = "rljob_branching"
+TREE_ATTENTION = "rljob_tree"
 
 
 class _Varlen(NamedTuple):
@@ -40,7 +40,7 @@ class Segments:
         self.parents = parents
         self.device = device
         self.ranks = ranks  # under sequence parallelism, those that each hold an equal shard of the row
-        self.objection: str | None = None  # set by a layer that asked for something that is not computed here
+        self.unsupported_reason: str | None = None  # set by a layer that asked for something that is not computed here
 
     def context(self, index: int) -> list[int]:
         """The segments whose keys this one reads, in order."""
@@ -59,7 +59,7 @@ class Segments:
         return _Varlen(key_places, bounds[0].clone(), bounds[1].clone(), max(self.lengths), max(key_lengths))
 
 
-def branching_attention(
+def tree_attention(
     module: torch.nn.Module,
     query: Tensor,  # [1, heads, tokens, width], like key and value
     key: Tensor,
@@ -71,7 +71,7 @@ def branching_attention(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """An attention function for transformers. Returns [1, tokens, heads, width], and no weights."""
-    segments.objection = segments.objection or _objection(module, attention_mask, options)
+    segments.unsupported_reason = segments.unsupported_reason or _unsupported_reason(module, attention_mask, options)
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))  # [tokens, heads, width]
     if segments.ranks:  # from this rank's shard of the row with all heads, to the whole row with some heads
         key, value = (_repeat_heads(states, segments.ranks.size()) for states in (key, value))
@@ -83,10 +83,10 @@ def branching_attention(
     return output.unsqueeze(0), None
 
 
-AttentionInterface.register(BRANCHING, branching_attention)
+AttentionInterface.register(TREE_ATTENTION, tree_attention)
 
 
-def _objection(module: torch.nn.Module, mask: Tensor | None, options: dict[str, Any]) -> str | None:
+def _unsupported_reason(module: torch.nn.Module, mask: Tensor | None, options: dict[str, Any]) -> str | None:
     """What a layer asks for that is not computed here. Some of it shows only in longer episodes than start-up tries."""
     config = getattr(module, "config", None)
     kinds = getattr(config, "layer_types", None)
