@@ -73,8 +73,11 @@ class _Span:
 
     parent: "_Span | None"
     tokens: list[int]
-    logprobs: list[float]  # 0 where given
-    versions: list[int]  # -1 where given
+    columns: Columns
+
+    @property
+    def given(self) -> int:
+        return int(np.count_nonzero(~self.columns[LOSS_MASK]))
 
 
 @dataclass(eq=False)
@@ -146,7 +149,7 @@ class Session:
     def opening(self) -> list[int]:
         """The given tokens with which all requests began."""
         roots = [span for span in self._spans if span.parent is None]
-        return roots[0].tokens[: roots[0].versions.count(-1)] if len(roots) == 1 else []
+        return roots[0].tokens[: roots[0].given] if len(roots) == 1 else []
 
     def nodes(self, prompt_length: int) -> list[Node]:
         """The tree below the group's prompt, which is that many tokens of the opening."""
@@ -157,16 +160,14 @@ class Session:
             if start == len(span.tokens):
                 indices[span] = ROOT
                 continue
-            versions = np.array(span.versions[start:], np.int32)
-            logprobs = np.array(span.logprobs[start:], np.float32)
-            columns: Columns = {LOSS_MASK: versions >= 0, ENGINE_LOGPROBS: logprobs, VERSIONS: versions}
+            columns = {name: column[start:] for name, column in span.columns.items()}
             indices[span] = len(nodes)
             nodes.append(Node(indices[span.parent], np.array(span.tokens[start:], np.int32), columns))
         return nodes
 
     def sampled_tokens(self) -> list[int]:
         """Those of all replies, in order."""
-        return [token for span in self._spans for token in span.tokens[span.versions.count(-1) :]]
+        return [token for span in self._spans for token in span.tokens[span.given :]]
 
     def _longest_prefix(self, messages: list[Message], tools: list[Schema], continuing: bool) -> _Turn | None:
         """The turn that the messages go on from. Of replies with the same text, it is the latest."""
@@ -240,15 +241,19 @@ class Session:
         if parent and parent not in starts:
             parent = self._split(parent, shared - starts[parent.parent])
         new = given[shared:]
-        logprobs = [0.0] * len(new) + sampled.logprobs
-        versions = [-1] * len(new) + sampled.versions
-        self._spans.append(_Span(parent, new + sampled.tokens, logprobs, versions))
+        columns: Columns = {
+            LOSS_MASK: np.array([False] * len(new) + [True] * len(sampled.tokens)),
+            ENGINE_LOGPROBS: np.array([0.0] * len(new) + sampled.logprobs, np.float32),
+            VERSIONS: np.array([-1] * len(new) + sampled.versions, np.int32),
+        }
+        self._spans.append(_Span(parent, new + sampled.tokens, columns))
         return self._spans[-1]
 
     def _split(self, span: _Span, length: int) -> _Span:
         """Moves a node's first tokens to a new parent. It keeps its end, which its children and its turn refer to."""
-        head = _Span(span.parent, span.tokens[:length], span.logprobs[:length], span.versions[:length])
-        del span.tokens[:length], span.logprobs[:length], span.versions[:length]
+        head = _Span(span.parent, span.tokens[:length], {name: each[:length] for name, each in span.columns.items()})
+        span.tokens = span.tokens[length:]
+        span.columns = {name: each[length:] for name, each in span.columns.items()}
         span.parent = head
         self._spans.insert(self._spans.index(span), head)
         return head
