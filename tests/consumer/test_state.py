@@ -8,7 +8,7 @@ import safetensors.torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rljob.consumer.export import export_checkpoint
-from rljob.core.episode import LOSS_MASK
+from rljob.core.episode import ENGINE_LOGPROBS, LOSS_MASK
 from rljob.errors import UserError
 from rljob.storage import Folder
 from support import ranks
@@ -91,7 +91,7 @@ def test_checkpoints_and_exports_on_s3(model, s3):
 
 def test_a_step_with_a_non_finite_gradient_changes_nothing(model, tmp_path):
     poisoned = make_groups(1)
-    poisoned[0].episodes[1].logprobs[0] = math.nan  # on one rank only
+    poisoned[0].episodes[1].nodes[0].columns[ENGINE_LOGPROBS][0] = math.nan  # on one rank only
     spec = make_spec(model("llama"), consumers=layout(2))
     actions = (save, tmp_path / "a"), (train, poisoned, 2), (save, tmp_path / "b"), (train, SECOND, 3)
     _, _, bad, _, good = run(spec, (train, FIRST), *actions)
@@ -111,7 +111,10 @@ def test_stopping_is_learned_although_the_end_token_is_also_the_pad_token(model,
     tokenizer, (group,) = AutoTokenizer.from_pretrained(model("untied")), make_groups(count=1, samples=2)
     assert tokenizer.pad_token_id == tokenizer.eos_token_id
     stopping, other = group.episodes
-    stopping.tokens[:], stopping.reward, other.reward = tokenizer.eos_token_id, 1, 0
+    for node in stopping.nodes:
+        node.tokens[:] = tokenizer.eos_token_id
+    stopping.reward = 1
+    other.reward = 0
     spec = make_spec(model("untied"), algorithm={"advantage": {"type": "reinforce"}})  # so only `stopping` teaches
     run(spec, (train, [group]), (export, tmp_path))
     before, after = (Policy(folder).logprobs(group.prompt_tokens, [0], 1)[0] for folder in (model("untied"), tmp_path))
