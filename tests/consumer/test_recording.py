@@ -11,9 +11,22 @@ from transformers import AutoModelForCausalLM
 
 from rljob import usercode
 from rljob.consumer.profiling import peak_flops
-from rljob.core.episode import LOSS_MASK
+from rljob.core.episode import ENGINE_LOGPROBS, LOSS_MASK
 from rljob.stats.catalogue import look_up
-from support.ranks import all_roles, install_code, layout, make_groups, run, save, saved_tensors, step, stored, train
+from support.ranks import (
+    all_roles,
+    install_code,
+    layout,
+    make_groups,
+    merged,
+    run,
+    save,
+    saved_tensors,
+    step,
+    stored,
+    train,
+    with_model,
+)
 from support.tiny import make_spec
 
 PARTS = """
@@ -34,7 +47,7 @@ def reinforce(tokens):
 def traced(model, tmp_path_factory):
     """The stats of a step on a split model, and the run folder after one more, whose gradient is not finite."""
     folder, poisoned = tmp_path_factory.mktemp("traced"), make_groups()
-    poisoned[0].episodes[1].logprobs[0] = math.nan
+    poisoned[0].episodes[1].nodes[0].columns[ENGINE_LOGPROBS][0] = math.nan
     spec = make_spec(
         model("llama"),
         algorithm={"advantage": {"function": "counted:centered"}, "loss": {"function": "counted:reinforce"}},
@@ -130,3 +143,13 @@ def test_no_pass_that_the_settings_do_not_need(model):
 )
 def test_a_devices_peak_is_known_or_left_out(name, peak):
     assert peak_flops(name) == peak
+
+
+def test_flops_do_not_depend_on_how_the_model_is_wrapped(model):
+    def flops(ranks=1, dtype="float32", recompute=False):
+        spec = make_spec(model("llama"), consumers=layout(ranks), training={"activationCheckpointing": recompute})
+        (stats,) = run(with_model(spec, dtype=dtype), (train, make_groups()))
+        return merged(stats)["flops/step"]
+
+    assert flops() == flops(dtype="bfloat16") == flops(dtype="bfloat16", recompute=True)
+    assert flops(ranks=2) == pytest.approx(flops(), rel=0.05)  # a rank with nothing to do runs a filler token

@@ -39,7 +39,9 @@ def decoder_of(lm: PreTrainedModel) -> PreTrainedModel:
 
 def layers_of(lm: PreTrainedModel) -> list[nn.Module]:
     """The decoder's layers, without those of other pipeline stages."""
-    return [module for module in decoder_of(lm).modules() if type(module).__name__ in (lm._no_split_modules or ())]
+    classes = lm._no_split_modules or ()
+    # FSDP gives each layer a subclass, under the name of its own class with this prefix.
+    return [module for module in decoder_of(lm).modules() if type(module).__name__.removeprefix("FSDP") in classes]
 
 
 def vision_parts(lm: PreTrainedModel) -> list[str]:
