@@ -14,7 +14,7 @@ import re
 import socket
 import sys
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar
@@ -310,9 +310,7 @@ class ConsumerActor(Worker):
 
     async def capture(self, version: int) -> None:
         """Copies the weights, and begins to put them in the store. `published` waits for the rest."""
-        self._publishing: Future[WeightShard] = await self._run(
-            lambda: self._sender.capture(version, self._trainer.weights())
-        )
+        self._publishing = await self._run(lambda: self._sender.capture(version, self._trainer.weights()))
 
     async def published(self) -> WeightShard:
         publishing = self._publishing
@@ -321,7 +319,7 @@ class ConsumerActor(Worker):
 
     async def save(self, url: str) -> None:
         """Copies the state, and begins to write it. `saved` waits for the rest."""
-        self._saving: Future[None] = await self._run(self._trainer.save, url)
+        self._saving = await self._run(self._trainer.save, url)
 
     async def saved(self) -> str | None:
         """Returns why the shards could not be written, if so."""
@@ -355,7 +353,7 @@ class ConsumerActor(Worker):
         return super()._prepare(config)
 
     def _join(self, config: WorkerConfig, rank: int, rendezvous: tuple[str, int]) -> None:
-        device = self._device = self._prepare(config)
+        self._device = self._prepare(config)
         import torch
         import torch.distributed as dist
 
@@ -365,8 +363,8 @@ class ConsumerActor(Worker):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         backend = "gloo"
         if config.accelerated:
-            torch.accelerator.set_device_index(device.index)
-            backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
+            torch.accelerator.set_device_index(self._device.index)
+            backend = f"cpu:gloo,{self._device.type}:{dist.get_default_backend_for_device(self._device)}"
         ranks = config.spec.worker_roles[config.role].ranks
         listener = self._listener.detach() if self._listener else None
         store = dist.TCPStore(*rendezvous, ranks, rank == 0, COLLECTIVE_TIMEOUT, master_listen_fd=listener)

@@ -16,7 +16,7 @@ from rljob.core.batching import RankBatch
 from rljob.core.episode import Task
 from rljob.core.roles import trainer_roles
 from rljob.errors import GroupFailed
-from rljob.profiler.gauge import Gauge, Lengths, lengths_of
+from rljob.profiler.gauge import Gauge, Lengths
 from rljob_api.driver import role_resource
 from rljob_api.pods import bytes_of
 from rljob_api.profile import Sweep
@@ -24,7 +24,7 @@ from rljob_api.roles import CONSUMER, PRODUCER
 
 if TYPE_CHECKING:  # these import the hub's client, which a worker may do only once its environment is set
     from rljob.driver.preflight import Plan
-    from rljob.producer.engines.base import Request
+    from rljob.profiler.measure import Order
     from rljob.profiler.setups import Setup
 
 log = logging.getLogger(__name__)
@@ -83,21 +83,18 @@ class MeasuredProducer(Gauged, ProducerActor):
             config = replace(config, spec=spec)
         await super().start(config, reward_models)
 
-    async def generate(self, tasks: Sequence[Task]) -> list[Lengths | GroupFailed]:
-        async def one(task: Task) -> Lengths | GroupFailed:
-            try:
-                return lengths_of(await self._producer.generate(task))
-            except GroupFailed as error:
-                return error
+    async def generate(self, orders: Sequence["Order"]) -> list[Lengths | GroupFailed]:
+        return await asyncio.gather(*map(self._lengths, orders))
 
-        return await asyncio.gather(*map(one, tasks))
-
-    async def complete(self, groups: Sequence[Sequence["Request"]]) -> list[Lengths]:
-        async def one(requests: Sequence["Request"]) -> Lengths:
-            completions = await asyncio.gather(*map(self._engine.generate, requests))
-            return len(requests[0].tokens), [(len(each.tokens), len(each.tokens)) for each in completions]
-
-        return await asyncio.gather(*map(one, groups))
+    async def _lengths(self, order: "Order") -> Lengths | GroupFailed:
+        if not isinstance(order, Task):
+            completions = await asyncio.gather(*map(self._engine.generate, order))
+            return len(order[0].tokens), [(len(each.tokens), len(each.tokens)) for each in completions]
+        try:
+            group = await self._producer.generate(order)
+        except GroupFailed as error:
+            return error
+        return len(group.prompt_tokens), [(len(each.tokens), each.length) for each in group.episodes]
 
 
 class MeasuredRank(Gauged, ConsumerActor):
@@ -129,9 +126,8 @@ class RayBench:
 
     def __init__(self, placement: Placement, sweep: Sweep) -> None:
         self.trainers: dict[str, RayTrainers] = {}
-        self.shares_cores = (
-            placement.embedded and not placement.spec.consumers.gpus and not placement.spec.engine_pods.gpus
-        )
+        on_cpus = not placement.spec.consumers.gpus and not placement.spec.engine_pods.gpus
+        self.shares_cores = placement.embedded and on_cpus
         self._placement = placement
         self._limit = bytes_of(sweep.memory_limit) if sweep.memory_limit else None
         self._engines: EngineGroup | None = None
@@ -166,19 +162,13 @@ class RayBench:
             if self._engines:
                 await start_reward_models(self._reward_models.values(), config)
                 copies = {index: group.actors for index, group in self._reward_models.items()}
-                await self._engines.each(
-                    "load the model", MeasuredProducer.start, self._engines.configured(config), copies
-                )
+                config = self._engines.configured(config)
+                await self._engines.each("load the model", MeasuredProducer.start, config, copies)
             self._load_key = setup.load_key
         await asyncio.gather(*(group.each("reset its peak", Gauged.reset_peak) for group in self._gauged))
 
-    async def generate(self, tasks: Sequence[Sequence[Task]]) -> list[list[Lengths | GroupFailed]]:
-        assert self._engines
-        return await self._engines.scatter("generate", MeasuredProducer.generate, tasks)
-
-    async def complete(self, groups: Sequence[Sequence[Sequence["Request"]]]) -> list[list[Lengths]]:
-        assert self._engines
-        return await self._engines.scatter("generate", MeasuredProducer.complete, groups)
+    async def generate(self, orders: Sequence[Sequence["Order"]]) -> list[list[Lengths | GroupFailed]]:
+        return await self._gauged[0].scatter("generate", MeasuredProducer.generate, orders)
 
     async def infer(self, batches: Sequence[RankBatch]) -> None:
         await self._gauged[0].scatter("run the forward passes", MeasuredRank.infer, batches)

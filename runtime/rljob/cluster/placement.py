@@ -115,9 +115,8 @@ def pack_pods(spec: Spec, accelerators: Sequence[int]) -> dict[str, list[int]] |
     if PRODUCER in demands:
         demands[PRODUCER] = _engines(spec), spec.producers.parallelism.tensor
     free = list(accelerators)
-    nodes = {}
+    nodes: dict[str, list[int]] = {role: [] for role in demands}
     for role, (count, size) in sorted(demands.items(), key=lambda demand: -demand[1][1]):
-        nodes[role] = [0] * count
         for placed in range(count):
             roomy = [node for node, left in enumerate(free) if left >= size]
             if not roomy:
@@ -126,7 +125,8 @@ def pack_pods(spec: Spec, accelerators: Sequence[int]) -> dict[str, list[int]] |
                     f"{count} {name} need {size} accelerators each, on one node, and only {placed} fit. "
                     f"The cluster's nodes have {', '.join(map(str, filter(None, accelerators))) or 'none'}"
                 )
-            nodes[role][placed] = node = min(roomy, key=free.__getitem__)
+            node = min(roomy, key=free.__getitem__)
+            nodes[role].append(node)
             free[node] -= size
     return nodes
 

@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -105,18 +105,17 @@ def _ray_folder() -> Iterator[str]:
 
 def _wait_for_head(address: str, patient: bool) -> None:
     """Returns once the head accepts a connection. A `patient` caller waits without a limit."""
-    try:
+    port = None
+    with suppress(ValueError):
         parts = urlsplit(f"//{address}")
-        host, port = parts.hostname, parts.port
-    except ValueError:
-        host = port = None
-    if "://" in address or not host or not port:
+        port = parts.port
+    if "://" in address or not port or not parts.hostname:
         raise UserError(f"--address is {address!r}, but should be the HOST:PORT of a Ray head, as in 10.0.0.5:6379.")
     log.info("Waiting for the Ray head at %s", address)
     deadline = time.monotonic() + JOIN_SECONDS
     while True:
         try:
-            socket.create_connection((host, port), timeout=5).close()
+            socket.create_connection((parts.hostname, port), timeout=5).close()
             return
         except OSError as error:
             if not patient and time.monotonic() > deadline:

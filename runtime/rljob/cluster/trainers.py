@@ -118,9 +118,8 @@ class RankGroup(Generic[W]):
     async def _reserve(self, pod: dict[str, float], nodes: Sequence[str]) -> None:
         # A sweep's nodes were chosen for the job's engines, and one that holds an engine may not hold a whole pod.
         selectors = [{"ray.io/node-id": node} for node in nodes] if len(nodes) == self.pods.replicas else None
-        self._reservation = ray.util.placement_group(
-            [pod] * self.pods.replicas, "PACK", bundle_label_selector=selectors
-        )
+        bundles = [pod] * self.pods.replicas
+        self._reservation = ray.util.placement_group(bundles, "PACK", bundle_label_selector=selectors)
         notice = asyncio.get_running_loop().call_later(PATIENCE_SECONDS, self._say_what_is_awaited, pod)
         try:
             await self._reservation.ready()
@@ -200,14 +199,13 @@ class RayConsumers:
 
     @asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:
-        if not self._lock:
-            yield
-            return
-        await self._lock.pause_producers()
-        await self._policy_ranks.each("onload", ConsumerActor.onload)  # before the first turn there are no ranks yet
+        if self._lock:
+            await self._lock.pause_producers()
+            await self._policy_ranks.each("onload", ConsumerActor.onload)  # before the first turn there are no ranks
         yield
-        await self._policy_ranks.each("offload", ConsumerActor.offload)
-        await self._lock.resume_producers()
+        if self._lock:
+            await self._policy_ranks.each("offload", ConsumerActor.offload)
+            await self._lock.resume_producers()
 
     async def publish(self, version: int) -> Awaitable[list[WeightShard]]:
         return await self._policy_ranks.publish(version)

@@ -124,6 +124,11 @@ def task_seed(*keys: int) -> int:
     return int(np.random.SeedSequence(keys).generate_state(1)[0])
 
 
+def training_task(spec: Spec, prompt: Prompt, seed: int) -> Task:
+    sampling = SamplingParams(spec.rollout.max_new_tokens, spec.rollout.temperature, spec.rollout.stop)
+    return Task(prompt, spec.rollout.samples_per_prompt, sampling, seed)
+
+
 def passes(group: Group, rule: Filter | None) -> bool:
     """Whether `algorithm.filter` keeps a group."""
     if rule is None:
@@ -172,10 +177,8 @@ class Buffer:
 
     def admit(self, version: int) -> Ticket:
         position = self.ledger.hand_out()
-        rollout = self._spec.rollout
         seed = task_seed(self._spec.training.seed, position, self._failures[position])
-        sampling = SamplingParams(rollout.max_new_tokens, rollout.temperature, rollout.stop)
-        task = Task(self._prompt_at(position), rollout.samples_per_prompt, sampling, seed)
+        task = training_task(self._spec, self._prompt_at(position), seed)
         self.running += 1
         self._due[version + self._bound] += 1
         return Ticket(position, task, version)

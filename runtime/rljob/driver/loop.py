@@ -148,7 +148,7 @@ async def run_producers(
     monitor.update(producers=0)
     weights = WeightStore()
     is_repeatable = plan.engine == "transformers" and (alone or plan.spec.staleness_bound == 0)
-    async with cluster.producers(alone) as arrivals, _background() as tasks:
+    async with cluster.producers(alone) as arrivals, background_tasks() as tasks:
         dispatcher = Dispatcher(weights, monitor, tasks, plan.spec.rollout.timeout_seconds, lockstep=is_repeatable)
         tasks.create_task(dispatcher.serve(arrivals))
         yield dispatcher, weights
@@ -178,7 +178,7 @@ async def train_generation(
         monitor.update(stage="Starting", step=buffer.version, total_steps=buffer.total_steps)
         evaluated = {line["step"] for line in history if has_evaluation(line)}
         del history  # that of a long run is large
-        async with cluster.consumers() as consumers, _background() as tasks:
+        async with cluster.consumers() as consumers, background_tasks() as tasks:
             with dispatcher.rollouts(buffer) as source:
                 tasks.create_task(consumers.watch())
                 checkpointer = Checkpointer(plan, run, start, consumers, logs, monitor, stats, tasks, stop, take_over)
@@ -264,7 +264,7 @@ class _BodyDone(Exception):
 
 
 @asynccontextmanager
-async def _background() -> AsyncIterator[asyncio.TaskGroup]:
+async def background_tasks() -> AsyncIterator[asyncio.TaskGroup]:
     """Tasks that end with the block. The first error, theirs or the block's, ends all and is raised as itself."""
     try:
         async with asyncio.TaskGroup() as tasks:

@@ -16,7 +16,7 @@ import socket
 import struct
 import sys
 from collections.abc import Callable
-from typing import IO, Any
+from typing import Any
 
 from rljob import usercode
 from rljob.processes.lifetime import die_with_parent, kill_group
@@ -33,10 +33,6 @@ def framed(message: Any) -> bytes:
     return LENGTH.pack(len(pickled)) + pickled
 
 
-def unframed(message: bytes) -> Any:
-    return pickle.loads(message[LENGTH.size :])
-
-
 async def receive(reader: asyncio.StreamReader) -> Any:
     (length,) = LENGTH.unpack(await reader.readexactly(LENGTH.size))
     return pickle.loads(await reader.readexactly(length))
@@ -48,14 +44,14 @@ def main(descriptor: int) -> None:
     control.set_inheritable(False)
     die_with_parent()  # nothing watches the control socket during the import
     try:
-        folders, factory, arguments, memory_bytes = _read(control.makefile("rb"))
+        folders, factory, arguments, memory_bytes = pickle.load(control.makefile("rb"))
         usercode.search(folders)
         function = factory(*arguments)
     except Exception as error:
-        control.sendall(framed((usercode.describe(error), False)))
+        control.sendall(pickle.dumps((usercode.describe(error), False)))
         return
     die_with_parent(0)  # it would also come when only the thread that started us ends
-    control.sendall(framed((None, inspect.iscoroutinefunction(function))))
+    control.sendall(pickle.dumps((None, inspect.iscoroutinefunction(function))))
     gc.freeze()  # or each fork's first collection would copy every page
     forks: set[int] = set()
 
@@ -108,7 +104,8 @@ def _fork(function: Callable[..., Any], connection: socket.socket, control: sock
 def _serve_one_by_one(function: Callable[..., Any], connection: socket.socket) -> None:
     requests = connection.makefile("rb")
     while True:
-        call, arguments = _read(requests)
+        (length,) = LENGTH.unpack(requests.read(LENGTH.size))
+        call, arguments = pickle.loads(requests.read(length))
         stats = Stats()
         try:
             with collect(stats):
@@ -143,11 +140,6 @@ async def _serve_many(function: Callable[..., Any], connection: socket.socket) -
 
 def _failure(call: int, error: BaseException, stats: Stats) -> bytes:
     return framed((call, OUT_OF_MEMORY if isinstance(error, MemoryError) else usercode.describe(error), None, stats))
-
-
-def _read(stream: IO[bytes]) -> Any:
-    (length,) = LENGTH.unpack(stream.read(LENGTH.size))
-    return pickle.loads(stream.read(length))
 
 
 def _limit_memory(memory_bytes: int) -> None:

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import itertools
 import os
+import pickle
 import socket
 import subprocess
 import sys
@@ -74,7 +75,8 @@ class Process:
             raise CallFailed("its process died")
         call = next(self._ids)
         self._writer.write(child.framed((call, arguments)))
-        reply = self._replies[call] = asyncio.get_running_loop().create_future()
+        reply = asyncio.get_running_loop().create_future()
+        self._replies[call] = reply
         try:
             await asyncio.wait([reply], timeout=timeout)
         finally:
@@ -135,7 +137,7 @@ class Pool:
         self, factory: Callable[..., Any], arguments: tuple, concurrency: int | None = None, memory_bytes: int = 2**31
     ) -> None:
         """`factory(*arguments)` makes the function, in the template process, which starts at once."""
-        self._setup = child.framed((usercode.folders, factory, arguments, memory_bytes))
+        self._setup = pickle.dumps((usercode.folders, factory, arguments, memory_bytes))
         self._concurrency = concurrency
         self._places: asyncio.Semaphore | None = None  # once we know whether the function is async
         self._shared = False
@@ -230,7 +232,7 @@ class Pool:
             kill_group(self._template.pid)
             await asyncio.to_thread(self._template.wait)
             raise CallFailed(_slow_import()) from None
-        error, self._shared = child.unframed(greeting)
+        error, self._shared = pickle.loads(greeting)
         if error:
             raise CallFailed(error)
         self._ready = True
@@ -240,7 +242,7 @@ def check_import(reference: str, field: str) -> None:
     """Raises UserError if the import blocks. It is tried in another process, since here nothing could stop it."""
     if reference.partition(":")[0] in sys.modules:
         return
-    control, template = _new_template(child.framed((usercode.folders, usercode.load, (reference, field), 0)))
+    control, template = _new_template(pickle.dumps((usercode.folders, usercode.load, (reference, field), 0)))
     try:
         control.settimeout(_IMPORT_SECONDS)
         with contextlib.suppress(ConnectionError):

@@ -165,12 +165,11 @@ def estimate_rank(spec: Spec, prompt: int, answer: int, name: str = CONSUMER) ->
         layer = shape.divided / split.tensor + shape.experts
         ends = shape.embedding * (1 if shape.tied or split.pipeline > 1 or named.has_value_head else 2)
         held = (layers * layer + ends) / shards
-        if not named.is_trained:
-            trained, frozen = 0.0, held
-        elif named.model.lora:
-            trained, frozen = layers * shape.adapter / shards, held
-        else:
-            trained, frozen = held, 0.0
+        trained = held if named.is_trained else 0.0
+        frozen = held - trained
+        if named.is_trained and named.model.lora:
+            trained = layers * shape.adapter / shards
+            frozen = held
         published = 0.0  # bytes
         if named.name == POLICY:
             frozen += shape.tower

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from rljob.core.episode import Group
 from rljob.cpu_tuning import trim
 from rljob.errors import WorkerLost
 
@@ -18,7 +17,8 @@ if TYPE_CHECKING:
     import torch
 
 _SAMPLE_SECONDS = 0.02
-MIB, GIB = 2**20, 2**30
+MIB = 2**20
+GIB = 2**30
 
 
 def gib(size: float) -> str:
@@ -27,10 +27,6 @@ def gib(size: float) -> str:
 
 Lengths = tuple[int, Sequence[tuple[int, int]]]
 """A group's lengths: its prompt's tokens, and for each episode the tokens that followed and how many were sampled."""
-
-
-def lengths_of(group: Group) -> Lengths:
-    return len(group.prompt_tokens), [(len(each.tokens), each.length) for each in group.episodes]
 
 
 class Gauge:

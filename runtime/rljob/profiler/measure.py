@@ -23,6 +23,7 @@ from rljob.core.episode import (
     StopReason,
     Task,
 )
+from rljob.driver.buffer import training_task
 from rljob.driver.preflight import Plan
 from rljob.driver.train_step import TrainerGroup, plan_step, train_step
 from rljob.errors import GroupFailed, WorkerFailed, quotes_out_of_memory
@@ -36,6 +37,7 @@ from rljob_api.profile import Sweep
 from rljob_api.roles import CONSUMER
 
 T = TypeVar("T")
+Order = Task | list[Request]  # for one group: a task to play and score, or bare requests
 
 _FAILED_SHARE = 0.25  # of a run's groups. With more, its time would say little about a step's.
 
@@ -69,11 +71,8 @@ class Bench(Protocol):
     async def load(self, setup: Setup, job: Plan) -> None:
         """Loads the models, unless they are loaded, and starts a new peak of memory."""
 
-    async def generate(self, tasks: Sequence[Sequence[Task]]) -> Sequence[Sequence[Lengths | GroupFailed]]:
-        """Has each engine play and score its own tasks."""
-
-    async def complete(self, groups: Sequence[Sequence[Sequence[Request]]]) -> Sequence[Sequence[Lengths]]:
-        """Has each engine answer its own groups of bare requests."""
+    async def generate(self, orders: Sequence[Sequence[Order]]) -> Sequence[Sequence[Lengths | GroupFailed]]:
+        """Has each engine make a group for each of its own orders."""
 
     async def infer(self, batches: Sequence[RankBatch]) -> None:
         """Has each of the consumers' ranks run the policy's forward passes."""
@@ -156,12 +155,8 @@ class Measurement:
         first += 1000 * self._groups
         engines = self._setup.layout.data
         seeds = [range(first + engine, first + count, engines) for engine in range(engines)]
-        work: Awaitable[Sequence[Sequence[Lengths | GroupFailed]]]
-        if self._setup.dataset.prompt_tokens:
-            work = self._bench.complete([[self._requests(seed) for seed in own] for own in seeds])
-        else:
-            work = self._bench.generate([[self._task(seed) for seed in own] for own in seeds])
-        answers, seconds = await self.timed(work)
+        orders = [[self._order(seed) for seed in own] for own in seeds]
+        answers, seconds = await self.timed(self._bench.generate(orders))
         outcomes = [outcome for answer in answers for outcome in answer]
         groups = [outcome for outcome in outcomes if not isinstance(outcome, GroupFailed)]
         failed = count - len(groups)
@@ -190,19 +185,15 @@ class Measurement:
         await self._bench.infer(batches[CONSUMER])
 
     def _assumed_lengths(self) -> Lengths:
-        dataset = self._setup.dataset
-        if dataset.prompt_tokens and dataset.answer_tokens:
-            prompt, answer = dataset.prompt_tokens, dataset.answer_tokens
-        else:
+        prompt = self._setup.dataset.prompt_tokens
+        answer = self._setup.dataset.answer_tokens
+        if not (prompt and answer):
             prompt, answer = episode_tokens(self._job)
         return prompt, [(answer, answer)] * self._spec.rollout.samples_per_prompt
 
-    def _task(self, seed: int) -> Task:
-        rollout = self._spec.rollout
-        sampling = SamplingParams(rollout.max_new_tokens, rollout.temperature, rollout.stop)
-        return Task(self._job.data.train.prompt(seed), rollout.samples_per_prompt, sampling, seed)
-
-    def _requests(self, seed: int) -> list[Request]:
+    def _order(self, seed: int) -> Order:
+        if not self._setup.dataset.prompt_tokens:
+            return training_task(self._spec, self._job.data.train.prompt(seed), seed)
         prompt, episodes = self._assumed_lengths()
         tokens = np.random.default_rng(seed).integers(self._vocabulary, size=prompt).tolist()
         temperature = self._spec.rollout.temperature

@@ -342,18 +342,17 @@ def prepare(spec: ProfileSpec, code_folder: str | None, resuming: bool = False) 
     _check_handed_on(spec, axes, resuming)
     jobs: dict[tuple[str, str], Plan] = {}
     for model in axes.models:
-        own: Plan | None = None  # for all datasets that have no source
+        checked: dict[str | None, Plan] = {}  # by dataset, with None for all that have no source
         for name, dataset in axes.datasets.items():
-            with _blamed(spec, model, name if dataset.source else None):
-                job = _plain(spec.job, axes, Workload(model, name, None, max(axes.prompts_per_step)))
-                if dataset.source:
-                    jobs[model, name] = preflight(job, code_folder)
-                else:
-                    own = jobs[model, name] = own or preflight(job, code_folder)
+            source = name if dataset.source else None
+            if source not in checked:
+                with _blamed(spec, model, source):
+                    checked[source] = preflight(_plain(spec.job, axes, model, name), code_folder)
+            jobs[model, name] = checked[source]
         axes = replace(axes, models=axes.models | {model: jobs[model, name].spec.model})
         for algorithm in list(axes.algorithms)[1:]:
             with _blamed(spec, model, algorithm):
-                check_trainable(_plain(spec.job, axes, Workload(model, name, algorithm, max(axes.prompts_per_step))))
+                check_trainable(_plain(spec.job, axes, model, name, algorithm))
 
     verdicts: dict[tuple[object, ...], str | None] = {}
 
@@ -408,8 +407,9 @@ def _check_handed_on(spec: ProfileSpec, axes: Axes, resuming: bool) -> None:
         )
 
 
-def _plain(job: Spec, axes: Axes, workload: Workload) -> Spec:
-    """The workload's job without the job's own layouts, which need not suit each model."""
+def _plain(job: Spec, axes: Axes, model: str, dataset: str, algorithm: str | None = None) -> Spec:
+    """The job with the largest batch, and without its own layouts, which need not suit each model."""
+    workload = Workload(model, dataset, algorithm, max(axes.prompts_per_step))
     spec = laid_out(job_for(job, axes, workload), "generate", Layout())
     return laid_out(spec, "train", Layout(), job.training.max_tokens_per_microbatch)
 

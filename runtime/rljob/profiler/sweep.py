@@ -1,12 +1,13 @@
 """Runs a sweep's setups in turn, and keeps their results in its folder. Whatever goes wrong with one is its result."""
 
-import asyncio
 import json
 import logging
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
+from rljob.driver.loop import background_tasks
 from rljob.driver.preflight import Plan
 from rljob.driver.status import Monitor
 from rljob.errors import ProducerCrashed, UserError, WorkerError, WorkerLost
@@ -96,54 +97,51 @@ def _public(line: Line) -> Line:
 
 def settled(plan: SweepPlan, folder: SweepFolder) -> dict[str, Line]:
     """The results that still hold, by id and in the plan's order."""
-    found = ((setup, folder.results.get(setup.id)) for setup in plan.setups)
-    held = {
-        setup.id: line
-        for setup, line in found
-        if line and line.get("conditions") == _conditions(plan, folder, setup, failed="error" in line)
-    }
+    held = {}
+    for setup in plan.setups:
+        line = folder.results.get(setup.id)
+        if line and line.get("conditions") == _conditions(plan, folder, setup, failed="error" in line):
+            held[setup.id] = line
     failures = {key for key, line in held.items() if "error" in line}
     return {key: line for key, line in held.items() if "implied_by" not in line or line["implied_by"] in failures}
 
 
+@dataclass
 class SweepRunner:
     """Gives a result to every setup that lacks one, and calls `changed` after each."""
 
-    def __init__(self, plan: SweepPlan, folder: SweepFolder, monitor: Monitor, changed: Callable[[], object]) -> None:
-        self._plan = plan
-        self._folder = folder
-        self._monitor = monitor
-        self._changed = changed
-        self._current: Setup | None = None
+    plan: SweepPlan
+    folder: SweepFolder
+    monitor: Monitor
+    changed: Callable[[], object]
+    _current: Setup | None = None
 
     async def run(self, bench: Bench) -> None:
-        plan = self._plan
-        folder = self._folder
         began = time.monotonic()
         count = 0
         # Asked anew each time, since new lengths from generation outdate the consumers' results.
-        while len(done := settled(plan, folder)) < len(plan.setups):
-            setup = next(setup for setup in plan.setups if setup.id not in done)
+        while len(done := settled(self.plan, self.folder)) < len(self.plan.setups):
+            setup = next(setup for setup in self.plan.setups if setup.id not in done)
             outcome = self._implied(setup, done) or await self._settle(setup, bench)
-            conditions = _conditions(plan, folder, setup, failed="error" in outcome)
-            folder.results[setup.id] = setup.line | outcome | {"conditions": conditions}
-            if folder.tries.pop(setup.id, None):
-                folder.write_state()
-            self._changed()
-            log.info("%d/%d %s: %s", len(done) + 1, len(plan.setups), setup, _in_words(outcome))
+            conditions = _conditions(self.plan, self.folder, setup, failed="error" in outcome)
+            self.folder.results[setup.id] = setup.line | outcome | {"conditions": conditions}
+            if self.folder.tries.pop(setup.id, None):
+                self.folder.write_state()
+            self.changed()
+            log.info("%d/%d %s: %s", len(done) + 1, len(self.plan.setups), setup, _in_words(outcome))
             count += 1
-            left = len(plan.setups) - len(done) - 1
-            self._monitor.update(remaining_seconds=round((time.monotonic() - began) / count * left))
+            left = len(self.plan.setups) - len(done) - 1
+            self.monitor.update(remaining_seconds=round((time.monotonic() - began) / count * left))
 
     def forgive(self) -> None:
         """Takes back the try under way, which the user ended and which says nothing about its setup."""
-        if self._current and self._folder.tries.get(self._current.id):
-            self._folder.tries[self._current.id] -= 1
-            self._folder.write_state()
+        if self._current and self.folder.tries.get(self._current.id):
+            self.folder.tries[self._current.id] -= 1
+            self.folder.write_state()
 
     def _implied(self, setup: Setup, results: dict[str, Line]) -> Line | None:
         """The result of a setup that need not be tried, since a smaller one has failed."""
-        for other in self._plan.setups:
+        for other in self.plan.setups:
             line = results.get(other.id, {})
             if "failure" in line and must_fail(setup, other, line["failure"], line.get("while_loading", False)):
                 verb = "ran out of memory" if line["failure"] == "out_of_memory" else "timed out"
@@ -152,16 +150,16 @@ class SweepRunner:
         return None
 
     async def _settle(self, setup: Setup, bench: Bench) -> Line:
-        tries = self._folder.tries
+        tries = self.folder.tries
         outcome = _failed("crash", f"The sweep's attempt ended {TRIES} times during it.")
         while tries.get(setup.id, 0) < TRIES:
-            job = self._plan.job_of(setup)
+            job = self.plan.job_of(setup)
             await bench.acquire(setup, job)
-            self._monitor.update(stage="Training")
+            self.monitor.update(stage="Training")
             # Counted first, because a setup that gets its pod killed can take the whole attempt with it.
             tries[setup.id] = tries.get(setup.id, 0) + 1
             self._current = setup
-            self._folder.write_state()
+            self.folder.write_state()
             outcome, died = await self._try(setup, job, bench)
             self._current = None
             if "error" in outcome:
@@ -172,27 +170,19 @@ class SweepRunner:
 
     async def _try(self, setup: Setup, job: Plan, bench: Bench) -> tuple[Line, bool]:
         """The outcome, and whether a worker died of no known cause."""
-        measurement = Measurement(setup, job, self._plan.spec.sweep, bench, self._monitor.update)
+        measurement = Measurement(setup, job, self.plan.spec.sweep, bench, self.monitor.update)
         loading = True
-        key = _lengths_key(self._plan, setup)
-        known = self._folder.lengths.get(key, [])
-
-        async def work() -> Line:
-            nonlocal loading
-            await measurement.timed(bench.load(setup, job))
-            loading = False
-            return await measurement.take(known)
-
-        working = asyncio.ensure_future(work())
-        watching = asyncio.ensure_future(bench.watch())
+        key = _lengths_key(self.plan, setup)
+        known = self.folder.lengths.get(key, [])
         try:
-            await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
-            if watching.done():
-                watching.result()
-            outcome = working.result()
+            async with background_tasks() as tasks:
+                tasks.create_task(bench.watch())
+                await measurement.timed(bench.load(setup, job))
+                loading = False
+                outcome = await measurement.take(known)
         except TimeoutError:
             what = "Loading" if loading else "A run"
-            seconds = self._plan.spec.sweep.timeout_seconds
+            seconds = self.plan.spec.sweep.timeout_seconds
             return _failed("timeout", f"{what} took over sweep.timeoutSeconds, which is {seconds:g}.", loading), False
         except (RuntimeError, UserError, WorkerLost) as error:
             cause = str(error).strip().rpartition("\n")[2][:1000]
@@ -201,13 +191,9 @@ class SweepRunner:
             log.warning("%s", error)
             died = isinstance(error, WorkerLost) and not isinstance(error, ProducerCrashed)
             return _failed("crash", cause, loading), died
-        finally:
-            working.cancel()
-            watching.cancel()
-            await asyncio.gather(working, watching, return_exceptions=True)
         found = measurement.found[:_LENGTHS_KEPT]
         if not setup.dataset.prompt_tokens and len(known) < len(found):
-            self._folder.lengths[key] = found
+            self.folder.lengths[key] = found
         return outcome, False
 
 
