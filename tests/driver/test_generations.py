@@ -88,11 +88,11 @@ async def test_the_same_producers_serve_trainers_that_went_back_to_a_checkpoint(
     run, monitor = RunFolder(str(tmp_path)), Monitor("", "job")
     run.claim(plan.spec, "rows", 0)
 
-    async with run_producers(plan, cluster, monitor) as (dispatcher, weights):
+    async with run_producers(plan, cluster, monitor, alone=False) as dispatcher:
 
         async def generation():
             generations.append(latest_checkpoint(run.root, {}))
-            await train_generation(generations[-1], plan, run, cluster, dispatcher, weights, monitor, asyncio.Event())
+            await train_generation(generations[-1], plan, run, cluster, dispatcher, monitor, asyncio.Event())
 
         with pytest.raises(WorkerLost):
             await generation()

@@ -55,7 +55,8 @@ def job_record(spec: Spec, provenance: Provenance) -> Record:
     fields = spec.model_dump(mode="json")
     digests = {"data.eval.rows": provenance.eval_rows} if provenance.eval_rows and spec.data.eval else {}
     for path, value in by_path(fields):
-        if path.endswith(".url") and ".rows." not in path and (parameters := plain_parameters(str(value))):
+        parameters = plain_parameters(str(value)) if path.endswith(".url") and ".rows." not in path else []
+        if parameters:
             digests[f"{path}.query"] = _digest("&".join(parameters).encode())
     return {
         "spec": public_spec(fields),
@@ -168,8 +169,8 @@ def _digest(source: bytes) -> str:
 
 def _in_words(path: str, old: Any, new: Any) -> str:
     if path.startswith("code.files."):
-        fate = "is new" if old is None else "is no longer used" if new is None else "has been edited"
-        return f"your code in {path.removeprefix('code.files.')} {fate}"
+        fate = "is no longer used" if new is None else "has been edited"
+        return f"your code in {path.removeprefix('code.files.')} {'is new' if old is None else fate}"
     if path == "data.eval.rows":
         return "data.eval has other rows"
     if path.endswith(".url.query"):

@@ -72,8 +72,9 @@ def saved_steps(root: Folder) -> list[int]:
     return sorted((int(match[1]) for match in matches if match), reverse=True)
 
 
-def has_manifest(root: Folder, step: int) -> bool:
-    return root.has(f"checkpoints/step-{step}/{MANIFEST}")
+def draft_steps(root: Folder) -> list[int]:
+    """The steps that have a folder, but were never committed."""
+    return [step for step in saved_steps(root) if not root.has(f"checkpoints/step-{step}/{MANIFEST}")]
 
 
 def read_checkpoint(root: Folder, step: int, damaged: dict[str, str]) -> Checkpoint | None:
@@ -148,9 +149,8 @@ def commit(run: RunFolder, draft: Checkpoint) -> None:
 def remove_drafts(run: RunFolder) -> None:
     """Frees what earlier attempts wrote and did not commit. After our claim they never can."""
     run.fence()
-    for step in saved_steps(run.root):
-        if not has_manifest(run.root, step):
-            run.root.remove(f"checkpoints/step-{step}")
+    for step in draft_steps(run.root):
+        run.root.remove(f"checkpoints/step-{step}")
 
 
 def prune(run: RunFolder, latest: int, keep: int) -> None:
@@ -178,16 +178,6 @@ class Write:
     what: str
     place: Folder
     actions: list[Action]
-
-    async def try_once(self) -> str | None:
-        """Goes on with the actions that are left. Returns what failed, in words."""
-        try:
-            while self.actions:
-                await self.actions[0]()
-                del self.actions[0]
-        except OSError as error:
-            return f"Cannot write {self.what} to {self.place}: {_cause(error)}."
-        return None
 
 
 @dataclass
@@ -251,7 +241,7 @@ class Checkpointer:
         self._ledger_state = ledger_state
         await asyncio.to_thread(self.logs.add_step, self._step, None, entries)
         checkpoint = self._checkpoint()
-        await checkpoint.try_once()  # a first try, which needs no turn
+        await _try_each([checkpoint])  # a first try, which needs no turn
         await self._check_base()
         async with self.consumers.turn():
             await self._write_with_retries(checkpoint, self._export("model", "adapter"))
@@ -401,8 +391,16 @@ class Checkpointer:
 
 
 async def _try_each(writes: Sequence[Write]) -> str:
-    """Tries every write, since one may succeed where another fails. Returns what failed, in words."""
-    return " ".join([failure for write in writes if (failure := await write.try_once())])
+    """Goes on with every write, since one may succeed where another fails. Returns what failed, in words."""
+    failures = []
+    for write in writes:
+        try:
+            while write.actions:
+                await write.actions[0]()
+                del write.actions[0]
+        except OSError as error:
+            failures.append(f"Cannot write {write.what} to {write.place}: {_cause(error)}.")
+    return " ".join(failures)
 
 
 def _threaded(function: Callable[..., object], *arguments: object) -> Action:

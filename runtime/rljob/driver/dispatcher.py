@@ -27,17 +27,15 @@ COUNT_SECONDS = 60  # between two counts of failed tries
 class Dispatcher:
     """Leads the producers for as long as they live, through any number of generations of trainers."""
 
-    def __init__(
-        self, weights: WeightStore, monitor: Monitor, tasks: asyncio.TaskGroup, group_seconds: float, lockstep: bool
-    ) -> None:
-        self._weights = weights
+    def __init__(self, monitor: Monitor, tasks: asyncio.TaskGroup, group_seconds: float, lockstep: bool) -> None:
+        self.weights = WeightStore()
+        self.news = asyncio.Event()  # wakes its waiters at each `notify`
         self._monitor = monitor
         self._tasks = tasks
         self._group_seconds = group_seconds
         self._scheduler = Scheduler(lockstep)
         self._producers: dict[str, ProducerHandle] = {}
         self._collecting: set[asyncio.Task[None]] = set()
-        self._loading: set[str] = set()
         self._health = ProducerHealth()
         self._failures = FailureLog()
         self._failed_loads = 0
@@ -45,7 +43,6 @@ class Dispatcher:
         self._stats = Stats()
         self._idle_share = 0.0
         self._idle_since = time.monotonic()
-        self._news = asyncio.Event()
 
     @property
     def producer_count(self) -> int:
@@ -75,7 +72,7 @@ class Dispatcher:
     @contextmanager
     def rollouts(self, buffer: Buffer) -> Iterator["Rollouts"]:
         """Fills one generation's buffer. At the end its groups are abandoned, and the producers wait for the next."""
-        self._scheduler.begin(buffer, self._weights.version_at(buffer.version))
+        self._scheduler.begin(buffer, self.weights.version_at(buffer.version))
         self.notify()
         try:
             yield Rollouts(self, buffer)
@@ -89,7 +86,7 @@ class Dispatcher:
         self.notify()
 
     def start_evaluation(self, evaluation: Work) -> None:
-        self._weights.pinned = evaluation.version
+        self.weights.pinned = evaluation.version
         self._scheduler.evaluate(evaluation)
         self.notify()
 
@@ -97,16 +94,13 @@ class Dispatcher:
         """Returns when the evaluation has ended, or if it never can, which `check` then tells."""
         with self.waiting_for("an evaluation"):
             while self._scheduler.evaluation and not self._error:
-                await self.news()
-        self._weights.pinned = None
+                await self.news.wait()
+        self.weights.pinned = None
 
     def notify(self) -> None:
         """Wakes whoever waits for `news`, and has the scheduler look again."""
-        self._news.set()
-        self._news.clear()
-
-    async def news(self) -> None:
-        await self._news.wait()
+        self.news.set()
+        self.news.clear()
 
     def take_stats(self) -> Stats:
         """The producers' idle time and weight loads since the last call."""
@@ -131,7 +125,7 @@ class Dispatcher:
             if not self._producers:
                 return f"{work}: no producer is up"
             groups = sum(self._scheduler.groups_out().values())
-            loading = f", loading weights: {len(self._loading)}" if self._loading else ""
+            loading = f", loading weights: {self._scheduler.loading}" if self._scheduler.loading else ""
             return f"{work} (groups under way: {groups}, producers: {len(self._producers)}{loading})"
 
         return waiting_for(describe)
@@ -154,7 +148,7 @@ class Dispatcher:
                 producer = self._producers[order.producer]
                 match order:
                     case Load(held=held, version=version):
-                        self._tasks.create_task(self._load(producer, version.step, self._weights.route(held, version)))
+                        self._tasks.create_task(self._load(producer, version.step, self.weights.route(held, version)))
                     case Generate(tickets=tickets):
                         keys = producer.submit([ticket.task for ticket in tickets])
                         for ticket, key in zip(tickets, keys, strict=True):
@@ -162,7 +156,7 @@ class Dispatcher:
                             self._collecting.add(task)
                             task.add_done_callback(self._collecting.remove)
             self._count_idle_time()
-            await self.news()
+            await self.news.wait()
 
     def _count_idle_time(self) -> None:
         """Adds up the average producer's idle time. The share that is idle changes only with news."""
@@ -199,7 +193,6 @@ class Dispatcher:
     async def _load(self, producer: ProducerHandle, version: int, handles: Sequence[object]) -> None:
         failed_before = self._failed_loads
         stats = Stats()
-        self._loading.add(producer.name)
         try:
             async with asyncio.timeout(LOAD_SECONDS):
                 with stats.phase("load"):
@@ -218,8 +211,6 @@ class Dispatcher:
             self._stats.merge(stats)
             self._scheduler.loaded(producer.name)
             self.notify()
-        finally:
-            self._loading.discard(producer.name)
 
     async def _watch(self, producer: ProducerHandle) -> None:
         try:
@@ -228,17 +219,17 @@ class Dispatcher:
             self._lose(producer, error)
 
     def _lose(self, producer: ProducerHandle, error: Exception) -> None:
-        if self._producers.pop(producer.name, None):
-            if not self._scheduler.is_drained(producer.name):
-                log.warning("Lost %s, whose prompts will be handed out again: %s", producer.name, error)
-            if isinstance(error, ProducerCrashed) and self._health.crashed(producer.name):
-                message = f"Producers crashed {CRASHES} times in a row, and made no group. {error}"
-                self._give_up(ProducerCrashed(message))
-            self._health.forget(producer.name)
-            producer.dismiss()
-            self._scheduler.leave(producer.name, error)
-            self._monitor.update(producers=len(self._producers))
-            self.notify()
+        if not self._producers.pop(producer.name, None):
+            return
+        if not self._scheduler.is_drained(producer.name):
+            log.warning("Lost %s, whose prompts will be handed out again: %s", producer.name, error)
+        if isinstance(error, ProducerCrashed) and self._health.crashed(producer.name):
+            self._give_up(ProducerCrashed(f"Producers crashed {CRASHES} times in a row, and made no group. {error}"))
+        self._health.forget(producer.name)
+        producer.dismiss()
+        self._scheduler.leave(producer.name, error)
+        self._monitor.update(producers=len(self._producers))
+        self.notify()
 
 
 @dataclass
@@ -260,7 +251,7 @@ class Rollouts:
                 if step or self.finished:
                     self.dispatcher.notify()  # the buffer has room again
                     return step
-                await self.dispatcher.news()
+                await self.dispatcher.news.wait()
 
     def settle(self) -> tuple[list[LedgerEntry], LedgerState]:
         return self.buffer.ledger.freeze()

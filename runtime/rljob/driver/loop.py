@@ -33,7 +33,7 @@ from rljob.processes import GC_THRESHOLD
 from rljob.stats.summary import Stats
 from rljob.stats.timeline import Timeline
 from rljob.usercode import user_sources
-from rljob.weights.store import Publisher, WeightStore
+from rljob.weights.store import Publisher
 from rljob_api.job import Spec
 
 log = logging.getLogger(__name__)
@@ -141,17 +141,14 @@ class Loop:
 
 
 @asynccontextmanager
-async def run_producers(
-    plan: Plan, cluster: Cluster, monitor: Monitor, alone: bool = False
-) -> AsyncIterator[tuple[Dispatcher, WeightStore]]:
+async def run_producers(plan: Plan, cluster: Cluster, monitor: Monitor, alone: bool) -> AsyncIterator[Dispatcher]:
     """The outer lifetime: the producers, and the versions that they load. `alone` says that nothing will be trained."""
     monitor.update(producers=0)
-    weights = WeightStore()
     is_repeatable = plan.engine == "transformers" and (alone or plan.spec.staleness_bound == 0)
     async with cluster.producers(alone) as arrivals, background_tasks() as tasks:
-        dispatcher = Dispatcher(weights, monitor, tasks, plan.spec.rollout.timeout_seconds, lockstep=is_repeatable)
+        dispatcher = Dispatcher(monitor, tasks, plan.spec.rollout.timeout_seconds, lockstep=is_repeatable)
         tasks.create_task(dispatcher.serve(arrivals))
-        yield dispatcher, weights
+        yield dispatcher
 
 
 async def train_generation(
@@ -160,7 +157,6 @@ async def train_generation(
     run: RunFolder,
     cluster: Cluster,
     dispatcher: Dispatcher,
-    weights: WeightStore,
     monitor: Monitor,
     stop: asyncio.Event,
 ) -> None:
@@ -170,7 +166,7 @@ async def train_generation(
     buffer = Buffer(spec, plan.data.train.prompt, ledger, step_of(start))
     stats = Stats()
     take_over = partial(resuming.take_over, run, start)
-    with weights.generation(), closing(Logs(run, spec.tracking, monitor.name)) as logs:
+    with dispatcher.weights.generation(), closing(Logs(run, spec.tracking, monitor.name)) as logs:
         history = logs.restore(start.folder) if start else []
         if run.has_begun:
             logs.open()
@@ -190,7 +186,7 @@ async def train_generation(
                     recorder=Recorder(spec, dispatcher, logs, monitor, stats),
                     autoscaler=Autoscaler(spec, dispatcher, monitor),
                     evaluator=Evaluator(spec, plan.data.eval, evaluated, dispatcher, logs, monitor, tasks),
-                    publisher=Publisher(weights, consumers.publish, dispatcher.published, stats, tasks),
+                    publisher=Publisher(dispatcher.weights, consumers.publish, dispatcher.published, stats, tasks),
                     checkpointer=checkpointer,
                     monitor=monitor,
                     timeline=logs.timeline,
@@ -235,8 +231,8 @@ async def _attempt(plan: Plan, run: RunFolder, cluster: Cluster, monitor: Monito
         start = resuming.starting_point(plan, run)
         resuming.announce(plan, run, start)
         monitor.update(last_checkpoint=own_step(start, run))
-        async with run_producers(plan, cluster, monitor) as (dispatcher, weights):
-            await train_generation(start, plan, run, cluster, dispatcher, weights, monitor, stop)
+        async with run_producers(plan, cluster, monitor, alone=False) as dispatcher:
+            await train_generation(start, plan, run, cluster, dispatcher, monitor, stop)
     except DamagedCheckpoint as error:
         assert start
         resuming.skip_damaged(plan, run, start, error)
@@ -248,7 +244,7 @@ async def _attempt(plan: Plan, run: RunFolder, cluster: Cluster, monitor: Monito
 async def evaluate(plan: Plan, cluster: Cluster, monitor: Monitor) -> dict[str, float]:
     """Evaluates the model as it is, with no consumers."""
     evaluation = Evaluation(plan.spec, plan.data.eval, version=0)
-    async with run_producers(plan, cluster, monitor, alone=True) as (dispatcher, _):
+    async with run_producers(plan, cluster, monitor, alone=True) as dispatcher:
         dispatcher.start_evaluation(evaluation)
         await dispatcher.wait_for_evaluation()
         dispatcher.check()

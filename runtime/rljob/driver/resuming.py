@@ -8,7 +8,7 @@ from contextlib import suppress
 import torch
 from rich.filesize import decimal
 
-from rljob.core.roles import loaded_models
+from rljob.core.roles import POLICY, loaded_models
 from rljob.data.mixture import fingerprint_difference
 from rljob.driver import checkpoints
 from rljob.driver.buffer import LedgerState
@@ -111,13 +111,15 @@ def announce(plan: Plan, run: RunFolder, start: Checkpoint | None) -> None:
         )
     if changes := of_the_result(source.changes(plan.spec, plan.provenance)):
         log.warning("From step %d on, the run has changed: %s.", step_of(start) + 1, "; ".join(in_words(changes)))
-    if start and (versions := source.other_libraries()):
+    versions = source.other_libraries()
+    if start and versions:
         log.info("%s", versions)
 
 
 def skip_damaged(plan: Plan, run: RunFolder, start: Checkpoint, error: DamagedCheckpoint) -> None:
     """Notes that the workers could not load a checkpoint. Raises if an earlier one would fare no better."""
-    if isinstance(error, UnfitCheckpoint) and (versions := _source_of(plan, run, start).other_libraries()):
+    versions = _source_of(plan, run, start).other_libraries() if isinstance(error, UnfitCheckpoint) else ""
+    if versions:
         raise UserError(
             f"{error} {versions} Another version may name or shape tensors otherwise, so resume with the one that "
             "wrote it. Nothing was changed."
@@ -172,8 +174,9 @@ def _has_saved(run: RunFolder) -> bool:
         return False
     if run.record["finished"] or run.record.get("lastCheckpoint"):
         return True
-    steps = () if "lastCheckpoint" in run.record else checkpoints.saved_steps(run.root)
-    return any(checkpoints.has_manifest(run.root, step) for step in steps)
+    if "lastCheckpoint" in run.record:
+        return False
+    return len(checkpoints.saved_steps(run.root)) > len(checkpoints.draft_steps(run.root))
 
 
 def _no_restart(run: RunFolder, start: Checkpoint | None) -> UserError:
@@ -235,21 +238,20 @@ def _fork_point(plan: Plan, run: RunFolder) -> Checkpoint:
 
 def saved_bytes(spec: Spec) -> tuple[int, int]:
     """The sizes of a checkpoint and of an exported model."""
-    models = {each.name: each.model for each in loaded_models(spec)}
     checkpoint = 0
     exported = 0
-    for role, model in models.items():
-        if role == "reference":
+    for named in loaded_models(spec):
+        if not named.is_trained:
             continue
-        lm = empty_model(model, torch.float32)
-        if role == "policy":
-            dtype = compute_dtype(model, "cuda" if spec.consumers.gpus else "cpu")
+        lm = empty_model(named.model, torch.float32)
+        if named.name == POLICY:
+            dtype = compute_dtype(named.model, "cuda" if spec.consumers.gpus else "cpu")
             exported = lm.num_parameters() * dtype.itemsize
         for name in vision_parts(lm):
             getattr(lm.base_model, name).requires_grad_(False)
-        if model.lora:
-            add_adapter(lm, model.lora)
-        trained = decoder_of(lm) if role == "critic" else lm
+        if named.model.lora:
+            add_adapter(lm, named.model.lora)
+        trained = decoder_of(lm) if named.has_value_head else lm
         checkpoint += _TRAINED_BYTES * sum(each.numel() for each in trained.parameters() if each.requires_grad)
     return checkpoint, exported
 
@@ -261,7 +263,7 @@ def check_room(plan: Plan, run: RunFolder, start: Checkpoint | None, is_retry: b
         return
     settings = plan.spec.checkpoint
     checkpoint, model = saved_bytes(plan.spec)
-    drafts = [step for step in checkpoints.saved_steps(run.root) if not checkpoints.has_manifest(run.root, step)]
+    drafts = checkpoints.draft_steps(run.root)
     free = disk.free + sum(sum((run.root / f"checkpoints/step-{step}").sizes().values()) for step in drafts)
     held = len(checkpoints.whole_steps(run.root, run.damaged))
     steps = plan.spec.training.steps

@@ -100,6 +100,10 @@ class Scheduler:
         """The share of the producers that have no group to make."""
         return len([p for p in self._producers.values() if not p.tickets]) / max(1, len(self._producers))
 
+    @property
+    def loading(self) -> int:
+        return len([p for p in self._producers.values() if p.loading])
+
     def groups_out(self) -> dict[str, int]:
         return {name: len(producer.tickets) for name, producer in self._producers.items()}
 
@@ -110,11 +114,10 @@ class Scheduler:
         self._producers[name] = _ProducerState(name)
 
     def leave(self, name: str, error: Exception) -> None:
-        if producer := self._producers.get(name):
-            for ticket in list(producer.tickets):
-                self.finish(name, ticket, error)
-            del self._producers[name]
-            self._resting.discard(name)
+        for ticket in list(self._producers[name].tickets):
+            self.finish(name, ticket, error)
+        del self._producers[name]
+        self._resting.discard(name)
 
     def drain(self, names: Set[str]) -> None:
         """These producers, and only these, finish what they hold and are given no more, unless no other is left."""

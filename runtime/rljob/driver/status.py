@@ -173,6 +173,8 @@ def serving(monitor: Monitor, port: int, everywhere: bool) -> Iterator[int]:
     dual_stack = everywhere and socket.has_dualstack_ipv6()
 
     class StatusHandler(BaseHTTPRequestHandler):
+        """Answers one HTTP request."""
+
         timeout = 10
 
         def do_GET(self) -> None:
