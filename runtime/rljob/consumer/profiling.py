@@ -16,7 +16,7 @@ from rljob.consumer.parallel.dims import ParallelDims, local_shard
 from rljob.core.batching import Trace
 from rljob.models.families import experts_per_token, stated
 from rljob.models.loading import layers_of
-from rljob.processes import peak_resident_bytes
+from rljob.processes import peak_bytes
 from rljob.stats.summary import Stats
 from rljob.storage import Folder
 from rljob_api.roles import CONSUMER
@@ -143,7 +143,9 @@ class StepProfiler:
             peak = peak_flops(torch.cuda.get_device_name(dims.device)) if is_rated else None
             if peak:
                 stats.total("flops/peak", peak)
-        stats.maximum(f"memory/{self._role}_peak_bytes", _take_peak_bytes(dims.device))
+        stats.maximum(f"memory/{self._role}_peak_bytes", peak_bytes(dims.device))
+        if dims.device.type != "cpu":  # so that it is this step's. A CPU's peak is that since the process began
+            torch.accelerator.reset_peak_memory_stats()
         stats.spans.claim(f"{self._role} {dims.rank}")
         try:
             self._write_trace()
@@ -170,12 +172,3 @@ def _health(tensor: Tensor) -> Tensor:
     values = local_shard(tensor)
     norm = torch.linalg.vector_norm(values.nan_to_num(0, 0, 0), dtype=torch.float64)
     return torch.stack([norm.square(), (~values.isfinite()).sum().double()])
-
-
-def _take_peak_bytes(device: torch.device) -> int:
-    """The peak memory: on an accelerator since the last call, and on a CPU since the process began."""
-    if device.type == "cpu":
-        return peak_resident_bytes()
-    peak = torch.accelerator.max_memory_allocated()
-    torch.accelerator.reset_peak_memory_stats()
-    return peak

@@ -24,7 +24,7 @@ from rljob.driver.dispatcher import Dispatcher
 from rljob.driver.run_folder import RunFolder
 from rljob.driver.status import Monitor
 from rljob.errors import Superseded
-from rljob.processes import peak_resident_bytes
+from rljob.processes import peak_bytes
 from rljob.stats.sinks import Sinks, TrackedRun, public_config
 from rljob.stats.summary import Stats
 from rljob.stats.timeline import TRACE, Timeline, Tracks, read_trace
@@ -246,7 +246,7 @@ def step_values(stats: Stats) -> dict[str, float]:
     derive("idle/producer", "time/producer_idle", "time/step", most=1)
     for key in [key for key in values if key.startswith("accelerators/")]:
         values[key.replace("accelerators/", "accelerator_seconds/", 1)] = values[key] * values["time/step"]
-    values["memory/driver_peak_bytes"] = peak_resident_bytes()
+    values["memory/driver_peak_bytes"] = peak_bytes()
     return dict(sorted(values.items()))
 
 

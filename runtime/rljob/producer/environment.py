@@ -92,7 +92,7 @@ def _as_step(result: Any, key: str, method: str, *arguments: Any) -> StepResult:
     reward = float(reward or 0)
     if not math.isfinite(reward):
         raise UserError(f"its reward is {reward}, but must be a finite number.")
-    return StepResult(observation, reward, bool(done) or observation is None)
+    return StepResult(observation, reward, bool(done))
 
 
 def _is_message(value: Any) -> bool:

@@ -14,9 +14,10 @@ from rljob.errors import GroupFailed, UserError
 from rljob.models.chat import Chat
 from rljob.models.reward_model import RewardModel
 from rljob.models.tool_calls import Schema
+from rljob.processes import peak_bytes
 from rljob.processes.pool import all_or_none, stats_to
 from rljob.producer.agent import AgentLoop, RunningAgent, start_agents
-from rljob.producer.engines.base import Engine, ImageSet, peak_bytes
+from rljob.producer.engines.base import Engine, ImageSet
 from rljob.producer.session import GroupContext, Session, shared_length
 from rljob.redaction import remember_secrets
 from rljob.rewards.scorer import RewardModelClient, Scorer

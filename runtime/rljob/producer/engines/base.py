@@ -10,20 +10,16 @@ from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from rljob.core.episode import SamplingParams, StopReason
 from rljob.errors import GroupFailed, ProducerCrashed, WorkerLost
 from rljob.models.families import sees_images, within_rope_limit
 from rljob.models.resolve import load_config, load_tokenizer, model_folder
 from rljob.models.reward_model import resident_bytes
-from rljob.processes import peak_resident_bytes
 from rljob.weights.format import Chunk
 from rljob_api.job import Spec
 from rljob_api.model import Model
-
-if TYPE_CHECKING:
-    import torch
 
 T = TypeVar("T")
 
@@ -214,12 +210,3 @@ def reserved_bytes(spec: Spec, device_type: str) -> int:
     weights = resident_bytes(spec, device_type)
     work = _PRODUCER_BYTES if weights or spec.model.lora else 0
     return weights + work + (_OFFLOADED_TRAINER_BYTES if spec.producers.colocate else 0)
-
-
-def peak_bytes(device: "torch.device | None") -> int:
-    """The most memory that this process has held: on its accelerator, or else on the host."""
-    if device is None or device.type == "cpu":
-        return peak_resident_bytes()
-    import torch
-
-    return torch.accelerator.max_memory_allocated(device)

@@ -4,6 +4,7 @@ transformers has its own, but a request there has no seed. Here each row draws f
 decides a sample, whatever else is in the batch. New kinds of model are left to `PlainDecoder`, or to vLLM.
 """
 
+import asyncio
 import copy
 import itertools
 import logging
@@ -14,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
@@ -41,12 +43,12 @@ class BatchedDecoder:
         self._lengths: list[int] = []
         self._capacity = (0, 0)  # rows, tokens
         # By the order of the calls in a pass: keys and values, each [rows, heads, tokens, head size].
-        self._layers: list[list[torch.Tensor]] = []
+        self._layers: list[list[Tensor]] = []
         self.token_bytes = 0  # of cache, for one token of one row
         # Of the pass under way:
         self._layer = 0
         self._joining: slice | None = None
-        self._masks: dict[int | None, torch.Tensor] = {}
+        self._masks: dict[int | None, Tensor] = {}
         self._rows = torch.empty(0)  # [rows]
         self._positions = torch.empty(0)  # [rows, new tokens]
 
@@ -57,14 +59,14 @@ class BatchedDecoder:
             for layer in self._layers:
                 layer[:] = map(self._allocate, layer, layer)
 
-    def prefill(self, prompt: Sequence[int], copies: int, features: torch.Tensor | None = None) -> torch.Tensor:
+    def prefill(self, prompt: Sequence[int], copies: int, features: Tensor | None = None) -> Tensor:
         """Appends that many rows, with `features` at image placeholders. Returns the next logits, [1, vocabulary]."""
         self._joining = slice(len(self._lengths), len(self._lengths) + copies)
         self._lengths += [len(prompt)] * copies
         self.reserve(len(self._lengths), max(self._lengths))
         return self._forward([list(prompt)], [list(range(len(prompt)))], features)
 
-    def decode(self, tokens: Sequence[int]) -> torch.Tensor:
+    def decode(self, tokens: Sequence[int]) -> Tensor:
         """Extends each row by its token. Returns the logits, [rows, vocabulary]."""
         positions = [[length] for length in self._lengths]
         self._joining = None
@@ -75,9 +77,9 @@ class BatchedDecoder:
     def remove(self, row: int) -> None:
         """Frees a row. The last row takes its place."""
         last = len(self._lengths) - 1
-        freed, moved = self._lengths[row], self._lengths[last]
-        self._lengths[row] = moved
-        self._lengths.pop()
+        freed = self._lengths[row]
+        self._lengths[row] = self._lengths[last]
+        moved = self._lengths.pop()
         if not self._lengths:  # an idle engine holds no cache
             self._layers = []
             self._capacity = (0, 0)
@@ -86,9 +88,7 @@ class BatchedDecoder:
             if row < last:
                 cache[row, :, :moved] = cache[last, :, :moved]
 
-    def _forward(
-        self, tokens: list[list[int]], positions: list[list[int]], features: torch.Tensor | None = None
-    ) -> torch.Tensor:
+    def _forward(self, tokens: list[list[int]], positions: list[list[int]], features: Tensor | None = None) -> Tensor:
         device = self._model.device
         self._layer = 0
         self._masks = {}
@@ -97,7 +97,7 @@ class BatchedDecoder:
         inputs = _inputs(self._model, tokens, features) | {"position_ids": self._positions}
         return self._model(**inputs, use_cache=False, logits_to_keep=1, rljob_decoder=self).logits[:, -1]
 
-    def _allocate(self, like: torch.Tensor, old: torch.Tensor | None = None) -> torch.Tensor:
+    def _allocate(self, like: Tensor, old: Tensor | None = None) -> Tensor:
         # Zeros, since a masked position still multiplies its value by 0.
         cache = like.new_zeros(self._capacity[0], like.shape[1], self._capacity[1], like.shape[3])
         if old is not None:
@@ -106,7 +106,7 @@ class BatchedDecoder:
             cache[:rows, :, :length] = old[:rows, :, :length]
         return cache
 
-    def _mask(self, length: int, window: int | None, dtype: torch.dtype) -> torch.Tensor:
+    def _mask(self, length: int, window: int | None, dtype: torch.dtype) -> Tensor:
         """The causal mask to add to the scores, [rows, 1, queries, length]."""
         if window not in self._masks:
             distance = self._positions[:, None, :, None] - torch.arange(length, device=self._positions.device)
@@ -114,9 +114,7 @@ class BatchedDecoder:
             self._masks[window] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
         return self._masks[window]
 
-    def attend(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None, window: int | None
-    ) -> torch.Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
         """Takes [rows, heads, new tokens, head size], and returns [rows, new tokens, heads, head size]."""
         if self._layer == len(self._layers):
             self._layers.append([self._allocate(key), self._allocate(value)])
@@ -125,7 +123,8 @@ class BatchedDecoder:
         self._layer += 1
         rows, heads, length, _ = query.shape
         if self._joining is not None:
-            keys[self._joining, :, :length], values[self._joining, :, :length] = key, value
+            keys[self._joining, :, :length] = key
+            values[self._joining, :, :length] = value
             mask = self._mask(length, window, query.dtype) if window and window < length else None
             if not query.is_cpu:  # where SDPA would often serve grouped heads by storing every score
                 key, value = (states.repeat_interleave(heads // states.shape[1], dim=1) for states in (key, value))
@@ -146,8 +145,8 @@ class BatchedDecoder:
 
 
 def _attention(
-    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any, **options: Any
-) -> tuple[torch.Tensor, None]:
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+) -> tuple[Tensor, None]:
     extras = [name for name in SCORE_OPTIONS if options.get(name) is not None]
     if extras or attention_mask is not None:
         raise NotImplementedError(f"its attention takes {extras[0] if extras else 'a mask of its own'}")
@@ -175,21 +174,19 @@ class PlainDecoder:
     def reserve(self, rows: int, length: int) -> None:
         pass
 
-    def prefill(self, prompt: Sequence[int], copies: int, features: torch.Tensor | None = None) -> torch.Tensor:
+    def prefill(self, prompt: Sequence[int], copies: int, features: Tensor | None = None) -> Tensor:
         logits, cache = self._forward(prompt, None, features)
         self._caches += [copy.deepcopy(cache) for _ in range(copies)]
         return logits
 
-    def decode(self, tokens: Sequence[int]) -> torch.Tensor:
+    def decode(self, tokens: Sequence[int]) -> Tensor:
         return torch.cat([self._forward([token], cache)[0] for token, cache in zip(tokens, self._caches, strict=True)])
 
     def remove(self, row: int) -> None:
         self._caches[row] = self._caches[-1]
         self._caches.pop()
 
-    def _forward(
-        self, tokens: Sequence[int], cache: Any, features: torch.Tensor | None = None
-    ) -> tuple[torch.Tensor, Any]:
+    def _forward(self, tokens: Sequence[int], cache: Any, features: Tensor | None = None) -> tuple[Tensor, Any]:
         inputs = _inputs(self._model, [list(tokens)], features)
         output = self._model(**inputs, past_key_values=cache, use_cache=True, logits_to_keep=1)
         if output.get("past_key_values") is None:
@@ -203,7 +200,7 @@ class PlainDecoder:
 Decoder = BatchedDecoder | PlainDecoder
 
 
-def _inputs(model: Any, tokens: list[list[int]], features: torch.Tensor | None) -> dict[str, torch.Tensor]:
+def _inputs(model: Any, tokens: list[list[int]], features: Tensor | None) -> dict[str, Tensor]:
     ids = torch.tensor(tokens, device=model.device)
     if features is None:
         return {"input_ids": ids}
@@ -234,7 +231,7 @@ def make_decoder(model: Any) -> Decoder:
     return decoder
 
 
-def _probe(decoder: Decoder) -> torch.Tensor:
+def _probe(decoder: Decoder) -> Tensor:
     logits = torch.cat([decoder.prefill(range(10, 18), 1), decoder.decode([18])]).float()
     decoder.remove(0)
     return logits - logits.mean(-1, keepdim=True)
@@ -246,12 +243,13 @@ class Row:
 
     request: Request
     max_length: int  # with the prompt
-    features: torch.Tensor | None = None  # of its images, [placeholders, hidden]
+    features: Tensor | None = None  # of its images, [placeholders, hidden]
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     stop_reason: StopReason | None = None
     abandoned: bool = False  # set by the event loop at any moment
+    finished: asyncio.Event = field(default_factory=asyncio.Event)  # which only the event loop touches
 
     def __post_init__(self) -> None:
         self.random = random.Random(self.request.seed)
@@ -323,7 +321,7 @@ class Batch:
             taken += len(group)
         return joining
 
-    def _extend(self, logits: torch.Tensor) -> None:
+    def _extend(self, logits: Tensor) -> None:
         rows = self._running
         temperatures = [row.request.sampling.temperature for row in rows]
         picks = sample(logits, temperatures, [row.random.random() for row in rows])
@@ -334,9 +332,7 @@ class Batch:
             row.stop_reason = self._limits.stop_reason(row.request, row.tokens)
 
 
-def sample(
-    logits: torch.Tensor, temperatures: Sequence[float], draws: Sequence[float]
-) -> tuple[list[int], list[float]]:
+def sample(logits: Tensor, temperatures: Sequence[float], draws: Sequence[float]) -> tuple[list[int], list[float]]:
     """A token and its log-probability for each row of `logits` [rows, vocabulary], by the row's own uniform draw."""
     temperature = torch.tensor(temperatures, device=logits.device)[:, None]
     greedy = temperature == 0

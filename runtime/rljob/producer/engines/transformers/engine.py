@@ -65,7 +65,7 @@ class TransformersEngine(Engine):
         self._images = Images(spec.model) if sees_images(config) else None
         self._features = OncePerGroup(self._encode)
         self._arrivals: list[Row] = []
-        self._unfinished: dict[Row, asyncio.Future[None]] = {}
+        self._unfinished: set[Row] = set()
         self._runner: asyncio.Task[None] | None = None
 
     @classmethod
@@ -81,15 +81,15 @@ class TransformersEngine(Engine):
             self._limits.check_placeholders(request, len(row.features))
             self._require_awake()
         self._arrivals.append(row)
-        finished = self._unfinished[row] = asyncio.get_running_loop().create_future()
+        self._unfinished.add(row)
         # A new task first runs in the loop's next turn, so this turn's requests reach an idle batch together.
         if not self._runner:
             self._runner = asyncio.create_task(self._run())
         try:
-            await finished
+            await row.finished.wait()
         finally:
             row.abandoned = True
-            self._unfinished.pop(row, None)
+            self._unfinished.remove(row)
         self._require_alive()
         if row.broken or row.stop_reason is None:
             raise GroupFailed("the model's logits are not finite")
@@ -135,11 +135,11 @@ class TransformersEngine(Engine):
 
     async def _run(self) -> None:
         try:
-            while not self._failure and (self._unfinished or self._batch.busy):
+            while not self._failure and (self._arrivals or self._batch.busy):
                 arrivals = self._arrivals
                 self._arrivals = []
                 for row in await self._on_thread(self._batch.step, arrivals):
-                    self._finish(row)
+                    row.finished.set()
         except Exception as error:
             log.exception("The engine failed")
             self._fail(f"the engine failed: {type(error).__name__}: {error}")
@@ -149,14 +149,9 @@ class TransformersEngine(Engine):
     def _on_thread(self, work: Callable[..., Any], *arguments: Any) -> asyncio.Future[Any]:
         return asyncio.wrap_future(self._thread.submit(work, *arguments))
 
-    def _finish(self, row: Row) -> None:
-        finished = self._unfinished.pop(row, None)
-        if finished and not finished.done():
-            finished.set_result(None)
-
     def _release_callers(self) -> None:
-        for row in list(self._unfinished):
-            self._finish(row)
+        for row in self._unfinished:
+            row.finished.set()
 
 
 def _cache_bytes(spec: Spec, device: torch.device) -> int:

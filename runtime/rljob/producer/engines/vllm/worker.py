@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from rljob.models.loading import read_tensors
-from rljob.producer.engines.base import peak_bytes
+from rljob.processes import peak_bytes
 from rljob.producer.engines.vllm import internals
 from rljob.weights.receiver import StagedTensors, read_staged
 
