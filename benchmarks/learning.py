@@ -30,7 +30,7 @@ from rljob_api.job import Spec
 from support.episodes import train_here
 from support.runs import LETTERS
 from support.tiny import spec_fields, write_model
-from support.weight_versions import CopyingStore
+from support.weight_versions import put_copy
 
 CPU = torch.device("cpu")
 GROUPS = SAMPLES = 8
@@ -55,7 +55,7 @@ def job(model: str, name: str) -> Spec:
 async def rewards(spec: Spec, steps: int) -> list[float]:
     """Each step's mean reward, before filtering."""
     usercode.install(spec.code, None)
-    engine, trainer, publisher = await start_engine(spec, CPU), Trainer(spec, CPU), WeightSender(CopyingStore())
+    engine, trainer, publisher = await start_engine(spec, CPU), Trainer(spec, CPU), WeightSender(put_copy)
     producer, curve = Producer(spec, engine, context_length=1024), []
     prompts = (Prompt("train", n, [{"role": "user", "content": f"{n % 10} + 1?"}], None, {}) for n in itertools.count())
     for step in range(1, steps + 1):

@@ -25,17 +25,11 @@ from rljob.core.episode import Group, Prompt, SamplingParams
 from rljob.models.resolve import model_folder
 from rljob.producer.engines.base import Engine, Request
 from rljob.producer.engines.transformers.engine import TransformersEngine
-from rljob.weights.format import Chunk
 from rljob.weights.sender import WeightSender
 from rljob_api.job import Spec
 from support.episodes import episode_of, train_here
 
 TARGET = 0.1
-
-
-class LocalStore:
-    def put(self, chunk: Chunk) -> Chunk:
-        return copy.deepcopy(chunk)
 
 
 async def sample_group(engine: Engine, tokenizer: Any, draws: random.Random) -> Group:
@@ -55,7 +49,7 @@ def holds(engine: TransformersEngine, trainer: Trainer) -> bool:
 
 
 async def measure(spec: Spec, device: torch.device, steps: int) -> dict[str, Any]:
-    trainer, publisher = Trainer(spec, device), WeightSender(LocalStore(), max_deltas=steps)
+    trainer, publisher = Trainer(spec, device), WeightSender(copy.deepcopy, max_deltas=steps)
     engine = await TransformersEngine.start(spec, device)
     tokenizer, draws = AutoTokenizer.from_pretrained(model_folder(spec.model)), random.Random(0)
     chain, sizes, seconds = [], [], []

@@ -132,5 +132,5 @@ def test_an_adapter_fits_the_sources_own_class_and_training_goes_on_from_it(tmp_
     for tensors in (of_whole_model, of_text_model):
         safetensors.torch.save_file(tensors, file)
         onward = with_model(spec, lora={"path": str(file.parent)})
-        onward = check_trainable(onward.model_copy(update={"model": resolve_model(onward.model).spec}))
+        onward = check_trainable(onward.model_copy(update={"model": resolve_model(onward.model)}))
         assert_same(run(onward, (weights,))[0][0], trained)

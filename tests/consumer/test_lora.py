@@ -34,7 +34,7 @@ from support.ranks import (
     with_model,
 )
 from support.tiny import make_spec
-from support.weight_versions import CopyingStore, Policy
+from support.weight_versions import Policy, put_copy
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +81,7 @@ def from_peft(model, tmp_path_factory):
 
 def resolved(folder, lora, **sections):
     spec = with_model(make_spec(folder, **sections), lora=lora)
-    spec = spec.model_copy(update={"model": resolve_model(resolve_model(spec.model).spec).spec})
+    spec = spec.model_copy(update={"model": resolve_model(resolve_model(spec.model))})
     check_trainable(spec)
     return spec
 
@@ -123,7 +123,7 @@ def test_an_adapter_that_does_not_fit_is_refused(model, from_peft, tmp_path, fam
 
 
 def versions(adapters):
-    publisher = WeightSender(CopyingStore(), chunk_bytes=300)
+    publisher = WeightSender(put_copy, chunk_bytes=300)
     for version, adapter in enumerate(adapters, 1):
         yield version, publisher.capture(version, iter(adapter.items())).result().handles
 

@@ -22,7 +22,7 @@ from rljob.producer.engines.vllm.internals import core_process, record_errors, r
 from rljob.weights.receiver import read_staged
 from rljob.weights.sender import WeightSender
 from support.tiny import make_spec, write_model
-from support.weight_versions import CopyingStore, Policy, gaps_to_trainer
+from support.weight_versions import Policy, gaps_to_trainer, put_copy
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -113,7 +113,7 @@ async def test_an_update_reaches_the_tied_head_and_no_old_cache_outlives_it(engi
 
 
 async def test_50_differences_end_at_the_published_weights_and_so_does_a_catch_up(engine, policy):
-    policy.publisher = WeightSender(CopyingStore(), max_deltas=50)
+    policy.publisher = WeightSender(put_copy, max_deltas=50)
     await engine.update(2, chain := policy.step())
     for _ in range(50):
         chunks = policy.step(share=0.01)

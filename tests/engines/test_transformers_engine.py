@@ -98,7 +98,7 @@ async def test_version_0_has_the_adapter_that_training_goes_on_from(tiny_model, 
     settings = peft.LoraConfig(r=2, target_modules=["v_proj", "up_proj"], init_lora_weights=False)
     policy.model = peft.get_peft_model(policy.model, settings)
     policy.model.save_pretrained(tmp_path)
-    model = resolve_model(Model(name=tiny_model, lora={"path": str(tmp_path)})).spec
+    model = resolve_model(Model(name=tiny_model, lora={"path": str(tmp_path)}))
     engine = await start_engine(make_spec().model_copy(update={"model": model}), torch.device("cpu"))
     completion = await engine.generate(request)
     await engine.close()

@@ -3,6 +3,7 @@
 import threading
 import tracemalloc
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 from rljob.weights.receiver import Receiver, StagingBuffer, read_staged
 from rljob.weights.sender import MAX_DELTAS, WeightSender
 from rljob.weights.store import Version, WeightStore
-from support.weight_versions import CopyingStore
+from support.weight_versions import put_copy
 
 SHAPES = {"big": (300, 500), "small": (7,), "scalar": ()}
 
@@ -53,10 +54,10 @@ class Follower:
 def test_followers_and_late_joiners_get_the_published_bits(dtype, limit, steps):
     weights, follower, store, since_snapshot = random_weights(dtype), Follower(), WeightStore(), 0
     shares = [["big"], ["small", "scalar"]]
-    senders = [WeightSender(CopyingStore(), limit) for _ in shares]
+    senders = [WeightSender(put_copy, limit) for _ in shares]
     for version, (changing, restarted) in enumerate(steps, 1):
         if restarted:
-            senders[0] = WeightSender(CopyingStore(), limit)
+            senders[0] = WeightSender(put_copy, limit)
         for tensor in weights.values():
             tensor[torch.rand(tensor.shape) < changing] += 1
         weights["small"][:3] = torch.tensor([0.0 if version % 2 else -0.0, torch.nan, torch.inf])
@@ -79,7 +80,7 @@ def test_followers_and_late_joiners_get_the_published_bits(dtype, limit, steps):
 
 @pytest.mark.parametrize(("changing", "longest"), [(0.001, MAX_DELTAS + 1), (0.2, 4)])
 def test_the_chain_for_a_late_joiner_is_bounded_in_length_and_bytes(changing, longest):
-    weights, sender, store, lengths = random_weights(), WeightSender(CopyingStore()), WeightStore(), []
+    weights, sender, store, lengths = random_weights(), WeightSender(put_copy), WeightStore(), []
     for version in range(80):
         weights["big"].view(torch.int16)[torch.rand(SHAPES["big"]) < changing] ^= 1
         store.add(version, [capture(sender, version, weights)])
@@ -93,7 +94,7 @@ def test_the_chain_for_a_late_joiner_is_bounded_in_length_and_bytes(changing, lo
 @pytest.fixture
 def versions():
     """The chunks of a snapshot and of two deltas."""
-    weights, sender = random_weights(), WeightSender(CopyingStore(), 200_000)
+    weights, sender = random_weights(), WeightSender(put_copy, 200_000)
     chunks = {}
     for version in (1, 2, 3):
         weights["big"][version] += 1
@@ -129,7 +130,7 @@ def test_a_wrong_update_is_refused(versions, version, chunks, message):
 
 def test_a_delta_is_refused_on_other_weights_with_the_same_version_number(versions):
     other = {name: tensor + 1 for name, tensor in random_weights().items()}
-    snapshot = capture(WeightSender(CopyingStore(), 200_000), 1, other).handles
+    snapshot = capture(WeightSender(put_copy, 200_000), 1, other).handles
     with pytest.raises(ValueError, match="difference from other weights"):
         Follower().update(2, snapshot + versions[2])
 
@@ -143,17 +144,16 @@ def test_a_chunk_arrives_as_views_of_out_of_band_buffers(versions):
 def test_a_capture_copies_each_tensor_at_once_and_publishes_in_the_background(device):
     opened = threading.Event()
 
-    class SlowStore(CopyingStore):
-        def put(self, chunk):
-            assert opened.wait(30)
-            return super().put(chunk)
+    def put_slowly(chunk):
+        assert opened.wait(30)
+        return put_copy(chunk)
 
     def lent(weights):
         for name, tensor in weights.items():
             yield name, (loan := tensor.clone())
             loan.zero_()
 
-    weights, sender, receiver = random_weights(device=device), WeightSender(SlowStore()), Follower()
+    weights, sender, receiver = random_weights(device=device), WeightSender(put_slowly), Follower()
     first = sender.capture(1, lent(weights))
     assert not first.done()
     threading.Timer(0.05, opened.set).start()
@@ -165,18 +165,18 @@ def test_a_capture_copies_each_tensor_at_once_and_publishes_in_the_background(de
 
 
 def test_a_snapshot_follows_a_failed_publication():
-    store, weights = CopyingStore(), random_weights()
-    sender = WeightSender(store)
+    put, weights = Mock(wraps=put_copy), random_weights()
+    sender = WeightSender(put)
     capture(sender, 1, weights)
-    store.put = lambda chunk: 1 / 0
+    put.side_effect = ZeroDivisionError
     with pytest.raises(ZeroDivisionError):
         capture(sender, 2, weights)
-    del store.put
+    put.side_effect = None
     assert capture(sender, 3, weights).is_snapshot
 
 
 def test_the_senders_memory_stays_flat():
-    weights, sender = random_weights(), WeightSender(CopyingStore())
+    weights, sender = random_weights(), WeightSender(put_copy)
     tracemalloc.start()
     try:
         held = []

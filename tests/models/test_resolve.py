@@ -15,6 +15,7 @@ import torch
 
 from rljob.errors import UserError
 from rljob.models.checks import check_trainable
+from rljob.models.families import context_length
 from rljob.models.loading import ModelFiles, empty_model
 from rljob.models.resolve import load_config, model_folder, resolve_model
 from rljob.producer.engines.vllm.launch import check_vllm_model
@@ -101,11 +102,11 @@ def test_a_hub_model_is_pinned_fetched_sparingly_and_then_works_offline(hub, tin
         return {path.name for path in Path(folder).iterdir()}
 
     resolved = resolve_model(Model(name="acme/tiny"))
-    assert (resolved.revision, resolved.spec.revision, resolved.context_length) == (COMMIT, COMMIT, 1024)
-    assert names(model_folder(resolved.spec, weights=False)) == names(tiny_model) - {"model.safetensors"}
-    assert names(folder := model_folder(resolved.spec)) == names(tiny_model)
+    assert (resolved.revision, context_length(load_config(resolved))) == (COMMIT, 1024)
+    assert names(model_folder(resolved, weights=False)) == names(tiny_model) - {"model.safetensors"}
+    assert names(folder := model_folder(resolved)) == names(tiny_model)
     hub()
-    assert resolve_model(Model(name="acme/tiny")) == resolved and model_folder(resolved.spec) == folder
+    assert resolve_model(Model(name="acme/tiny")) == resolved and model_folder(resolved) == folder
     with pytest.raises(UserError, match="not in the cache and could not be fetched"):
         resolve_model(Model(name="acme/other"))
 
@@ -161,7 +162,7 @@ def test_a_folder_that_lacks_a_file(tiny_model, tmp_path, name, message):
 
 def test_overrides_reach_the_config_and_the_context(tiny_model):
     model = Model(name=tiny_model, configOverrides={"max_position_embeddings": 77})
-    assert resolve_model(model).context_length == load_config(model).max_position_embeddings == 77
+    assert context_length(load_config(resolve_model(model))) == load_config(model).max_position_embeddings == 77
 
 
 @pytest.mark.parametrize(

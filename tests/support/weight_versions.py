@@ -18,13 +18,11 @@ from support.episodes import episode_of, train_here
 from support.tiny import make_spec
 
 
-class CopyingStore:
+def put_copy(chunk):
     """A chunk's handle is a copy of it. As in Ray, the copy's arrays are read-only views of buffers."""
-
-    def put(self, chunk):
-        buffers = []
-        header = pickle.dumps(chunk, protocol=5, buffer_callback=buffers.append)
-        return pickle.loads(header, buffers=[bytes(buffer) for buffer in buffers])
+    buffers = []
+    header = pickle.dumps(chunk, protocol=5, buffer_callback=buffers.append)
+    return pickle.loads(header, buffers=[bytes(buffer) for buffer in buffers])
 
 
 class Policy:
@@ -33,7 +31,7 @@ class Policy:
     def __init__(self, folder, dtype=torch.float32, device="cpu", **publisher_options):
         self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
         self.model.to(device).requires_grad_(False)
-        self.publisher = WeightSender(CopyingStore(), **publisher_options)
+        self.publisher = WeightSender(put_copy, **publisher_options)
         self.version = 0
 
     def weights(self):
@@ -68,7 +66,7 @@ async def gaps_to_trainer(engine, folder):
     with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         try:
-            trainer, publisher, gaps = Trainer(spec, torch.device("cpu")), WeightSender(CopyingStore()), []
+            trainer, publisher, gaps = Trainer(spec, torch.device("cpu")), WeightSender(put_copy), []
             for step in (1, 2, 3):
                 await engine.update(step, publisher.capture(step, trainer.weights()).result().handles)
                 group = await _sample_group(engine, list(range(20, 60)))

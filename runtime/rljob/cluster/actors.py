@@ -33,7 +33,7 @@ from rljob.cpu_tuning import malloc_inherited, trim_now_and_then
 from rljob.errors import GroupFailed, UserError, WorkerFailed, WorkerLost, quotes_out_of_memory
 from rljob.processes import GC_THRESHOLD
 from rljob.stats.summary import Stats
-from rljob.weights.format import Chunk, WeightShard
+from rljob.weights.format import WeightShard
 from rljob_api.driver import QUIET_ENV
 from rljob_api.job import Spec
 from rljob_api.roles import PRODUCER, reward_role
@@ -263,13 +263,6 @@ class ProducerActor(Worker):
         await self._engine.close()
 
 
-class RayStore:
-    """Ray's object store, as the `ChunkStore` of weight versions."""
-
-    def put(self, chunk: Chunk) -> Any:
-        return ray.put(chunk)
-
-
 class ConsumerActor(Worker):
     """One rank of a role that runs a `Trainer`.
 
@@ -375,7 +368,7 @@ class ConsumerActor(Worker):
         from rljob.weights.sender import WeightSender
 
         self._trainer = Trainer(config.spec, self._device, config.role)
-        self._sender = WeightSender(RayStore())
+        self._sender = WeightSender(ray.put)
         if shards:
             self._trainer.load(shards)
         return self._trainer.notices

@@ -127,10 +127,8 @@ def export_checkpoint(spec: Spec, shards_url: str, output_url: str) -> None:
     values: _Values = trained
     lora = spec.model.lora
     if lora:
-        add_adapter(lm, lora)
-        adapter = {
-            name: saved.whole(f"policy/lm.{name}", each) for name, each in lm.named_parameters() if each.requires_grad
-        }
+        shapes = add_adapter(lm, lora)
+        adapter = {name: saved.whole(f"policy/lm.{name}", torch.empty(shape)) for name, shape in shapes.items()}
         _write_adapter(folder / "adapter", spec.model, adapter)
         values = partial(merged, files, adapter=adapter, scale=lora.scale, dtype=dtype)
     written = _union(_write_weights(folder, files, file) for file in _model_files(files, dtype, values))

@@ -52,7 +52,8 @@ class Optimizer:
         divisor = torch.tensor(gradient_norm / limit, device=device) if limit and gradient_norm > limit else None
         parameters = {name: each for name, each in self.model.trained_parameters().items() if local_shard(each).numel()}
         # Offloaded moments come to the device one parameter at a time.
-        for names in [[name] for name in parameters] if self.offload else [list(parameters)]:
+        batches = [[name] for name in parameters] if self.offload else [list(parameters)]
+        for names in batches:
             first, second = ([self.moments[name][i].to(device, non_blocking=True) for name in names] for i in range(2))
             adamw(
                 [local_shard(parameters[name]) for name in names],

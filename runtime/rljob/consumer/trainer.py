@@ -97,7 +97,7 @@ class Trainer:
 
     def forward(self, batch: RankBatch) -> ForwardResult:
         """Each model's column, under the weights from before the step's first update."""
-        profiler = self._profiler = StepProfiler(self.role, self.dims, batch.trace)
+        self._profiler = StepProfiler(self.role, self.dims, batch.trace)
         minibatches, _ = self._collate(batch)
         columns: defaultdict[int, Columns] = defaultdict(dict)
         for named in self._named:
@@ -105,13 +105,13 @@ class Trainer:
             first = 1 if named.name == POLICY and not self._recipe.has_kl_reward else 0
             microbatches = list(chain(*minibatches[first:]))
             model = self.models[named.name]
-            with profiler.phase("inference"), adapter_off(model.lm) if named.is_policy_base else nullcontext():
+            with self._profiler.phase("inference"), adapter_off(model.lm) if named.is_policy_base else nullcontext():
                 outputs = forward_only(model, microbatches)
             if self.dims.is_logging_rank:
                 for microbatch, output in zip(microbatches, outputs, strict=True):
                     for index, values in microbatch.by_trajectory(output.scores).items():
                         columns[index][named.column] = values
-        stats = Stats() if self.optimizers else self._finish(profiler)  # otherwise `train` follows, and reports
+        stats = Stats() if self.optimizers else self._finish(self._profiler)  # otherwise `train` follows, and reports
         return ForwardResult(dict(columns), self._kl_coefficient, stats)
 
     def train(self, batch: RankBatch) -> Stats:

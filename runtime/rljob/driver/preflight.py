@@ -63,10 +63,9 @@ def preflight(spec: Spec, code_folder: str | None, run: RunFolder | None = None)
     if earlier is None and run and spec.checkpoint.resume_from:
         earlier = locate_fork(spec.checkpoint.resume_from)[0].record
     spec = _pin_revisions(spec, earlier)
-    model = resolve_model(spec.model)
-    spec = resolve_reward_models(spec.model_copy(update={"model": model.spec}))
+    spec = resolve_reward_models(spec.model_copy(update={"model": resolve_model(spec.model)}))
     spec = check_trainable(spec)
-    context = exact_context(spec, model.context_length)
+    context = exact_context(spec)
     check_engine_runs(spec)
     # The ledger counts places in the order of the data, so that order stays even if the seed is changed.
     seed = earlier["dataSeed"] if earlier else spec.training.seed

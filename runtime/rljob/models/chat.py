@@ -151,7 +151,8 @@ class Chat:
         if not end:
             return self._controls.continuation(rest)
         before, found, after = rest.partition(end)
-        if found and self._is_closing(before):
+        # Only what the template writes after any message of the model is skipped, since no message can hide in that.
+        if found and (self._between_turns.startswith(before) or not before.strip()):
             return self._controls.continuation(after)
         # The model chose another of its end tokens, which stands in for the template's.
         closed = self._controls.pattern.match(rest, len(rest) - len(rest.lstrip()))
@@ -253,10 +254,6 @@ class Chat:
             content = self._parts(IMAGE_MARK + _MARK if self.images else _MARK)
             return wanted in self._apply([[_QUESTION | {"content": content}]])[0]
         return False
-
-    def _is_closing(self, text: str) -> bool:
-        """Whether the template writes this after any message of the model, and no message can hide in it."""
-        return self._between_turns.startswith(text) or not text.strip()
 
     def _escaped(self, text: str) -> str:
         return self._controls.as_text(text.encode(errors="replace").decode())

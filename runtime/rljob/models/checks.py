@@ -1,21 +1,17 @@
 """The preflight's checks of the models that a job trains or compares with, which need no weights."""
 
 import logging
-from typing import TYPE_CHECKING
 
 from rljob import usercode
 from rljob.core.recipe import check_recipe, recipe_of
-from rljob.core.roles import loaded_models, models_of, trainer_roles
+from rljob.core.roles import NamedModel, loaded_models, models_of, trainer_roles
 from rljob.errors import UserError
-from rljob.models.families import FAMILIES, family_of, rope_limit, sees_images
+from rljob.models.families import FAMILIES, context_length, family_of, rope_limit, sees_images
 from rljob.models.resolve import compute_dtype, load_config, resolve_model, within
 from rljob_api.algorithm import Critic, Reference
 from rljob_api.job import Spec
 from rljob_api.model import Model
 from rljob_api.roles import CONSUMER
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedConfig
 
 log = logging.getLogger(__name__)
 
@@ -28,38 +24,34 @@ def check_trainable(spec: Spec) -> Spec:
         if function and not callable(usercode.load(function, f"algorithm.{field}.function")):
             raise UserError(f"algorithm.{field}.function is {function!r}, which is not a function. Name one.")
 
-    policy = load_config(spec.model)
-    if spec.vision_encoder and not sees_images(policy):
+    if spec.vision_encoder and not sees_images(load_config(spec.model)):
         raise UserError(f"visionEncoder is set, but {spec.model.name!r} is trained on text alone. Remove it.")
     if spec.reference and spec.reference.model and spec.reference.model.lora:
         raise UserError("reference.model.lora is set, but the reference is never trained. Remove it.")
-    _check_layout(spec, "policy", policy)
     _check_adapter(spec.model)
     sections: dict[str, Reference | Critic | None] = {"reference": spec.reference, "critic": spec.critic}
     for name, section in sections.items():
-        config = policy
         if section and section.model:
-            model, config = _resolve_beside(name, section.model, spec.model, policy)
+            model = _resolve_beside(name, section.model, spec.model)
             spec = spec.model_copy(update={name: section.model_copy(update={"model": model})})
-        _check_layout(spec, name, config)
+    for named in models_of(spec).values():
+        _check_layout(spec, named)
     return spec
 
 
-def exact_context(spec: Spec, context: int) -> int:
+def exact_context(spec: Spec) -> int:
     """How much of the policy's context an episode may use, so that every model that reads it is exact."""
-    models = {each.name: each.model for each in loaded_models(spec)}
-    limits = {name: limit for name, model in models.items() if (limit := rope_limit(load_config(model)))}
-    if not limits:
-        return context
-    name = min(limits, key=lambda name: limits[name].tokens)
-    tokens = limits[name].tokens
-    if tokens >= context:
-        return context
+    tokens = context_length(load_config(spec.model))
+    cause = None
+    for named in loaded_models(spec):
+        limit = rope_limit(load_config(named.model))
+        if limit and limit.tokens < tokens:
+            tokens = limit.tokens
+            cause = f"the {named.name} {named.model.name!r} uses {limit.scaling}"
+    if not cause:
+        return tokens
     rollout = spec.rollout
-    reason = (
-        f"the {name} {models[name].name!r} uses {limits[name].scaling}, whose log-probabilities past {tokens:,} tokens "
-        "depend on what shares a batch"
-    )
+    reason = f"{cause}, whose log-probabilities past {tokens:,} tokens depend on what shares a batch"
     remedy = f"Set rollout.maxEpisodeTokens to at most {tokens}."
     if rollout.max_episode_tokens:
         if rollout.max_episode_tokens > tokens:
@@ -73,15 +65,14 @@ def exact_context(spec: Spec, context: int) -> int:
     return tokens
 
 
-def _check_layout(spec: Spec, name: str, whole: "PreTrainedConfig") -> None:
+def _check_layout(spec: Spec, named: NamedModel) -> None:
     """Refuses a layout that cannot split this model."""
-    named = models_of(spec).get(name)
-    role = named.role if named else CONSUMER
-    config = whole.get_text_config() if sees_images(whole) else whole
-    field = "consumers.parallelism" if role == CONSUMER else f"{role}.role.parallelism"
-    split = trainer_roles(spec)[role].parallelism
+    split = trainer_roles(spec)[named.role].parallelism
     if split.ranks_per_copy == 1:
         return
+    field = "consumers.parallelism" if named.role == CONSUMER else f"{named.role}.role.parallelism"
+    whole = load_config(named.model)
+    config = whole.get_text_config() if sees_images(whole) else whole
     if not family_of(config).parts:
         splittable = [name for name, family in FAMILIES.items() if family.parts]
         raise UserError(
@@ -100,16 +91,15 @@ def _check_layout(spec: Spec, name: str, whole: "PreTrainedConfig") -> None:
         )
 
 
-def _resolve_beside(
-    name: str, model: Model, policy: Model, needed: "PreTrainedConfig"
-) -> tuple[Model, "PreTrainedConfig"]:
-    """Checks a model that reads the policy's episodes, and returns it pinned, with its config."""
+def _resolve_beside(name: str, model: Model, policy: Model) -> Model:
+    """Checks a model that reads the policy's episodes, and returns it pinned."""
     with within(name):
         _check_reads_tokens(name, model, policy)
-        model = resolve_model(model).spec
-        config = load_config(model)
+        model = resolve_model(model)
         _check_adapter(model)
-    known, used = config.get_text_config().vocab_size, needed.get_text_config().vocab_size
+    needed = load_config(policy)
+    known = load_config(model).get_text_config().vocab_size
+    used = needed.get_text_config().vocab_size
     if known < used:
         raise UserError(
             f"{name}.model.name: {model.name!r} knows {known} tokens, and the policy {used}. "
@@ -120,16 +110,14 @@ def _resolve_beside(
             f"{name}.model.name is {model.name!r}, but images are encoded once, by the policy's own tower, and another "
             f"model cannot read the result. Remove {name}.model."
         )
-    return model, config
+    return model
 
 
 def _check_reads_tokens(name: str, model: Model, policy: Model) -> None:
     """Settings that make tokens can only repeat the policy's, as they do where a YAML alias copies its model."""
-    policys = policy.model_dump()
-    for field, value in model.model_dump(
-        include={"chat_template", "chat_template_args", "image_processor_args"}
-    ).items():
-        if value and value != policys[field]:
+    settings = model.model_dump(include={"chat_template", "chat_template_args", "image_processor_args"})
+    for field, value in settings.items():
+        if value and value != policy.model_dump()[field]:
             raise UserError(
                 f"model.{field} is set, but the {name} reads the policy's own tokens and images, so it would have no "
                 f"effect. Remove it, or move it to model.{field}."
@@ -145,10 +133,8 @@ def _check_adapter(model: Model) -> None:
     from rljob.models.loading import empty_model
     from rljob.models.lora import add_adapter, saved_adapter
 
-    lm = empty_model(model, compute_dtype(model, "cpu"))
-    add_adapter(lm, lora)
+    needed = add_adapter(empty_model(model, compute_dtype(model, "cpu")), lora)
     if lora.path:
-        needed = {name: tuple(each.shape) for name, each in lm.named_parameters() if each.requires_grad}
         saved = {name: tuple(each.shape) for name, each in saved_adapter(model).items()}
         if misfits := needed.items() ^ saved.items():
             name, _ = min(misfits)

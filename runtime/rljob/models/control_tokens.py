@@ -26,7 +26,7 @@ class ControlTokens:
         if isinstance(value, list):
             return [self.as_text(inner) for inner in value]
         while isinstance(value, str) and self.pattern.search(value):  # again, where two names overlap
-            value = self.pattern.sub(_broken, value)
+            value = self.pattern.sub(lambda name: name[0][0] + _BREAK + name[0][1:], value)
         return value
 
     def encode(self, text: str) -> list[int]:
@@ -65,7 +65,3 @@ def control_names(tokenizer: Any, rendered: Collection[str]) -> set[str]:
     """The special tokens, and other added tags that a template wrote around messages, as DeepSeek's roles are."""
     tags = (name for name in tokenizer.get_added_vocab() if re.fullmatch(r"[<\[〈].+[>\]〉]", name))
     return special_names(tokenizer) | {tag for tag in tags if any(tag in text for text in rendered)}
-
-
-def _broken(name: re.Match[str]) -> str:
-    return name[0][0] + _BREAK + name[0][1:]

@@ -108,7 +108,7 @@ class ModelFiles:
 
     def __init__(self, model: Model, empty: PreTrainedModel) -> None:
         self.name = model.name
-        self.folder = Path(model_folder(model))
+        folder = Path(model_folder(model))
         self.parameters = {name for name, _ in empty.named_parameters()}  # the other tensors are buffers
         self._model = model
         self._empty = empty
@@ -117,7 +117,8 @@ class ModelFiles:
         self.towers = {name for name in self.shapes if name.startswith(parts)}  # which training never changes
         self.vision = self.towers if sees_images(empty.config) else set()  # the tower that encodes prompts' images
         try:
-            self._files = {key: file for file in weight_files(self.folder) for key in self._open(file).offset_keys()}
+            paths = [str(folder / file) for file in weight_files(folder)]
+            self._files = {key: path for path in paths for key in safe_open(path, framework="pt").offset_keys()}
         except (OSError, SafetensorError) as error:
             raise UserError(f"Cannot read the weights of {self.name!r}: {error}. Copy the model again.") from None
 
@@ -151,29 +152,26 @@ class ModelFiles:
     def trained_keys(self) -> dict[str, str]:
         """The file of each stored tensor that training may change."""
         names = [name for name in self._sources if name in self.parameters and name not in self.towers]
-        return {key: str(self.folder / self._files[key]) for name in names for key, _ in self._sources[name]}
+        return {key: self._files[key] for name in names for key, _ in self._sources[name]}
 
     def read_stored(self, keys: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
         """Tensors under the checkpoint's names, as they are in its files."""
-        return read_tensors({key: str(self.folder / self._files[key]) for key in keys})
+        return read_tensors({key: self._files[key] for key in keys})
 
     def read(self, names: Container[str]) -> Iterator[tuple[str, Tensor]]:
         """Reads whole tensors. Most are mapped from their file, so that only what is used gets read."""
-        with ExitStack() as stack:
-            opened = {file: stack.enter_context(self._open(file)) for file in set(self._files.values())}
-            for name, shape in self.shapes.items():
-                if name not in names:
-                    continue
-                if name not in self._sources:
-                    raise UserError(f"The weights of {self.name!r} lack {name}. Check the model and configOverrides.")
-                stored = {each: opened[self._files[each.key]].get_tensor(each.key) for each in self._sources[name]}
-                tensor = self._conversion.from_checkpoint(name, stored)
-                if tensor.shape != shape:
-                    raise UserError(
-                        f"In {self.name!r}, {name} has the shape {list(tensor.shape)}, but the config calls for "
-                        f"{list(shape)}. Check the model and configOverrides."
-                    )
-                yield name, tensor
+        wanted = [name for name in self.shapes if name in names]
+        stored = self.read_stored(part.key for name in wanted for part in self._sources.get(name, ()))
+        for name in wanted:
+            if name not in self._sources:
+                raise UserError(f"The weights of {self.name!r} lack {name}. Check the model and configOverrides.")
+            tensor = self._conversion.from_checkpoint(name, {part: next(stored)[1] for part in self._sources[name]})
+            if tensor.shape != self.shapes[name]:
+                raise UserError(
+                    f"In {self.name!r}, {name} has the shape {list(tensor.shape)}, but the config calls for "
+                    f"{list(self.shapes[name])}. Check the model and configOverrides."
+                )
+            yield name, tensor
 
     def as_stored(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
         """One whole tensor of the model, under the checkpoint's names and in its layout."""
@@ -188,11 +186,8 @@ class ModelFiles:
 
     def _check_tie(self, key: str, other: str) -> None:
         """transformers and vLLM would untie the two, and so run another model than the one that is trained."""
-        if key != other and not torch.equal(*(self._open(self._files[each]).get_tensor(each) for each in (key, other))):
+        if key != other and not torch.equal(*dict(self.read_stored([key, other])).values()):
             raise UserError(
                 f"The config of {self.name!r} ties {key} to {other}, but the weights have two different tensors. "
                 "Set model.configOverrides.tie_word_embeddings to false."
             )
-
-    def _open(self, file: str) -> safe_open:
-        return safe_open(self.folder / file, framework="pt")

@@ -42,8 +42,8 @@ class LoraLinear(nn.Module):
         return outputs + self.lora_B(self.lora_A(inputs) * self.scale)
 
 
-def add_adapter(lm: PreTrainedModel, lora: Lora) -> None:
-    """Freezes a model, and makes the targeted linear layers LoRA layers. The embedding and the head never are."""
+def add_adapter(lm: PreTrainedModel, lora: Lora) -> dict[str, tuple[int, ...]]:
+    """Freezes a model, and adapts the targeted linear layers: never embedding or head. Returns the adapter's shapes."""
     inside = {module for layer in layers_of(lm) for module in layer.modules() if isinstance(module, nn.Linear)}
     linear = {name: module for name, module in lm.named_modules() if module in inside}
     if not linear:
@@ -56,6 +56,7 @@ def add_adapter(lm: PreTrainedModel, lora: Lora) -> None:
     targets = [module for name, module in linear.items() if not endings or name.endswith(endings)]
     lm.requires_grad_(False)
     replace_modules(lm, {module: LoraLinear(module, lora) for module in targets})
+    return {name: tuple(each.shape) for name, each in lm.named_parameters() if each.requires_grad}
 
 
 def initial_adapter(lm: PreTrainedModel, seed: int) -> Iterator[tuple[str, Tensor]]:

@@ -7,7 +7,6 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from copy import deepcopy
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,7 +18,7 @@ from huggingface_hub.utils import tqdm
 from safetensors import SafetensorError, safe_open
 
 from rljob.errors import UserError
-from rljob.models.families import FAMILIES, context_length, sees_images
+from rljob.models.families import FAMILIES, sees_images
 from rljob_api.model import Lora, Model
 
 if TYPE_CHECKING:
@@ -31,15 +30,6 @@ WEIGHTS_INDEX = "model.safetensors.index.json"
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
 
 
-@dataclass(frozen=True)
-class ResolvedModel:
-    """A model that has been found, and can be trained."""
-
-    spec: Model  # with `revision` pinned, so that all workers and attempts read the same files
-    revision: str | None  # the hub commit; None for a folder
-    context_length: int
-
-
 class _Silent(tqdm):
     """The hub draws a bar even when every file is cached."""
 
@@ -47,17 +37,16 @@ class _Silent(tqdm):
         super().__init__(*args, **kwargs | {"disable": True})
 
 
-def resolve_model(model: Model) -> ResolvedModel:
-    """Checks that the model exists and can be trained. Downloads its config and tokenizer, but no weights."""
+def resolve_model(model: Model) -> Model:
+    """The model, pinned, if it exists and can be trained. Downloads its config and tokenizer, but no weights."""
     pinned = pin(model).model_copy(update={"lora": model.lora and resolve_lora(model.lora)})
-    config = load_config(pinned)
-    _check_architecture(pinned, config)
+    _check_architecture(pinned, load_config(pinned))
     check_weights(pinned)
-    return ResolvedModel(pinned, pinned.revision, context_length(config))
+    return pinned
 
 
 def pin(model: Model) -> Model:
-    """The model with the hub's commit as its revision, or with none for a folder."""
+    """The model at the hub's commit, so that all workers and attempts read the same files. A folder has no revision."""
     commit = None if _is_folder(model) else Path(model_folder(model, weights=False)).name
     return model.model_copy(update={"revision": commit})
 
@@ -258,7 +247,8 @@ def _with_numbers(value: Any, kind: Callable[[Any], float]) -> Any:
     return kind(value) if is_whole else value
 
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_PREFIX = "base_model.model."
 # Each changes what the two matrices mean, without leaving a tensor that would give it away.
 _VARIANTS = ("rank_pattern", "alpha_pattern", "alora_invocation_tokens", "layer_replication", "use_qalora")

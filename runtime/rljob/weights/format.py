@@ -5,7 +5,7 @@ Weights travel as their bits, in integer arrays, so that nothing is rounded and 
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -66,18 +66,11 @@ class Chunk:
         return sum(each.size for each in self.slices)
 
 
-class ChunkStore(Protocol):
-    """Carries chunks from consumers to producers. A chunk lives as long as someone holds its handle."""
-
-    def put(self, chunk: Chunk) -> Any:
-        """Must copy the chunk, as pickling does: its arrays are buffers that the sender uses again."""
-
-
 @dataclass(frozen=True)
 class WeightShard:
     """What one rank published of one version."""
 
-    handles: list[Any]
+    handles: list[Any]  # of its chunks, each of which lives as long as someone holds its handle
     size: int  # in bytes
     is_snapshot: bool  # True if it needs no earlier version
 

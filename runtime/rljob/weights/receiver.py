@@ -81,8 +81,7 @@ class LoraReceiver(Receiver):
         lm = empty_model(model, self._dtype)
         self._files = ModelFiles(model, lm)
         self._due = set(named_tensors(lm))  # an engine's first update must bring every tensor
-        add_adapter(lm, model.lora)
-        shapes = {name: tuple(each.shape) for name, each in lm.named_parameters() if each.requires_grad}
+        shapes = add_adapter(lm, model.lora)
         self._adapter = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
         if model.lora.path:
             self._adapter = {name: each.contiguous().numpy().copy() for name, each in saved_adapter(model).items()}

@@ -1,24 +1,27 @@
 """A trainer rank's end of a weight update: sends its shard of each version while the next step trains."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
-from rljob.weights.format import MAX_CHUNK_BYTES, ChunkStore, SliceKey, TensorSlice, WeightShard, deltas, pack, split
+from rljob.weights.format import MAX_CHUNK_BYTES, Chunk, SliceKey, TensorSlice, WeightShard, deltas, pack, split
+
+Put = Callable[[Chunk], object]
+"""Stores a chunk, and returns its handle. It must copy, as pickling does, since the sender reuses the arrays."""
 
 MAX_DELTAS = 32  # in a row
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class WeightSender:
-    """Copies a rank's tensors to the host, and puts them in the chunk store from a thread of its own.
+    """Copies a rank's tensors to the host, and puts them in a store from a thread of its own.
 
     It is double-buffered: one host copy takes the new version, and the other holds the one before, for the delta.
     """
 
-    def __init__(self, store: ChunkStore, chunk_bytes: int = MAX_CHUNK_BYTES, max_deltas: int = MAX_DELTAS) -> None:
-        self._store = store
+    def __init__(self, put: Put, chunk_bytes: int = MAX_CHUNK_BYTES, max_deltas: int = MAX_DELTAS) -> None:
+        self._put = put
         self._chunk_bytes = chunk_bytes
         self._max_deltas = max_deltas
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="weight-sender")
@@ -59,7 +62,7 @@ class WeightSender:
         handles = []
         size = 0
         for chunk in pack(version, delta or slices, self._chunk_bytes):
-            handles.append(self._store.put(chunk))
+            handles.append(self._put(chunk))
             size += chunk.size
             self._checksums.update((each.key, each.checksum) for each in chunk.slices)
         self._previous = slices

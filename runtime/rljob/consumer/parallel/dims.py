@@ -1,6 +1,6 @@
 """A rank's place among its role's ranks, their device meshes, and the collectives between them."""
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -37,9 +37,10 @@ class ParallelDims:
         # Of all the ranks that work on the same micro-batches, one reports their stats.
         self.is_logging_rank = self.is_last_stage and self.sequence_rank == 0 and self.tensor_rank == 0
 
-        self.mesh = self._mesh(pipeline=self.stages, shard=self.shards, tensor=self.tensor)
+        mesh_of = partial(_mesh_of, dist.group.WORLD, device.type)
+        self.mesh = mesh_of(pipeline=self.stages, shard=self.shards, tensor=self.tensor)
         self.tensor_group = self.mesh.get_group("tensor") if self.tensor > 1 else None
-        self.sequence_group = self._mesh(**sizes).get_group("sequence") if self.sequence > 1 else None
+        self.sequence_group = mesh_of(**sizes).get_group("sequence") if self.sequence > 1 else None
         if self.stages > 1:  # NCCL needs all of a group's ranks in its first operation
             dist.all_reduce(torch.zeros(1, device=device), group=self.mesh.get_group("pipeline"))
 
@@ -66,9 +67,6 @@ class ParallelDims:
         if operations:
             for work in dist.batch_isend_irecv(operations):
                 work.wait()
-
-    def _mesh(self, **sizes: int) -> DeviceMesh:
-        return _mesh_of(dist.group.WORLD, self.device.type, **sizes)
 
 
 @cache
