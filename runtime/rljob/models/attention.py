@@ -4,6 +4,7 @@ The micro-batch is one row of segments. A segment attends to itself, causally, a
 """
 
 import math
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -30,17 +31,15 @@ class _Varlen(NamedTuple):
     most_keys: int
 
 
+@dataclass(eq=False)
 class Segments:
     """The shape of one micro-batch. It reaches the attention function as the model's keyword argument `segments`."""
 
-    def __init__(
-        self, lengths: list[int], parents: list[int | None], device: torch.device, ranks: dist.ProcessGroup | None
-    ) -> None:
-        self.lengths = lengths
-        self.parents = parents
-        self.device = device
-        self.ranks = ranks  # under sequence parallelism, those that each hold an equal shard of the row
-        self.unsupported_reason: str | None = None  # set by a layer that asked for something that is not computed here
+    lengths: list[int]
+    parents: list[int | None]
+    device: torch.device
+    ranks: dist.ProcessGroup | None  # under sequence parallelism, those that each hold an equal shard of the row
+    unsupported_reason: str | None = None  # set by a layer that asked for something that is not computed here
 
     def context(self, index: int) -> list[int]:
         """The segments whose keys this one reads, in order."""
