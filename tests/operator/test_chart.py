@@ -96,7 +96,7 @@ def test_the_crd_upgrades_and_survives_an_uninstall(kube, tmp_path):
     until(lambda: kube.answers(kind.path(kube.namespace)))
     kube.create(rljob() | {"apiVersion": kind.api_version}, kind)
 
-    crd.write_text(crd.read_text().replace("The model to train.", "Upgraded."))
+    crd.write_text(crd.read_text().replace("description: ", "description: Upgraded. ", 1))
     kube.run("helm", "upgrade", "copy", chart, *off)
     assert "Upgraded." in json.dumps(kube.request("GET", f"{path}/rljobs.copy.test"))
     kube.run("helm", "uninstall", "copy", off[-1])
