@@ -2,7 +2,6 @@
 
 from collections import Counter as Tally
 from collections.abc import Iterator
-from datetime import datetime
 from typing import Any, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, disable_created_metrics
@@ -16,12 +15,10 @@ from rljob_operator.kube.objects import Observed
 from rljob_operator.policy.decide import Decision
 from rljob_operator.policy.job import Job
 
+_ROLES = ("Driver", "Head", "Consumer", "Reference", "Critic", "Vision", "Reward")
 # These start at 0, since `increase` misses the first count of a series that appears with it.
-_CAUSES = [
-    *("Preempted", "ClusterLost", "Stalled", "OOMKilled", "DiskLimitExceeded"),
-    *(f"{role}{how}" for role in ("Driver", "Head", "Consumer") for how in ("Lost", "Crashed")),
-    *(f"{role}{how}" for role in ("Reference", "Critic", "Vision", "Reward") for how in ("Lost", "Crashed")),
-]
+_CAUSES = ["Preempted", "ClusterLost", "Stalled", "OOMKilled", "DiskLimitExceeded"]
+_CAUSES += [f"{role}{how}" for role in _ROLES for how in ("Lost", "Crashed")]
 _JOB = ("namespace", "rljob")
 _FINISHED = (*_JOB, "phase")
 GAUGES = {
@@ -60,16 +57,15 @@ class Metrics(Collector):
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
 
-    def record(
-        self, key: Key, job: Job, blueprint: Blueprint | None, seen: Observed, decision: Decision, now: datetime
-    ) -> None:
+    def record(self, key: Key, job: Job, blueprint: Blueprint | None, seen: Observed, decision: Decision) -> None:
         """Notes a pass's result. Call it once the status is written, so that nothing is counted twice."""
-        before, after = job.status.attempt, decision.status.attempt
+        before = job.status.attempt
+        after = decision.status.attempt
         if decision.restarted_for:
             self._restarts.labels(decision.restarted_for).inc()
         if before and after and after.start_time and after.training and not before.training:
-            self._start_seconds.observe((now - after.start_time).total_seconds())
-        placed = Tally(pod.role for pod in seen.pods if pod.node and pod.live(now))
+            self._start_seconds.observe((decision.time - after.start_time).total_seconds())
+        placed = Tally(pod.role for pod in seen.pods if pod.node and pod.live(decision.time))
         roles = blueprint.workers.values() if blueprint and not decision.status.finished else ()
         self._jobs[key] = decision.status, {role.name: role.gpus * placed[role.name] for role in roles}
 

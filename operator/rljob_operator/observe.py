@@ -18,7 +18,6 @@ from rljob_operator.policy.job import Job
 TIMEOUT = aiohttp.ClientTimeout(total=5)
 MISSES = 6  # before a driver counts as unreachable
 _MAX_BYTES = 2**16
-
 CLAIM_SECONDS = 2  # for which a look at a claim serves every job that names it
 
 
@@ -41,14 +40,14 @@ class Reading:
         return self.unreachable, self.progress and self.progress.model_dump(exclude={"idle_seconds"})
 
 
+@dataclass
 class Poller:
     """Reads each running driver's `/status` outside the passes, so that a slow driver delays no job."""
 
-    def __init__(self, session: aiohttp.ClientSession, seconds: float, changed: Callable[[Key], None]) -> None:
-        self._session = session
-        self._seconds = seconds
-        self._changed = changed
-        self._readings: dict[Key, Reading] = {}
+    session: aiohttp.ClientSession
+    seconds: float  # between two readings
+    changed: Callable[[Key], None]
+    _readings: dict[Key, Reading] = field(default_factory=dict)
 
     def follow(self, key: Key, driver: Pod | None) -> Reading | None:
         """The latest reading of this driver. Stops following any other of the same job."""
@@ -56,7 +55,8 @@ class Poller:
         if reading and (not driver or driver.uid != reading.pod):
             self._readings.pop(key).task.cancel()
         if driver and driver.ip and driver.phase == "Running" and key not in self._readings:
-            reading = self._readings[key] = Reading(driver.uid)
+            reading = Reading(driver.uid)
+            self._readings[key] = reading
             url = URL.build(scheme="http", host=driver.ip, port=DRIVER_PORT, path="/status")
             reading.task = asyncio.create_task(self._poll(key, reading, url))
         elif reading and driver and driver.phase != "Running":
@@ -68,15 +68,15 @@ class Poller:
             before = reading.news
             try:
                 # The job's owner controls what answers here, so follow no redirect and take no flood.
-                async with self._session.get(url, timeout=TIMEOUT, allow_redirects=False) as response:
+                async with self.session.get(url, timeout=TIMEOUT, allow_redirects=False) as response:
                     response.raise_for_status()
                     reading.progress = Progress.model_validate_json(await _start_of(response))
                     reading.misses = 0
             except (aiohttp.ClientError, TimeoutError, ValueError):
                 reading.misses += 1
             if reading.news != before:
-                self._changed(key)
-            await asyncio.sleep(self._seconds)
+                self.changed(key)
+            await asyncio.sleep(self.seconds)
 
 
 async def _start_of(response: aiohttp.ClientResponse) -> bytes:
@@ -86,38 +86,40 @@ async def _start_of(response: aiohttp.ClientResponse) -> bytes:
         return end.partial
 
 
+@dataclass
 class Observer:
     """Builds each pass's `Observed`."""
 
-    def __init__(self, api: Api, cache: Cache, poller: Poller, kuberay: bool) -> None:
-        self._api = api
-        self._cache = cache
-        self._poller = poller
-        self._kuberay = kuberay
-        self.child_kinds: list[Kind] = [JOB, POD, *([RAYCLUSTER] if kuberay else [])]
-        self.refusals: dict[Key, Note] = {}  # why the API server refused an action of a job's last pass
-        self._claims: dict[Key, list[str] | None] = {}
-        self._claims_time = 0.0
+    api: Api
+    cache: Cache
+    poller: Poller
+    kuberay: bool
+    refusals: dict[Key, Note] = field(default_factory=dict)  # why an action of a job's last pass was refused
+    _claims: dict[Key, list[str] | None] = field(default_factory=dict)
+    _claims_time: float = 0
+
+    @property
+    def child_kinds(self) -> list[Kind]:
+        return [JOB, POD, RAYCLUSTER] if self.kuberay else [JOB, POD]
 
     def forget(self, key: Key) -> None:
-        self._poller.follow(key, None)
+        self.poller.follow(key, None)
         self.refusals.pop(key, None)
 
     async def refresh(self, key: Key) -> None:
-        await asyncio.gather(*(self._cache.refresh(self._api, kind, *key) for kind in self.child_kinds))
+        await asyncio.gather(*(self.cache.refresh(self.api, kind, *key) for kind in self.child_kinds))
 
     async def observe(self, key: Key, uid: str, job: Job) -> Observed:
-        drivers, clusters, pods = (self._cache.children(key, kind, uid) for kind in (JOB, RAYCLUSTER, POD))
-        seen = Observed(drivers=drivers, clusters=clusters, pods=pods, kuberay=self._kuberay)
+        drivers, clusters, pods = (self.cache.children(key, kind, uid) for kind in (JOB, RAYCLUSTER, POD))
+        seen = Observed(drivers=drivers, clusters=clusters, pods=pods, kuberay=self.kuberay)
         attempt = job.status.attempt
-        number = attempt.number if attempt and not attempt.release_time else -1
-        reading = self._poller.follow(key, seen.driver_pod(number))
-        cluster = seen.cluster(number)
+        live = seen.of(attempt.number if attempt and not attempt.release_time else -1)
+        reading = self.poller.follow(key, live.driver_pod)
         needs_claims = not (job.status.finished or job.lifecycle.suspend or job.status.phase == "Running")
         return replace(
             seen,
             claims={name: await self._access_modes(Key(key.namespace, name)) for name in job.claims if needs_claims},
-            admission=await self._admission(key, cluster) if cluster and cluster.suspended else None,
+            admission=await self._admission(key, live.cluster) if live.cluster and live.cluster.suspended else None,
             progress=reading.progress if reading else None,
             unreachable=bool(reading and reading.unreachable and attempt and attempt.checked),
             refusal=self.refusals.get(key),
@@ -128,15 +130,13 @@ class Observer:
             self._claims = {}
             self._claims_time = time.monotonic()
         if key not in self._claims:
-            claim = await self._api.find(CLAIM.path(*key))
+            claim = await self.api.find(CLAIM.path(*key))
             self._claims[key] = claim["spec"]["accessModes"] if claim else None
         return self._claims[key]
 
     async def _admission(self, key: Key, cluster: Cluster) -> Note | None:
         for kind in WORKLOADS:
-            found = await self._api.find(
-                kind.path(key.namespace), labelSelector=f"kueue.x-k8s.io/job-uid={cluster.uid}"
-            )
+            found = await self.api.find(kind.path(key.namespace), labelSelector=f"kueue.x-k8s.io/job-uid={cluster.uid}")
             if found is not None:
                 return next((note_of(conditions_of(each).get("QuotaReserved", {})) for each in found["items"]), None)
         return None

@@ -2,13 +2,14 @@
 
 import logging
 import secrets
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
 from rljob_api.roles import PRODUCER
-from rljob_api.status import Status
-from rljob_operator.children import after_preflight, before_preflight
+from rljob_api.status import Attempt, Status
+from rljob_operator.children import after_preflight
 from rljob_operator.children.blueprint import Blueprint
+from rljob_operator.children.driver import before_preflight
 from rljob_operator.kube import kinds
 from rljob_operator.kube.client import Api, ApiError
 from rljob_operator.kube.informer import Cache
@@ -35,43 +36,41 @@ from rljob_operator.settings import Settings
 logger = logging.getLogger(__name__)
 
 STALE = (404, 409)
-
-_CHILD_KINDS = {
-    kind.name: kind for kind in (kinds.SECRET, kinds.CONFIGMAP, kinds.NETWORKPOLICY, kinds.JOB, kinds.RAYCLUSTER)
-}
+_WATCHED = (kinds.JOB, kinds.RAYCLUSTER)
+_CHILD_KINDS = {kind.name: kind for kind in (kinds.SECRET, kinds.CONFIGMAP, kinds.NETWORKPOLICY, *_WATCHED)}
 _EVENT_LIMIT = 1024
 
 
+@dataclass
 class Reconciler:
     """Runs passes: observes a job, has `decide` decide, writes the status and executes the actions."""
 
-    def __init__(self, api: Api, cache: Cache, observer: Observer, metrics: Metrics, settings: Settings) -> None:
-        self._api = api
-        self._cache = cache
-        self._observer = observer
-        self._metrics = metrics
-        self._settings = settings
-        self._read_jobs: dict[Key, tuple[object, Job, Blueprint | None]] = {}
+    api: Api
+    cache: Cache
+    observer: Observer
+    metrics: Metrics
+    settings: Settings
+    _read_jobs: dict[Key, tuple[object, Job, Blueprint | None]] = field(default_factory=dict)
 
     async def reconcile(self, key: Key) -> float | None:
         """Runs one pass. Returns the seconds until the job needs another pass even if nothing happens."""
-        body = self._cache.job(key)
+        body = self.cache.job(key)
         if body is None or "deletionTimestamp" in body["metadata"]:  # its children go by their owner references
-            self._observer.forget(key)
+            self.observer.forget(key)
             self._read_jobs.pop(key, None)
-            self._metrics.forget(key)
+            self.metrics.forget(key)
             return None
         job, blueprint = self._read(key, body)
         uid = body["metadata"]["uid"]
         now = datetime.now(UTC).replace(microsecond=0)
-        seen = await self._observer.observe(key, uid, job)
+        seen = await self.observer.observe(key, uid, job)
         decision = decide(job, seen, now)
-        if _needs_fresh_list(job.status, decision.status):
-            await self._observer.refresh(key)
-            seen = await self._observer.observe(key, uid, job)
+        if _needs_fresh_list(job.status.attempt, decision.status.attempt):
+            await self.observer.refresh(key)
+            seen = await self.observer.observe(key, uid, job)
             decision = decide(job, seen, now)
 
-        executor = Executor(self._api, self._cache, body, blueprint)
+        executor = Executor(self.api, self.cache, body, blueprint)
         try:
             if decision.status != job.status:
                 await executor.write_status(decision.status)
@@ -79,7 +78,7 @@ class Reconciler:
             if error.code not in STALE:
                 raise
             return 1  # the watch is about to bring the newer job
-        self._metrics.record(key, job, blueprint, seen, decision, now)
+        self.metrics.record(key, job, blueprint, seen, decision)
         try:
             await self._act(key, executor, decision)
         finally:
@@ -90,9 +89,9 @@ class Reconciler:
 
     def _read(self, key: Key, body: Body) -> tuple[Job, Blueprint | None]:
         """Checking a spec is most of a pass's work, and most passes find the same spec."""
-        version = [body["metadata"].get(field) for field in ("uid", "generation", "labels", "annotations")]
+        version = [body["metadata"].get(name) for name in ("uid", "generation", "labels", "annotations")]
         if key not in self._read_jobs or self._read_jobs[key][0] != version:
-            self._read_jobs[key] = version, *read_job(body, self._settings)
+            self._read_jobs[key] = version, *read_job(body, self.settings)
         _, job, blueprint = self._read_jobs[key]
         return replace(job, status=read_status(body)), blueprint
 
@@ -104,25 +103,29 @@ class Reconciler:
                 await executor.execute(action)
             except ApiError as error:
                 if isinstance(action, Delete) and error.code == 404:  # an earlier pass was quicker than the watch
-                    await self._observer.refresh(key)
+                    await self.observer.refresh(key)
                 else:
                     failure = error  # the other actions may still free something
         if failure and failure.code in STALE:
-            await self._observer.refresh(key)
+            await self.observer.refresh(key)
         elif failure:
-            self._observer.refusals[key] = Note(str(failure.code), str(failure))
+            self.observer.refusals[key] = Note(str(failure.code), str(failure))
         if failure:
             raise failure
-        if self._observer.refusals.pop(key, None):
+        if self.observer.refusals.pop(key, None):
             decision.wake_time = datetime.now(UTC)
 
 
-def _needs_fresh_list(old: Status, new: Status) -> bool:
+def _needs_fresh_list(before: Attempt | None, after: Attempt | None) -> bool:
     """Ending an attempt, or calling it released, may rest on a child's absence, which a cache cannot vouch for."""
-    before, after = old.attempt, new.attempt
     if before is None or after is None or before.release_time:
         return False
     return after.number != before.number or after.release_time is not None or bool(after.ending) != bool(before.ending)
+
+
+def _op(op: str, path: str, value: object) -> Body:
+    """One operation of a JSON patch."""
+    return {"op": op, "path": path, "value": value}
 
 
 class Executor:
@@ -139,8 +142,8 @@ class Executor:
     async def write_status(self, status: Status) -> None:
         """Writes the status, or fails with a conflict if the job has changed since it was read."""
         patch = [
-            {"op": "replace", "path": "/metadata/resourceVersion", "value": self._job["resourceVersion"]},
-            {"op": "add", "path": "/status", "value": status.model_dump(mode="json", exclude_none=True)},
+            _op("replace", "/metadata/resourceVersion", self._job["resourceVersion"]),
+            _op("add", "/status", status.model_dump(mode="json", exclude_none=True)),
         ]
         self._job = (await self._patch(self._kind, patch, self._job["name"], "status"))["metadata"]
 
@@ -173,21 +176,19 @@ class Executor:
             case Resize(cluster, producers, leaving):
                 # The list of groups is atomic, so applying the whole spec would undo what Kueue wrote into it.
                 group = f"/spec/workerGroupSpecs/{cluster.producer_group}"
-                patch: list[Body] = [
-                    {"op": "test", "path": f"{group}/groupName", "value": PRODUCER},
-                    *([{"op": "test", "path": "/spec/suspend", "value": True}] if cluster.suspended else []),
-                    {"op": "add", "path": f"{group}/replicas", "value": producers},
-                    {"op": "add", "path": f"{group}/scaleStrategy", "value": {"workersToDelete": list(leaving)}},
+                patch = [
+                    _op("test", f"{group}/groupName", PRODUCER),
+                    *([_op("test", "/spec/suspend", True)] if cluster.suspended else []),
+                    _op("add", f"{group}/replicas", producers),
+                    _op("add", f"{group}/scaleStrategy", {"workersToDelete": list(leaving)}),
                 ]
                 await self._patch(kinds.RAYCLUSTER, patch, cluster.name)
             case PatchAutoscaleBounds(driver, bounds):
                 path = f"/metadata/annotations/{kinds.AUTOSCALE_ANNOTATION.replace('/', '~1')}"
-                await self._patch(kinds.POD, [{"op": "add", "path": path, "value": bounds}], driver.name)
+                await self._patch(kinds.POD, [_op("add", path, bounds)], driver.name)
             case StopDriver(pod):
                 # Past this deadline the kubelet sends SIGTERM, waits the grace period, and keeps the pod.
-                await self._patch(
-                    kinds.POD, [{"op": "add", "path": "/spec/activeDeadlineSeconds", "value": 1}], pod.name
-                )
+                await self._patch(kinds.POD, [_op("add", "/spec/activeDeadlineSeconds", 1)], pod.name)
             case Delete(kind, child):
                 await self._delete(kind, child.name, {"uid": child.uid})
             case DeleteJob():
@@ -202,15 +203,13 @@ class Executor:
             except ApiError as error:
                 if error.code != 409 or "already exists" not in str(error):
                     raise
-                if kind not in (kinds.JOB, kinds.RAYCLUSTER):
+                if kind not in _WATCHED:
                     continue  # its name says that it is this job's own, from an earlier try
                 created = await self._api.request("GET", kind.path(self._namespace, child["metadata"]["name"]))
-                if (
-                    created["metadata"].get("labels", {}).get(kinds.JOB_LABEL)
-                    != child["metadata"]["labels"][kinds.JOB_LABEL]
-                ):
+                owner = created["metadata"].get("labels", {}).get(kinds.JOB_LABEL)
+                if owner != child["metadata"]["labels"][kinds.JOB_LABEL]:
                     raise ApiError(403, f"{error}, and is not this job's. Delete it or rename the job") from None
-            if kind in (kinds.JOB, kinds.RAYCLUSTER):
+            if kind in _WATCHED:
                 self._cache.put(kind, created)
 
     async def _patch(self, kind: Kind, patch: list[Body], *name: str) -> Body:

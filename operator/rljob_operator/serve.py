@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from contextlib import aclosing
 from typing import Any
 
 import aiohttp
@@ -27,17 +28,11 @@ RESYNC_SECONDS = 300
 DISCOVERY_SECONDS = 3
 
 
-class _NoDiffBase(kopf.DiffBaseStorage):
+class _NoDiffBase(kopf.MultiDiffBaseStorage):
     """Spares kopf a deep copy of every object, for change handlers that we do not have."""
 
     def build(self, **_: Any) -> Any:
         return {}
-
-    def fetch(self, **_: Any) -> None:
-        return None
-
-    def store(self, **_: Any) -> None:
-        pass
 
 
 class Operator:
@@ -87,10 +82,13 @@ class Operator:
         settings = kopf.OperatorSettings()
         settings.scanning.disabled = True  # it needs rights to list namespaces and CRDs
         settings.posting.enabled = False
-        settings.persistence.diffbase_storage = _NoDiffBase()
-        settings.queueing.idle_timeout = settings.queueing.exit_timeout = 0.5
-        settings.networking.request_timeout, settings.networking.connect_timeout = 60, 10
-        settings.watching.server_timeout, settings.watching.client_timeout = 600, 660
+        settings.persistence.diffbase_storage = _NoDiffBase(storages=[])
+        settings.queueing.idle_timeout = 0.5
+        settings.queueing.exit_timeout = 0.5
+        settings.networking.request_timeout = 60
+        settings.networking.connect_timeout = 10
+        settings.watching.server_timeout = 600
+        settings.watching.client_timeout = 660
         settings.watching.chunk_size = 200
         for kind in (*self._kinds, EVENT):
             resource = (kind.group, kind.version, kind.plural)
@@ -112,11 +110,11 @@ class Operator:
         )
 
     async def _on_event(self, *, event: Any, param: Any = None, **_: Any) -> None:
-        body, deleted = event["object"], event["type"] == "DELETED"
+        deleted = event["type"] == "DELETED"
         if param is EVENT:
-            self._cache.put_warning(body, deleted)
+            self._cache.put_warning(event["object"], deleted)
         else:
-            self._cache.put(param, body, deleted)
+            self._cache.put(param, event["object"], deleted)
 
     async def _sync(self) -> None:
         namespaces: list[str | None] = [*self._settings.namespaces]
@@ -167,16 +165,12 @@ async def _serves(api: Api, kind: Kind) -> bool:
 
 async def serve(settings: Settings, host: str | None, port: int) -> bool:
     """Runs until SIGTERM, or until KubeRay is installed. Returns whether to run again."""
-    api = await Api.connect()
-    try:
+    async with aclosing(await Api.connect()) as api:
         for name, kind in OWNERS.items():
             if not await _serves(api, kind):
                 raise UserError(f"This cluster has no {name} kind. Install the chart, or run `kubectl apply -f crds/`.")
         kuberay = await _serves(api, RAYCLUSTER)
-        logger.info(
-            "Serving %s%s.", ", ".join(settings.namespaces) or "all namespaces", "" if kuberay else ", without KubeRay"
-        )
+        scope = ", ".join(settings.namespaces) or "all namespaces"
+        logger.info("Serving %s%s.", scope, "" if kuberay else ", without KubeRay")
         async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), auto_decompress=False) as session:
             return await Operator(api, session, settings, kuberay).run(host, port)
-    finally:
-        await api.close()

@@ -646,7 +646,7 @@ def test_metrics_follow_a_jobs_life():
         nonlocal current
         for _ in range(2):  # the second pass must count nothing again
             decision = decide(current, seen, ago(-seconds))
-            metrics.record(key, current, plan, seen, decision, ago(-seconds))
+            metrics.record(key, current, plan, seen, decision)
             current = replace(current, status=decision.status)
 
     def value(name, **labels):

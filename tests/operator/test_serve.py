@@ -73,5 +73,5 @@ async def test_a_pod_that_no_kubelet_will_end_is_removed_with_the_charts_rights(
     api = Api(configuration)
     job = {"kind": RLJOB.name, "metadata": {"namespace": served.namespace}}
     await Executor(api, None, job, None).execute(Delete(POD, stuck))
-    await api.close()
+    await api.aclose()
     assert not served.list(POD)

@@ -1,14 +1,9 @@
 """The objects that an RLJob becomes. Everything here is a pure function of the job and the settings."""
 
 from rljob_operator.children.blueprint import Blueprint
-from rljob_operator.children.driver import driver_job, manifest_config_map, network_policy, token_secret
+from rljob_operator.children.driver import before_preflight, network_policy
 from rljob_operator.children.raycluster import ray_cluster
 from rljob_operator.kube.kinds import Body
-
-
-def before_preflight(job: Blueprint, attempt: int, producers: int, token: str) -> list[Body]:
-    """The driver's objects. The Job comes last, so where it exists the others do."""
-    return [token_secret(job, token), manifest_config_map(job), driver_job(job, attempt, producers)]
 
 
 def after_preflight(job: Blueprint, attempt: int, producers: int) -> list[Body]:

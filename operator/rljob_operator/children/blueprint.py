@@ -9,7 +9,7 @@ from functools import cached_property, reduce
 from pydantic.alias_generators import to_snake
 
 from rljob_api.job import Spec, role_field
-from rljob_api.pods import STORAGE_MOUNT, NodePool, Pods
+from rljob_api.pods import STORAGE_MOUNT, NodePool, Pods, Resources
 from rljob_api.profile import ProfileSpec
 from rljob_api.roles import CONSUMER, CRITIC, PRODUCER
 from rljob_api.schema import DEFINITIONS
@@ -40,18 +40,18 @@ class Role:
 
     name: str
     pods: Pods
-    replicas: int = 1
-    gpus: int = 0
-    required: bool = True  # losing one of its pods ends the attempt
+    defaults: Pods  # the chart's
+    replicas: int
+    gpus: int
+    required: bool  # losing one of its pods ends the attempt
 
     @property
     def field(self) -> str:
         return field_of(self.name)
 
-    @cached_property
-    def defaults_field(self) -> str:
-        """Its section of the chart's `defaults.roles`."""
-        return to_snake(re.split(r"[.\[]", self.field)[0])
+    @property
+    def resources(self) -> Resources:
+        return self.pods.resources or self.defaults.resources or Resources()
 
     @property
     def writes_run_folder(self) -> bool:
@@ -86,11 +86,17 @@ class Blueprint:
         self.label = job_label(self.kind, self.name)
         # A sweep's results hold for one set of pods.
         self.autoscale = spec.producers.autoscale if self.kind is kinds.RLJOB else None
-        self.workers = {
-            name: Role(name, role, role.replicas, role.gpus, required=name != PRODUCER or self.kind is kinds.RLPROFILE)
-            for name, role in spec.worker_roles.items()
-        }
-        self.roles = {DRIVER: Role(DRIVER, spec.driver), HEAD: Role(HEAD, spec.head)} | self.workers
+        workers = spec.worker_roles.items()
+        self.workers = {name: self._role(name, role, role.replicas, role.gpus) for name, role in workers}
+        self.roles = {DRIVER: self._role(DRIVER, spec.driver), HEAD: self._role(HEAD, spec.head)} | self.workers
+        self.selector = {kinds.JOB_LABEL: self.label, kinds.UID_LABEL: self.uid}
+        # The operator may not read Secrets, so it knows its own by a name that no earlier job of the same name had.
+        self.own_name = f"{self.name}-{digest(self.uid)}"
+
+    def _role(self, name: str, pods: Pods, replicas: int = 1, gpus: int = 0) -> Role:
+        sections = self.settings.defaults.roles
+        defaults = getattr(sections, to_snake(re.split(r"[.\[]", field_of(name))[0])) or sections.consumers
+        return Role(name, pods, defaults, replicas, gpus, required=name != PRODUCER or self.kind is kinds.RLPROFILE)
 
     def check(self) -> None:
         """Raises Fault for what the schema lets through but no children can be made from."""
@@ -103,26 +109,18 @@ class Blueprint:
         if self.spec.node_pools and not self.settings.allow_job_node_pools:
             raise Fault("InvalidSpec", "Jobs may not define node pools here. Remove spec.nodePools.")
         if self.autoscale and kinds.QUEUE_LABEL in (self.metadata.get("labels") or {}):
-            message = (
-                f"A queue admits a job at one size. Remove spec.producers.autoscale or the label {kinds.QUEUE_LABEL}."
-            )
-            raise Fault("InvalidSpec", message)
+            remedy = f"Remove spec.producers.autoscale or the label {kinds.QUEUE_LABEL}."
+            raise Fault("InvalidSpec", f"A queue admits a job at one size. {remedy}")
         for role in self.roles.values():
             self.pool(role)
 
-    def defaults(self, role: Role) -> Pods:
-        roles = self.settings.defaults.roles
-        return getattr(roles, role.defaults_field) or roles.consumers
-
     @property
     def has_templates(self) -> bool:
-        own = (each for role in self.roles.values() for each in (role.pods, self.defaults(role)))
-        return bool(
-            self.spec.pod_template or self.settings.defaults.pod_template or any(each.pod_template for each in own)
-        )
+        of_roles = (role.pods.pod_template or role.defaults.pod_template for role in self.roles.values())
+        return bool(self.spec.pod_template or self.settings.defaults.pod_template or any(of_roles))
 
     def pool(self, role: Role) -> NodePool:
-        name = role.pods.pool or self.defaults(role).pool
+        name = role.pods.pool or role.defaults.pool
         pools = {pool.name: pool for pool in (*self.settings.node_pools, *self.spec.node_pools)}
         if name and name not in pools:
             known = f"Choose from {', '.join(pools)}, or add it" if pools else "Add it"
@@ -131,9 +129,9 @@ class Blueprint:
 
     def claims(self, role: Role) -> dict[str, str]:
         """The claims that a role mounts, by the name of the volume."""
-        claims = {"storage": self.spec.storage.persistent_volume_claim, "cache": self.cache}
         if role.name == HEAD:
             return {}
+        claims = {"storage": self.spec.storage.persistent_volume_claim, "cache": self.cache}
         if not (role.writes_run_folder or self._names_storage):
             del claims["storage"]  # which frees the role to run where the claim cannot follow
         return {volume: claim for volume, claim in claims.items() if claim}
@@ -169,11 +167,6 @@ class Blueprint:
             reduce(lambda section, name: section.setdefault(name, {}), parents, spec).pop(last, None)
         return digest(json.dumps(spec, sort_keys=True))
 
-    # The operator may not read Secrets, so it knows its own by a name that no earlier job of the same name had.
-    @property
-    def own_name(self) -> str:
-        return f"{self.name}-{digest(self.uid)}"
-
     @property
     def manifest_name(self) -> str:
         return f"{self.name}-{digest(self.uid + self.manifest)}"
@@ -183,10 +176,6 @@ class Blueprint:
 
     def cluster_name(self, attempt: int) -> str:
         return f"{self.label.replace('.', '-')}-{attempt}"
-
-    @property
-    def selector(self) -> dict[str, str]:
-        return {kinds.JOB_LABEL: self.label, kinds.UID_LABEL: self.uid}
 
     def labels(self, attempt: int | None = None, without: tuple[str, ...] = SCHEDULER_DOMAINS) -> dict[str, str]:
         users = self.metadata.get("labels") or {}

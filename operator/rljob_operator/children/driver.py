@@ -17,21 +17,21 @@ RAY_PORT = 6379
 _LIVENESS_SECONDS = 10
 
 
-def token_secret(job: Blueprint, token: str) -> Body:
-    return job.child(kinds.SECRET, job.own_name) | {"immutable": True, "stringData": {TOKEN_KEY: token}}
-
-
-def manifest_config_map(job: Blueprint) -> Body:
-    return job.child(kinds.CONFIGMAP, job.manifest_name) | {"immutable": True, "data": {MANIFEST_FILE: job.manifest}}
+def before_preflight(job: Blueprint, attempt: int, producers: int, token: str) -> list[Body]:
+    """The driver's objects. The Job comes last, so where it exists the others do."""
+    return [
+        job.child(kinds.SECRET, job.own_name) | {"immutable": True, "stringData": {TOKEN_KEY: token}},
+        job.child(kinds.CONFIGMAP, job.manifest_name) | {"immutable": True, "data": {MANIFEST_FILE: job.manifest}},
+        _driver_job(job, attempt, producers),
+    ]
 
 
 def bounds_text(autoscale: Autoscale | None) -> str:
     return autoscale.model_dump_json() if autoscale else "null"
 
 
-def driver_job(job: Blueprint, attempt: int, producers: int) -> Body:
+def _driver_job(job: Blueprint, attempt: int, producers: int) -> Body:
     """The Job that runs one attempt's driver."""
-    role = job.roles[DRIVER]
     container = {
         "name": kinds.MAIN_CONTAINER,
         "command": ["rljob", "profile" if job.kind is kinds.RLPROFILE else "run"],
@@ -73,7 +73,7 @@ def driver_job(job: Blueprint, attempt: int, producers: int) -> Body:
     }
     labels = job.labels(attempt) | {kinds.ROLE_LABEL: DRIVER}
     metadata = {"annotations": {kinds.AUTOSCALE_ANNOTATION: bounds_text(job.autoscale)}}
-    template = pod_template(job, role, labels, {"metadata": metadata, "spec": pod})
+    template = pod_template(job, job.roles[DRIVER], labels, {"metadata": metadata, "spec": pod})
     # Retries are ours to make: each is a new attempt, with a new Ray cluster.
     spec = {"backoffLimit": 0, "podReplacementPolicy": "Failed", "template": template}
     return job.child(kinds.JOB, job.driver_name(attempt), labels) | {"spec": spec}

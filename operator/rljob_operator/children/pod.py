@@ -1,7 +1,7 @@
 """The pod template that every role starts from, and the sidecar in which model-written code runs."""
 
 from rljob_api.driver import QUIET_ENV, RAY_ENV
-from rljob_api.pods import STORAGE_MOUNT, NodePool, Resources, bytes_of
+from rljob_api.pods import STORAGE_MOUNT, NodePool, bytes_of
 from rljob_operator.children.blueprint import Blueprint, Fault, Role
 from rljob_operator.children.strategic_merge import merge
 from rljob_operator.kube.kinds import HEAD, MAIN_CONTAINER, ROLE_LABEL, Body
@@ -33,7 +33,7 @@ def pod_template(job: Blueprint, role: Role, labels: dict[str, str], own: Body) 
     template = merge(_base(job, role), own, role.field)
     layers = {
         "defaults.podTemplate": job.settings.defaults.pod_template,
-        "defaults.roles.*.podTemplate": job.defaults(role).pod_template,
+        "defaults.roles.*.podTemplate": role.defaults.pod_template,
         "spec": _from_spec(job, role),
         "spec.podTemplate": job.spec.pod_template,
         f"spec.{role.field}.podTemplate": role.pods.pod_template,
@@ -48,17 +48,13 @@ def pod_template(job: Blueprint, role: Role, labels: dict[str, str], own: Body) 
         raise Fault("InvalidSpec", f"The pod template of spec.{role.field} cannot be used: {error}.") from None
 
 
-def _shared_memory_bytes(job: Blueprint, role: Role) -> int:
+def _shared_memory_bytes(role: Role) -> int:
     """A bound, which costs nothing until it is used. A producer holds a whole snapshot of the weights there."""
-    if size := role.pods.shared_memory or job.defaults(role).shared_memory:
+    if size := role.pods.shared_memory or role.defaults.shared_memory:
         return bytes_of(size)
-    if limit := _resources(job, role).limits.get("memory"):
+    if limit := role.resources.limits.get("memory"):
         return bytes_of(limit) // 2
     return role.gpus * 64 * GIB or 2 * GIB
-
-
-def _resources(job: Blueprint, role: Role) -> Resources:
-    return role.pods.resources or job.defaults(role).resources or Resources()
 
 
 def _base(job: Blueprint, role: Role) -> Body:
@@ -102,7 +98,7 @@ def _volumes(job: Blueprint, role: Role) -> tuple[list[Body], list[Body]]:
 
     mount("tmp", "/tmp", {"emptyDir": {}})
     mount("home", HOME, {"emptyDir": {}})
-    mount("shm", "/dev/shm", {"emptyDir": {"medium": "Memory", "sizeLimit": str(_shared_memory_bytes(job, role))}})
+    mount("shm", "/dev/shm", {"emptyDir": {"medium": "Memory", "sizeLimit": str(_shared_memory_bytes(role))}})
     claims = {name: {"persistentVolumeClaim": {"claimName": claim}} for name, claim in job.claims(role).items()}
     if "storage" in claims:
         mount("storage", STORAGE_MOUNT, claims["storage"], readOnly=not role.writes_run_folder)
@@ -116,7 +112,7 @@ def _volumes(job: Blueprint, role: Role) -> tuple[list[Body], list[Body]]:
 
 def _environment(job: Blueprint, role: Role) -> list[Body]:
     hub = job.settings.defaults.hub
-    store = max(_shared_memory_bytes(job, role) * 3 // 4, SMALLEST_OBJECT_STORE)  # NCCL needs the rest
+    store = max(_shared_memory_bytes(role) * 3 // 4, SMALLEST_OBJECT_STORE)  # NCCL needs the rest
     plain = {
         **QUIET_ENV,
         **RAY_ENV,
@@ -150,7 +146,7 @@ def _from_spec(job: Blueprint, role: Role) -> Body:
         "image": spec.image,
         "env": [variable.model_dump() for variable in spec.env],  # a null removes a default's other kind of value
         "envFrom": job.settings.defaults.env_from + spec.env_from,
-        "resources": _resources(job, role).model_dump(exclude_defaults=True),
+        "resources": role.resources.model_dump(exclude_defaults=True),
     }
     pod = {"containers": [_given(container)], "priorityClassName": spec.scheduling.priority_class_name}
     return {"spec": _given(pod)}
@@ -180,13 +176,12 @@ def _placement(job: Blueprint, role: Role, template: Body) -> Body:
     usual = {"cpu": str(2 * role.gpus), "memory": f"{8 * role.gpus}Gi"} if role.gpus else _SMALL_REQUESTS
     requests = {name: amount for name, amount in usual.items() if name not in named}
     resources = _given({"requests": requests | accelerators, "limits": accelerators})
-    return _given(
-        {
-            "containers": [{"name": MAIN_CONTAINER, "resources": resources}],
-            "nodeSelector": pool.node_selector,
-            "tolerations": _tolerations(pool, role, pod.get("tolerations", [])),
-        }
-    )
+    placement = {
+        "containers": [{"name": MAIN_CONTAINER, "resources": resources}],
+        "nodeSelector": pool.node_selector,
+        "tolerations": _tolerations(pool, role, pod.get("tolerations", [])),
+    }
+    return _given(placement)
 
 
 def _tolerations(pool: NodePool, role: Role, given: list[Body]) -> list[Body]:

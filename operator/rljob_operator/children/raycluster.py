@@ -80,15 +80,9 @@ def _template(job: Blueprint, role: Role, attempt: int) -> Body:
 
 def _check_template(pod: Body, role: Role, sandboxed: bool) -> None:
     if sandboxed and (pod.get("shareProcessNamespace") or pod.get("automountServiceAccountToken")):
-        raise Fault(
-            "InvalidSpec",
-            f"A pod template sets shareProcessNamespace or automountServiceAccountToken for the {role.field}, "
-            "which would let model-written code out of its sandbox. Remove it.",
-        )
+        what = f"A pod template sets shareProcessNamespace or automountServiceAccountToken for the {role.field}"
+        raise Fault("InvalidSpec", f"{what}, which would let model-written code out of its sandbox. Remove it.")
     main = pod["containers"][0]
     if main.get("command") != _COMMAND or "args" in main:
-        raise Fault(
-            "InvalidSpec",
-            f"A pod template sets the command of spec.{role.field}, which would then not start Ray. "
-            "Use an init container or an image of your own.",
-        )
+        what = f"A pod template sets the command of spec.{role.field}, which would then not start Ray."
+        raise Fault("InvalidSpec", f"{what} Use an init container or an image of your own.")

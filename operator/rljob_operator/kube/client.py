@@ -54,7 +54,7 @@ class Api:
             raise UserError(f"Found no cluster to work on: {error} Set KUBECONFIG, or run in a pod.") from None
         return cls(configuration)
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         await self._client.close()
 
     async def request(self, method: str, path: str, body: Any = None, **query: Any) -> Body:

@@ -14,11 +14,10 @@ from rljob_operator.kube.client import FAILURES, Api
 from rljob_operator.kube.kinds import JOB_LABEL, OWNERS, Body, Key, Kind, job_label
 from rljob_operator.kube.objects import Note, Pod, note_of, read_cluster, read_driver, read_pod
 
-_WARNINGS = ("FailedCreate", "FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox", "InvalidRayCluster")
-
 logger = logging.getLogger(__name__)
 
 MAX_RETRY_SECONDS = 30
+_WARNINGS = ("FailedCreate", "FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox", "InvalidRayCluster")
 
 
 def _trimmed(job: Body) -> Body:
@@ -167,7 +166,8 @@ class WorkQueue:
         while True:
             key = await self._ready.get()
             self._wanted.remove(key)
-            self._started[key] = self._moved = self._clock()
+            self._moved = self._clock()
+            self._started[key] = self._moved
             if timer := self._timers.pop(key, None):
                 timer.cancel()
             try:
@@ -176,9 +176,8 @@ class WorkQueue:
             except Exception as error:
                 self._errors[key] = self._errors.get(key, 0) + 1
                 delay = min(0.25 * 2 ** min(self._errors[key], 10), MAX_RETRY_SECONDS)
-                logger.warning(
-                    "%s/%s: %r. Retrying in %g s.", *key, error, delay, exc_info=not isinstance(error, FAILURES)
-                )
+                is_bug = not isinstance(error, FAILURES)
+                logger.warning("%s/%s: %r. Retrying in %g s.", *key, error, delay, exc_info=is_bug)
             del self._started[key]
             if key in self._wanted:
                 self._ready.put_nowait(key)

@@ -54,7 +54,8 @@ ROLE_LABEL = f"{GROUP}/role"
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 AUTOSCALE_ANNOTATION = f"{GROUP}/autoscale"
 
-DRIVER, HEAD = "driver", "head"
+DRIVER = "driver"
+HEAD = "head"
 MAIN_CONTAINER = "main"
 
 

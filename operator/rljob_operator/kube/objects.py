@@ -1,6 +1,6 @@
 """What `decide` knows of the cluster: the few facts that matter, read from objects once, as they arrive."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
@@ -113,17 +113,30 @@ class Observed:
     unreachable: bool = False  # the driver has not answered the operator for a while
     refusal: Note | None = None  # why the API server refused the last pass's action
 
-    def driver(self, attempt: int) -> DriverJob | None:
-        return next((driver for driver in self.drivers if driver.attempt == attempt), None)
+    def of(self, attempt: int) -> "ObservedAttempt":
+        pods = [pod for pod in self.pods if pod.attempt == attempt]
+        return ObservedAttempt(
+            **vars(replace(self, pods=pods)),
+            driver=next((driver for driver in self.drivers if driver.attempt == attempt), None),
+            driver_pod=next((pod for pod in pods if pod.role == DRIVER), None),
+            cluster=next((cluster for cluster in self.clusters if cluster.attempt == attempt), None),
+        )
 
-    def cluster(self, attempt: int) -> Cluster | None:
-        return next((cluster for cluster in self.clusters if cluster.attempt == attempt), None)
 
-    def pods_of(self, attempt: int, *roles: str) -> list[Pod]:
-        return [pod for pod in self.pods if pod.attempt == attempt and (not roles or pod.role in roles)]
+@dataclass(frozen=True, kw_only=True)
+class ObservedAttempt(Observed):
+    """An observation as it concerns one attempt, whose pods alone are in `pods`."""
 
-    def driver_pod(self, attempt: int) -> Pod | None:
-        return next(iter(self.pods_of(attempt, DRIVER)), None)
+    driver: DriverJob | None
+    driver_pod: Pod | None
+    cluster: Cluster | None
+
+    @property
+    def driver_exit(self) -> Exit | None:
+        return self.driver_pod.exit if self.driver_pod else None
+
+    def pods_of(self, *roles: str) -> list[Pod]:
+        return [pod for pod in self.pods if not roles or pod.role in roles]
 
 
 def read_pod(body: Body) -> Pod:

@@ -7,7 +7,7 @@ from rljob_api.driver import Diagnosis, Finding, Progress
 from rljob_api.roles import PRODUCER
 from rljob_api.status import Attempt, Condition, ConditionType, Ending, Phase, ProfileStatus, Status
 from rljob_operator.kube.kinds import JOB_LABEL, ROLE_LABEL
-from rljob_operator.kube.objects import Observed
+from rljob_operator.kube.objects import Observed, ObservedAttempt
 from rljob_operator.policy.failure import outcome_of
 from rljob_operator.policy.job import Job
 from rljob_operator.policy.problems import Problem
@@ -36,9 +36,9 @@ class Report(NamedTuple):
         return cls(phase, ending.reason, ending.message, warning=ending.verdict not in ("Complete", "Pause"))
 
 
-def record_progress(status: Status, attempt: Attempt, seen: Observed) -> None:
-    outcome = outcome_of(seen.driver_pod(attempt.number))
-    for progress in filter(None, (seen.progress, outcome.progress if outcome else None)):
+def record_progress(status: Status, attempt: Attempt, seen: ObservedAttempt) -> None:
+    final = outcome_of(seen.driver_exit).progress if seen.driver_exit else None
+    for progress in filter(None, (seen.progress, final)):
         # A new attempt starts with a blank sheet, which must not wipe what the last one reported.
         if progress.stage in ("Training", "Finishing", "Done"):
             attempt.training = True
@@ -104,7 +104,7 @@ def record_report(status: Status, job: Job, report: Report, seen: Observed, now:
     before = status.condition("Progressing")
     status.phase = report.phase
     status.selector = f"{JOB_LABEL}={job.label},{ROLE_LABEL}={PRODUCER}"
-    producers = seen.pods_of(status.attempt.number, PRODUCER) if status.attempt else []
+    producers = seen.of(status.attempt.number).pods_of(PRODUCER) if status.attempt else []
     status.producers = sum(pod.ready and not pod.deletion_time for pod in producers)
     if report.phase != "Running":
         status.remaining_seconds = None

@@ -10,9 +10,9 @@ from rljob_api.driver import Outcome
 from rljob_api.errors import ExitCode
 from rljob_api.status import Attempt, Ending, Status, Verdict
 from rljob_operator.children.blueprint import digest
-from rljob_operator.kube.objects import Observed, Pod
+from rljob_operator.kube.objects import Exit, ObservedAttempt, Pod
 from rljob_operator.policy.job import Job
-from rljob_operator.policy.problems import EDIT, claim_problem, crashed, quoted, while_running
+from rljob_operator.policy.problems import EDIT, claim_problem, crashed, quoted, title, while_running
 
 Cause = tuple[Verdict, str, str]
 
@@ -23,13 +23,11 @@ _OWN_LIMIT = re.compile(r"exceeds the|exceeded its")  # the kubelet's words for 
 _RESUMES = "A new attempt resumes from the last checkpoint."
 
 
-def outcome_of(driver: Pod | None) -> Outcome | None:
-    if not driver or not driver.exit:
-        return None
+def outcome_of(exit: Exit) -> Outcome:
     try:
-        return Outcome.model_validate_json(driver.exit.message)
+        return Outcome.model_validate_json(exit.message)
     except ValidationError:
-        return Outcome(message=driver.exit.message)  # it died without a word, and this is the end of its log
+        return Outcome(message=exit.message)  # the driver died without a word, and this is the end of its log
 
 
 def pods_digest(pods: list[Pod]) -> str:
@@ -51,7 +49,7 @@ def out_of_time(job: Job, status: Status, now: datetime) -> Cause | None:
     return "Fail", "DeadlineExceeded", f"The job used up its {seconds} s. Delete it and apply it again to go on."
 
 
-def stall_time(job: Job, attempt: Attempt, seen: Observed, now: datetime) -> datetime | None:
+def stall_time(job: Job, attempt: Attempt, seen: ObservedAttempt, now: datetime) -> datetime | None:
     """When the attempt counts as stalled if nothing moves. Silence is no evidence: the fault may be the operator's."""
     if not seen.progress or not attempt.working_since or seen.unreachable:
         return None
@@ -59,13 +57,13 @@ def stall_time(job: Job, attempt: Attempt, seen: Observed, now: datetime) -> dat
     return now + timedelta(seconds=job.lifecycle.progress_deadline_seconds - idle)
 
 
-def ending_of(job: Job, status: Status, attempt: Attempt, seen: Observed, now: datetime) -> Ending | None:
+def ending_of(job: Job, status: Status, attempt: Attempt, seen: ObservedAttempt, now: datetime) -> Ending | None:
     """The attempt's ending, if it has one. Until its pods are gone, better evidence may replace an earlier ending."""
     cause = _from_exit_status(attempt, seen)
     if attempt.ending is None:
         cause = cause or next(_causes(job, status, attempt, seen, now), None)
     elif cause is None and attempt.ending.reason == "DriverCrashed":
-        cause = _reclassify_crash(job, attempt, seen, now)
+        cause = _reclassify_crash(job, seen, now)
     if cause is None:
         return attempt.ending
     verdict, reason, message = cause
@@ -74,10 +72,8 @@ def ending_of(job: Job, status: Status, attempt: Attempt, seen: Observed, now: d
 
 def fruitless(status: Status, attempt: Attempt) -> int:
     """How many attempts in a row, up to this one, were lost or crashed without committing a checkpoint."""
-    in_vain = (
-        attempt.ending and attempt.ending.verdict != "Pause" and status.last_checkpoint == attempt.first_checkpoint
-    )
-    return attempt.fruitless + 1 if in_vain else 0
+    was_lost = attempt.ending and attempt.ending.verdict != "Pause"
+    return attempt.fruitless + 1 if was_lost and status.last_checkpoint == attempt.first_checkpoint else 0
 
 
 def counts_as_failure(status: Status, attempt: Attempt) -> bool:
@@ -91,18 +87,18 @@ def backoff(status: Status, attempt: Attempt) -> timedelta:
     return timedelta(seconds=min(5 * 2 ** min(row, 10), MAX_BACKOFF_SECONDS) if waits else 0)
 
 
-def _from_exit_status(attempt: Attempt, seen: Observed) -> Cause | None:
-    driver, pod = seen.driver(attempt.number), seen.driver_pod(attempt.number)
-    code = pod.exit.code if pod and pod.exit else None
-    if code == ExitCode.DONE or (driver and driver.result == "Complete"):
+def _from_exit_status(attempt: Attempt, seen: ObservedAttempt) -> Cause | None:
+    exit = seen.driver_exit
+    if (exit and exit.code == ExitCode.DONE) or (seen.driver and seen.driver.result == "Complete"):
         return "Complete", "Completing", "The work is done. Releasing the pods."
-    if code == ExitCode.USER_ERROR and (outcome := outcome_of(pod)):
+    if exit and exit.code == ExitCode.USER_ERROR:
         reason = "UserError" if attempt.checked else "PreflightFailed"
-        return "Fail", reason, f"{quoted(outcome.message, 3000)} Correct it, delete the job and apply it again."
+        message = quoted(outcome_of(exit).message, 3000)
+        return "Fail", reason, f"{message} Correct it, delete the job and apply it again."
     return None
 
 
-def _causes(job: Job, status: Status, attempt: Attempt, seen: Observed, now: datetime) -> Iterator[Cause]:
+def _causes(job: Job, status: Status, attempt: Attempt, seen: ObservedAttempt, now: datetime) -> Iterator[Cause]:
     """In order of precedence: a driver that crashed because a consumer was evicted is not to blame."""
     if job.lifecycle.suspend:
         yield "Pause", "Suspending", "Saving a checkpoint and releasing the pods."
@@ -111,12 +107,13 @@ def _causes(job: Job, status: Status, attempt: Attempt, seen: Observed, now: dat
     if job.spec_digest != attempt.spec_digest:
         yield "Pause", "SpecChanged", "Saving a checkpoint, to resume with the changed spec."
     yield from _losses(job, attempt, seen)
-    yield from _crashes(job, attempt, seen)
-    for pod in seen.pods_of(attempt.number, *job.required_pods):
+    yield from _crashes(job, seen)
+    for pod in seen.pods_of(*job.required_pods):
         # The volume is held by another of our pods, so waiting would only keep the accelerators idle.
         if pod.warning and "Multi-Attach" in pod.warning.message and (problem := claim_problem(pod, seen)):
             yield "Fail", problem.reason, problem.message
-    if (stalled := stall_time(job, attempt, seen, now)) and now >= stalled:
+    stalled = stall_time(job, attempt, seen, now)
+    if stalled and now >= stalled:
         problem = while_running(job, attempt, seen, now)
         problem = problem if problem and problem.blocking else None
         why = problem.message if problem else f"See the driver's log, or raise progressDeadlineSeconds. {EDIT}"
@@ -125,28 +122,22 @@ def _causes(job: Job, status: Status, attempt: Attempt, seen: Observed, now: dat
         yield verdict, "Stalled", f"Nothing has moved for {job.lifecycle.progress_deadline_seconds} s. {why}"
 
 
-def _losses(job: Job, attempt: Attempt, seen: Observed) -> Iterator[Cause]:
-    cluster = seen.cluster(attempt.number)
-    if attempt.admitted and cluster and cluster.suspended:
+def _losses(job: Job, attempt: Attempt, seen: ObservedAttempt) -> Iterator[Cause]:
+    if attempt.admitted and seen.cluster and seen.cluster.suspended:
         yield "Resume", "Preempted", "The queue took the job's quota back. It will be queued again."
-    if attempt.admitted and (not cluster or cluster.deletion_time):
+    if attempt.admitted and (not seen.cluster or seen.cluster.deletion_time):
         yield "Resume", "ClusterLost", f"The RayCluster was deleted. {_RESUMES}"
     for role in job.required_pods:
-        pods = seen.pods_of(attempt.number, role)
+        pods = seen.pods_of(role)
         yield from (_lost(pod) for pod in pods if pod.disruption or pod.deletion_time)
         if role in attempt.pods and attempt.pods[role] != pods_digest(pods):
-            yield "Resume", f"{_title(role)}Lost", f"A {role} pod was removed. {_RESUMES}"
-    driver, pod = seen.driver(attempt.number), seen.driver_pod(attempt.number)
+            yield "Resume", f"{title(role)}Lost", f"A {role} pod was removed. {_RESUMES}"
+    pod = seen.driver_pod
     if pod and (pod.disruption or pod.deletion_time or (pod.exit and pod.exit.code == ExitCode.INTERRUPTED)):
         yield _lost(pod)
-    ended_unseen = (driver and driver.result) or (pod and pod.phase == "Failed")
-    if (attempt.checked and not (driver and pod)) or (ended_unseen and not (pod and pod.exit)):
+    ended_unseen = (seen.driver and seen.driver.result) or (pod and pod.phase == "Failed")
+    if (attempt.checked and not (seen.driver and pod)) or (ended_unseen and not seen.driver_exit):
         yield "Resume", "DriverLost", f"The driver was removed. {_RESUMES}"
-
-
-def _title(role: str) -> str:
-    """All reward models share their reasons."""
-    return role.partition("-")[0].capitalize()
 
 
 def _lost(pod: Pod) -> Cause:
@@ -154,24 +145,23 @@ def _lost(pod: Pod) -> Cause:
         remedy = f"Raise that limit. {EDIT} A new job with storage.cache keeps the model off the node's disk."
         return "Retry", "DiskLimitExceeded", f"Pod {pod.name} was evicted: {quoted(pod.disruption)} {remedy}"
     how = f"was taken away: {quoted(pod.disruption)}" if pod.disruption else "was stopped from outside."
-    return "Resume", f"{_title(pod.role)}Lost", f"Pod {pod.name} {how} {_RESUMES}"
+    return "Resume", f"{title(pod.role)}Lost", f"Pod {pod.name} {how} {_RESUMES}"
 
 
-def _crashes(job: Job, attempt: Attempt, seen: Observed) -> Iterator[Cause]:
-    ended = [pod for pod in seen.pods_of(attempt.number, *job.required_pods) if pod.exit]
-    for pod in sorted(ended, key=lambda pod: pod.exit is not None and pod.exit.reason != "OOMKilled"):
-        assert pod.exit
-        yield "Retry", *crashed(pod, pod.exit, f"{_title(pod.role)}Crashed")[:2]
-    driver = seen.driver_pod(attempt.number)
-    if driver and driver.exit and (outcome := outcome_of(driver)):
-        yield "Retry", *crashed(driver, driver.exit._replace(message=outcome.message), "DriverCrashed")[:2]
+def _crashes(job: Job, seen: ObservedAttempt) -> list[Cause]:
+    crashes = [crashed(pod, pod.exit) for pod in seen.pods_of(*job.required_pods) if pod.exit]
+    crashes.sort(key=lambda crash: crash.reason != "OOMKilled")
+    if seen.driver_pod and seen.driver_exit:
+        last_words = outcome_of(seen.driver_exit).message
+        crashes.append(crashed(seen.driver_pod, seen.driver_exit._replace(message=last_words)))
+    return [("Retry", crash.reason, crash.message) for crash in crashes]
 
 
-def _reclassify_crash(job: Job, attempt: Attempt, seen: Observed, now: datetime) -> Cause | None:
+def _reclassify_crash(job: Job, seen: ObservedAttempt, now: datetime) -> Cause | None:
     """The driver notices a dead worker before Kubernetes does. By now we are deleting pods, so that shows nothing."""
-    for pod in seen.pods_of(attempt.number, *job.required_pods):
+    for pod in seen.pods_of(*job.required_pods):
         if pod.disruption or pod.abandoned(now):
             return _lost(pod)
         if pod.exit and pod.exit.reason == "OOMKilled":
-            return "Retry", *crashed(pod, pod.exit, "")[:2]
+            return "Retry", "OOMKilled", crashed(pod, pod.exit).message
     return None

@@ -9,7 +9,7 @@ from rljob_api.roles import PRODUCER
 from rljob_api.status import Attempt
 from rljob_operator.children.blueprint import field_of
 from rljob_operator.kube.kinds import HEAD
-from rljob_operator.kube.objects import Cluster, Exit, Note, Observed, Pod
+from rljob_operator.kube.objects import Exit, Note, Observed, ObservedAttempt, Pod
 from rljob_operator.policy.job import Job
 
 # How long KubeRay and Kueue have to notice a new RayCluster.
@@ -52,26 +52,21 @@ def before_start(job: Job, seen: Observed) -> Problem | None:
     return None
 
 
-def while_running(job: Job, attempt: Attempt, seen: Observed, now: datetime) -> Problem | None:
-    problems = list(_find(job, attempt, seen, now))
-    return max(problems, key=lambda problem: problem.blocking, default=None)  # the first of the worst
+def while_running(job: Job, attempt: Attempt, seen: ObservedAttempt, now: datetime) -> Problem | None:
+    """The first of the attempt's worst problems."""
+    return max(_find(job, attempt, seen, now), key=lambda problem: problem.blocking, default=None)
 
 
-def _find(job: Job, attempt: Attempt, seen: Observed, now: datetime) -> Iterator[Problem]:
-    driver, cluster = seen.driver(attempt.number), seen.cluster(attempt.number)
-    pods = [pod for pod in seen.pods_of(attempt.number) if not pod.deletion_time]
+def _find(job: Job, attempt: Attempt, seen: ObservedAttempt, now: datetime) -> Iterator[Problem]:
+    pods = [pod for pod in seen.pods if not pod.deletion_time]
     has_producer = job.producers is None or any(pod.ready for pod in pods if pod.role == PRODUCER)
-    if not cluster and (problem := before_start(job, seen)):
+    if seen.cluster is None and (problem := before_start(job, seen)):
         yield problem
     if seen.refusal:
-        yield refused(seen.refusal.message, blocking=cluster is None)
-    if driver and not pods and driver.warning and driver.warning.reason == "FailedCreate":
-        yield refused(driver.warning.message)
-    if cluster:
-        all_required = all(
-            len(seen.pods_of(attempt.number, role)) >= count for role, count in job.required_pods.items()
-        )
-        yield from _of_cluster(job, attempt, cluster, seen, now, can_train=has_producer and all_required)
+        yield refused(seen.refusal.message, blocking=seen.cluster is None)
+    if seen.driver and not pods and seen.driver.warning and seen.driver.warning.reason == "FailedCreate":
+        yield refused(seen.driver.warning.message)
+    yield from _of_cluster(job, attempt, seen, now, has_producer)
     for pod in sorted(pods, key=lambda pod: pod.name):
         if problem := claim_problem(pod, seen) or _of_pod(pod, now) or _of_joining(pod, pods, now):
             yield problem._replace(blocking=pod.role in job.required_pods or pod.role != PRODUCER or not has_producer)
@@ -91,12 +86,18 @@ def refused(message: str, blocking: bool = True) -> Problem:
     return Problem("Refused", f"{quoted(message)} Correct the spec or the policy that refuses it. {EDIT}", blocking)
 
 
-def crashed(pod: Pod, exit: Exit, reason: str) -> Problem:
+def title(role: str) -> str:
+    """A role as it begins a reason. All reward models share their reasons."""
+    return role.partition("-")[0].capitalize()
+
+
+def crashed(pod: Pod, exit: Exit) -> Problem:
     if exit.reason == "OOMKilled":
         remedy = f"Raise spec.{field_of(pod.role)}.resources.limits.memory, which includes /dev/shm. {EDIT}"
         return Problem("OOMKilled", f"Pod {pod.name} ran out of memory. {remedy}")
     words = f": {quoted(exit.message)}" if exit.message.strip() else "."
-    return Problem(reason, f"Pod {pod.name} exited with code {exit.code}{words} See `kubectl logs {pod.name}`.")
+    what = f"Pod {pod.name} exited with code {exit.code}{words}"
+    return Problem(f"{title(pod.role)}Crashed", f"{what} See `kubectl logs {pod.name}`.")
 
 
 def _of_pod(pod: Pod, now: datetime) -> Problem | None:
@@ -106,7 +107,7 @@ def _of_pod(pod: Pod, now: datetime) -> Problem | None:
         remedy = f"Add nodes, or change the pool, gpus or resources of spec.{field_of(pod.role)}."
         return Problem("Unschedulable", f"No node takes pod {pod.name}: {quoted(pod.unscheduled.message)} {remedy}")
     if pod.role == PRODUCER and pod.exit and (not pod.ready or (pod.exit.time and now < pod.exit.time + MEMORY)):
-        return crashed(pod, pod.exit, "ProducerCrashed")
+        return crashed(pod, pod.exit)
     if not pod.waiting:
         return None
     if pod.waiting.reason in _IMAGE_REASONS:
@@ -130,9 +131,8 @@ def _cannot_start(pod: Pod, note: Note) -> Problem | None:
     if "timed out waiting for the condition" in note.message and "failed to sync" in note.message:
         return None  # a busy kubelet, which retries at once
     what = f"Pod {pod.name} cannot start: {quoted(note.message or note.reason)}"
-    if missing := re.search(
-        r'(?i)(secret|configmap) "[^"]+" not found|find key .* in (secret|configmap)', note.message
-    ):
+    missing = re.search(r'(?i)(secret|configmap) "[^"]+" not found|find key .* in (secret|configmap)', note.message)
+    if missing:
         reason = "MissingSecret" if (missing[1] or missing[2]).lower() == "secret" else "MissingConfigMap"
         return Problem(reason, f"{what} Create it in the job's namespace.")
     if "Multi-Attach" in note.message:
@@ -140,14 +140,13 @@ def _cannot_start(pod: Pod, note: Note) -> Problem | None:
     return Problem("CannotStart", f"{what} See `kubectl describe pod {pod.name}`.")
 
 
-def claim_problem(pod: Pod, seen: Observed) -> Problem | None:
+def claim_problem(pod: Pod, seen: ObservedAttempt) -> Problem | None:
     """The problem of a pending pod whose claim a pod on another node holds."""
-    pods = seen.pods_of(pod.attempt)
     if pod.phase != "Pending" or not pod.node:
         return None
     for claim in pod.claims:
         modes = seen.claims.get(claim)
-        elsewhere = (other for other in pods if claim in other.claims and other.node not in (None, pod.node))
+        elsewhere = (other for other in seen.pods if claim in other.claims and other.node not in (None, pod.node))
         if modes and "ReadWriteMany" not in modes and any(elsewhere):
             return _not_shared(claim, modes)
     return None
@@ -159,8 +158,11 @@ def _not_shared(claim: str, modes: list[str]) -> Problem:
 
 
 def _of_cluster(
-    job: Job, attempt: Attempt, cluster: Cluster, seen: Observed, now: datetime, can_train: bool
+    job: Job, attempt: Attempt, seen: ObservedAttempt, now: datetime, has_producer: bool
 ) -> Iterator[Problem]:
+    cluster = seen.cluster
+    if not cluster:
+        return
     overdue = now >= cluster.creation_time + PATIENCE
     if cluster.suspended:
         if seen.admission and seen.admission.reason == "Inadmissible":
@@ -171,19 +173,17 @@ def _of_cluster(
             yield Problem("KueueNotResponding", f"Kueue has made no Workload for RayCluster {cluster.name}. {remedy}")
         return
     if cluster.failure:
-        yield refused(cluster.failure, blocking=not can_train)
+        lacks_pods = any(len(seen.pods_of(role)) < count for role, count in job.required_pods.items())
+        yield refused(cluster.failure, blocking=lacks_pods or not has_producer)
     elif not cluster.reconciled and cluster.warning:
         yield refused(cluster.warning.message)  # KubeRay reports a spec that it rejects in an Event alone
-    elif not cluster.reconciled and overdue and len(seen.pods_of(cluster.attempt)) <= 1:
+    elif not cluster.reconciled and overdue and len(seen.pods) <= 1:
         remedy = "Check that the KubeRay operator is running and watches this namespace."
         yield Problem("KubeRayNotResponding", f"KubeRay has not acted on RayCluster {cluster.name}. {remedy}")
     wanted = job.wanted_producers(attempt)
     if cluster.producers != wanted and not job.fault and not cluster.can_resize:
-        yield Problem(
-            "ResizeDeferred",
-            f"Kueue admitted {cluster.producers} producers and would evict the job for a change to {wanted}. "
-            "Suspend and resume the job to resize it, or make it an elastic job.",
-            blocking=False,
-        )
+        what = f"Kueue admitted {cluster.producers} producers and would evict the job for a change to {wanted}."
+        remedy = "Suspend and resume the job to resize it, or make it an elastic job."
+        yield Problem("ResizeDeferred", f"{what} {remedy}", blocking=False)
     if cluster.producers == 0:
         yield Problem("NoProducers", "Training waits, and the consumers are idle. Scale the job up or suspend it.")
