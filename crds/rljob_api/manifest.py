@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails, to_jsonable_python
 
 from rljob_api import manifest_yaml
 from rljob_api.errors import UserError
@@ -61,7 +62,8 @@ def load_document(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -
             text = file.read(manifest_yaml.MAX_BYTES + 1)
     except OSError as error:
         raise UserError(f"Cannot read the manifest {path}: {error.strerror}.") from None
-    document = _unshared(_only_job(manifest_yaml.parse(text, str(path)), str(path)))
+    # A copy in which each use of a YAML alias is a value of its own, so that it can be changed alone.
+    document = to_jsonable_python(_only_job(manifest_yaml.parse(text, str(path)), str(path)))
     document.pop("status", None)  # as in the output of `kubectl get -o yaml`
     for override in overrides:
         _apply(document, override)
@@ -82,7 +84,7 @@ def validated(root: type[S], document: dict[str, Any], where: str) -> S:
         errors = error.errors()
     # A misspelt field is also a missing one, and one message is enough.
     meant = {(*e["loc"][:-1], _closest_field(root, e["loc"])) for e in errors if e["type"] == "extra_forbidden"}
-    mistakes = [_describe(root, dict(e)) for e in errors if not (e["type"] == "missing" and e["loc"] in meant)]
+    mistakes = [_describe(root, e) for e in errors if not (e["type"] == "missing" and e["loc"] in meant)]
     if len(mistakes) == 1:
         raise UserError(f"{where}: {mistakes[0]}")
     raise UserError("\n  ".join([f"{where} has {len(mistakes)} mistakes:", *mistakes[:_MISTAKES_SHOWN]]))
@@ -112,13 +114,6 @@ def _only_job(documents: list[Any], where: str) -> dict[str, Any]:
         return objects[0]  # validation says what it lacks
     kinds = ", ".join(str(found.get("kind")) for found in objects) or "no object"
     raise UserError(f"{where} holds {kinds}, but no RLJob. Start with `apiVersion: rljob.dev/v1alpha1`, `kind: RLJob`.")
-
-
-def _unshared(value: Any) -> Any:
-    """A copy in which an override of one use of a YAML alias leaves the others alone."""
-    if isinstance(value, dict):
-        return {key: _unshared(item) for key, item in value.items()}
-    return [_unshared(item) for item in value] if isinstance(value, list) else value
 
 
 def _apply(document: dict[str, Any], override: str) -> None:
@@ -209,9 +204,10 @@ def _homes(name: Key, section: type[BaseModel] | None, path: str) -> Iterator[st
         yield from _homes(name, inner, f"{path}.{key}")
 
 
-def _describe(root: type[BaseModel], error: dict[str, Any]) -> str:
+def _describe(root: type[BaseModel], error: ErrorDetails) -> str:
     """One of pydantic's errors, as a sentence that names the field, the value and the remedy."""
-    location, kind, value = error["loc"], error["type"], error["input"]
+    location = error["loc"]
+    kind = error["type"]
     field = "".join(f"[{key}]" if isinstance(key, int) else f".{key[:100]}" for key in location).lstrip(".")
     if kind == "extra_forbidden":
         if location == ("spec", "sweep"):
@@ -227,6 +223,7 @@ def _describe(root: type[BaseModel], error: dict[str, Any]) -> str:
         return f"{field} is missing. Add it."
     if kind == "value_error":
         return f"{field}: {error['ctx']['error']}"
+    value = error["input"]
     rule = re.sub(r"^\w+ (?=should)", "it ", error["msg"])
     if kind == "model_type":
         rule = "it should be a mapping of fields"
