@@ -86,7 +86,7 @@ def driver_seconds(spec: Spec, groups: list[Group], trained: Stats) -> float:
             step.merge(trained)
             step.total("time/step", 1)
             values = step_values(step)
-            logs.timeline.add(step.spans)
+            logs.timeline.merge(step.spans)
             logs.add_step(1, values, [])
             for _ in groups:
                 monitor.try_ended(failed=False)

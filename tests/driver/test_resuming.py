@@ -11,7 +11,7 @@ from rljob.driver.changes import Provenance
 from rljob.driver.resuming import check_resumable, check_same_run
 from rljob.driver.run_folder import RunFolder
 from rljob.errors import GroupFailed, UserError, WorkerLost
-from rljob.report.run import read_run
+from rljob.report.run import RunView
 from support.simulated_runs import (
     assert_reads_as_one_run,
     at_step,
@@ -142,7 +142,7 @@ async def test_an_unfinished_run_tells_and_records_what_has_changed(tmp_path, ca
     assert contents(tmp_path / "code") == kept
     note = "After step 2 the run was changed: scoring.py, training.learningRate."
     assert note in summary("job", RunFolder(str(tmp_path)))
-    assert note in read_run("job", RunFolder(str(tmp_path))).learning.details
+    assert note in RunView("job", RunFolder(str(tmp_path))).learning.details
 
 
 async def test_a_default_that_has_changed_since_the_first_release_is_told_but_not_refused(tmp_path, caplog):

@@ -35,7 +35,7 @@ def write_run(location, means=None, extra=None, episodes=None, spans=(), finishe
     if spans:
         timeline = Timeline(len(spans))
         for process, phase, start, end in spans:
-            timeline.add(Spans({(process, phase): [(start, end)]}))
+            timeline.merge(Spans({(process, phase): [(start, end)]}))
         run.root.write(TRACE, timeline.render())
     if finished:
         run.finish(len(means), 2 * len(means))

@@ -41,7 +41,7 @@ def test_the_trace_keeps_the_latest_spans_on_threads_where_none_overlap():
         spans.add("generate", second + 1, second + 3)
         spans.claim("producer 0")
         spans.add("train", second + 3, second + 4.5)
-        timeline.add(spans)
+        timeline.merge(spans)
     text = timeline.render()
     assert read_trace(text) == {
         ("driver", "train"): [(73, 74.5), (83, 84.5), (93, 94.5)],

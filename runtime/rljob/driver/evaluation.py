@@ -123,7 +123,7 @@ class Evaluator:
     async def _record(self, evaluation: Evaluation) -> None:
         with self.logs.timeline.span("evaluate"):
             await self.dispatcher.wait_for_evaluation()
-        self.logs.timeline.add(evaluation.stats.spans)
+        self.logs.timeline.merge(evaluation.stats.spans)
         if not evaluation.finished:
             return
         step = evaluation.version

@@ -26,8 +26,8 @@ from rljob.driver.status import Monitor
 from rljob.errors import Superseded
 from rljob.processes import peak_bytes
 from rljob.stats.sinks import Sinks, TrackedRun, public_config
-from rljob.stats.summary import Stats
-from rljob.stats.timeline import TRACE, Timeline, Tracks, read_trace
+from rljob.stats.summary import Stats, Tracks
+from rljob.stats.timeline import TRACE, Timeline, read_trace
 from rljob.storage import Folder
 from rljob_api.job import Spec
 from rljob_api.outputs import Tracking
@@ -205,7 +205,7 @@ class Recorder:
         """Returns the step's line of `metrics.jsonl`."""
         stats = self._take_stats(step)
         values = step_values(stats)
-        self.logs.timeline.add(stats.spans)
+        self.logs.timeline.merge(stats.spans)
         await asyncio.to_thread(self.logs.add_step, step.number, values, step.entries)
         episodes = self.spec.tracking.episodes
         if step.number == 1 or step.number % episodes.every_steps == 0:

@@ -12,15 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 MAX_POINTS = 400  # of one curve, which is about one for each pixel
-EVAL_REWARD = "eval/((?:(?!/user/|/reward/).)+)/reward/avg"  # a set's name may hold slashes
-EVAL_FAILURES = "eval/((?:(?!/user/|/reward/).)+)/groups/failed"
-
 MAX_LINES = 8  # of one run in one chart
-
-Tone = Literal["good", "bad", "neutral"]
-
 MIN_STEPS = 8
 STANDARD_ERRORS = 2.5  # that a change must exceed, which noise alone rarely does
+EVAL_REWARD = "eval/((?:(?!/user/|/reward/).)+)/reward/avg"  # a set's name may hold slashes
+EVAL_FAILURES = "eval/((?:(?!/user/|/reward/).)+)/groups/failed"
 
 
 @dataclass(frozen=True)
@@ -123,7 +119,7 @@ def charts_for(runs: Collection[Mapping[str, Curve]]) -> dict[str, list[dict[str
 class Assessment(NamedTuple):
     """The answer to one of the page's questions about a run."""
 
-    tone: Tone
+    tone: Literal["good", "bad", "neutral"]
     headline: str
     details: list[str]
 

@@ -4,8 +4,10 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from rljob.storage import Folder, read_lines
 
@@ -46,16 +48,12 @@ def read_episode_files(run: Folder) -> Iterator[EpisodeFile]:
     names = (run / "episodes").names()
     for prefix, title in (("step", "Step"), ("eval-step", "Evaluation at step")):
         matches = [found for name in names if (found := re.fullmatch(rf"{prefix}-(\d+)\.jsonl", name, re.ASCII))]
-        for match in _spread(sorted(matches, key=lambda match: -int(match[1]))):
+        matches.sort(key=lambda match: -int(match[1]))
+        for position in np.linspace(0, len(matches) - 1, min(len(matches), MAX_FILES)):
+            match = matches[round(position)]
             path = f"episodes/{match[0]}"
             if lines := [line for line in read_lines(run, path) if _has_reward(line)]:
                 yield EpisodeFile(f"{title} {match[1]}", path, len(lines), *_ends(lines))
-
-
-def _spread(items: Sequence[re.Match[str]]) -> list[re.Match[str]]:
-    if len(items) <= MAX_FILES:
-        return list(items)
-    return [items[round(index * (len(items) - 1) / (MAX_FILES - 1))] for index in range(MAX_FILES)]
 
 
 def _has_reward(line: dict[str, Any]) -> bool:
@@ -76,7 +74,8 @@ def _ends(lines: list[dict[str, Any]]) -> tuple[list[EpisodeView], list[EpisodeV
 
 
 def _episode(line: dict[str, Any], copies: int) -> EpisodeView:
-    about, parts = line.get("rljob", {}), line.get("reward_parts", {})
+    about = line.get("rljob", {})
+    parts = line.get("reward_parts", {})
     facts = [f"{name} {score:.3g}" for name, score in parts.items()] if len(parts) > 1 else []
     facts += [f"{about.get('source')} row {about.get('row')}", f"stop: {line.get('stop_reason')}"]
     if about.get("outcome") == "filtered":
@@ -89,15 +88,15 @@ def _episode(line: dict[str, Any], copies: int) -> EpisodeView:
     if (extra := len(messages) - MAX_MESSAGES) > 0:
         messages[MAX_MESSAGES // 2 : -MAX_MESSAGES // 2] = [MessageView("", f"[… {extra:,} messages left out …]")]
     # What short messages leave of their share goes to the long ones.
-    room, limit = MAX_CHARACTERS, MAX_CHARACTERS
+    room = MAX_CHARACTERS
+    limit = room
     for done, length in enumerate(sorted(len(message.text) for message in messages)):
         limit = room // (len(messages) - done)
         if length > limit:
             break
         room -= length
-    return EpisodeView(
-        line["reward"], facts, [MessageView(role, _shortened(text, limit)) for role, text in messages], copies
-    )
+    shown = [MessageView(role, _shortened(text, limit)) for role, text in messages]
+    return EpisodeView(line["reward"], facts, shown, copies)
 
 
 def _parts(message: dict[str, Any]) -> Iterator[MessageView]:

@@ -12,12 +12,12 @@ import jinja2
 from rljob.driver.run_folder import RunFolder
 from rljob.errors import UserError
 from rljob.report.curves import charts_for
-from rljob.report.run import RunView, duration, read_run
-from rljob.report.sweep import SweepView, read_sweep
+from rljob.report.run import RunView, duration
+from rljob.report.sweep import SWEEP, SweepView
 from rljob.stats.catalogue import look_up
-from rljob.storage import Folder, check_version
+from rljob.storage import Folder
 
-RUN, SWEEP = "run.json", "profile.json"
+RUN = "run.json"
 MAX_RUNS = 10  # that colours can tell apart
 
 
@@ -28,7 +28,7 @@ def read_folders(locations: Sequence[str]) -> tuple[list[RunView], list[SweepVie
         if (count := records.count(RUN)) > MAX_RUNS:
             raise UserError(f"A report compares up to {MAX_RUNS} runs, and these are {count}. Name fewer.")
         found = list(zip(names_of([folder.url for folder in folders]), folders, records, strict=True))
-        runs = [read_run(name, RunFolder(folder.url)) for name, folder, record in found if record == RUN]
+        runs = [RunView(name, RunFolder(folder.url)) for name, folder, record in found if record == RUN]
         return runs, [_sweep(name, folder) for name, folder, record in found if record == SWEEP]
     except PermissionError as error:
         raise UserError(f"A folder cannot be read: {error}. Check your access to it.") from error
@@ -59,9 +59,7 @@ def _record_of(folder: Folder) -> str:
 
 def _sweep(name: str, folder: Folder) -> SweepView:
     try:
-        record = json.loads(folder.read(SWEEP))
-        check_version(record, folder)
-        return read_sweep(name, folder, record)
+        return SweepView(name, folder)
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{folder} is no sweep that this rljob can read ({error!r}). Run the sweep again.") from error
 
@@ -85,14 +83,7 @@ def render(runs: Sequence[RunView], sweeps: Sequence[SweepView]) -> str:
         charts=charts_for([run.curves for run in runs]),
         meanings={key: _meaning(key) for key in sorted({key for run in runs for key in run.curves})},
         settings=_settings(runs),
-        data=[
-            {
-                "name": run.name,
-                "curves": {key: curve.points() for key, curve in run.curves.items()},
-                "timeline": run.timeline,
-            }
-            for run in runs
-        ],
+        data=[run.for_script() for run in runs],
         scripts=scripts,
         # The browser runs these scripts and no others, and fetches nothing, even if some text were to escape.
         allowed=" ".join(map(_source_hash, scripts)) or "'none'",

@@ -4,17 +4,16 @@ import logging
 import re
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from rljob.driver.changes import breaks, by_path
 from rljob.driver.run_folder import RunFolder
 from rljob.errors import UserError
 from rljob.report.curves import Assessment, Curve, assess_learning, curves_of
-from rljob.report.episodes import EpisodeFile, read_episode_files
+from rljob.report.episodes import read_episode_files
 from rljob.stats.diagnosis import REMEMBERED, WINDOW, diagnose
-from rljob.stats.summary import Interval, joined
-from rljob.stats.timeline import TRACE, Tracks, read_trace
+from rljob.stats.summary import Interval, Tracks, joined
+from rljob.stats.timeline import TRACE, read_trace
 from rljob.storage import Folder, read_lines
 from rljob_api.driver import Diagnosis, Finding
 
@@ -33,54 +32,42 @@ MAX_SPANS = 4000
 FIRST_VIEW = 8  # steps
 
 
-@dataclass(frozen=True)
 class RunView:
-    """A run as the page shows it."""
+    """A run as the page shows it, read from its folder."""
 
-    name: str
-    facts: list[str]
-    learning: Assessment
-    health: Assessment
-    bottleneck: Assessment
-    curves: dict[str, Curve]
-    timeline: dict[str, Any] | None
-    samples: list[EpisodeFile]
-    settings: dict[str, Any]  # by dotted path
+    def __init__(self, name: str, run: RunFolder) -> None:
+        record = run.record
+        assert record is not None
+        first: list[dict[str, Any]] = []
+        latest: deque[dict[str, Any]] = deque(maxlen=REMEMBERED)
 
+        def lines() -> Iterator[dict[str, Any]]:
+            """As dicts, all the lines of a long run would take gigabytes."""
+            for line in read_lines(run.root, "metrics.jsonl"):
+                if not isinstance(line.get("step"), int):
+                    raise UserError(f"{run.root}/metrics.jsonl has a line with no step. Repair or remove it.")
+                (first if len(first) <= WINDOW else latest).append(line)
+                yield line
 
-def read_run(name: str, run: RunFolder) -> RunView:
-    folder = run.root
-    record = run.record
-    assert record is not None
-    first: list[dict[str, Any]] = []
-    latest: deque[dict[str, Any]] = deque(maxlen=REMEMBERED)
+        self.name = name
+        self.curves = curves_of(lines())
+        self.settings = {path: value for path, value in by_path(record["spec"]) if SHOWN_SETTINGS.fullmatch(path)}
+        self.settings["data (fingerprint)"] = record["dataFingerprint"][:12]
+        self.facts = _facts(record, self.settings, self.curves)
+        self.learning = assess_learning(self.curves, self.settings.get("evaluation.samplesPerPrompt", 1))
+        if notes := breaks(record):
+            headline = f"{self.learning.headline}, but the run was changed"
+            self.learning = Assessment("neutral", headline, [*notes, *self.learning.details])
+        diagnosis = diagnose([*first, *latest], run.spec)
+        self.health = _health(diagnosis, self.curves)
+        self.bottleneck = _bottleneck(diagnosis)
+        self.timeline = _timeline(run.root)
+        self.samples = list(read_episode_files(run.root))
 
-    def lines() -> Iterator[dict[str, Any]]:
-        """As dicts, all the lines of a long run would take gigabytes."""
-        for line in read_lines(folder, "metrics.jsonl"):
-            if not isinstance(line.get("step"), int):
-                raise UserError(f"{folder}/metrics.jsonl has a line with no step. Repair or remove it.")
-            (first if len(first) <= WINDOW else latest).append(line)
-            yield line
-
-    curves = curves_of(lines())
-    diagnosis = diagnose([*first, *latest], run.spec)
-    settings = {path: value for path, value in by_path(record["spec"]) if SHOWN_SETTINGS.fullmatch(path)}
-    settings["data (fingerprint)"] = record["dataFingerprint"][:12]
-    learning = assess_learning(curves, settings.get("evaluation.samplesPerPrompt", 1))
-    if notes := breaks(record):
-        learning = Assessment("neutral", f"{learning.headline}, but the run was changed", [*notes, *learning.details])
-    return RunView(
-        name,
-        _facts(record, settings, curves),
-        learning,
-        _health(diagnosis, curves),
-        _bottleneck(diagnosis),
-        curves,
-        _timeline(folder),
-        list(read_episode_files(folder)),
-        settings,
-    )
+    def for_script(self) -> dict[str, Any]:
+        """What `page.js` draws."""
+        curves = {key: curve.points() for key, curve in self.curves.items()}
+        return {"name": self.name, "curves": curves, "timeline": self.timeline}
 
 
 def duration(seconds: float) -> str:
@@ -163,17 +150,17 @@ def timeline_of(tracks: Tracks) -> dict[str, Any] | None:
     phases = defaultdict(list)
     for end, start, row, phase in sorted(kept, key=lambda span: span[2:]):
         phases[phase].append((row, round(start, 4), round(end - start, 4)))
-    first, last = min(start for _, start, _, _ in kept), kept[-1][0]
+    shown = [min(start for _, start, _, _ in kept), kept[-1][0]]
     steps = tracks.get(("driver", "train"), [])
     if len(steps) > FIRST_VIEW:
-        first, last = max(first, steps[-FIRST_VIEW - 1][1] - origin), steps[-1][1] - origin
+        shown = [max(shown[0], steps[-FIRST_VIEW - 1][1] - origin), steps[-1][1] - origin]
     notes = [f"{len(processes)} of {len(ends)} processes"] if len(processes) < len(ends) else []
     if len(kept) < len(spans):
         notes.append(f"the latest {MAX_SPANS:,} spans")
     return {
         "rows": rows,
         "phases": list(phases.items()),
-        "shown": [first, last],
+        "shown": shown,
         "note": f"Shown: {' and '.join(notes)}. Perfetto opens the whole of trace.json." if notes else "",
     }
 

@@ -68,11 +68,11 @@ def _bottleneck(steps: Sequence[Line], spec: Spec | None) -> Finding:
     def late_groups(code: str, title: str, why: str, remedy: str) -> Finding:
         return _finding(code, title, f"consumers wait for groups {waiting:.0%} of the time{why}", remedy + overlap)
 
-    seconds = {phase: _mean(steps, f"time/{phase}") or 0 for phase in ("generate", "tools", "score", "publish", "load")}
+    seconds = {phase: _mean(steps, f"time/{phase}") for phase in ("generate", "tools", "score", "publish", "load")}
     more = "Add consumers, which also generate" if colocated else "Add producers"
     updating = seconds["publish"] + seconds["load"]
     slowest_phase = max(seconds["generate"], seconds["tools"], seconds["score"])
-    if updating > 0.5 * (_mean(steps, "time/consumer_idle") or 0) and updating > slowest_phase:
+    if updating > 0.5 * _mean(steps, "time/consumer_idle") and updating > slowest_phase:
         why = f", and each update takes {_duration(updating)}"
         return late_groups("weights", "Weight updates", why, _FEWER_UPDATES)
     if seconds["score"] > max(seconds["generate"], seconds["tools"]):
@@ -107,7 +107,7 @@ def _no_signal(steps: Sequence[Line]) -> Words | None:
     no_signal = _ratio(recent, ["groups/no_advantage", "groups/filtered"], ["groups/trained", "groups/filtered"])
     if len(recent) < WINDOW or no_signal < 0.9:
         return None
-    solved = (_mean(recent, "accuracy") or 0) > 0.5
+    solved = _mean(recent, "accuracy") > 0.5
     remedy = "Use harder prompts." if solved else "Read episodes/ to check the reward, or use easier prompts."
     return "Little to learn from", f"{no_signal:.0%} of groups are filtered or have no advantage", remedy
 
@@ -188,7 +188,7 @@ def _failing_tools(steps: Sequence[Line]) -> Words | None:
 
 def _cut_off(steps: Sequence[Line]) -> Words | None:
     limits = {"stop/max_new_tokens": "rollout.maxNewTokens", "stop/max_episode_tokens": "rollout.maxEpisodeTokens"}
-    shares = {limit: _mean(steps[-WINDOW:], key) or 0 for key, limit in limits.items()}
+    shares = {limit: _mean(steps[-WINDOW:], key) for key, limit in limits.items()}
     if len(steps) < WINDOW or sum(shares.values()) <= 0.5:
         return None
     remedy = f"Raise {max(shares, key=lambda limit: shares[limit])}, or set algorithm.lengthPenalty."
@@ -221,9 +221,8 @@ def _sum(steps: Sequence[Line], *keys: str) -> float:
     return sum(sum(_series(steps, key)) for key in keys)
 
 
-def _mean(steps: Sequence[Line], key: str) -> float | None:
-    values = _series(steps, key)
-    return statistics.fmean(values) if values else None
+def _mean(steps: Sequence[Line], key: str) -> float:
+    return statistics.fmean(_series(steps, key) or [0])
 
 
 def _ratio(steps: Sequence[Line], parts: list[str], whole: list[str]) -> float:

@@ -1,10 +1,9 @@
 """The latest stats as Prometheus metrics. Names that users choose become label values, never metric names."""
 
 import logging
-from collections import Counter as Tally
 from collections.abc import Iterator, Mapping, Sequence
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -55,30 +54,13 @@ class Exporter(Collector):
         self._unexported = {"step": 0, "evaluation": 0}
         self._has_warned = False
         # Gauges miss the steps that fall between two scrapes; these do not. They start at 0, for `rate` to see.
-        self._totals: dict[tuple[str, ...], float] = {
-            (name,): 0 for name, (kind, labels, _) in RUN_METRICS.items() if kind == "counter" and not labels
-        }
-        self._totals |= {("settled_prompts_total", outcome): 0 for outcome in ("trained", "filtered", "failed")}
-        self._totals |= {("tries_total", "done"): 0, ("tries_total", "failed"): 0}
-        self._totals |= {("idle_seconds_total", "consumer"): 0, ("idle_seconds_total", "producer"): 0}
+        self._totals = _gains({}, []) | {("tries_total", "done"): 0, ("tries_total", "failed"): 0}
         self._durations = ((0,) * len(STEP_BUCKETS), 0.0)
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
         self.show({})
 
     def add_step(self, values: Mapping[str, float], outcomes: Sequence[str]) -> None:
         self._keep("step", values)
-        gains: dict[tuple[str, ...], float] = {
-            ("generated_tokens_total",): values["tokens/generated"],
-            ("generated_episodes_total",): values.get("episodes", 0),
-            ("idle_seconds_total", "consumer"): values.get("time/consumer_idle", 0),
-            ("idle_seconds_total", "producer"): values.get("time/producer_idle", 0),
-            ("failed_reward_calls_total",): sum(_under("reward_errors/", values).values()),
-            ("skipped_steps_total",): values.get("steps/skipped", 0),
-        }
-        gains |= {("settled_prompts_total", outcome): count for outcome, count in Tally(outcomes).items()}
-        gains |= {("accelerator_seconds_total", k): v for k, v in _under("accelerator_seconds/", values).items()}
-        for series, gain in gains.items():
+        for series, gain in _gains(values, outcomes).items():
             self._totals[series] = self._totals.get(series, 0) + gain
         counts, total = self._durations
         seconds = values["time/step"]
@@ -122,7 +104,7 @@ class Exporter(Collector):
         yield histogram
 
     def render(self) -> bytes:
-        return generate_latest(self._registry)
+        return generate_latest(self)
 
     def _keep(self, which: str, values: Mapping[str, float]) -> None:
         kept = {key: value for key, value in values.items() if self._admits(key)}
@@ -147,6 +129,19 @@ class Exporter(Collector):
                 return False
             names.add(name)
         return True
+
+
+def _gains(values: Mapping[str, float], outcomes: Sequence[str]) -> dict[tuple[str, ...], float]:
+    """What a step adds to each counter."""
+    return {
+        ("generated_tokens_total",): values.get("tokens/generated", 0),
+        ("generated_episodes_total",): values.get("episodes", 0),
+        ("failed_reward_calls_total",): sum(_under("reward_errors/", values).values()),
+        ("skipped_steps_total",): values.get("steps/skipped", 0),
+        **{("settled_prompts_total", each): outcomes.count(each) for each in ("trained", "filtered", "failed")},
+        **{("idle_seconds_total", role): values.get(f"time/{role}_idle", 0) for role in ("consumer", "producer")},
+        **{("accelerator_seconds_total", role): used for role, used in _under("accelerator_seconds/", values).items()},
+    }
 
 
 def _under(prefix: str, values: Mapping[str, float]) -> dict[str, float]:

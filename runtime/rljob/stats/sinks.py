@@ -26,22 +26,20 @@ from rljob.redaction import public_spec
 from rljob.storage import Folder
 from rljob_api.outputs import Tracking
 
+log = logging.getLogger(__name__)
+
 Line = dict[str, Any]
 
 UPLOAD_SECONDS = 30  # between two writes of a file that cannot be appended to
 UPLOAD_BYTES = 2**20  # beyond which further events go to a further file
-
-_CONFIG_SECTIONS = "model data rewards algorithm reference critic rollout training evaluation producers consumers"
-# Free-form fields, in which users put keys and passwords, and bulky ones.
-_NOT_CONFIG = {"args", "engineArgs", "chatTemplateArgs", "podTemplate", "agent", "rows", "chatTemplate"}
-
-log = logging.getLogger(__name__)
-
 CLOSE_SECONDS = 30  # that the end of an attempt waits for its sinks
 POLL_SECONDS = 1
 RETRY_SECONDS = (10, 600)  # at first and at most
 COMMAND = [sys.executable, "-P", "-m", __name__]  # -P, or a run's own `wandb/` could be taken for the package
 _RUN_LINK = "tracking.wandb: See"
+_CONFIG_SECTIONS = "model data rewards algorithm reference critic rollout training evaluation producers consumers"
+# Free-form fields, in which users put keys and passwords, and bulky ones.
+_NOT_CONFIG = {"args", "engineArgs", "chatTemplateArgs", "podTemplate", "agent", "rows", "chatTemplate"}
 
 
 @dataclass(frozen=True)
@@ -67,6 +65,10 @@ def public_config(spec: dict[str, Any]) -> dict[str, Any]:
     spec = public_spec(spec)
     config = {name: cleaned(spec[name]) for name in _CONFIG_SECTIONS.split() if spec.get(name)}
     return config | {"agent": {name: spec.get("agent", {}).get(name) for name in ("maxTurns", "timeoutSeconds")}}
+
+
+def _null_as_nan(line: Line) -> Line:
+    return {key: math.nan if value is None else value for key, value in line.items()}
 
 
 class TensorboardWriter:
@@ -103,15 +105,10 @@ class TensorboardWriter:
     def _next_file(self) -> None:
         self._name = f"events.out.tfevents.{time.time():.6f}{self._suffix}"
         self._events = io.BytesIO()
-        self._stored = 0
         self._add(file_version="brain.Event:2")
 
     def _add_line(self, line: Line, moment: float) -> None:
-        values = [
-            {"tag": key, "simple_value": math.nan if value is None else value}
-            for key, value in line.items()
-            if key != "step"
-        ]
+        values = [{"tag": key, "simple_value": value} for key, value in _null_as_nan(line).items() if key != "step"]
         self._add(moment, step=line["step"], summary={"value": values})
 
     def _add(self, moment: float | None = None, **fields: Any) -> None:
@@ -120,22 +117,22 @@ class TensorboardWriter:
         from tensorboard.summary.writer.record_writer import RecordWriter
 
         RecordWriter(self._events).write(Event(wall_time=moment or time.time(), **fields).SerializeToString())
+        self._has_news = True
 
     def _store(self) -> None:
-        if self._events.tell() == self._stored:
+        if not self._has_news:
             return
         if self._folder.is_local:
             os.makedirs(self._folder.path, exist_ok=True)
             with Path(self._folder.path, self._name).open("ab") as file:
                 file.write(self._events.getvalue())
             self._events = io.BytesIO()
-            return
-        self._folder.write(self._name, self._events.getvalue())
-        self._uploaded = time.monotonic()
-        self._stored = self._events.tell()
-        if self._stored > UPLOAD_BYTES:
-            self._next_file()
-            self._stored = self._events.tell()
+        else:
+            self._folder.write(self._name, self._events.getvalue())
+            self._uploaded = time.monotonic()
+            if self._events.tell() > UPLOAD_BYTES:
+                self._next_file()
+        self._has_news = False
 
 
 class WandbWriter:
@@ -191,7 +188,7 @@ class WandbWriter:
     def write(self, lines: list[Line]) -> None:
         for line in lines:
             if len(line) > 1:
-                self._run.log({key: math.nan if value is None else value for key, value in line.items()})
+                self._run.log(_null_as_nan(line))
         if lines and time.monotonic() - self._uploaded > 10 * UPLOAD_SECONDS:
             self._copy()
 
@@ -210,11 +207,15 @@ class WandbWriter:
 WRITERS: dict[str, type[TensorboardWriter | WandbWriter]] = {"tensorboard": TensorboardWriter, "wandb": WandbWriter}
 
 
+def _names(tracking: Tracking) -> list[str]:
+    return [name for name in WRITERS if getattr(tracking, name)]
+
+
 def check_sinks(tracking: Tracking) -> None:
     """Raises UserError if a sink lacks its package or cannot open its folder."""
-    for name in WRITERS:
-        # A mere folder of that name has no origin.
-        if getattr(tracking, name) and not ((found := find_spec(name)) and found.origin):
+    for name in _names(tracking):
+        found = find_spec(name)
+        if not (found and found.origin):  # a mere folder of that name has no origin
             raise UserError(f"tracking.{name} needs a package. Install rljob's {name} extra, or remove the field.")
     if tracking.tensorboard and tracking.tensorboard.path:
         Folder(tracking.tensorboard.path)
@@ -224,7 +225,7 @@ class Sinks:
     """One attempt's spool and follower. The sinks get the run's history first, so they can show one unbroken run."""
 
     def __init__(self, tracking: Tracking, run: TrackedRun, history: list[bytes]) -> None:
-        names = [name for name in WRITERS if getattr(tracking, name)]
+        names = _names(tracking)
         self._label = " or ".join(f"tracking.{name}" for name in names)
         self._spool: IO[bytes] | None = None
         self._follower: subprocess.Popen[bytes] | None = None

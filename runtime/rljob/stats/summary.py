@@ -9,20 +9,21 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, Literal
 
 Interval = tuple[float, float]  # start and end, in seconds since 1970
+Tracks = dict[tuple[str, str], list[Interval]]  # by process and phase
+Kind = Literal["spread", "total", "average", "minimum", "maximum"]
 
 MOST_INTERVALS = 64  # that one process's phase carries from place to place
-
-Kind = Literal["spread", "total", "average", "minimum", "maximum"]
 
 
 @dataclass
 class Spans:
     """Intervals by process and phase. Spans of one phase that overlap, as concurrent episodes' do, count as one."""
 
-    tracks: dict[tuple[str, str], list[Interval]] = field(default_factory=dict)
+    tracks: Tracks = field(default_factory=dict)
 
     @contextmanager
     def span(self, phase: str) -> Iterator[None]:
@@ -33,19 +34,19 @@ class Spans:
             self.add(phase, start, time.time())
 
     def add(self, phase: str, start: float, end: float) -> None:
-        self._extend(("", phase), [(start, max(start, end))])
+        self._extend("", phase, [(start, max(start, end))])
 
     def claim(self, process: str) -> None:
         """Says whose the spans recorded so far are. Those that nobody claims are the driver's."""
         for track in [track for track in self.tracks if not track[0]]:
-            self._extend((process, track[1]), self.tracks.pop(track))
+            self._extend(process, track[1], self.tracks.pop(track))
 
     def merge(self, other: "Spans") -> None:
         for track, intervals in other.tracks.items():
-            self._extend(track, intervals)
+            self._extend(*track, intervals)
 
-    def _extend(self, track: tuple[str, str], intervals: list[Interval]) -> None:
-        mine = self.tracks.setdefault(track, [])
+    def _extend(self, process: str, phase: str, intervals: list[Interval]) -> None:
+        mine = self.tracks.setdefault((process, phase), [])
         mine += intervals
         if len(mine) > MOST_INTERVALS:
             mine[:] = joined(mine, MOST_INTERVALS // 2)
@@ -62,10 +63,8 @@ def joined(intervals: list[Interval], most: int | None = None) -> list[Interval]
     if most is None or len(apart) <= most:
         return apart
     by_gap = sorted(range(1, len(apart)), key=lambda index: apart[index - 1][1] - apart[index][0])
-    cuts = sorted(by_gap[: most - 1])
-    return [
-        (apart[first][0], apart[after - 1][1]) for first, after in zip([0, *cuts], [*cuts, len(apart)], strict=True)
-    ]
+    cuts = [0, *sorted(by_gap[: most - 1]), len(apart)]
+    return [(apart[first][0], apart[after - 1][1]) for first, after in pairwise(cuts)]
 
 
 @dataclass
@@ -162,7 +161,9 @@ class Stats:
     def take(self) -> "Stats":
         """Returns all that has been recorded, and starts afresh."""
         taken = Stats(self.spans, self._summaries, self._unread)
-        self.spans, self._summaries, self._unread = Spans(), {}, []
+        self.spans = Spans()
+        self._summaries = {}
+        self._unread = []
         return taken
 
     @property
@@ -197,6 +198,7 @@ def _reduced(values: Any, mask: Any) -> Any:
     if mask is None:
         parts = [values.sum(), values.new_full((), values.numel()), *values.aminmax()]
     else:
-        lowest, highest = values.where(mask, math.inf).min(), values.where(mask, -math.inf).max()
+        lowest = values.where(mask, math.inf).min()
+        highest = values.where(mask, -math.inf).max()
         parts = [values.where(mask, 0).sum(), mask.sum(dtype=values.dtype), lowest, highest]
     return sys.modules["torch"].stack(parts)

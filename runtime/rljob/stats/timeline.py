@@ -6,15 +6,11 @@ A process has a thread for each of its phases, and a thread's slices never overl
 import json
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-from rljob.stats.summary import Interval, Spans, joined
+from rljob.stats.summary import Interval, Spans, Tracks, joined
 
 TRACE = "trace.json"
-
-Tracks = dict[tuple[str, str], list[Interval]]
 
 
 def read_trace(text: bytes) -> Tracks:
@@ -32,37 +28,19 @@ def read_trace(text: bytes) -> Tracks:
     return dict(tracks)
 
 
-class Timeline:
-    """Keeps the latest spans of a run. It may be used from any thread."""
+class Timeline(Spans):
+    """The latest spans of a run, with no gap closed. It may be used from any thread."""
 
     def __init__(self, most: int, earlier: Tracks | None = None) -> None:
+        super().__init__(earlier or {})
         self._most = most
-        self._tracks = earlier or {}
         self._added = 0  # since the last trimming
         self._lock = threading.Lock()
-
-    def add(self, spans: Spans) -> None:
-        with self._lock:
-            for (process, phase), intervals in spans.tracks.items():
-                self._tracks.setdefault((process or "driver", phase), []).extend(intervals)
-                self._added += len(intervals)
-            if self._added > self._most:
-                self._trim()
-
-    @contextmanager
-    def span(self, phase: str) -> Iterator[None]:
-        """Records the block as a span of the driver's."""
-        spans = Spans()
-        try:
-            with spans.span(phase):
-                yield
-        finally:
-            self.add(spans)
 
     def render(self) -> bytes:
         with self._lock:
             self._trim()
-            tracks = sorted((track, list(intervals)) for track, intervals in self._tracks.items())
+            tracks = sorted((track, list(intervals)) for track, intervals in self.tracks.items())
         events: list[dict[str, Any]] = []
         pids: dict[str, int] = {}
         for number, ((process, phase), intervals) in enumerate(tracks, 1):
@@ -76,10 +54,17 @@ class Timeline:
                 events.append({"ph": "X", "name": phase, **where, "ts": start, "dur": end - start})
         return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}, separators=(",", ":")).encode()
 
+    def _extend(self, process: str, phase: str, intervals: list[Interval]) -> None:
+        with self._lock:
+            self.tracks.setdefault((process or "driver", phase), []).extend(intervals)
+            self._added += len(intervals)
+            if self._added > self._most:
+                self._trim()
+
     def _trim(self) -> None:
-        apart = [(interval, track) for track, intervals in self._tracks.items() for interval in joined(intervals)]
+        apart = [(interval, track) for track, intervals in self.tracks.items() for interval in joined(intervals)]
         apart.sort(key=lambda pair: pair[0][1])
-        self._tracks = {}
+        self.tracks = {}
         self._added = 0
         for interval, track in apart[max(0, len(apart) - self._most) :]:
-            self._tracks.setdefault(track, []).append(interval)
+            self.tracks.setdefault(track, []).append(interval)

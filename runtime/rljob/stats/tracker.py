@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, Token
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -121,13 +121,12 @@ def collect(into: Stats) -> Iterator[None]:
     That covers the asyncio tasks started within it. What the process has recorded outside any block goes along.
     """
     own = _Collector()
-    collector, scopes, masks = _collector.set(own), _scopes.set(()), _masks.set(None)
+    tokens: list[Token[Any]] = [_collector.set(own), _scopes.set(()), _masks.set(None)]
     try:
         yield
     finally:
-        _collector.reset(collector)
-        _scopes.reset(scopes)
-        _masks.reset(masks)
+        for token in tokens:
+            token.var.reset(token)
         with own.lock:
             own.is_open = False
         into.merge(own.stats)
@@ -168,10 +167,8 @@ def _checked(name: Any) -> str:
     if not isinstance(name, str):
         raise TypeError(f"A stat's name is text, but this is {name!r:.60}. Give the name first.")
     if len(name) > _LONGEST_NAME or not _NAME.fullmatch(name):
-        raise ValueError(
-            f"{name!r:.60} cannot name a stat. Use up to {_LONGEST_NAME} letters, digits and `_.@-`, "
-            "with single spaces or slashes between them."
-        )
+        remedy = f"Use up to {_LONGEST_NAME} letters, digits and `_.@-`, with single spaces or slashes between them."
+        raise ValueError(f"{name!r:.60} cannot name a stat. {remedy}")
     return name
 
 
@@ -185,9 +182,8 @@ def _array(values: Any, call: str) -> Any:
         try:
             array = np.asarray(values)
         except (ValueError, TypeError, RuntimeError):
-            raise ValueError(
-                f"{call} got {values!r:.60}. Give one tensor, or lists of numbers of one length."
-            ) from None
+            remedy = "Give one tensor, or lists of numbers of one length."
+            raise ValueError(f"{call} got {values!r:.60}. {remedy}") from None
         if array.dtype.kind in "biuf":
             return array
     raise TypeError(f"{call} got {values!r:.60}. Give real numbers.")
@@ -204,10 +200,8 @@ def _mask_for(values: Any, name: Any, call: str) -> Any:
         known = ", ".join(key.removeprefix(PREFIX) for key in masks) or "none"
         raise ValueError(f"{call}: no denominator is named {name!r} (known: {known}). Call stats.denominator first.")
     if tuple(mask.shape) != tuple(values.shape):
-        raise ValueError(
-            f"{call} got the shape {list(values.shape)}, but the denominator {name!r} has {list(mask.shape)}. "
-            "Give both one shape."
-        )
+        what = f"{call} got the shape {list(values.shape)}, but the denominator {name!r} has {list(mask.shape)}."
+        raise ValueError(f"{what} Give both one shape.")
     if is_tensor(values):
         import torch
 
