@@ -8,7 +8,7 @@ single episode.
 import heapq
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
 
@@ -28,7 +28,7 @@ LOSS_WEIGHTS = "loss_weights"  # the column that normalises the loss: a mini-bat
 _GATHERED_KEYS = 8  # times the budget. Attention copies a prompt's keys and values for each branch.
 
 
-@dataclass(slots=True)
+@dataclass
 class Trajectory:
     """An episode as trainers get it: no text, and no token that is neither trained on nor read by one that is."""
 
@@ -37,15 +37,12 @@ class Trajectory:
     length: int  # the number of trained tokens
     constants: dict[str, float]  # columns with one value for all of those
     columns: Columns  # [trained tokens, ...]: what the step has computed so far
+    leaves: int = field(init=False)
+    size: int = field(init=False)  # the tokens that a model reads. A leaf's last one is only predicted.
 
-    @property
-    def leaves(self) -> int:
-        return len(self.nodes) - len({node.parent for node in self.nodes if node.parent != ROOT})
-
-    @property
-    def size(self) -> int:
-        """The tokens that a model reads. A leaf's last one is only predicted."""
-        return sum(len(node.tokens) for node in self.nodes) - self.leaves
+    def __post_init__(self) -> None:
+        self.leaves = len(self.nodes) - len({node.parent for node in self.nodes} - {ROOT})
+        self.size = sum(len(node.tokens) for node in self.nodes) - self.leaves
 
     def all_columns(self) -> Columns:
         """Every column, its nodes' included: [trained tokens, ...]."""
@@ -224,14 +221,13 @@ def _fitted(tree: PrefixTree, budget: int) -> list[PrefixTree]:
     room = -1
     gathered = 0
     for trajectory in tree.trajectories:
-        size = trajectory.size
         copied = trajectory.leaves * len(tree.prompt)
-        if size > room or gathered + copied > _GATHERED_KEYS * budget:
+        if trajectory.size > room or gathered + copied > _GATHERED_KEYS * budget:
             pieces.append([])
             room = budget - len(tree.prompt)
             gathered = 0
         pieces[-1].append(trajectory)
-        room -= size
+        room -= trajectory.size
         gathered += copied
     return [PrefixTree(tree.prompt, piece, tree.image_embeddings) for piece in pieces]
 

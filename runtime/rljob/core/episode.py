@@ -88,7 +88,7 @@ CUT_OFF = (StopReason.MAX_NEW_TOKENS, StopReason.MAX_EPISODE_TOKENS, StopReason.
 """The reasons for which a turn stops before the model has finished it."""
 
 
-@dataclass(slots=True)
+@dataclass
 class Node:
     """A run of one or more tokens in an episode, with their columns. All nodes of a group have the same columns."""
 
