@@ -38,7 +38,7 @@ def files_of(data):
     return [[images.read_image(image) for image in prompt.images] for prompt in data.train.in_file_order()]
 
 
-def test_paths_urls_and_data_uris(tmp_path):
+def test_paths_urls_and_data_uris(tmp_path, monkeypatch):
     (tmp_path / "set").mkdir()
     (tmp_path / "set/red.png").write_bytes(RED)
     (tmp_path / "blue.png").write_bytes(BLUE)
@@ -53,6 +53,12 @@ def test_paths_urls_and_data_uris(tmp_path):
         assert files_of(load({"path": f"{site}/set/rows.jsonl", "limit": 1})) == [[RED]]
         with pytest.raises(UserError, match=r"gone\.png does not exist"):
             load({"rows": [{"prompt": "?", "image": f"{site}/gone.png?signature=secret"}]})
+        large = bytes(range(256)) * 2**14  # which arrives in many pieces
+        (tmp_path / "large").write_bytes(large)
+        assert images.read_image(f"{site}/large") == large
+        monkeypatch.setattr(images, "MAX_BYTES", len(large) - 1)
+        with pytest.raises(UserError, match="over the limit"):
+            images.read_image(f"{site}/large")
         server.shutdown()
     asked = [prompt.messages[0]["content"] for prompt in data.train.in_file_order()]
     assert asked == ["<image>?", "<image><image>?", "<image>?", "<image>?", "?"]

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 from rljob import usercode
 from rljob.core import reasoning
 from rljob.core.episode import CUT_OFF
-from rljob.data.dataset import answer_needed_by
 from rljob.data.prompts import RowShape, look_up
 from rljob.data.sources import read_rows
 from rljob.errors import GroupFailed, UserError
@@ -64,7 +63,7 @@ def _completions(spec: Spec, path: Path) -> Iterator[_Completion]:
     sources = zip(spec.data.source_names, spec.data.train_sources + spec.data.eval, strict=True)
     shapes: dict[str, RowShape] = {}
     for name, source in sources:
-        shapes.setdefault(name, RowShape(spec.data, source, "the source", answer_needed_by(spec, name), False))
+        shapes.setdefault(name, RowShape(spec, source, "the source", name, needs_prompt=False))
     chat = Chat(spec.model) if asks_for(spec, "tokens") else None
     opened = functools.cache(functools.partial(_opened_reasoning, spec))
     file = Source.model_construct(path=os.path.abspath(path))
@@ -88,7 +87,7 @@ def _opened_reasoning(spec: Spec) -> str:
 def _completion(
     place: str, line: dict[str, Any], shapes: dict[str, RowShape], chat: Chat | None, opened: Callable[[], str]
 ) -> _Completion:
-    """A line of `episodes/` names its source, and its row has been through the transform already."""
+    """Reads one line. One from `episodes/` names its source, and its row has been through the transform already."""
     text = look_up(line, "completion")
     if not isinstance(text, str):
         raise UserError("there is no text in `completion`. Add what the model wrote.")
@@ -111,7 +110,7 @@ def _completion(
         row = shape.transformed(line | columns) or line | columns
     messages = line.get("messages")
     if not (isinstance(messages, list) and messages and look_up(line, "messages.-1.role") == "assistant"):
-        messages = [*(shape.messages(row) if shape.has_prompt(row) else []), {"role": "assistant", "content": text}]
+        messages = [*shape.messages(row), {"role": "assistant", "content": text}]
     inputs = {
         "completion": text,
         "row": row,
@@ -125,7 +124,7 @@ def _completion(
 
 
 def _reward_models(spec: Spec) -> dict[int, RewardModel]:
-    """In this process, even those that have a role."""
+    """The reward models by their reward's index. All run in this process, even those that have a role."""
     if not any(reward.model for reward in spec.rewards):
         return {}
     import torch

@@ -27,7 +27,7 @@ def read_image(image: bytes | str) -> bytes:
 
 
 def image_size(image: bytes | str) -> Size:
-    """Decodes only the header."""
+    """The size when upright. Only the header is decoded."""
     with _explained(image), _opened(image) as file:
         lazy = _header(file)
         exif = lazy.getexif() if "exif" in lazy.info else {}  # looking further would decode a PNG
@@ -35,7 +35,7 @@ def image_size(image: bytes | str) -> Size:
 
 
 def decoded(image: bytes) -> Image.Image:
-    """Upright and in RGB, with white behind what is transparent."""
+    """The image upright and in RGB, with white behind what is transparent."""
     with _explained(image):
         upright = ImageOps.exif_transpose(_header(io.BytesIO(image)))
         if upright.has_transparency_data:
@@ -51,7 +51,7 @@ def _opened(image: bytes | str) -> Iterator[IO[bytes]]:
         filesystem, path = fsspec.url_to_fs(image)
         # As one stream, since a web server need not serve ranges.
         with filesystem.open(path, "rb", block_size=0 if image.startswith("http") else None) as remote:
-            file = io.BytesIO(_head(remote))
+            file = io.BytesIO(io.BufferedReader(remote).read(MAX_BYTES + 1))
     else:
         file = open(image, "rb")  # noqa: SIM115
     with file:
@@ -59,13 +59,6 @@ def _opened(image: bytes | str) -> Iterator[IO[bytes]]:
             raise ValueError(f"it is over the limit of {MAX_BYTES >> 20} MiB")
         file.seek(0)
         yield file
-
-
-def _head(stream: IO[bytes]) -> bytes:
-    content = bytearray()
-    while len(content) <= MAX_BYTES and (block := stream.read(2**20)):
-        content += block
-    return bytes(content)
 
 
 def _header(file: IO[bytes]) -> Image.Image:
@@ -77,7 +70,7 @@ def _header(file: IO[bytes]) -> Image.Image:
 
 @contextmanager
 def _explained(image: bytes | str) -> Iterator[None]:
-    """Leaves out a URL's password, and its query, which may be a signature."""
+    """Turns any error into a UserError, without a URL's password or its query, which may be a signature."""
     name = f"the image {redact(image.partition('?')[0])[:300]}" if isinstance(image, str) else "an image"
     try:
         yield

@@ -1,7 +1,6 @@
 """Reads all of a job's sources, checks every row, and drops those that are too long or are held out."""
 
 import hashlib
-import inspect
 import itertools
 import json
 import pickle
@@ -11,12 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from rljob import usercode
 from rljob.core.episode import IMAGE_MARK, Message, Prompt, with_image_marks
 from rljob.core.images import Size, image_size
 from rljob.data import MAX_ROW_SIZE, TOO_LARGE, Row
 from rljob.data.formats import Origin, shortest_float32
-from rljob.data.held_out import LoadedSource, find_eval_prompts
+from rljob.data.held_out import find_eval_prompts
 from rljob.data.images import Kept, Spool, as_image, without_pixels
 from rljob.data.mixture import Mixture, Prompts
 from rljob.data.prompts import RowShape
@@ -26,13 +24,12 @@ from rljob.redaction import redact
 from rljob_api.data import Source
 from rljob_api.job import Spec
 
-_SLACK = 4  # tokens for each message, where its text meets the template's
-_MOST_WORDS = 30_000
-_COMMON = 2  # uses in one batch
-
 CountTokens = Callable[..., Sequence[int]]  # the length of each conversation, with any tools that follow them
 AnswerCheck = Callable[[Spec, str], Callable[[Any], str | None]]
 
+_SLACK = 4  # tokens for each message, where its text meets the template's
+_MOST_WORDS = 30_000
+_COMMON = 2  # uses in one batch
 _BATCH = 1024
 _IMAGE_READERS = 16  # threads, which mostly wait for a store
 _HALF_A_PAIR = "the prompt holds half of a surrogate pair, such as \\ud83d. Remove it."
@@ -44,7 +41,7 @@ class Datasets:
     """A job's training prompts and evaluation sets, with what the user should know about their reading."""
 
     train: Mixture
-    eval: dict[str, Sequence[Prompt]]
+    eval: Mapping[str, Sequence[Prompt]]
     notices: list[str]
     eval_fingerprint: str = ""  # of the evaluation sets' rows
 
@@ -89,43 +86,16 @@ def load_data(
     loader.digest = hashlib.sha256()
     evaluation = [loader.load(source, f"data.eval[{i}]", next(names)) for i, source in enumerate(data.eval)]
     keeps_places = begun_with == fingerprint
-    held_out = [_held_out(loaded, evaluation, data.keep_eval_prompts, keeps_places, loader.notices) for loaded in train]
-    if keeps_places and any(held_out):
+    for prompts in train:
+        loader.hold_out(prompts, evaluation, keeps_places)
+    if keeps_places and any(prompts.held_out for prompts in train):
         loader.notices.append(
             "The run began with those rows, so its evaluation may be of prompts that it has trained on. "
             "They are skipped from here on."
         )
-    sources = [loaded.prompts for loaded in train]
-    weights = [source.weight for source in data.train_sources]
-    mixture = Mixture(sources, weights, data.shuffle, spec.training.seed, fingerprint, held_out, keeps_places)
-    sets: dict[str, Sequence[Prompt]] = {loaded.prompts.name: loaded.prompts for loaded in evaluation}
+    mixture = Mixture(train, data.shuffle, spec.training.seed, fingerprint, keeps_places)
+    sets = {prompts.name: prompts for prompts in evaluation}
     return Datasets(mixture, sets, list(dict.fromkeys(loader.notices)), loader.digest.hexdigest())
-
-
-def _held_out(
-    train: LoadedSource, evaluation: list[LoadedSource], keep: bool, has_begun: bool, notices: list[str]
-) -> set[int]:
-    """The indices of the training rows that are to be left out. `has_begun` is for a run that began with them all."""
-    found = {index: f"the evaluation set {name}" for index, name in find_eval_prompts(train, evaluation).items()}
-    found = {index: f"the held-out file {name}" for index, name in train.held_out_files.items()} | found
-    if not found:
-        return set()
-    name = train.prompts.name
-    total = len(train.prompts)
-    places = " and ".join(f"{count:,} in {place}" for place, count in Counter(found.values()).items())
-    share = f"{len(found):,} of {total:,} rows, whose prompts are held out: {places}"
-    if keep or (has_begun and len(found) == total):
-        keeper = "data.keepEvalPrompts" if keep else "the run, which began with them and has no others,"
-        notices.append(f"{name}: {keeper} keeps {share}. Their scores are of prompts that were trained on.")
-        return set()
-    if len(found) == total:
-        raise UserError(
-            f"{train.field} ({redact(train.source.path or name)}): no row is left to train on, since every prompt is "
-            f"held out: {places}. Evaluate on other rows, as with the splits train[:80%] and train[80%:], "
-            "or set data.keepEvalPrompts: true."
-        )
-    notices.append(f"{name}: left out {share}. To train on them too, set data.keepEvalPrompts: true.")
-    return set(found)
 
 
 class _WordCosts(dict[bytes, int]):
@@ -152,7 +122,7 @@ class Lengths:
         return sum(map(len, texts)) <= room or sum(map(self._by_words, texts)) <= room
 
     def exactly(self, conversations: list[list[Message]]) -> Sequence[int]:
-        """Also learns the words that are common in them, so that fewer prompts need this."""
+        """The lengths. Also learns the words that are common in them, so that fewer prompts need this."""
         if conversations and len(self._costs) < _MOST_WORDS:
             uses = Counter(word for messages in conversations for word in _text_of(messages[-1]).split(b" "))
             new = [word for word, count in uses.items() if count >= _COMMON and word not in self._costs]
@@ -166,7 +136,7 @@ class Lengths:
         for message in messages:
             if tools or message["role"] == "tool" or "tool_calls" in message:
                 json.dumps([messages, tools], ensure_ascii=False, default=str).encode()  # raises on lone surrogates
-                return (self._count_tokens([messages], tools) if tools else self._count_tokens([messages]))[0]
+                return self._count_tokens([messages], tools)[0]
         return None
 
     def _by_words(self, text: bytes) -> int:
@@ -181,7 +151,7 @@ class Lengths:
 
 
 def _text_of(message: Message) -> bytes:
-    """Other fields, such as a name, count twice, for the markup that a template puts around them."""
+    """A message's text. With other fields, such as a name, it counts twice, for a template's markup around them."""
     return (message["content"] if len(message) == 2 else json.dumps(message, default=str) * 2).encode()
 
 
@@ -201,14 +171,12 @@ class _Loader:
         self.notices: list[str] = []
         self.digest = hashlib.sha256()
 
-    def load(self, source: Source, field: str, name: str) -> LoadedSource:
-        agent = source.agent or self.spec.agent
-        shape = RowShape(self.spec.data, source, field, answer_needed_by(self.spec, name), agent.environment is None)
-        prompts = Prompts(name)
-        loaded = LoadedSource(field, source, agent, shape, prompts, {})
+    def load(self, source: Source, field: str, name: str) -> Prompts:
+        shape = RowShape(self.spec, source, field, name)
+        prompts = Prompts(name, shape)
         self.digest.update(f"source {source.weight}".encode())
         room = self.limit - self.tool_tokens.get(name, 0)
-        rows = self._checked_rows(loaded, room)
+        rows = self._checked_rows(prompts, room)
         too_long = 0
         while batch := list(itertools.islice(rows, _BATCH)):
             lengths = iter(self.lengths.exactly([row.unsure for row in batch if row.unsure]))
@@ -218,7 +186,7 @@ class _Loader:
                     too_long += 1
                     continue
                 if row.origin.is_held_out:
-                    loaded.held_out_files[len(prompts)] = row.origin.name
+                    prompts.held_out[len(prompts)] = f"the held-out file {row.origin.name}"
                 prompts.append(row.row, row.pickled)
                 self.digest.update(row.content)
         self.notices += [f"{name}: {notice}" for notice in sorted(shape.notices)]
@@ -227,13 +195,36 @@ class _Loader:
             cause = f"every prompt is {over}. Raise the limit or shorten them" if too_long else "it has no rows"
             raise UserError(f"{field} ({redact(source.path or name)}): {cause}.")
         if too_long:
-            self.notices.append(
-                f"{name}: dropped {too_long:,} of {too_long + len(prompts):,} rows, with prompts {over}."
+            total = too_long + len(prompts)
+            self.notices.append(f"{name}: dropped {too_long:,} of {total:,} rows, with prompts {over}.")
+        return prompts
+
+    def hold_out(self, train: Prompts, evaluation: list[Prompts], has_begun: bool) -> None:
+        """Settles which training rows are held out. `has_begun` is for a run that began with them all."""
+        for index, name in find_eval_prompts(train, evaluation).items():
+            train.held_out[index] = f"the evaluation set {name}"
+        found = train.held_out
+        if not found:
+            return
+        name = train.name
+        places = " and ".join(f"{count:,} in {place}" for place, count in Counter(found.values()).items())
+        share = f"{len(found):,} of {len(train):,} rows, whose prompts are held out: {places}"
+        keep = self.spec.data.keep_eval_prompts
+        if keep or (has_begun and len(found) == len(train)):
+            keeper = "data.keepEvalPrompts" if keep else "the run, which began with them and has no others,"
+            self.notices.append(f"{name}: {keeper} keeps {share}. Their scores are of prompts that were trained on.")
+            train.held_out = {}
+        elif len(found) == len(train):
+            raise UserError(
+                f"{train.shape.field} ({redact(train.shape.source.path or name)}): no row is left to train on, since "
+                f"every prompt is held out: {places}. Evaluate on other rows, as with the splits train[:80%] and "
+                "train[80%:], or set data.keepEvalPrompts: true."
             )
-        return loaded
+        else:
+            self.notices.append(f"{name}: left out {share}. To train on them too, set data.keepEvalPrompts: true.")
 
     def _added_by_images(self, batch: list[_Checked], spool: Spool) -> list[int]:
-        """Opens every image. Its mark has been counted as one token already."""
+        """The tokens that each row's images add, found by opening them. Each one's mark is counted already."""
         count = self.image_tokens
         if not count:
             return [0] * len(batch)
@@ -247,23 +238,24 @@ class _Loader:
         with ThreadPoolExecutor(_IMAGE_READERS) as readers:
             return list(readers.map(added, batch))
 
-    def _checked_rows(self, loaded: LoadedSource, room: int) -> Iterator[_Checked]:
-        name = loaded.prompts.name
-        shape = loaded.shape
-        found = read_rows(loaded.source, loaded.field, shape.columns, self.notices)
+    def _checked_rows(self, prompts: Prompts, room: int) -> Iterator[_Checked]:
+        name = prompts.name
+        shape = prompts.shape
+        found = read_rows(shape.source, shape.field, shape.columns, self.notices)
         check = self.answer_check(self.spec, name) if self.answer_check else None
         left_out = 0
         noticed = False
         has_images = False
-        for index, (origin, line, original) in enumerate(itertools.islice(found, loaded.source.limit)):
+        for index, (origin, line, original) in enumerate(itertools.islice(found, shape.source.limit)):
             try:
                 added = origin.partition.keys() - original.keys() if origin.partition else ()
-                if (row := shape.transformed(origin.partition | original)) is None:
+                row = shape.transformed(origin.partition | original)
+                if row is None:
                     left_out += 1
                     continue
                 written = shape.written_messages(row)
                 answer = shape.answer(row)
-                if origin.has_float32 and shape.has_transform and isinstance(answer, float):
+                if origin.has_float32 and shape.transform and isinstance(answer, float):
                     answer = shortest_float32(answer)  # which may have come from any column
                 notice = check(answer) if check else None
                 if notice and not noticed:
@@ -273,7 +265,7 @@ class _Loader:
                 images = shape.images(row)
                 if images or self.image_tokens:
                     written = self._marked(written, len(images), shape.images_setting)
-                    kept = [loaded.prompts.spool.keep(as_image(image, origin.folder)) for image in images]
+                    kept = [prompts.spool.keep(as_image(image, origin.folder)) for image in images]
                     row = without_pixels(row)
                     has_images = has_images or bool(kept)
                 messages = shape.for_templates(written, row)
@@ -321,18 +313,3 @@ def _serialised(stored: tuple[Any, ...], fingerprinted: tuple[Any, ...]) -> tupl
     if len(pickled) > MAX_ROW_SIZE:
         raise UserError(TOO_LARGE)
     return pickled, content
-
-
-def answer_needed_by(spec: Spec, source: str) -> str | None:
-    """The reward, in words, that needs this source's rows to have an answer, if any does."""
-    for index, reward in enumerate(spec.rewards):
-        if not reward.applies_to(source):
-            continue
-        if reward.type in ("math", "exact", "code"):
-            return f"the {reward.type} reward"
-        function = usercode.load(reward.function, f"rewards[{index}].function") if reward.function else None
-        if callable(function):
-            answer = inspect.signature(function).parameters.get("answer")
-            if answer and answer.default is answer.empty and "answer" not in reward.args:
-                return reward.function
-    return None

@@ -33,6 +33,10 @@ _LEAST_CONFIDENCE_OF = {"cp1252": 0.01}
 
 _BLOCK = 1024 * 1024
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")  # joining files leaves byte-order marks in the middle
+_NOT_TEXT = (
+    "holds NUL characters, as binary files and archives do. "
+    "Unpack it, or save it as Parquet or Arrow, or as JSON or CSV in UTF-8."
+)
 
 
 @dataclass(frozen=True)
@@ -76,16 +80,18 @@ def read_file(
 def read_batches(batches: Iterable["pyarrow.RecordBatch"], origin: Origin, wanted: Collection[str]) -> Iterator[Placed]:
     """The rows of Arrow's batches. In the columns that the job uses, values are as they were before Arrow held them."""
     numbers = itertools.count(1)
-    paths = [[loosely(key) for key in path] for path in _whole_paths(wanted)]
+    leaves = [path for path in wanted if not any(other.startswith(f"{path}.") for other in wanted)]
+    # Each as its keys, and as one name that holds dots.
+    paths = [[loosely(key) for key in keys] for path in leaves for keys in (path.split("."), [path])]
     for batch in batches:
         if repeated := [name for name, count in Counter(batch.schema.names).items() if count > 1]:
             raise UserError(f"{origin.name}: two columns are named {repeated[0]!r}. Rename one.")
         origin = replace(origin, has_float32=any(_holds(column.type, "float") for column in batch.schema))
         altered = [
-            (column.name, column.type, inner)
+            (column.name, column.type, _paths_under(column.name, paths))
             for column in batch.schema
             if _holds(column.type, "float", "binary", "large_binary", "binary_view", "map", "extension")
-            and (inner := _paths_under(column.name, paths))
+            and _paths_under(column.name, paths)
         ]
         for row in batch.to_pylist():
             for name, kind, inner in altered:
@@ -120,13 +126,6 @@ def _arrow_batches(file: IO[bytes], magic: bytes) -> Iterable["pyarrow.RecordBat
     else:
         whole = pyarrow.ipc.open_stream(file)
     return (batch.slice(start, BATCH_ROWS) for batch in whole for start in range(0, len(batch), BATCH_ROWS))
-
-
-def _whole_paths(wanted: Collection[str]) -> Iterator[list[str]]:
-    """Each path as its keys, and as one name that holds dots. A column that only leads to others is left out."""
-    for path in wanted:
-        if not any(other.startswith(f"{path}.") for other in wanted):
-            yield from (path.split("."), [path])
 
 
 def _paths_under(name: str, paths: list[list[str]]) -> list[list[str]]:
@@ -173,7 +172,7 @@ def _read_text(
         opening = text.read(4096).lstrip()
         text.seek(0)
         if "\0" in opening:
-            raise _not_text(name)
+            raise UserError(f"{name} {_NOT_TEXT}")
         rows = read_json(text, name, wanted) if _is_json(opening, name) else read_table(text, name, wanted, notices)
         for line, row in rows:
             yield origin, line, row
@@ -183,7 +182,7 @@ def _read_text(
         lines = enumerate(iter(lambda: lenient.readline(MAX_ROW_SIZE), ""), 1)
         line, content = next((each for each in lines if "\ufffd" in each[1]), (1, ""))
         if "\0" in content:
-            raise _not_text(name) from None
+            raise UserError(f"{name} {_NOT_TEXT}") from None
         raise UserError(
             f"{name}, line {line} is not {encoding} text, and its encoding cannot be told for sure. Save the file as "
             "UTF-8, or set the source's `encoding`, such as cp1252 for Western Windows."
@@ -204,15 +203,8 @@ def _detected_encoding(file: IO[bytes]) -> str:
     return encoding if is_sure and encoding != "ascii" else "utf-8"
 
 
-def _not_text(name: str) -> UserError:
-    return UserError(
-        f"{name} holds NUL characters, as binary files and archives do. "
-        "Unpack it, or save it as Parquet or Arrow, or as JSON or CSV in UTF-8."
-    )
-
-
 def _is_json(opening: str, name: str) -> bool:
-    """With JSON's extension, a faint likeness is enough, so that broken JSON is reported as such."""
+    """Whether a text opens as JSON. With JSON's extension a faint likeness will do, so that a fault is reported."""
     if re.search(r"\.(nd)?jsonl?$", name, re.IGNORECASE):
         return bool(re.search(r'^[ \t\ufeff]*[{\[]|\A"[^"\n]*"$', opening, re.MULTILINE)) or not opening
     return bool(re.match(r'\{\s*["}]|\[\s*[]{]', opening))
@@ -222,44 +214,38 @@ def read_json(file: IO[str], name: str, wanted: Collection[str]) -> Iterator[tup
     """Objects one after another, in a list, or in the only list of one outer object."""
     values = _json_values(file, name)
     first = list(itertools.islice(values, 2))
-    if len(first) == 1 and _is_whole_table(first[0][1], wanted):
-        raise UserError(
-            f"{name} is one JSON object that holds a whole table, as pandas' to_json() writes by default. "
-            'Save an object for each row, with to_json(orient="records", lines=True).'
-        )
-    if len(first) == 1 and (inner := _wrapped_rows(first[0][1], wanted)):
-        first = [(first[0][0], row) for row in inner]
+    if len(first) == 1 and isinstance(first[0][1], dict):
+        line, only = first[0]
+        first = [(line, row) for row in _rows_in(only, name, wanted)]
     for line, value in itertools.chain(first, values):
         if not isinstance(value, dict):
             raise UserError(f"{name}, line {line}: a row should be a JSON object, but this is {value!r:.60}.")
         yield line, value
 
 
-def _wrapped_rows(value: Any, wanted: Collection[str]) -> list[Row] | None:
-    if not isinstance(value, dict) or {*map(loosely, value)} & {*map(loosely, wanted)}:
-        return None
-    lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
-    return lists[0] if len(lists) == 1 and not _is_message(lists[0][0]) else None
+def _rows_in(only: Row, name: str, wanted: Collection[str]) -> list[Row]:
+    """The rows in a file's only object: those of its only list, or else the object itself."""
+    is_used = not {*map(loosely, only)}.isdisjoint(map(loosely, wanted))
+    is_reached_into = any(path.partition(".")[0] in only for path in wanted if "." in path)
+    if only and not is_reached_into and _is_whole_table(only, is_used):
+        raise UserError(
+            f"{name} is one JSON object that holds a whole table, as pandas' to_json() writes by default. "
+            'Save an object for each row, with to_json(orient="records", lines=True).'
+        )
+    lists = [item for item in only.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
+    if is_used or len(lists) != 1:
+        return [only]
+    is_dialogue = "role" in lists[0][0] or {"from", "value"} <= lists[0][0].keys()
+    return [only] if is_dialogue else lists[0]
 
 
-def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and ("role" in value or {"from", "value"} <= value.keys())
-
-
-def _is_whole_table(value: Any, wanted: Collection[str]) -> bool:
+def _is_whole_table(value: Row, is_used: bool) -> bool:
     """Whether an object holds columns, or rows by their index. As one row, it would put them all in one prompt."""
-    if (
-        not isinstance(value, dict)
-        or not value
-        or any(path.partition(".")[0] in value for path in wanted if "." in path)
-    ):
-        return False
     parts = list(value.values())
     if all(isinstance(part, dict) and part and part.keys() == parts[0].keys() for part in parts):
         return len(parts) > 1 or all(key.isdecimal() for key in parts[0])
-    if all(isinstance(part, list) and len(part) == len(parts[0]) > 1 for part in parts):
-        is_used = {*map(loosely, value)} & {*map(loosely, wanted)}
-        return bool(is_used) and not any(isinstance(part[0], dict) for part in parts)
+    if all(isinstance(part, list) and len(part) == len(parts[0]) and len(part) > 1 for part in parts):
+        return is_used and not any(isinstance(part[0], dict) for part in parts)
     return value.keys() - {"index"} == {"columns", "data"}
 
 
@@ -272,7 +258,8 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> Row:
 
 def _json_values(file: IO[str], name: str) -> Iterator[tuple[int, Any]]:
     decode = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode
-    text, start = "", 0
+    text = ""
+    start = 0
     line = 1
     in_list = False
     while True:
@@ -280,7 +267,8 @@ def _json_values(file: IO[str], name: str) -> Iterator[tuple[int, Any]]:
         line += text.count("\n", start, end)
         start = end
         if start == len(text):
-            text, start = file.read(_BLOCK), 0
+            text = file.read(_BLOCK)
+            start = 0
             if not text:
                 break
         elif text[start] == ("]" if in_list else "["):
@@ -292,10 +280,12 @@ def _json_values(file: IO[str], name: str) -> Iterator[tuple[int, Any]]:
             except json.JSONDecodeError as error:
                 # No JSON token holds a line break, so an error before one is not due to the block's end.
                 pending = len(text) - start
-                if text.find("\n", error.pos) < 0 and (more := file.read(max(_BLOCK, pending))):
+                more = "" if "\n" in text[error.pos :] else file.read(max(_BLOCK, pending))
+                if more:
                     if pending > MAX_ROW_SIZE:
                         raise UserError(f"{name}, line {line}: {TOO_LARGE}") from None
-                    text, start = text[start:] + more, 0
+                    text = text[start:] + more
+                    start = 0
                     continue
                 cause = f"{error.msg.removesuffix(' at')} at line {line + text.count(chr(10), start, error.pos)}"
                 raise UserError(f"{name}, line {line}: not valid JSON ({cause}). Fix or remove the row.") from None

@@ -12,31 +12,15 @@ import json
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rljob.core.episode import IMAGE_MARK, Message, Prompt
 from rljob.core.images import read_image
 from rljob.data import is_blank
 from rljob.data.mixture import Prompts
-from rljob.data.prompts import RowShape
-from rljob_api.agent import Agent
-from rljob_api.data import Source
 
 _Words = tuple[str, ...]  # a text for each turn
 _Question = tuple[_Words, tuple[str, ...]]  # with its images
-
-
-@dataclass(frozen=True)
-class LoadedSource:
-    """A source with its rows read."""
-
-    field: str
-    source: Source
-    agent: Agent
-    shape: RowShape
-    prompts: Prompts
-    held_out_files: dict[int, str]  # by index, for the rows of files whose names say that they are held out
 
 
 class _Asking(NamedTuple):
@@ -47,31 +31,29 @@ class _Asking(NamedTuple):
     answer: bytes | None
 
 
-def find_eval_prompts(train: LoadedSource, evaluation: Sequence[LoadedSource]) -> dict[int, str]:
+def find_eval_prompts(train: Prompts, evaluation: Sequence[Prompts]) -> dict[int, str]:
     """The indices of the training rows that an evaluation set has too, each with that set's name."""
-    sought = [{words for prompt in each.prompts for words in _wordings(each, prompt)} for each in evaluation]
-    if not (anywhere := set().union(*sought)):
+    sought = [{words for prompt in each for words in _wordings(each, prompt)} for each in evaluation]
+    anywhere = set().union(*sought)
+    if not anywhere:
         return {}
-    suspects = [
-        (index, shared)
-        for index, prompt in enumerate(train.prompts)
-        if (shared := anywhere.intersection(_wordings(train, prompt)))
-    ]
+    shared = (anywhere.intersection(_wordings(train, prompt)) for prompt in train)
+    suspects = {index: wordings for index, wordings in enumerate(shared) if wordings}
     found: dict[int, str] = {}
     for each, own in zip(evaluation, sought, strict=True):
-        indices = [index for index, shared in suspects if not own.isdisjoint(shared)]
+        indices = [index for index, wordings in suspects.items() if not own.isdisjoint(wordings)]
         for index in (*_same_prompts(train, indices, each), *_same_rows(train, each)):
-            found.setdefault(index, each.prompts.name)
+            found.setdefault(index, each.name)
     return found
 
 
-def _same_prompts(train: LoadedSource, suspects: list[int], evaluation: LoadedSource) -> Iterator[int]:
+def _same_prompts(train: Prompts, suspects: list[int], evaluation: Prompts) -> Iterator[int]:
     if not suspects:
         return
-    agents = (train.agent, evaluation.agent)
+    agents = (train.shape.agent, evaluation.shape.agent)
     has_environment = any(agent.environment for agent in agents)
     reads_columns = has_environment or any(agent.tools for agent in agents)
-    evaluated = _by_question(evaluation, range(len(evaluation.prompts)), reads_columns)
+    evaluated = _by_question(evaluation, range(len(evaluation)), reads_columns)
     for question, rows in _by_question(train, suspects, reads_columns).items():
         if others := evaluated.get(question):
             is_generic = not any(question) or any(_is_generic(each, has_environment) for each in (rows, others))
@@ -79,12 +61,13 @@ def _same_prompts(train: LoadedSource, suspects: list[int], evaluation: LoadedSo
             yield from (row.place for row in rows if not is_generic or row.context in contexts)
 
 
-def _same_rows(train: LoadedSource, evaluation: LoadedSource) -> Iterator[int]:
+def _same_rows(train: Prompts, evaluation: Prompts) -> Iterator[int]:
     """Rows of one table, which two transforms may have worded differently."""
-    ours, theirs = ((each.source.path, each.source.subset, each.source.split) for each in (train, evaluation))
-    if train.source.path and ours == theirs and train.source.transform != evaluation.source.transform:
-        numbers = set(evaluation.prompts.rows)
-        yield from (index for index, number in enumerate(train.prompts.rows) if number in numbers)
+    ours, theirs = (each.shape.source for each in (train, evaluation))
+    is_one_table = (ours.path, ours.subset, ours.split) == (theirs.path, theirs.subset, theirs.split)
+    if ours.path and is_one_table and ours.transform != theirs.transform:
+        numbers = set(evaluation.rows)
+        yield from (index for index, number in enumerate(train.rows) if number in numbers)
 
 
 def _is_generic(rows: list[_Asking], has_environment: bool) -> bool:
@@ -95,25 +78,25 @@ def _is_generic(rows: list[_Asking], has_environment: bool) -> bool:
     return has_environment or len(answers) > 1 or None in answers
 
 
-def _by_question(loaded: LoadedSource, indices: Sequence[int], reads_columns: bool) -> dict[_Question, list[_Asking]]:
+def _by_question(prompts: Prompts, indices: Sequence[int], reads_columns: bool) -> dict[_Question, list[_Asking]]:
     questions = defaultdict(list)
     for index in indices:
-        prompt = loaded.prompts[index]
-        own = prompt.messages[1:] if loaded.shape.has_system_prompt else prompt.messages
+        prompt = prompts[index]
+        own = prompt.messages[1:] if prompts.shape.system_prompt else prompt.messages
         system = [message["content"] for message in own if message["role"] == "system"]
         # As text, since a CSV file has "7" where JSON has 7.
         columns = {str(name): each if isinstance(each, dict) else str(each) for name, each in prompt.fields.items()}
         context = _digest(columns if reads_columns else [system, prompt.tools])
         asking = _Asking(index, context, None if is_blank(prompt.answer) else _digest(prompt.answer))
         images = tuple(map(_image_identity, prompt.images))
-        for words in _wordings(loaded, prompt):
+        for words in _wordings(prompts, prompt):
             questions[words, images].append(asking)
     return questions
 
 
-def _wordings(loaded: LoadedSource, prompt: Prompt) -> set[_Words]:
+def _wordings(prompts: Prompts, prompt: Prompt) -> set[_Words]:
     shown = tuple([_plain(_text_of(message)) for message in prompt.messages if message["role"] != "system"])
-    if values := loaded.shape.template_values(prompt.fields):
+    if values := prompts.shape.template_values(prompt.fields):
         return {shown, (*shown[:-1], _plain(" ".join(values)))}
     return {shown}
 

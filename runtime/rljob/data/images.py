@@ -1,7 +1,7 @@
 """Finds a row's images. The driver keeps only where each one is, and so never holds a dataset's pixels in memory."""
 
 import base64
-import binascii
+import functools
 import hashlib
 import io
 import os
@@ -16,22 +16,21 @@ from rljob.errors import UserError
 
 _DATA_URI = "data:image/"
 
-
 Kept = tuple[int, int] | str  # an image's offset and size in a `Spool`, or its path or URL
 
 
 class Spool:
     """A file with no name, for the images that came inside rows."""
 
-    def __init__(self) -> None:
-        self._file: IO[bytes] | None = None
+    @functools.cached_property
+    def _file(self) -> IO[bytes]:
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        return file
 
     def keep(self, image: bytes | str) -> Kept:
         if isinstance(image, str):
             return image
-        if self._file is None:
-            self._file = tempfile.TemporaryFile()  # noqa: SIM115
-            weakref.finalize(self, self._file.close)
         offset = self._file.tell()
         self._file.write(image)
         self._file.flush()
@@ -40,7 +39,6 @@ class Spool:
     def take(self, kept: Kept) -> bytes | str:
         if isinstance(kept, str):
             return kept
-        assert self._file
         offset, size = kept
         return os.pread(self._file.fileno(), size, offset)
 
@@ -60,7 +58,7 @@ def as_image(value: Any, folder: str) -> bytes | str:
     if value.startswith("data:"):
         try:
             return base64.b64decode(value.partition(";base64,")[2])
-        except (binascii.Error, ValueError) as error:
+        except ValueError as error:
             raise UserError(f"an image's data URI is not in base64: {error}. Encode it again.") from None
     return value if "://" in value else posixpath.join(folder, value)
 

@@ -3,10 +3,11 @@
 import functools
 import hashlib
 import heapq
+import itertools
 import math
 import pickle
 from array import array
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -15,14 +16,17 @@ from numpy.typing import NDArray
 
 from rljob.core.episode import Prompt
 from rljob.data.images import Spool
+from rljob.data.prompts import RowShape
 
 
 class Prompts(Sequence[Prompt]):
     """One source's prompts. They stay pickled, which takes a third of the memory and gives each reader a copy."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, shape: RowShape) -> None:
         self.name = name
+        self.shape = shape
         self.rows = array("q")  # each one's number in the source
+        self.held_out: dict[int, str] = {}  # by index, for those that must not be trained on: the file or set, in words
         self._pickles: list[bytes] = []
         self.spool = Spool()
 
@@ -31,9 +35,10 @@ class Prompts(Sequence[Prompt]):
         self.rows.append(row)
         self._pickles.append(pickled)
 
-    def remove(self, indices: Collection[int]) -> None:
-        self.rows = array("q", (row for index, row in enumerate(self.rows) if index not in indices))
-        self._pickles = [pickled for index, pickled in enumerate(self._pickles) if index not in indices]
+    def remove_held_out(self) -> None:
+        self.rows = array("q", (row for index, row in enumerate(self.rows) if index not in self.held_out))
+        self._pickles = [pickled for index, pickled in enumerate(self._pickles) if index not in self.held_out]
+        self.held_out = {}
 
     def prompt(self, index: int, epoch: int = 0) -> Prompt:
         messages, answer, fields, tools, *kept = pickle.loads(self._pickles[index])
@@ -50,28 +55,17 @@ class Prompts(Sequence[Prompt]):
 class Mixture:
     """The training prompts in order. Each source has its own epochs, and without weights they all end together."""
 
-    def __init__(
-        self,
-        sources: list[Prompts],
-        weights: list[float | None],
-        shuffle: bool,
-        seed: int,
-        rows_fingerprint: str,
-        held_out: Sequence[Collection[int]],
-        keeps_places: bool,
-    ) -> None:
-        """`held_out` has, for each source, the indices of the rows that must not be trained on. They are removed.
-
-        With `keeps_places` they stay in the order, for a run that has counted them there, and `skips` tells them.
-        """
+    def __init__(self, sources: list[Prompts], shuffle: bool, seed: int, fingerprint: str, keeps_places: bool) -> None:
+        """Held-out rows are removed. With `keeps_places` they stay in the order, for a run that has counted them."""
         self.sources = sources
-        self.rows_fingerprint = rows_fingerprint  # of all that the sources gave
-        self.fingerprint = rows_fingerprint  # of the rows that have a place in the order
-        self._skipped = held_out if keeps_places and any(held_out) else None
+        self.rows_fingerprint = fingerprint  # of all that the sources gave
+        self.fingerprint = fingerprint  # of the rows that have a place in the order
+        held_out = [sorted(source.held_out) for source in sources]
         if any(held_out) and not keeps_places:
-            self.fingerprint += "-" + hashlib.sha256(repr([sorted(own) for own in held_out]).encode()).hexdigest()[:16]
-            for source, indices in zip(sources, held_out, strict=True):
-                source.remove(indices)
+            self.fingerprint += "-" + hashlib.sha256(repr(held_out).encode()).hexdigest()[:16]
+            for source in sources:
+                source.remove_held_out()
+        weights = [source.shape.source.weight for source in sources]
         self._shares = [Fraction(w or 1) for w in weights] if any(weights) else [Fraction(len(s)) for s in sources]
         self._interleaved = shuffle or any(weights)
         self._shuffle = shuffle
@@ -86,14 +80,13 @@ class Mixture:
 
     def skips(self, position: int) -> bool:
         """Whether a held-out row is at this position."""
-        if self._skipped is None:
+        if not any(source.held_out for source in self.sources):
             return False
         which, index, _ = self._locate(position)
-        return index in self._skipped[which]
+        return index in self.sources[which].held_out
 
     def in_file_order(self) -> Iterator[Prompt]:
-        for source in self.sources:
-            yield from source
+        return itertools.chain(*self.sources)
 
     def _locate(self, position: int) -> tuple[int, int, int]:
         """A position's source, the index in it, and that source's epoch."""

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import difflib
 import functools
+import inspect
 import json
 import re
 import sys
@@ -15,7 +16,8 @@ from rljob.data import Row, is_blank, loosely
 from rljob.data.formats import as_text
 from rljob.errors import UserError
 from rljob.processes.pool import check_import
-from rljob_api.data import Data, Source
+from rljob_api.data import Source
+from rljob_api.job import Spec
 
 _ABSENT: Any = object()
 _SHAREGPT_COLUMN = "conversations"
@@ -46,26 +48,28 @@ _USUAL_ROLES = {
 class RowShape:
     """How one source's rows become prompts. Errors say what is wrong, and the caller adds where."""
 
-    def __init__(
-        self, data: Data, source: Source, field: str, answer_needed_by: str | None, needs_prompt: bool
-    ) -> None:
-        def setting(name: str, alias: str) -> tuple[Any, str]:
-            own = getattr(source, name)
-            return (getattr(data, name), f"data.{alias}") if own is None else (own, f"{field}.{alias}")
+    def __init__(self, spec: Spec, source: Source, field: str, name: str, needs_prompt: bool = True) -> None:
+        data = spec.data
+        self.source = source
+        self.field = field
+        self.agent = source.agent or spec.agent
+        self._answer_needed_by = _answer_needed_by(spec, name)
+
+        def setting(key: str, alias: str) -> tuple[Any, str]:
+            own = getattr(source, key)
+            return (getattr(data, key), f"data.{alias}") if own is None else (own, f"{field}.{alias}")
 
         self._prompt, self._prompt_setting = setting("prompt_field", "promptField")
         self._answer, self._answer_setting = setting("answer_field", "answerField")
         self._images, self.images_setting = setting("images_field", "imagesField")
         self._tools, self._tools_setting = setting("tools_field", "toolsField")
         self._template, self._template_setting = setting("prompt_template", "promptTemplate")
-        self._system, _ = setting("system_prompt", "systemPrompt")
+        self.system_prompt, _ = setting("system_prompt", "systemPrompt")
         reference, self._transform_setting = setting("transform", "transform")
         if reference:
             check_import(reference, self._transform_setting)
-        self._transform = usercode.load(reference, self._transform_setting) if reference else None
-        self.has_transform = bool(reference)
-        self.has_system_prompt = bool(self._system)
-        self._answer_needed_by = answer_needed_by
+        self.transform = usercode.load(reference, self._transform_setting) if reference else None
+        needs_prompt = needs_prompt and self.agent.environment is None
         self._needs_prompt = needs_prompt or self._prompt != "prompt" or bool(self._template)
         self._answer_was_named = source.answer_field is not None or data.answer_field != "answer"
         self._texts, self._placeholders = _split(self._template or "", self._template_setting)
@@ -81,29 +85,29 @@ class RowShape:
         return {*paths, *(path.partition(".")[0] for path in paths)}
 
     def transformed(self, row: Row) -> Row | None:
-        if not self._transform:
+        if not self.transform:
             return row
         try:
             with contextlib.redirect_stdout(sys.stderr):
-                result = self._transform(dict(row))
+                result = self.transform(dict(row))
         except Exception as error:
             raise UserError(f"{self._transform_setting} failed: {usercode.describe(error)}") from None
         if result is not None and not isinstance(result, dict):
             raise UserError(f"{self._transform_setting} returned {result!r:.60}. Return a dict, or None.")
         return result
 
-    def has_prompt(self, row: Row) -> bool:
-        names = self._placeholders or ["prompt"]
-        return all((self._prompt_in(row) if name == "prompt" else look_up(row, name)) is not _ABSENT for name in names)
-
     def messages(self, row: Row) -> list[Message]:
+        """The row's messages, or none if it lacks a column that they are made from."""
+        for name in self._placeholders or ["prompt"]:
+            if (self._prompt_in(row) if name == "prompt" else look_up(row, name)) is _ABSENT:
+                return []
         return self.for_templates(self.written_messages(row), row)
 
     def written_messages(self, row: Row) -> list[Message]:
         """The messages, with their roles and tool calls still as the row has them."""
         prompt = self._prompt_in(row)
         if prompt is _ABSENT and not self._needs_prompt:
-            return [{"role": "system", "content": self._system}] if self._system else []
+            return [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
         if prompt is _ABSENT and (not self._template or "prompt" in self._placeholders):
             raise _no_column(row, self._prompt, self._prompt_setting)
         if turns := turns_in(prompt):
@@ -116,9 +120,9 @@ class RowShape:
             messages = [{"role": "user", "content": prompt}]
         else:
             raise UserError(f"{self._prompt!r} is {prompt!r:.60}, but a prompt is text or a list of messages.")
-        if self._system:
+        if self.system_prompt:
             has_own = usual_role(messages[0]["role"]) == "system"
-            return [{"role": "system", "content": self._system}, *messages[has_own:]]
+            return [{"role": "system", "content": self.system_prompt}, *messages[has_own:]]
         return messages
 
     def for_templates(self, messages: list[Message], row: Row) -> list[Message]:
@@ -139,7 +143,7 @@ class RowShape:
         return [self._value(row, name, prompt) for name in sorted(set(self._placeholders))]
 
     def tools(self, row: Row) -> list[ToolSchema] | None:
-        """A column that is only called `tools` may hold anything, but one that the job names must hold tools."""
+        """The row's tools. A column that is only called `tools` may hold anything, but not one that the job names."""
         if self._tools is None:
             if "tools" not in row:
                 return None
@@ -157,7 +161,7 @@ class RowShape:
         return schemas or None
 
     def images(self, row: Row) -> list[Any]:
-        """As the row has them: in their column, or inside the parts of its messages."""
+        """The images as the row has them: in their column, or inside the parts of its messages."""
         column = look_up(row, self._images) if self._images else None
         if column is _ABSENT:
             raise _no_column(row, self._images, self.images_setting)
@@ -233,9 +237,25 @@ class RowShape:
         return "".join(text + value for text, value in zip(self._texts, [*values, ""], strict=True))
 
 
+def _answer_needed_by(spec: Spec, source: str) -> str | None:
+    """The reward, in words, that needs this source's rows to have an answer, if any does."""
+    for index, reward in enumerate(spec.rewards):
+        if not reward.applies_to(source):
+            continue
+        if reward.type in ("math", "exact", "code"):
+            return f"the {reward.type} reward"
+        function = usercode.load(reward.function, f"rewards[{index}].function") if reward.function else None
+        if callable(function):
+            answer = inspect.signature(function).parameters.get("answer")
+            if answer and answer.default is answer.empty and "answer" not in reward.args:
+                return reward.function
+    return None
+
+
 def _split(template: str, setting: str) -> tuple[list[str], list[str]]:
     """The texts around a template's placeholders, and their names. `}}` is one brace only where it closes `{{`."""
-    texts, names = [""], []
+    texts = [""]
+    names = []
     unclosed = []
     start = 0
     while found := _BRACES.search(template, start):
@@ -314,7 +334,7 @@ def is_sharegpt(turns: Any) -> bool:
 
 
 def checked_messages(turns: list[Any]) -> list[Message]:
-    """Copies, with text for content and without the empty fields that Parquet adds."""
+    """Copies of the turns, with text for content and without the empty fields that Parquet adds."""
     checked = []
     for turn in turns:
         copy = {key: value for key, value in turn.items() if value is not None} if isinstance(turn, dict) else {}

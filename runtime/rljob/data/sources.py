@@ -1,14 +1,13 @@
 """Finds a source's rows: inline, in files here or behind a URL, in a folder of `save_to_disk`, or on the hub."""
 
-import functools
 import glob
 import itertools
 import os
 import posixpath
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -104,38 +103,35 @@ class _SourceReader:
     def inline(self, pieces: list[_Piece]) -> list[Rows]:
         origin = Origin(f"{self.field}.rows", _manifest_folder())
         rows = [(origin, number, row) for number, row in enumerate(self.source.rows or [], 1)]
-        return self._one_table("", origin.name, pieces, lambda: iter(rows))
+        return self._one_table(origin.name, pieces, lambda: iter(rows))
 
     def from_path(self, location: str, pieces: list[_Piece]) -> list[Rows]:
         is_url = "://" in location
-        with self._reaching(location):
+        where = f"{self.field}.path is {redact(location)!r}"
+        try:
             filesystem, path = fsspec.url_to_fs(location) if is_url else (fsspec.filesystem("file"), location)
             if filesystem.isfile(path):  # first, because a file's own name may hold brackets
                 address = filesystem.unstrip_protocol(path).partition("?")[0] if is_url else os.path.abspath(path)
                 origin = Origin(redact(address) if is_url else path, posixpath.dirname(address))
-                rows = functools.partial(self._read, filesystem, [path], [origin])
-                return self._one_table(origin.name, origin.name, pieces, rows)
-            if not filesystem.isdir(path):
-                listing = Listing.of_glob(filesystem, path, location, self.field)
-                if not listing.names:
-                    hint = "Check the URL and the credentials." if is_url else "Relative paths start at the manifest."
-                    raise UserError(f"{self.field}.path: there is no file {redact(location)}. {hint}")
-            else:
-                listing = Listing.of_folder(filesystem, path, location, self.field)
-                folder = f"{self.source.subset}/" if self.source.subset else ""
-                for inner in dict.fromkeys([folder, ""]):
-                    if _is_saved_dataset(listing.names, inner):
-                        return self._from_disk(f"{location.rstrip('/')}/{inner}".rstrip("/"), pieces)
+                return self._one_table(origin.name, pieces, partial(self._read, filesystem, {path: origin}))
+            listing = Listing(filesystem, path, location, self.field)
+            folder = f"{self.source.subset}/" if self.source.subset else ""
+            for inner in (folder, ""):
+                if listing.is_saved_dataset(inner):
+                    return self._from_disk(f"{location.rstrip('/')}/{inner}".rstrip("/"), pieces)
+        except UserError:
+            raise
+        except ImportError as error:
+            raise UserError(f"{where}: {_cause(error)}. S3 needs rljob's s3 extra.") from None
+        except Exception as error:  # each store's client has errors of its own
+            raise UserError(f"{where}, which cannot be reached: {_cause(error)}.") from None
         names = listing.data_files(self.source.subset)
         chosen = [listing.of_split(names, piece.name) for piece in pieces]
         self.notices.append(listing.summary([name for each in chosen for name in each]))
-        root = filesystem.unstrip_protocol(listing.root) if is_url else listing.root
-        splits: list[Rows] = []
-        for piece, own in zip(pieces, chosen, strict=True):
-            paths = [f"{listing.root}/{name}" for name in own]
-            files: Rows = functools.partial(self._read, filesystem, paths, listing.origins(own, root))
-            splits.append(self._of_one_split(files, piece, own[0]))
-        return splits
+        return [
+            self._of_one_split(partial(self._read, filesystem, listing.origins(own)), piece, own[0])
+            for piece, own in zip(pieces, chosen, strict=True)
+        ]
 
     def from_hub(self, name: str) -> Iterator[Placed]:
         import datasets
@@ -159,18 +155,13 @@ class _SourceReader:
         loaded = datasets.load_from_disk(location)
         name = redact(location)
         if not isinstance(loaded, dict):
-            rows = functools.partial(self._dataset_rows, loaded, Origin(name, location))
-            return self._one_table(name, name, pieces, rows)
+            return self._one_table(name, pieces, partial(self._dataset_rows, loaded, Origin(name, location)))
         self._check_subset(name, name)
         splits = [self._split_among(list(loaded), piece.name, name) for piece in pieces]
         others = listed(split for split in loaded if split not in splits)
         ignored = f" Passed over: {others}." if others else ""
         self.notices.append(f"{self.field}: the folder {name} gave the split {listed(splits)}.{ignored}")
-        origins = [Origin(f"{name}/{split}", location) for split in splits]
-        return [
-            functools.partial(self._dataset_rows, loaded[split], origin)
-            for split, origin in zip(splits, origins, strict=True)
-        ]
+        return [partial(self._dataset_rows, loaded[split], Origin(f"{name}/{split}", location)) for split in splits]
 
     def _split_among(self, splits: list[str], asked: str | None, name: str) -> str:
         usual = TRAIN if self._is_training else "test"
@@ -179,11 +170,12 @@ class _SourceReader:
             raise UserError(f"{self.field}: {name!r} has the splits {listed(splits)}. Set {self.field}.split to one.")
         return split
 
-    def _one_table(self, path: str, name: str, pieces: list[_Piece], rows: Rows) -> list[Rows]:
+    def _one_table(self, name: str, pieces: list[_Piece], rows: Rows) -> list[Rows]:
         """A table is one split. It is `train`, as `datasets` calls it, and also whatever its path says.
 
         For evaluation, a file that does not say `train` may stand in for a hub dataset's `test` or `validation`.
         """
+        path = name if self.source.path else ""
         self._check_subset(path, name)
         near = "/".join(path.split("/")[-2:])
         file = posixpath.basename(path)
@@ -225,10 +217,8 @@ class _SourceReader:
 
         return checked if is_whole else rows
 
-    def _read(
-        self, filesystem: fsspec.AbstractFileSystem, paths: Sequence[str], origins: Sequence[Origin]
-    ) -> Iterator[Placed]:
-        for path, origin in zip(paths, origins, strict=True):
+    def _read(self, filesystem: fsspec.AbstractFileSystem, origins: dict[str, Origin]) -> Iterator[Placed]:
+        for path, origin in origins.items():
             try:
                 with filesystem.open(path, "rb") as file:
                     yield from read_file(file, origin, self.source.encoding, self.wanted, self.notices)
@@ -241,22 +231,6 @@ class _SourceReader:
 
     def _dataset_rows(self, dataset: Any, origin: Origin) -> Iterator[Placed]:
         return read_batches(dataset.with_format("arrow").iter(BATCH_ROWS), origin, self.wanted)
-
-    @contextmanager
-    def _reaching(self, location: str) -> Iterator[None]:
-        where = f"{self.field}.path is {redact(location)!r}"
-        try:
-            yield
-        except UserError:
-            raise
-        except ImportError as error:
-            raise UserError(f"{where}: {_cause(error)}. S3 needs rljob's s3 extra.") from None
-        except Exception as error:  # each store's client has errors of its own
-            raise UserError(f"{where}, which cannot be reached: {_cause(error)}.") from None
-
-
-def _is_saved_dataset(names: list[str], folder: str) -> bool:
-    return f"{folder}dataset_dict.json" in names or {f"{folder}state.json", f"{folder}dataset_info.json"} <= set(names)
 
 
 def _manifest_folder() -> str:
@@ -287,38 +261,32 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(names[:_NAMES_SHOWN]) + more
 
 
-@dataclass(frozen=True)
 class Listing:
-    """All the files of a folder or a glob."""
+    """All the files of a folder or a glob. `root` is the folder above them, and `names` are their paths from there."""
 
-    field: str
-    shown: str  # the folder or the glob, with no credentials
-    root: str  # the folder above them all, as the file system names it
-    names: list[str]  # their paths from `root`, in order
-    is_folder: bool
+    def __init__(self, filesystem: fsspec.AbstractFileSystem, path: str, location: str, field: str) -> None:
+        is_url = "://" in location
+        self.field = field
+        self.is_folder = filesystem.isdir(path)
+        self.shown = f"the folder {redact(location)}" if self.is_folder else redact(location)
+        if self.is_folder:
+            self.root = filesystem.info(path)["name"].rstrip("/")
+            found = sorted(file.removeprefix(self.root) for file in filesystem.find(self.root))
+            self.names = [name.lstrip("/") for name in found if "/." not in name]
+        else:
+            self.root, found = _matches(filesystem, path, is_url)
+            self.names = sorted(name for name in found if filesystem.isfile(f"{self.root}/{name}"))
+            if not self.names:
+                hint = "Check the URL and the credentials." if is_url else "Relative paths start at the manifest."
+                raise UserError(f"{field}.path: there is no file {self.shown}. {hint}")
+        self._address = filesystem.unstrip_protocol(self.root) if is_url else self.root  # as a row's paths need it
 
-    @classmethod
-    def of_folder(cls, filesystem: fsspec.AbstractFileSystem, folder: str, location: str, field: str) -> "Listing":
-        root = filesystem.info(folder)["name"].rstrip("/")
-        names = sorted(path.removeprefix(root) for path in filesystem.find(root))
-        visible = [name.lstrip("/") for name in names if "/." not in name]
-        return cls(field, f"the folder {redact(location)}", root, visible, is_folder=True)
-
-    @classmethod
-    def of_glob(cls, filesystem: fsspec.AbstractFileSystem, pattern: str, location: str, field: str) -> "Listing":
-        if "://" in location:
-            root = posixpath.dirname(re.split(r"[*?\[]", pattern)[0])
-            found = [path.removeprefix(f"{root}/") for path in filesystem.glob(pattern)]
-        else:  # the folders that exist are taken as they are spelt, brackets and all
-            root = os.path.dirname(os.path.abspath(pattern))
-            while not os.path.isdir(root):
-                root = os.path.dirname(root)
-            found = glob.glob(os.path.relpath(pattern, root), root_dir=root, recursive=True)
-        names = sorted(name for name in found if filesystem.isfile(f"{root}/{name}"))
-        return cls(field, redact(location), root, names, is_folder=False)
+    def is_saved_dataset(self, folder: str) -> bool:
+        inside = {name.removeprefix(folder) for name in self.names if name.startswith(folder)}
+        return self.is_folder and ("dataset_dict.json" in inside or {"state.json", "dataset_info.json"} <= inside)
 
     def data_files(self, subset: str | None) -> list[str]:
-        """Those that hold the subset's rows. All that a glob matches is taken for data."""
+        """The files that hold the subset's rows. All that a glob matches is taken for data."""
         names = self.names
         if self.is_folder:
             present = set(names)
@@ -357,18 +325,18 @@ class Listing:
             f"{listed(names)}. Name a file, or another split."
         )
 
-    def origins(self, names: list[str], folder: str) -> list[Origin]:
-        """`folder` is `root` as a row's paths need it, with the protocol of a URL."""
+    def origins(self, names: list[str]) -> dict[str, Origin]:
+        """Each file's origin, by its path."""
         has_training = any(_has(name, _TRAINING_WORDS) for name in names)
-        return [
-            Origin(
-                redact(f"{folder}/{name}"),
-                posixpath.dirname(f"{folder}/{name}"),
+        return {
+            f"{self.root}/{name}": Origin(
+                redact(f"{self._address}/{name}"),
+                posixpath.dirname(f"{self._address}/{name}"),
                 partition=partition,
                 is_held_out=has_training and is_held_out(name),
             )
             for name, partition in zip(names, _partitions(names), strict=True)
-        ]
+        }
 
     def summary(self, chosen: Sequence[str]) -> str:
         names = list(dict.fromkeys(chosen))
@@ -405,6 +373,17 @@ class Listing:
                     "twice. Name one, or use a glob for one format."
                 )
         return names
+
+
+def _matches(filesystem: fsspec.AbstractFileSystem, pattern: str, is_url: bool) -> tuple[str, list[str]]:
+    """The folder at which a glob starts, and the paths from there that it matches."""
+    if is_url:
+        root = posixpath.dirname(re.split(r"[*?\[]", pattern)[0])
+        return root, [path.removeprefix(f"{root}/") for path in filesystem.glob(pattern)]
+    root = os.path.dirname(os.path.abspath(pattern))
+    while not os.path.isdir(root):  # the folders that exist are taken as they are spelt, brackets and all
+        root = os.path.dirname(root)
+    return root, glob.glob(os.path.relpath(pattern, root), root_dir=root, recursive=True)
 
 
 def _is_bookkeeping(name: str, names: set[str]) -> bool:

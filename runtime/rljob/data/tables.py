@@ -5,7 +5,7 @@ import itertools
 import re
 import statistics
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from typing import IO, NamedTuple
 
 from rljob.data import MAX_ROW_SIZE, TOO_LARGE, Row, loosely
@@ -31,12 +31,16 @@ class _TableLayout(NamedTuple):
 
 
 def read_table(file: IO[str], name: str, wanted: Collection[str], notices: list[str]) -> Iterator[tuple[int, Row]]:
-    """CSV or TSV. Every cell stays the text that it is."""
+    """The rows of a CSV or TSV file, with their lines. Every cell stays the text that it is."""
     csv.field_size_limit(MAX_ROW_SIZE)
     lines = iter(lambda: file.readline(MAX_ROW_SIZE + 2), "")
-    top = list(itertools.islice(_up_to_limit(lines), _LINES_SEARCHED))
+    top = []
+    for line in lines:
+        top.append(line)
+        if len(top) == _LINES_SEARCHED or sum(map(len, top)) > _CHARACTERS_SEARCHED:
+            break
     sought = {loosely(column) for column in wanted}
-    layouts = [layout for separator in _SEPARATORS if (layout := _layout(top, separator, sought))]
+    layouts = list(filter(None, (_layout(top, separator, sought) for separator in _SEPARATORS)))
     if not layouts:
         return
     layout = max(layouts, key=lambda layout: layout.fit)
@@ -87,10 +91,9 @@ class _Table:
                 yield line
 
         layout = self._layout
+        reader = csv.reader(remembered(), delimiter=layout.separator, skipinitialspace=layout.is_padded, strict=True)
         try:
-            for cells in csv.reader(
-                remembered(), delimiter=layout.separator, skipinitialspace=layout.is_padded, strict=True
-            ):
+            for cells in reader:
                 yield cells
                 self._start += len(self._typed)
                 self._typed.clear()
@@ -163,15 +166,6 @@ def _is_one_sentence(before: str, after: str) -> bool:
     """Whether a sentence begins in one cell and ends in the next, as `If x = 2` and ` what is 3x?` do."""
     begins = before[:1].isupper() and not before.endswith(_SENTENCE_ENDS)
     return begins and after[1:2].islower() and after.endswith(_SENTENCE_ENDS)
-
-
-def _up_to_limit(lines: Iterable[str]) -> Iterator[str]:
-    size = 0
-    for line in lines:
-        yield line
-        size += len(line)
-        if size > _CHARACTERS_SEARCHED:
-            return
 
 
 def _layout(top: list[str], separator: str, sought: set[str]) -> _TableLayout | None:
