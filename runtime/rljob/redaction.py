@@ -111,10 +111,11 @@ def _hidden_header(value: str, found: Found) -> str:
 
 
 def _hidden_variable(variable: Any, found: Found) -> Any:
-    """In a message it is shown by name, since many values are no secrets, and the message must stay of use."""
+    """An entry of `env` without its value. Messages show that by name, since many values are no secrets."""
     if not isinstance(variable, dict):
         return variable
-    name, value = str(variable.get("name")), variable.get("value")
+    name = str(variable.get("name"))
+    value = variable.get("value")
     if "secretKeyRef" in (variable.get("valueFrom") or {}):
         found[os.environ.get(name, "").strip()] = f"${{{name}}}"
     if value is None:

@@ -37,7 +37,8 @@ class Folder:
         self.is_local = "://" not in location or location.startswith("file://")
         if self.is_local:
             # Not through fsspec's URL parser, which gives `::` and `~` a meaning.
-            self.url = self.path = os.path.abspath(location.removeprefix("file://"))
+            self.path = os.path.abspath(location.removeprefix("file://"))
+            self.url = self.path
             self.fs = fsspec.filesystem("file")
         else:
             self.url = location.rstrip("/")
@@ -103,9 +104,9 @@ class Folder:
             draft.unlink(missing_ok=True)
 
     @_as_os_error()
-    def move(self, name: str, target: str, last: str = "") -> None:
-        """Moves a folder's files one by one, ending with the file `last`. After a failure it can be called again."""
-        for file in sorted((self / name).sizes(), key=lambda file: file == last):
+    def move(self, name: str, target: str) -> None:
+        """Moves a folder's files one by one. After a failure it can be called again."""
+        for file in (self / name).sizes():
             old = f"{self.path}/{name}/{file}"
             new = f"{self.path}/{target}/{file}"
             if self.is_local:

@@ -3,7 +3,6 @@
 import ast
 import asyncio
 import atexit
-import contextlib
 import difflib
 import hashlib
 import importlib
@@ -17,7 +16,7 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -73,10 +72,11 @@ def load(reference: str, field: str) -> Any:
     module_name, name = parsed.groups()
     top = module_name.partition(".")[0]
     for folder in folders:
-        if os.path.isfile(f"{folder}/{top}.py") and (rival := _rival(top, folder)):
+        rival = os.path.isfile(f"{folder}/{top}.py") and _rival(top, folder)
+        if rival:
             raise UserError(f"{field} is {reference!r}, but `{top}` is an installed module ({rival}). Rename {top}.py.")
     try:
-        with contextlib.redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stderr):
             found = importlib.import_module(module_name)
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
@@ -156,7 +156,8 @@ def _write_inline(files: dict[str, str]) -> str:
     inherited = os.environ.get(_INLINE_ENV, "")
     if os.path.basename(inherited).startswith(prefix) and os.path.isdir(inherited):
         return inherited
-    folder = os.environ[_INLINE_ENV] = tempfile.mkdtemp(prefix=prefix)
+    folder = tempfile.mkdtemp(prefix=prefix)
+    os.environ[_INLINE_ENV] = folder
     atexit.register(Watchdog([folder]).close)
     for name, text in files.items():
         path = Path(folder, name)
@@ -242,7 +243,7 @@ def _named_modules(spec: "Spec") -> list[str]:
 
 
 def _referenced_modules(value: Any) -> Iterator[str]:
-    """Any `module:name` or `script.py` counts, so that a new field that takes one needs no entry here."""
+    """The module of each `module:name` or `script.py` in a value, so that a new field needs no entry here."""
     if isinstance(value, dict):
         value = [item for key, item in value.items() if key != "rows"]
     if isinstance(value, list):

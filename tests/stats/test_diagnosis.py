@@ -8,7 +8,7 @@ import pytest
 from rich.console import Console
 from rich.spinner import Spinner
 
-from rljob.cli.display import _progress_line
+from rljob.cli.display import _progress_line, live_progress
 from rljob.driver.status import QUIET_STEPS, Monitor
 from rljob.stats.diagnosis import CAUSES, CHECKS, diagnose
 from rljob_api.schema import crd
@@ -128,6 +128,16 @@ def test_missing_and_non_finite_figures_are_no_error():
         assert diagnose([dict.fromkeys(HEALTHY, value) | {"time/step": 1}] * 12).warnings == []
 
 
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_the_progress_line_is_for_a_terminal_only(is_terminal, capsys, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(Console, "is_terminal", is_terminal)
+    with live_progress(Monitor("", "job")):
+        pass
+    shown = capsys.readouterr().err
+    assert "Checking" in shown if is_terminal else shown == ""
+
+
 def test_findings_are_logged_when_they_change_and_shown_while_they_hold(caplog):
     caplog.set_level(logging.INFO)
     monitor, failing = Monitor("", "job"), HEALTHY | WAITING | {"reward_errors/[b]judge": 20}
@@ -136,7 +146,7 @@ def test_findings_are_logged_when_they_change_and_shown_while_they_hold(caplog):
     assert monitor.progress.bottleneck.startswith("Generation: ") and len(monitor.progress.warnings) == 1
     console = Console(width=200)
     with console.capture() as shown:
-        console.print(_progress_line(monitor.progress, Spinner("dots")))
+        console.print(_progress_line(monitor, Spinner("dots")))
     assert "Generation: consumers wait" in shown.get() and "most of them of [b]judge" in shown.get()
     assert b'rljob_warning{check="failing_rewards",namespace="",rljob="job"} 1.0' in monitor.exporter.render()
 

@@ -19,7 +19,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Manifest = Annotated[Path, typer.Argument(metavar="JOB.yaml", help="An RLJob manifest.", show_default=False)]
+Manifest = Annotated[Path, typer.Argument(metavar="JOB.yaml", help="An RLJob manifest.")]
 Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="FIELD=VALUE", help="Overrides a field, as in training.steps=5. Repeatable."),
@@ -85,7 +85,7 @@ def check(
 @app.command()
 def score(
     manifest: Manifest,
-    rows: Annotated[Path, typer.Argument(metavar="ROWS.jsonl", help="Rows with a `completion`.", show_default=False)],
+    rows: Annotated[Path, typer.Argument(metavar="ROWS.jsonl", help="Rows with a `completion`.")],
     overrides: Overrides = None,
 ) -> None:
     """Runs the job's rewards on completions, and prints a JSON line for each."""
@@ -116,8 +116,8 @@ def evaluate(
 
 @app.command()
 def export(
-    folder: Annotated[str, typer.Argument(metavar="DIR", help="A run folder, or its URL.", show_default=False)],
-    output: Annotated[str, typer.Option(metavar="PATH", help="The model folder to write.", show_default=False)],
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="A run folder, or its URL.")],
+    output: Annotated[str, typer.Option(metavar="PATH", help="The model folder to write.")],
     step: Annotated[int | None, typer.Option(metavar="N", help="The checkpoint. [default: the latest]")] = None,
 ) -> None:
     """Writes a checkpoint as a model folder."""
@@ -141,9 +141,7 @@ def report(
 
 @app.command()
 def profile(
-    manifest: Annotated[
-        Path, typer.Argument(metavar="PROFILE.yaml", help="An RLProfile manifest.", show_default=False)
-    ],
+    manifest: Annotated[Path, typer.Argument(metavar="PROFILE.yaml", help="An RLProfile manifest.")],
     output: Annotated[
         str | None, typer.Option(metavar="DIR", help="The sweep's folder, or its URL. [default: runs/NAME.profile]")
     ] = None,

@@ -1,9 +1,8 @@
 """The live progress line and the closing summary."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -18,22 +17,18 @@ from rljob.driver.run_folder import RunFolder
 from rljob.driver.status import Monitor
 from rljob.stats.catalogue import set_scores
 from rljob.stats.diagnosis import diagnose
-from rljob_api.driver import Diagnosis, Progress
+from rljob_api.driver import Diagnosis
 
 
-@contextmanager
-def live_progress(monitor: Monitor) -> Iterator[None]:
-    """Shows a line below the log, on a terminal only."""
+def live_progress(monitor: Monitor) -> Live:
+    """A context in which a line is shown below the log, on a terminal only."""
     console = Console(stderr=True, highlight=False)
-    if not console.is_terminal:
-        yield
-        return
-    spinner = Spinner("dots")
-    with Live(console=console, transient=True, get_renderable=lambda: _progress_line(monitor.progress, spinner)):
-        yield
+    line = partial(_progress_line, monitor, Spinner("dots"))
+    return Live(console=console, transient=True, auto_refresh=console.is_terminal, get_renderable=line)
 
 
-def _progress_line(progress: Progress, spinner: Spinner) -> RenderableType:
+def _progress_line(monitor: Monitor, spinner: Spinner) -> RenderableType:
+    progress = monitor.progress
     facts = [f"{progress.step}/{progress.total_steps or '?'}"]
     if progress.reward is not None:
         facts += [f"reward {progress.reward:.3f}", f"{progress.tokens_per_second:,.0f} tokens/s"]
@@ -51,11 +46,12 @@ def _progress_line(progress: Progress, spinner: Spinner) -> RenderableType:
 
 
 def summary(name: str, run: RunFolder) -> str:
-    """Of the whole run, whatever attempts it took."""
+    """The closing summary of the whole run, whatever attempts it took."""
     lines = [json.loads(line) for line in run.root.read(METRICS).splitlines()]
     steps = [line for line in lines if line["step"]]
     seconds, tokens = (sum(line[key] for line in steps) for key in ("time/step", "tokens/generated"))
-    rows = {"reward": _change(steps, "reward/avg")}
+    rewards = [line["reward/avg"] for line in steps if line.get("reward/avg") is not None]
+    rows = {"reward": f"{rewards[0]:.3f} -> {rewards[-1]:.3f}"}
     for set_name, scores in set_scores(lines, run.spec.evaluation.samples_per_prompt if run.spec else 1).items():
         rows[f"reward on {set_name}"] = f"{scores[0]} -> {scores[-1]}"
     if failed := sum(line.get("groups/failed") or 0 for line in steps):
@@ -71,8 +67,3 @@ def summary(name: str, run: RunFolder) -> str:
     warnings = breaks(run.record or {}) + [warning.text for warning in found.warnings]
     table = [*rows.items(), *(("warning", text) for text in warnings)]
     return "\n".join([heading, *(f"  {label:{width}}  {value}" for label, value in table)])
-
-
-def _change(lines: list[dict], key: str) -> str:
-    values = [line[key] for line in lines if line.get(key) is not None]
-    return f"{values[0]:.3f} -> {values[-1]:.3f}"

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
 from rljob.errors import Interrupted, Superseded, UserError, WorkerLost
 from rljob.redaction import RedactingFormatter, redact
@@ -21,9 +22,18 @@ OUTCOME_BYTES = 4096
 
 @dataclass
 class Ending:
-    """Where a command leaves the source of its progress, for the outcome that is written as it ends."""
+    """How a command ends: with a message, an exit code and an outcome. A long one sets the source of its progress."""
 
     progress: Callable[[], Progress] = Progress
+
+    def exit(self, code: ExitCode, message: str = "") -> NoReturn:
+        message = redact(message)
+        if message:
+            print(message if code == ExitCode.INTERRUPTED else f"Error: {message}", file=sys.stderr)
+        if path := os.environ.get(OUTCOME_ENV):
+            with suppress(OSError):
+                Path(path).write_bytes(_fitted(message, self.progress()))
+        sys.exit(code)
 
 
 class _CurrentStderr:
@@ -48,38 +58,26 @@ def handling_errors(streams: bool = False) -> Iterator[Ending]:
     for number in SIGNALS:
         signal.signal(number, _interrupt)
     ending = Ending()
-    code, message = ExitCode.DONE, ""
     try:
         yield ending
     except UserError as error:
-        code, message = ExitCode.USER_ERROR, str(error)
+        ending.exit(ExitCode.USER_ERROR, str(error))
     except Interrupted:
-        code, message = ExitCode.INTERRUPTED, _interruption(ending.progress())
+        step = ending.progress().last_checkpoint
+        resuming = "" if step is None else f" The same command resumes from step {step}."
+        ending.exit(ExitCode.INTERRUPTED, f"Interrupted.{resuming}")
     except (WorkerLost, Superseded, OSError) as error:
-        if streams and isinstance(error, BrokenPipeError):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        else:
-            code, message = ExitCode.CRASHED, str(error)
+        if not (streams and isinstance(error, BrokenPipeError)):
+            ending.exit(ExitCode.CRASHED, str(error))
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except Exception as error:
         print(redact(traceback.format_exc()), end="", file=sys.stderr)
-        code, message = ExitCode.CRASHED, str(error).strip().rpartition("\n")[2] or repr(error)
-    message = redact(message)
-    if message:
-        print(message if code == ExitCode.INTERRUPTED else f"Error: {message}", file=sys.stderr)
-    if path := os.environ.get(OUTCOME_ENV):
-        with suppress(OSError):
-            Path(path).write_bytes(_fitted(message, ending.progress()))
-    sys.exit(code)
+        ending.exit(ExitCode.CRASHED, str(error).strip().rpartition("\n")[2] or repr(error))
+    ending.exit(ExitCode.DONE)
 
 
 def _interrupt(number: int, frame: object) -> None:
     raise Interrupted
-
-
-def _interruption(progress: Progress) -> str:
-    if progress.last_checkpoint is None:
-        return "Interrupted."
-    return f"Interrupted. The same command resumes from step {progress.last_checkpoint}."
 
 
 def _fitted(message: str, progress: Progress) -> bytes:

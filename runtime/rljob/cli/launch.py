@@ -82,7 +82,7 @@ def launched(
 
 @contextmanager
 def handling_signals(handler: Callable[[int], object]) -> Iterator[None]:
-    """On the running event loop. Afterwards signals are ignored, since all that is left is to tidy up."""
+    """Handles signals on the running event loop. Afterwards they are ignored, since only tidying up is left."""
     loop = asyncio.get_running_loop()
     for number in SIGNALS:
         loop.add_signal_handler(number, handler, number)
@@ -112,7 +112,8 @@ def fitted(spec: S, available: int | None = None) -> S:
         producing = min(producing, available)
         consuming = min(consuming, available)
     elif colocate:
-        producing, consuming = 0, 1
+        producing = 0
+        consuming = 1
     elif producing + consuming > available:
         consuming = min(max(1, round(available * consuming / (producing + consuming))), available - 1)
         producing = available - consuming

@@ -27,7 +27,7 @@ def export_step(folder: str, step: int | None, output: str) -> None:
     if target.names():
         raise UserError(f"--output {target} is not empty. Name a new folder.")
     spec = Spec.model_validate(run.record["spec"])
-    _check_base(run, spec)
+    _check_base(root, spec, run.record.get("fingerprints", {}).get("model"))
     from rljob.consumer.export import export_checkpoint
 
     try:
@@ -47,23 +47,21 @@ def _listed_steps(run: RunFolder) -> str:
     return ", ".join(map(str, whole_steps(run.root, run.damaged))) or "none"
 
 
-def _check_base(run: RunFolder, spec: Spec) -> None:
-    """An export takes the config, the tokenizer and all weights that were not trained from the model's folder."""
+def _check_base(root: Folder, spec: Spec, then: dict[str, str] | None) -> None:
+    """Compares the model with its fingerprint `then`. An export takes its config, tokenizer and untrained weights."""
     from rljob.models.fingerprint import model_fingerprint
 
-    assert run.record is not None
     name = spec.model.name
-    then = run.record.get("fingerprints", {}).get("model")
     now = model_fingerprint(spec.model)
     if then and (not now or now["weights"] != then["weights"]):
         fate = "now holds other weights or another config" if now else "is gone"
-        raise UserError(f"{run.root} was trained from the model in {name}, which {fate}. Put that model back there.")
+        raise UserError(f"{root} was trained from the model in {name}, which {fate}. Put that model back there.")
     if then and now and now["tokenizer"] != then["tokenizer"]:
         log.warning(
             "The tokenizer or chat template in %s has changed since the run. The export gets the new one.", name
         )
     if now and not then:
-        log.warning("%s has no fingerprint of %s, so rljob cannot tell whether that is the same model.", run.root, name)
+        log.warning("%s has no fingerprint of %s, so rljob cannot tell whether that is the same model.", root, name)
 
 
 def write_report(folders: list[str], output: Path) -> None:
