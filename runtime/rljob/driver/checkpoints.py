@@ -111,7 +111,8 @@ def latest_checkpoint(root: Folder, damaged: dict[str, str]) -> Checkpoint | Non
 
 def loadable_checkpoint(root: Folder, damaged: dict[str, str], step: int | None = None) -> Checkpoint | None:
     """The checkpoint of `step`, or else the latest, whose logs can be read. Workers check shards as they load them."""
-    for each in saved_steps(root) if step is None else [step]:
+    steps = saved_steps(root) if step is None else [step]
+    for each in steps:
         if checkpoint := read_checkpoint(root, each, damaged):
             broken = [name for name in (METRICS, LEDGER) if not _is_log(checkpoint.folder.read(name))]
             if not broken:

@@ -315,7 +315,8 @@ def _earlier_spans(run: Folder) -> Tracks:
 def _with_late_results(checkpoint: Folder, run: Folder) -> Iterator[dict[str, Any]]:
     """The checkpoint's metrics, with the evaluations of its steps that ended after it was saved."""
     later = {}
-    for line in run.read(METRICS).splitlines() if run.has(METRICS) else ():
+    logged = run.read(METRICS) if run.has(METRICS) else b""
+    for line in logged.splitlines():
         with suppress(ValueError):  # a line that a crash cut off
             fields = json.loads(line)
             later[fields["step"]] = fields

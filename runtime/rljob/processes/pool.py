@@ -95,12 +95,6 @@ class Process:
             raise CallFailed(error)
         return result
 
-    def is_computing(self) -> bool:
-        try:
-            return psutil.Process(self.pid).status() == psutil.STATUS_RUNNING
-        except psutil.Error:
-            return False
-
     def kill(self) -> None:
         if self.alive:
             self.alive = False
@@ -277,7 +271,8 @@ async def _give_up_when_waiting(process: Process, core: contextlib.AsyncExitStac
     """Releases a call's core once its process is seen to sleep."""
     pause = 0.003
     await asyncio.sleep(pause)
-    while process.is_computing():
-        pause = min(2 * pause, 0.25)
-        await asyncio.sleep(pause)
+    with contextlib.suppress(psutil.Error):
+        while psutil.Process(process.pid).status() == psutil.STATUS_RUNNING:
+            pause = min(2 * pause, 0.25)
+            await asyncio.sleep(pause)
     await core.aclose()
