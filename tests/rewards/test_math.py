@@ -491,6 +491,11 @@ def test_a_value_too_large_to_work_out_is_wrong_at_once(value):
     assert time.process_time() - start < math._CPU_SECONDS / 2
 
 
+@pytest.mark.parametrize("completion", ["We compute 3 + 4 =.", "Answer: total 3+4=", "<answer>total 3+4=</answer>"])
+def test_working_that_ends_at_its_equals_sign_is_no_answer(completion):
+    assert verdict(completion, 7) == {"reward": 0, "read": None, "why": "it ends without an answer"}
+
+
 def test_what_the_parser_itself_works_out_is_stopped(monkeypatch):
     monkeypatch.setattr(math, "_CPU_SECONDS", 0.3)
     assert verdict(r"\boxed{\binom{10^{9}}{500000000}}", 72)["reward"] == 0

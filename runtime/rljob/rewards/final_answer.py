@@ -313,7 +313,10 @@ class Finder:
         if _DENIED_BEFORE.search(value.before[-60:]) or _DENIED_AFTER.match(value.after):
             raise NoAnswer(_DOUBTED)
         unit = None if self.is_choice else _UNIT.match(value.after.removeprefix("**"))
-        return _result_of(value.text) + (unit[0] if unit else "")
+        answer = _result_of(value.text) + (unit[0] if unit else "")
+        if not answer:  # as in "We compute 3 + 4 =."
+            raise NoAnswer(_UNFINISHED)
+        return answer
 
     def _foremost(self, values: list[_Value]) -> _Value:
         """The one value that stands out: in bold, worked out, new since the prompt, or after a word such as "is"."""
