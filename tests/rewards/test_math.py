@@ -635,5 +635,5 @@ PIECES = [*"0123456789 \n.,:=+-*/^_!?%$(){}[]|<>xeAB√²½万\0", "\\boxed{", "
 def test_no_text_fails_the_reward(completion, answer):
     assert reward(completion, answer, completion) in (0, 1)
     assert reward(rf"\boxed{{{completion}}}", answer) in (0, 1)
-    with contextlib.suppress(final_answer.NoAnswer):
+    with contextlib.suppress(text.NoAnswer):
         assert len(final_answer.Finder().find(completion)) <= len(completion) + 8

@@ -24,6 +24,10 @@ from rljob_api.section import Section
 if TYPE_CHECKING:
     import torch
 
+Scored = tuple[float, bool]  # the score, and whether the text had to be cut
+
+_SAMPLE: list[Message] = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}]
+
 
 class RewardModelArgs(Section):
     """A reward's `args`."""
@@ -90,7 +94,7 @@ class RewardTokenizer:
     def _frame(self) -> list[str]:
         """What the template writes around messages, if there is a template and it takes these."""
         with suppress(UserError):
-            return [self._render([{"role": "user", "content": "?"}, {"role": "assistant", "content": "?"}])]
+            return [self._render(_SAMPLE)]
         return []
 
     def _render(self, messages: list[Message]) -> str:
@@ -111,11 +115,6 @@ def _label(label: str | int | None, names: dict[int, str]) -> int | None:
             return index
     listed = ", ".join(list(names.values())[:20])
     raise UserError(f"args.label is {'missing' if label is None else repr(label)}. Set it to one of {listed}.")
-
-
-Scored = tuple[float, bool]  # the score, and whether the text had to be cut
-
-_SAMPLE: list[Message] = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}]
 
 
 class RewardModel:
@@ -215,7 +214,8 @@ class RewardModel:
         pad = self._own_pad
         if pad is None:  # a decoder scores the last token that is no padding, so any that ends no text will do
             ends = {text.inputs["input_ids"][-1] for text in texts}
-            pad = self._text_config.pad_token_id = next(token for token in itertools.count() if token not in ends)
+            pad = next(token for token in itertools.count() if token not in ends)
+            self._text_config.pad_token_id = pad
         inputs = {}
         for name in texts[0].inputs:
             filler = [pad if name == "input_ids" else 0]

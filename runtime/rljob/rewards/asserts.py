@@ -7,6 +7,7 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 from rljob.sandbox.checker import LIBRARY_NAMES, MODULE_NAMES
 from rljob.sandbox.conventions import PROGRAM_MODULE, free_names
@@ -71,27 +72,21 @@ class _NameOwners:
         self.functions: set[str] = set()  # and classes
         self.imports: dict[str, str] = {}  # with their full names
         self.variables: set[str] = set()
-        self.modules: set[str] = set()  # used as one, and never imported
+        modules: set[str] = set()  # used as one, whether or not it is imported
         for node in ast.walk(tree):
-            self._note(node)
-        self.imported_from_program = {
-            name for name, full in self.imports.items() if full.partition(".")[0] == PROGRAM_MODULE
-        }
-        self.modules &= self.free
-        self.program = self.free - _LIBRARY - self.modules | self.imported_from_program - {"*"}
-
-    def _note(self, node: ast.AST) -> None:
-        match node:
-            case ast.Name(id=name, ctx=ast.Store()) | ast.arg(arg=name) | ast.ExceptHandler(name=str(name)):
-                self.variables.add(name)
-            case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name) | ast.ClassDef(name=name):
-                self.functions.add(name)
-            case ast.Import(names=aliases):
-                self.imports |= {each.asname or each.name.partition(".")[0]: each.name for each in aliases}
-            case ast.ImportFrom(module=module, names=aliases):
-                self.imports |= {each.asname or each.name: f"{module}.{each.name}" for each in aliases}
-            case ast.Attribute(value=ast.Name(id=name)) if name in MODULE_NAMES:
-                self.modules.add(name)
+            match node:
+                case ast.Name(id=name, ctx=ast.Store()) | ast.arg(arg=name) | ast.ExceptHandler(name=str(name)):
+                    self.variables.add(name)
+                case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name) | ast.ClassDef(name=name):
+                    self.functions.add(name)
+                case ast.Import(names=aliases):
+                    self.imports |= {each.asname or each.name.partition(".")[0]: each.name for each in aliases}
+                case ast.ImportFrom(module=module, names=aliases):
+                    self.imports |= {each.asname or each.name: f"{module}.{each.name}" for each in aliases}
+                case ast.Attribute(value=ast.Name(id=name)) if name in MODULE_NAMES:
+                    modules.add(name)
+        self.from_program = {name for name, full in self.imports.items() if full.partition(".")[0] == PROGRAM_MODULE}
+        self.program = free - _LIBRARY - modules | self.from_program - {"*"}
 
 
 def _never_fails(tree: ast.Module) -> str | None:
@@ -134,8 +129,7 @@ def _can_fail(node: ast.AST) -> bool:
 
 
 def _walk(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
-    for node in nodes:
-        yield from ast.walk(node)
+    return chain.from_iterable(map(ast.walk, nodes))
 
 
 def _names_in(*nodes: ast.AST) -> set[str]:
@@ -165,19 +159,14 @@ def _compares(node: ast.AST) -> bool:
 
 def _checking_functions(tree: ast.Module) -> set[str]:
     """Those that assert, themselves or through others."""
-    callers: dict[str, set[str]] = {}
-    waiting = []
-    for node in ast.walk(tree):
-        if isinstance(node, _FUNCTIONS):
-            for name in _names_in(node):
-                callers.setdefault(name, set()).add(node.name)
-            if any(_compares(each) or isinstance(each, ast.Assert) for each in ast.walk(node)):
-                waiting.append(node.name)
+    functions = [node for node in ast.walk(tree) if isinstance(node, _FUNCTIONS)]
+    uses = [(function.name, _names_in(function)) for function in functions]
     found: set[str] = set()
-    while waiting:
-        name = waiting.pop()
-        found.add(name)
-        waiting += callers.pop(name, ())
+    for function in functions:
+        if any(_compares(each) or isinstance(each, ast.Assert) for each in ast.walk(function)):
+            found.add(function.name)
+    while callers := {name for name, used in uses if used & found} - found:
+        found |= callers
     return found
 
 
@@ -232,13 +221,13 @@ def _out_of_reach(tree: ast.Module, names: _NameOwners) -> str | None:
     for node in ast.walk(tree):
         match node:
             case ast.Attribute(value=ast.Name(id=owner), attr=attribute):
-                spelt |= {f"{names.imports.get(owner, owner)}.{attribute}"}
-            case ast.ClassDef(bases=bases) if derived := _names_in(*bases) & names.program:
-                return (
-                    f"derives a class from the program's `{min(derived)}`, which is in another process. Use instances"
-                )
+                spelt.add(f"{names.imports.get(owner, owner)}.{attribute}")
+            case ast.ClassDef(bases=bases) if _names_in(*bases) & names.program:
+                base = min(_names_in(*bases) & names.program)
+                return f"derives a class from the program's `{base}`, which is in another process. Use instances"
             case ast.Call(func=function, args=[text, *_]) if _names_in(text):
-                if (name := ast.unparse(function)) in {"eval", "exec"} & names.free | {"pickle.loads"}:
+                name = ast.unparse(function)
+                if name in {"eval", "exec"} & names.free | {"pickle.loads"}:
                     return f"calls `{name}`, by which a program's result could take it over. Use ast.literal_eval"
         if isinstance(node, ast.Attribute) and node.attr.startswith("__"):
             spelt.add(node.attr)
@@ -254,7 +243,7 @@ def _subjects(tree: ast.Module, names: _NameOwners) -> tuple[str, ...]:
 
     All others are the test's own, so a program cannot replace what it is compared with.
     """
-    subjects = names.program & MODULE_NAMES.keys() - names.imported_from_program
+    subjects = names.program & MODULE_NAMES.keys() - names.from_program
     if not names.program:
         found = _candidates(tree, names)
         parts = [_candidates(node, names) - _TOOLS for node in tree.body if isinstance(node, ast.Assert)]
@@ -303,7 +292,8 @@ def _expects_from_arguments(tree: ast.Module, names: _NameOwners) -> bool:
     clauses = [node.test for node in ast.walk(tree) if isinstance(node, ast.Assert)]
     expects = False
     while clauses:
-        match clause := clauses.pop():
+        clause = clauses.pop()
+        match clause:
             case ast.BoolOp(values=parts):
                 clauses += parts
             case ast.Compare(left=left, ops=[ast.Eq() | ast.In() | ast.LtE() | ast.Lt()], comparators=[right]) if (
@@ -326,7 +316,6 @@ class _Flow:
     def __init__(self, tree: ast.Module, names: _NameOwners) -> None:
         self._callees = names.program | {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
         self._results: set[str] = set()
-        self.derived: set[str] = set()
         assignments = [node for node in ast.walk(tree) if isinstance(node, ast.Assign)]
         for node in assignments:
             if self.has_result(node.value):
@@ -338,9 +327,8 @@ class _Flow:
             for name in _names_in(*call.args, *call.keywords) & names.variables - self._callees:
                 users.setdefault(name, set()).add(ast.unparse(call.func))
         self.arguments = set(users)
-        for node in assignments:
-            if self.reads_argument(node.value):
-                self.derived |= _names_in(*node.targets) - self._results
+        derived = [target for node in assignments if self.reads_argument(node.value) for target in node.targets]
+        self.derived = _names_in(*derived) - self._results
         for_effect = [node.value for node in ast.walk(tree) if isinstance(node, ast.Expr) and self._is_call(node.value)]
         shares_argument = any(len(each) > 1 for each in users.values())
         self.is_stateful = shares_argument or bool(_names_in(*for_effect) & self.arguments)

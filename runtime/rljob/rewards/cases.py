@@ -8,7 +8,7 @@ from decimal import Decimal
 from typing import Any
 
 from rljob.rewards.asserts import PythonTest, read_test
-from rljob.sandbox import Program, Sandbox, arguments_text
+from rljob.sandbox import Program, Result, Sandbox, arguments_text
 
 _TOLERANCE = 1e-6
 _NOISE = 1e-12  # an expected value below this is 0 with a rounding error
@@ -78,7 +78,7 @@ def _from_columns(tests: dict[str, Any]) -> list[Case]:
         raise ValueError("the tests' `inputs` and `outputs` should be lists of the same length")
     if not inputs:
         raise ValueError("the tests' `inputs` are empty. Add a test, or leave the row out with data.transform")
-    pairs = list(zip(inputs, outputs, strict=True))
+    pairs = zip(inputs, outputs, strict=True)
     if function := function_named_in(tests):
         return [_call(function, arguments, expected) for arguments, expected in pairs]
     return [OutputTest(_joined(stdin), _joined(expected)) for stdin, expected in pairs]
@@ -114,9 +114,8 @@ def _call(function: str, arguments: Any, expected: Any) -> CallTest:
         raise ValueError(f"the tests call {function!r:.60}, which is not the name of a function. Fix it")
     if isinstance(arguments, str):
         lines = [line for line in arguments.split("\n") if line.strip()]
-        values = [
-            _from_json(line, f"each line of a call's input is an argument, but {line!r:.60} is") for line in lines
-        ]
+        complaint = "each line of a call's input is an argument, but {!r:.60} is"
+        values = [_from_json(line, complaint.format(line)) for line in lines]
         if isinstance(expected, str):
             expected = _from_json(expected, f"a call's output is its result, but {expected!r:.60} is")
         return CallTest(function, values, expected)
@@ -144,21 +143,15 @@ def _with_integer_keys(argument: Any) -> Any:
 
 def _from_json(text: str, complaint: str) -> Any:
     try:
-        return json.loads(text, parse_int=None if len(text) < _LONGEST_INTEGER else _long_integer)
+        is_short = len(text) < _LONGEST_INTEGER
+        return json.loads(text, parse_int=None if is_short else lambda digits: int(_integer_or_decimal(digits)))
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{complaint} not valid JSON ({error}). Fix that") from None
 
 
-def _long_integer(digits: str) -> int:
-    return int(digits if len(digits) < _LONGEST_INTEGER else Decimal(digits))
-
-
-def result_in(output: str) -> Any:
-    """What a call returned. Raises ValueError. A long integer is read as a Decimal, which takes linear time."""
-    try:
-        return json.loads(output, parse_int=lambda text: int(text) if len(text) < _LONGEST_INTEGER else Decimal(text))
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
+def _integer_or_decimal(digits: str) -> int | Decimal:
+    """A long integer is read as a Decimal, which takes linear time."""
+    return int(digits) if len(digits) < _LONGEST_INTEGER else Decimal(digits)
 
 
 def same_result(result: Any, expected: Any) -> bool:
@@ -172,10 +165,6 @@ def same_result(result: Any, expected: Any) -> bool:
     if isinstance(expected, float) and type(result) in (int, float):
         return _same_word(repr(result), repr(expected), True)
     return bool(result == expected)
-
-
-def has_decimals(cases: list[Case]) -> bool:
-    return any(isinstance(case, OutputTest) and _HAS_DECIMAL.search(case.expected) for case in cases)
 
 
 def first_difference(output: str, expected: str, prints_decimals: bool) -> str | None:
@@ -245,7 +234,8 @@ class CaseRunner:
         self._sandbox = sandbox
         self._program = program
         self._function = function
-        self._prints_decimals = has_decimals(cases)
+        outputs = [case.expected for case in cases if isinstance(case, OutputTest)]
+        self._prints_decimals = any(map(_HAS_DECIMAL.search, outputs))
         # If every result is a list of one, that may or may not be a wrapper. The first test that passes settles it.
         is_open = all(case.may_be_wrapped for case in cases if isinstance(case, CallTest))
         self._unwrapping = [True, False] if is_open else [False]
@@ -256,23 +246,22 @@ class CaseRunner:
             return await self._wrong_output(case)
         if isinstance(case, CallTest):
             return await self._wrong_result(case)
-        program = replace(self._program, checks=case.source, subjects=case.subjects, takes_changes=case.takes_changes)
-        return _last_line((await self._sandbox.run(program)).error)
+        result = await self._run(checks=case.source, subjects=case.subjects, takes_changes=case.takes_changes)
+        return result.error
 
     async def _wrong_output(self, case: OutputTest) -> str | None:
-        room = 2 * len(case.expected) + Program.output_bytes
-        result = await self._sandbox.run(replace(self._program, stdin=case.stdin, output_bytes=room))
-        return _last_line(result.error) or first_difference(result.output, case.expected, self._prints_decimals)
+        result = await self._run(stdin=case.stdin, output_bytes=2 * len(case.expected) + Program.output_bytes)
+        return result.error or first_difference(result.output, case.expected, self._prints_decimals)
 
     async def _wrong_result(self, case: CallTest) -> str | None:
         room = 6 * len(arguments_text([case.expected])) + Program.output_bytes
-        call = replace(self._program, call=case.function or self._function, stdin=arguments_text(case.arguments))
-        result = await self._sandbox.run(replace(call, output_bytes=room))
+        function = case.function or self._function
+        result = await self._run(call=function, stdin=arguments_text(case.arguments), output_bytes=room)
         if result.error:
-            return _last_line(result.error)
+            return result.error
         try:
-            returned = result_in(result.output)
-        except ValueError:
+            returned = json.loads(result.output, parse_int=_integer_or_decimal)
+        except (ValueError, RecursionError):
             return "the program ended before the call returned"
         for unwraps in self._unwrapping:
             if same_result(returned, case.expected[0] if unwraps else case.expected):
@@ -280,7 +269,7 @@ class CaseRunner:
                 return None
         return f"the call returned {result.output:.200}, which is wrong"
 
-
-def _last_line(error: str | None) -> str | None:
-    """What comes before it is the program's debugging."""
-    return error and error.rpartition("\n")[2]
+    async def _run(self, **how: Any) -> Result:
+        """Keeps only an error's last line. What comes before it is the program's debugging."""
+        result = await self._sandbox.run(replace(self._program, **how))
+        return Result(result.output, result.error and result.error.rpartition("\n")[2])

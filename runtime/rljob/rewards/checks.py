@@ -12,7 +12,7 @@ from rljob.core.episode import Prompt
 from rljob.errors import GroupFailed, UserError
 from rljob.processes.pool import check_import
 from rljob.rewards import cases, final_answer, functions, text
-from rljob.rewards.scorer import ENVIRONMENT_PART, RewardInputs, Scorer
+from rljob.rewards.scorer import ENVIRONMENT_PART, Scorer
 from rljob.rewards.settings import arguments_of
 from rljob.sandbox import Sandbox
 from rljob.stats.summary import Stats
@@ -71,23 +71,22 @@ def answer_check(spec: Spec, source: str) -> Callable[[Any], str | None]:
     is_compared = bool(types & {"math", "exact"})
 
     def check(answer: Any) -> str | None:
+        is_text = isinstance(answer, str)
         try:
             if "code" in types:
                 cases.cases_in(answer)
-            if is_compared and not isinstance(answer, str):
-                text.answers(answer)
+            rights = text.answers(answer) if is_compared and not is_text else [answer]
             if "math" in types:
-                rights = [answer] if isinstance(answer, str) else text.answers(answer)
                 for right in rights:
                     final_answer.reference_result(right)
         except ValueError as error:
             raise UserError(f"{error}.") from None
-        if is_compared and isinstance(answer, str) and _LIST_AS_TEXT.match(answer):
+        if is_compared and is_text and _LIST_AS_TEXT.match(answer):
             return (
                 "the answer looks like a list, but is text, and so is one answer, brackets and all. "
                 "For several right answers, parse it with data.transform, or use JSON Lines."
             )
-        if "math" in types and isinstance(answer, str) and _DECIMAL_COMMA.fullmatch(answer):
+        if "math" in types and is_text and _DECIMAL_COMMA.fullmatch(answer):
             return (
                 f"the answer {answer.strip()!r} may be a decimal or a list of two, so `math` accepts both. "
                 "Write a point for a decimal, or a space after a list's comma."
@@ -148,8 +147,16 @@ async def _failure(scorer: Scorer, name: str, prompt: Prompt, encode: Encode) ->
     marked = f"<think>\nSo.\n</think>\n<answer>{answer}</answer>\n\\boxed{{{answer}}}\nAnswer: {answer}\n#### {answer}"
     errors = []
     for completion in (f"The answer is {answer}.", answer, marked, "1"):
+        inputs = {
+            "completion": completion,
+            "row": prompt.fields,
+            "answer": prompt.answer,
+            "messages": [*prompt.messages, {"role": "assistant", "content": completion}],
+            "tokens": encode(completion),
+            "stop_reason": "end",
+        }
         try:
-            await scorer.call(name, _inputs(prompt, completion, encode))
+            await scorer.call(name, inputs)
         except GroupFailed as error:
             errors.append(str(error).rstrip("."))
             if "timed out" in errors[-1] or "ConnectionError" in errors[-1]:  # another text would fare no better
@@ -157,14 +164,3 @@ async def _failure(scorer: Scorer, name: str, prompt: Prompt, encode: Encode) ->
         else:
             return None
     return errors[0]
-
-
-def _inputs(prompt: Prompt, completion: str, encode: Encode) -> RewardInputs:
-    return {
-        "completion": completion,
-        "row": prompt.fields,
-        "answer": prompt.answer,
-        "messages": [*prompt.messages, {"role": "assistant", "content": completion}],
-        "tokens": encode(completion),
-        "stop_reason": "end",
-    }

@@ -12,16 +12,14 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from rljob.rewards.text import NoAnswer
+
 LONGEST_ANSWER = 1000  # characters
 _WINDOW = 2 * LONGEST_ANSWER
 _MOST_BOXES = 32
 _PLAIN_NUMBER = re.compile(r"-?\d{1,99}(?:\.\d{1,99})?")
 _QUANTITY = re.compile(r"\S+ \([^\d()]+\)")
 _MOST_WORDS = 4
-
-
-class NoAnswer(Exception):
-    """The text commits to no answer. The message says why."""
 
 
 def _any_of(words: str) -> str:
@@ -188,7 +186,7 @@ class Finder:
         boxes = _boxes(text)
         since = boxes[-1][2] if boxes else 0
         for mark in reversed(deque(_MARK.finditer(text, since), maxlen=3)):
-            if (marked := self._after_mark(text, mark, follows_box=bool(boxes))) is not None:
+            if marked := self._after_mark(text, mark, follows_box=bool(boxes)):
                 answer, end = marked
                 break
         else:
@@ -234,8 +232,7 @@ class Finder:
         opens_with_words = len(prose_words(" ".join(content.split()[:3]))) == 3
         is_working = (opens_with_words and words > 3) or bool(re.search(r"\d *=", content))
         goes_on = bool(re.search(r"\d", text[end:])) or (self.is_cut_off and not mark["line"])
-        is_remark = _REMARK.match(content)
-        if not content or is_remark or (follows_box and words) or (is_working and goes_on):
+        if not content or _REMARK.match(content) or (follows_box and words) or (is_working and goes_on):
             return None
         if _DENIED_MARK.search(text[max(0, mark.start() - 60) : mark.start()]) or content.endswith("?"):
             raise NoAnswer(_DOUBTED)
@@ -246,9 +243,8 @@ class Finder:
     def _with_rival(self, text: str, start: int, answer: str) -> str:
         """The answer, and any that the same words gave just before it."""
         before = text[max(0, start - 100) : start]
-        rest = text[start : start + 100]
-        lead = rest.partition(answer)[0] if answer in rest else ""
-        if not lead:
+        lead, found, _ = text[start : start + 100].partition(answer)
+        if not (lead and found):
             return answer
         earlier = re.search(rf"{re.escape(lead)}(-?[\d.,/]*\d|[A-J])(?:</answer>)?\W*(?:\w{{2,3}}\W+){{0,2}}\Z", before)
         return f"{earlier[1]} or {answer}" if earlier and earlier[1] != answer else answer
@@ -436,9 +432,8 @@ def _is_open(sentence: str) -> bool:
 
 
 def _is_stated(value: _Value) -> bool:
-    return "=" in value.text or bool(
-        _STATED.search(value.before[-40:]) or re.match(r" is (?:the )?correct", value.after)
-    )
+    is_announced = _STATED.search(value.before[-40:]) or re.match(r" is (?:the )?correct", value.after)
+    return "=" in value.text or bool(is_announced)
 
 
 def _numbers(text: str) -> list[str]:
@@ -451,7 +446,6 @@ def reference_result(answer: str) -> str:
     if _PLAIN_NUMBER.fullmatch(number):  # spares a million rows a minute's search
         return number
     result = normalised(answer).strip()
-    problem = None
     if is_marked(result):
         try:
             return Finder().find(result)
@@ -461,12 +455,12 @@ def reference_result(answer: str) -> str:
         problem = "is prose with no marked result"
     elif result.lower() in ("nan", "null", "n/a") or not re.search(r"[\w∞∅]", result):
         problem = "stands for a missing value"
-    if problem:
-        raise ValueError(
-            f"the answer {answer!r:.60} {problem}, so `math` cannot score it. "
-            "Give the result alone or in \\boxed{}, or leave the row out with data.transform"
-        )
-    return result
+    else:
+        return result
+    raise ValueError(
+        f"the answer {answer!r:.60} {problem}, so `math` cannot score it. "
+        "Give the result alone or in \\boxed{}, or leave the row out with data.transform"
+    )
 
 
 def _is_prose(answer: str) -> bool:

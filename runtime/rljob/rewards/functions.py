@@ -55,10 +55,9 @@ def parameters(function: Any, reference: str, args: dict[str, Any], field: str) 
         raise UserError(f"{field}.function is {reference!r}, which is not a function.")
     known = [*INPUTS, *args]
     declared = inspect.signature(function).parameters
-    signature = declared.values()
     positional: list[str] = []
     named: list[str] = []
-    for index, parameter in enumerate(signature):
+    for index, parameter in enumerate(declared.values()):
         required = parameter.default is parameter.empty
         if parameter.kind is parameter.VAR_KEYWORD:
             named += [name for name in known if name not in (*positional, *named, "args")]
@@ -77,10 +76,8 @@ def parameters(function: Any, reference: str, args: dict[str, Any], field: str) 
             )
     unused = [name for name in args if name not in (*positional, *named)]
     if unused and "args" not in (*positional, *named):
-        settings = [parameter.name for parameter in signature if parameter.name not in INPUTS]
-        raise UserError(
-            f"{field}.args.{unused[0]} is not a setting of this reward. It has {', '.join(settings) or 'none'}."
-        )
+        settings = ", ".join(name for name in declared if name not in INPUTS) or "none"
+        raise UserError(f"{field}.args.{unused[0]} is not a setting of this reward. It has {settings}.")
     return positional, named
 
 

@@ -1,4 +1,4 @@
-"""The `http` reward."""
+"""The `http` reward: asks a service for an episode's score, and tries again where that may help."""
 
 import asyncio
 import functools
@@ -55,9 +55,8 @@ async def score(
             cause = str(error)
         if attempt < retries:
             await asyncio.sleep(pause)
-    raise ConnectionError(
-        f"request {attempt + 1} to {urllib.parse.urlsplit(url).hostname} failed, with {redact(cause)}"
-    )
+    host = urllib.parse.urlsplit(url).hostname
+    raise ConnectionError(f"request {attempt + 1} to {host} failed, with {redact(cause)}")
 
 
 def _parsed(reply: bytes) -> Any:
@@ -66,8 +65,7 @@ def _parsed(reply: bytes) -> Any:
     except ValueError:
         raise ValueError(f"the service replied with {_quoted(reply)!r}, which is not JSON") from None
     if isinstance(result, dict):  # its texts go to the episode log
-        texts = {name: value for name, value in result.items() if isinstance(value, str | list | dict)}
-        return result | {name: redact(str(value)) for name, value in texts.items()}
+        result |= {name: redact(str(value)) for name, value in result.items() if isinstance(value, str | list | dict)}
     return result
 
 

@@ -17,12 +17,13 @@ from typing import Any
 
 import math_verify
 import sympy
+from sympy import preorder_traversal
 
 from rljob.core.episode import CUT_OFF, Message, StopReason
 from rljob.rewards import final_answer, quantities
-from rljob.rewards.final_answer import Finder, NoAnswer, reference_result
+from rljob.rewards.final_answer import Finder, reference_result
 from rljob.rewards.quantities import Quantity, decimal_text, plain, quantity_of, spelling_key, units_differ
-from rljob.rewards.text import answers, last_match, searched_by
+from rljob.rewards.text import NoAnswer, answers, last_match, searched_by
 
 # It warns that its own time-outs are off. They go by the wall clock, so a busy machine would turn right answers to 0.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
@@ -87,11 +88,8 @@ def _score_against(completion: str, right: str, pattern: str | None, is_cut_off:
 
 def _read(completion: str, pattern: str | None, finder: Finder) -> str:
     text = searched_by(pattern, completion)
-    if completion.strip() and not text.strip():
-        raise NoAnswer("nothing follows its reasoning")
     if pattern is not None:
-        if (field := last_match(pattern, text)) is None:
-            raise NoAnswer("the pattern was not found")
+        field = last_match(pattern, text)
         if not (finder.is_cut_off and text.endswith(field)):
             return finder.field(final_answer.normalised(field))
         if not final_answer.is_marked(field):
@@ -248,7 +246,7 @@ def _equals(right: str, read: str, prompt: str) -> bool:
     if _is_copied(read, right, prompt):
         raise NoAnswer("it repeats the prompt")
     # math-verify rounds decimals to six places, and takes a difference under 1e-15 for none. Small values get more.
-    sizes = [abs(part.evalf()) for tree in (expected, given) for part in _parts(tree) if _is_number(part)]
+    sizes = [abs(part.evalf()) for tree in (expected, given) for part in preorder_traversal(tree) if _is_number(part)]
     zeros = max([0, *(-int(sympy.log(size, 10).evalf()) for size in sizes if size.is_Float and 0 < size < 1)])
     if _is_number(expected) and _is_number(given) and digits > 15:
         expected = expected.doit()
@@ -265,10 +263,6 @@ def _parsed(latex: str) -> Any:
         raise _TooLarge
     trees = math_verify.parse(f"$${latex}$$", [_WHOLE_WITH_UNITS], "no_fallback", "first_match", parsing_timeout=None)
     return trees[0].as_immutable() if trees and isinstance(trees[0], sympy.MatrixBase) else next(iter(trees), None)
-
-
-def _parts(tree: Any) -> list[Any]:
-    return list(sympy.preorder_traversal(tree))
 
 
 def _is_number(tree: Any) -> bool:
@@ -297,9 +291,8 @@ def _is_undone(read: str, given: Any, right: str, expected: Any) -> bool:
         return True
     if _has_work_left(right, expected):
         return False
-    if getattr(expected, "is_Rational", False) and _is_number(given):
-        return _has_work_left(read, given) or not _is_value(given)
-    return _has_work_left(read, given)
+    should_be_value = getattr(expected, "is_Rational", False) and _is_number(given)
+    return _has_work_left(read, given) or (should_be_value and not _is_value(given))
 
 
 def _is_solved(relation: Any) -> bool:
@@ -312,7 +305,8 @@ def _is_rational(tree: Any) -> bool:
 
 def _is_value(tree: Any) -> bool:
     """Whether a number is spelt with no more than fractions, powers, roots and factorials."""
-    return not any(isinstance(part, sympy.Function) and not isinstance(part, sympy.factorial) for part in _parts(tree))
+    functions = (part for part in preorder_traversal(tree) if isinstance(part, sympy.Function))
+    return all(isinstance(function, sympy.factorial) for function in functions)
 
 
 def _has_work_left(latex: str, tree: Any) -> bool:
@@ -322,7 +316,7 @@ def _has_work_left(latex: str, tree: Any) -> bool:
         latex = re.sub(r"^[({] ?(.*?) ?[)}]$", r"\1", latex)
         fraction = _FRACTION.fullmatch(latex)
         return bool(tree.is_Integer and latex != f"\\frac{{{tree}}}{{1}}") if fraction else not _NUMBER.fullmatch(latex)
-    return any(map(_can_be_combined, _parts(tree)))
+    return any(map(_can_be_combined, preorder_traversal(tree)))
 
 
 def _can_be_combined(node: Any) -> bool:
@@ -332,7 +326,8 @@ def _can_be_combined(node: Any) -> bool:
     if isinstance(node, sympy.Mul):
         factors = [each for each in node.args if each not in (1, -1) and _is_rational(each)]
         below = [factor for factor in factors if factor.is_Pow and factor.exp == -1]
-        is_division = len(factors) == len(node.args) == 2 and (node.doit().is_Integer or node.has(sympy.Float))
+        is_pair = len(node.args) == 2 and len(factors) == 2
+        is_division = is_pair and (node.doit().is_Integer or node.has(sympy.Float))
         return len(below) > 1 or len(factors) - len(below) > 1 or bool(is_division)
     return False
 

@@ -129,17 +129,20 @@ def quantity_of(answer: str, prompt: str) -> Quantity:
     text = re.sub(r"\\(?:text|mathrm) ?\{ ?([ei%]|-?[\d.,]+) ?\}", r"\1", text)
     unit = ""
     marked = TEXT_COMMAND.sub("\0\\1\0", text)
-    if (found := _UNIT.search(marked)) and re.search(r"\d|\\pi", marked[: found.start()]):
+    if found := _UNIT.search(marked):
+        value = marked[: found.start()]
         tail = " ".join(re.sub(r"[\0()]", " ", found[0]).split())
-        if not _ARITHMETIC.search(tail) and not re.search(r"\\[a-z]+\Z(?<!\\pi)", marked[: found.start()]):
+        ends_in_command = re.search(r"\\[a-z]+\Z(?<!\\pi)", value)
+        if re.search(r"\d|\\pi", value) and not ends_in_command and not _ARITHMETIC.search(tail):
             unit = tail
-            text = re.sub("\0([^\0]*)\0", r"\\text{\1}", marked[: found.start()]).strip()
+            text = re.sub("\0([^\0]*)\0", r"\\text{\1}", value).strip()
     text = _with_plain_numbers(text)
-    while (scale := _SCALE.match(unit)) and not re.search(rf"(?:many|in|of) {scale[0]}|多少{scale[0]}", prompt):
+    while scale := _SCALE.match(unit):
+        if re.search(rf"(?:many|in|of) {scale[0]}|多少{scale[0]}", prompt):
+            break
         factor = _SCALES[(scale[1] or scale[2]).lower()]
-        text = (
-            decimal_text(Decimal(text) * factor) if re.fullmatch(r"-?\d*\.?\d+", text) else f"({text}) \\cdot {factor}"
-        )
+        is_plain = re.fullmatch(r"-?\d*\.?\d+", text)
+        text = decimal_text(Decimal(text) * factor) if is_plain else f"({text}) \\cdot {factor}"
         unit = unit[scale.end() :].strip()
     if re.match("(?i)[ap]m", unit):
         text = text.removesuffix(":00")
@@ -164,8 +167,8 @@ def decimal_text(number: Decimal) -> str:
 
 def _measures(unit: str) -> tuple[str, ...]:
     unit = unit.lower().replace("mph", "mi/h").replace("kph", "km/h")
-    words = re.findall(r"[^\W\d_]+", unit)
-    known = [name for word in words if (name := _MEASURES.get(word) or _MEASURES.get(word.removesuffix("s")))]
+    names = (_MEASURES.get(word) or _MEASURES.get(word.removesuffix("s")) for word in re.findall(r"[^\W\d_]+", unit))
+    known = [name for name in names if name]
     if not known or known[0] in ("dollar", "cent", "euro"):  # whether or not it goes on with "per day"
         return tuple(known[:1])
     powers = [power for power, sign in (("2", r"\bsq|2"), ("3", r"\bcu|3")) if re.search(sign, unit)]

@@ -56,6 +56,19 @@ class Score:
     is_correct: bool | None  # None where the reward that judges correctness skipped the episode
 
 
+class _Evidence(NamedTuple):
+    """The signs that a reward judges correctness, the strongest first."""
+
+    is_named_accuracy: bool
+    is_built_in_verifier: bool
+    is_named_so: bool
+    is_filtered_by: bool
+    reads_the_answer: bool
+    has_a_scale: bool  # a reward model's score has no value that means "correct"
+    weight: float
+    reads_the_row: bool
+
+
 class Scorer:
     """Calls a job's rewards. It counts their failures in `stats`, since the groups that they fail carry none."""
 
@@ -95,7 +108,7 @@ class Scorer:
         if abs(total) > LARGEST_REWARD:
             raise GroupFailed(f"the rewards add up to {total:g}, which is over {LARGEST_REWARD:g} in size")
         notes = {name: result.notes for name, result in results.items() if result.notes}
-        return Score(total, parts, notes, is_correct(self._rewards, results, from_environment, self._filtered_by))
+        return Score(total, parts, notes, self._is_correct(results, from_environment))
 
     async def close(self) -> None:
         await asyncio.gather(*(pool.close() for pool in self._pools))
@@ -105,10 +118,9 @@ class Scorer:
         counting = {name: result for name, result in results.items() if self._rewards[name].weight} or results
         if any(result.reward is not None for result in counting.values()):
             return
-        said = [
-            f"{name!r} gave None" + (f" with {each.notes}" if each.notes else "") for name, each in counting.items()
-        ]
-        raise GroupFailed(f"no reward scored the episode: {'; '.join(said) or 'none applies to its source'}")
+        notes = {name: f" with {result.notes}" if result.notes else "" for name, result in counting.items()}
+        said = "; ".join(f"{name!r} gave None{note}" for name, note in notes.items())
+        raise GroupFailed(f"no reward scored the episode: {said or 'none applies to its source'}")
 
     async def call(self, name: str, inputs: RewardInputs) -> RewardResult:
         """One reward alone. Raises GroupFailed."""
@@ -155,51 +167,32 @@ class Scorer:
         self._pools.append(pool)
         return functools.partial(pool.call, timeout=seconds or _CALL_SECONDS)
 
+    def _is_correct(self, results: dict[str, RewardResult], from_environment: float | None) -> bool | None:
+        """Whether the reward that judges correctness gave at least 1. None if it skipped this episode.
 
-class _Evidence(NamedTuple):
-    """The signs that a reward judges correctness, the strongest first."""
-
-    is_named_accuracy: bool
-    is_built_in_verifier: bool
-    is_named_so: bool
-    is_filtered_by: bool
-    reads_the_answer: bool
-    has_a_scale: bool  # a reward model's score has no value that means "correct"
-    weight: float
-    reads_the_row: bool
-
-
-def is_correct(
-    rewards: Mapping[str, Reward],
-    results: Mapping[str, RewardResult],
-    from_environment: float | None,
-    filtered_by: str | None,
-) -> bool | None:
-    """Whether the reward that judges correctness gave at least 1. None if it skipped this episode.
-
-    The order of the rewards decides only between two that are alike in all else.
-    """
-    found: list[tuple[_Evidence, float | None]] = []
-    of_style: list[tuple[_Evidence, float | None]] = []
-    for name, result in results.items():
-        reward = rewards[name]
-        part = next((part for part in (*_CORRECTNESS_PARTS, filtered_by) if part in result.parts), None)
-        evidence = _Evidence(
-            is_named_accuracy=name == "accuracy",
-            is_built_in_verifier=reward.type in ("math", "exact", "code"),
-            is_named_so=bool(_CORRECTNESS.search(name)) or part in _CORRECTNESS_PARTS,
-            is_filtered_by=filtered_by in (name, *result.parts),
-            reads_the_answer=result.reads_the_answer,
-            has_a_scale=reward.type != "model",
-            weight=reward.weight,
-            reads_the_row=result.reads_the_row,
-        )
-        is_style = reward.type == "regex" or reward.weight < 0 or bool(_STYLE.search(name))
-        is_sure = evidence.is_named_accuracy or part in _CORRECTNESS_PARTS
-        score = result.parts[part] if part else result.reward
-        (of_style if is_style and not is_sure else found).append((evidence, score))
-    if from_environment is not None:
-        evidence = _Evidence(False, False, False, filtered_by == "environment", True, True, 1.0, True)
-        found.append((evidence, from_environment))
-    ranked = sorted(found or of_style, key=lambda candidate: candidate[0], reverse=True)
-    return next((score >= 1 for _, score in ranked if score is not None), None)
+        The order of the rewards decides only between two that are alike in all else.
+        """
+        found: list[tuple[_Evidence, float | None]] = []
+        of_style: list[tuple[_Evidence, float | None]] = []
+        for name, result in results.items():
+            reward = self._rewards[name]
+            part = next((part for part in (*_CORRECTNESS_PARTS, self._filtered_by) if part in result.parts), None)
+            evidence = _Evidence(
+                is_named_accuracy=name == "accuracy",
+                is_built_in_verifier=reward.type in ("math", "exact", "code"),
+                is_named_so=bool(_CORRECTNESS.search(name)) or part in _CORRECTNESS_PARTS,
+                is_filtered_by=self._filtered_by in (name, *result.parts),
+                reads_the_answer=result.reads_the_answer,
+                has_a_scale=reward.type != "model",
+                weight=reward.weight,
+                reads_the_row=result.reads_the_row,
+            )
+            is_style = reward.type == "regex" or reward.weight < 0 or bool(_STYLE.search(name))
+            is_sure = evidence.is_named_accuracy or part in _CORRECTNESS_PARTS
+            score = result.parts[part] if part else result.reward
+            (of_style if is_style and not is_sure else found).append((evidence, score))
+        if from_environment is not None:
+            evidence = _Evidence(False, False, False, self._filtered_by == ENVIRONMENT_PART, True, True, 1.0, True)
+            found.append((evidence, from_environment))
+        ranked = sorted(found or of_style, key=lambda candidate: candidate[0], reverse=True)
+        return next((score >= 1 for _, score in ranked if score is not None), None)

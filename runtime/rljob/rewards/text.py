@@ -6,16 +6,19 @@ from typing import Any
 from rljob.core.reasoning import after_reasoning
 
 
+class NoAnswer(Exception):
+    """The text commits to no answer. The message says why."""
+
+
 def exact(completion: str, answer: Any, ignore_case: bool = False, pattern: str | None = None) -> dict[str, Any]:
     """1 if what follows the reasoning, or what `pattern` last finds there, is an answer, but for space at its ends."""
     fold = str.casefold if ignore_case else str
     rights = [fold(right.strip()) for right in answers(answer)]
-    text = searched_by(pattern, completion)
-    if completion.strip() and not text.strip():
-        return {"reward": 0.0, "read": None, "why": "nothing follows its reasoning"}
-    given = text if pattern is None else last_match(pattern, text)
-    if given is None:
-        return {"reward": 0.0, "read": None, "why": "the pattern was not found"}
+    try:
+        text = searched_by(pattern, completion)
+        given = text if pattern is None else last_match(pattern, text)
+    except NoAnswer as why:
+        return {"reward": 0.0, "read": None, "why": str(why)}
     return {"reward": float(fold(given.strip()) in rights), "read": given.strip()}
 
 
@@ -28,14 +31,18 @@ def regex(completion: str, pattern: str) -> dict[str, Any]:
 def searched_by(pattern: str | None, completion: str) -> str:
     """What follows the reasoning. If anything does, a pattern that names a reasoning tag gets the whole completion."""
     result = after_reasoning(completion)
+    if completion.strip() and not result.strip():
+        raise NoAnswer("nothing follows its reasoning")
     spelt = re.sub(r"[\\?]", "", pattern or "")
     return completion if result.strip() and after_reasoning(spelt) != spelt else result
 
 
-def last_match(pattern: str, text: str) -> str | None:
+def last_match(pattern: str, text: str) -> str:
     """The pattern's first group, or the whole match if it has none."""
-    matches = list(re.finditer(pattern, text, re.DOTALL))
-    return matches[-1][min(1, matches[-1].re.groups)] if matches else None
+    found = [match[min(1, match.re.groups)] for match in re.finditer(pattern, text, re.DOTALL)]
+    if not found or found[-1] is None:
+        raise NoAnswer("the pattern was not found")
+    return found[-1]
 
 
 def answers(answer: Any) -> list[str]:

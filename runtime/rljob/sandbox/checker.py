@@ -8,19 +8,18 @@ from __future__ import annotations
 
 import _thread
 import builtins
-import collections.abc
 import contextlib
 import importlib
 import io
 import os
 import signal
 import sys
-import types
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 
-from rljob.sandbox.conventions import PROGRAM_MODULE, explain, load, undefined_names
+from rljob.sandbox.conventions import PROGRAM_MODULE, explain, load, new_module, undefined_names
 from rljob.sandbox.link import Link
-from rljob.sandbox.remote import SPECIAL_METHODS, RemoteClass, address_of
+from rljob.sandbox.remote import SPECIAL_METHODS, RemoteClass, address_of, constructed
 
 TYPE_CHECKING = False  # importing typing would slow every test
 if TYPE_CHECKING:
@@ -45,6 +44,7 @@ _BROADCASTING = {
     "numpy": ("allclose",),
     "numpy.testing": ("assert_allclose", "assert_array_equal", "assert_almost_equal", "assert_array_almost_equal"),
 }
+_PLAIN_FORMS: dict[type, type] = {Mapping: dict, Set: set, deque: deque, Sequence: list}
 LIBRARY_NAMES = {name: module for module, names in _IMPORTED.items() for name in names.split()}
 MODULE_NAMES = {name: name for name in (*sys.stdlib_module_names, "numpy", "pytest")} | {"np": "numpy"}
 
@@ -92,12 +92,7 @@ class ProgramEnd(Link):
 
 def _state(value: Any) -> Any:
     """What an object that defines equality is compared by: the plain value that it stands for, or its fields."""
-    for kind, plain in (
-        (collections.abc.Mapping, dict),
-        (collections.abc.Set, set),
-        (collections.deque, collections.deque),
-        (collections.abc.Sequence, list),
-    ):
+    for kind, plain in _PLAIN_FORMS.items():
         if isinstance(value, kind):
             return plain(value)
     return "fields", type(value), vars(value) if hasattr(value, "__dict__") else object.__getstate__(value)
@@ -129,7 +124,7 @@ class CheckerEnd(Link):
     def describe(self, value: Any) -> tuple:
         """A library's objects, such as a compiled pattern, are pickled. Only the program unpickles."""
         kind = value if isinstance(value, type) else type(value)
-        is_live = not isinstance(value, type) and (callable(value) or isinstance(value, collections.abc.Iterator))
+        is_live = not isinstance(value, type) and (callable(value) or isinstance(value, Iterator))
         if not (is_live or address_of(value) or kind.__module__ == TEST_MODULE):
             with contextlib.suppress(Exception):
                 return "pickle", importlib.import_module("pickle").dumps(value)
@@ -174,7 +169,7 @@ def _is_record(value: Any) -> bool:
 class _TestBuiltins(dict):
     """The test's builtins. A name that neither they nor the test have is a library's, or else the program's."""
 
-    def __init__(self, link: CheckerEnd, module: types.ModuleType, undefined: list[str], order: dict[str, Any]) -> None:
+    def __init__(self, link: CheckerEnd, module: dict[str, Any], undefined: list[str], order: dict[str, Any]) -> None:
         super().__init__({name: value for name, value in vars(builtins).items() if name not in order["subjects"]})
         self._link = link
         self._module = module
@@ -194,13 +189,13 @@ class _TestBuiltins(dict):
     def from_program(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        defined = {each: vars(self._module).get(each) for each in self._undefined}
+        defined = {each: self._module.get(each) for each in self._undefined}
         classes = {key: kind for key, kind in defined.items() if _is_record(kind)}
         if not (found := self._link.ask("name", name, classes)):
             self._link.finish(f"The program does not define `{name}`.")
         self.has_used_program = True
-        if name[0].isupper() and isinstance(found[0], RemoteClass) and (address := address_of(found[0])):
-            self._link.constructed.add(address[1])
+        if name[0].isupper() and isinstance(found[0], RemoteClass):
+            constructed(found[0])
         if callable(found[0]) and not self._undefined:  # a variable may change, and a class may be defined later
             self[name] = found[0]
         return found[0]
@@ -213,12 +208,13 @@ def check(link: CheckerEnd, order: dict[str, Any]) -> NoReturn:
         failure, undefined = link.ask("run")
         if failure is not None:
             link.finish(str(failure))
-        module = sys.modules[TEST_MODULE] = types.ModuleType(TEST_MODULE)
-        names = vars(module)["__builtins__"] = _TestBuiltins(link, module, undefined, order)
-        sys.modules[PROGRAM_MODULE] = _program_module(names.from_program)
+        module = new_module(TEST_MODULE)
+        names = _TestBuiltins(link, module, undefined, order)
+        module["__builtins__"] = names
+        new_module(PROGRAM_MODULE).update(__getattr__=names.from_program, __all__=[])  # for `from solution import f`
         vars(_thread)["_excepthook"] = lambda thread: link.finish(explain(thread.exc_value, _TEST_FILE))
         _forbid_empty_matches(order["checks"])
-        exec(compile(order["checks"], _TEST_FILE, "exec", dont_inherit=True), vars(module))
+        exec(compile(order["checks"], _TEST_FILE, "exec", dont_inherit=True), module)
         link.finish(None if names.has_used_program else "The test used nothing that the program defines.")
     except BaseException as error:
         link.finish(explain(error, _TEST_FILE, order["checks"]))
@@ -239,10 +235,3 @@ def _forbid_empty_matches(checks: str) -> None:
         for name in filter(checks.__contains__, functions):
             members = vars(importlib.import_module(module))
             members[name] = guarded(members[name])
-
-
-def _program_module(look_up: Callable[[str], Any]) -> types.ModuleType:
-    """What `from solution import f` imports."""
-    module = types.ModuleType(PROGRAM_MODULE)
-    vars(module).update(__getattr__=look_up, __all__=[])
-    return module

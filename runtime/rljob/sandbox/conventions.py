@@ -67,9 +67,16 @@ def adopt() -> None:
     def open_file(file: Any, *arguments: Any, **named: Any) -> Any:
         return real_open(stream(file) or file, *arguments, **named)
 
-    vars(builtins)["open"] = vars(io)["open"] = open_file
+    vars(builtins)["open"] = open_file
+    vars(io)["open"] = open_file
     vars(os)["open"] = lambda path, *arguments, **named: stream(path) or real_os_open(path, *arguments, **named)
     vars(_thread)["stack_size"] = lambda size=0: real_stack_size(min(size, STACK_BYTES))
+
+
+def new_module(name: str) -> dict[str, Any]:
+    """The names of an empty module, which `import` then finds."""
+    sys.modules[name] = types.ModuleType(name)
+    return vars(sys.modules[name])
 
 
 def load(source: str, is_called: bool, module_name: str = PROGRAM_MODULE) -> dict[str, Any]:
@@ -79,9 +86,8 @@ def load(source: str, is_called: bool, module_name: str = PROGRAM_MODULE) -> dic
     and for call tests, since elsewhere a missing import is the program's mistake.
     """
     code = compile(source, PROGRAM_FILE, "exec", dont_inherit=True)
-    module = sys.modules[module_name] = types.ModuleType(module_name)
-    module.__file__ = PROGRAM_FILE
-    names = vars(module)
+    names = new_module(module_name)
+    names["__file__"] = PROGRAM_FILE
     if undefined := undefined_names(source):
         names.update(_implicit(undefined, is_called or "Solution" in code.co_names))
     exec(code, names)
@@ -118,8 +124,8 @@ def _implicit(undefined: list[str], has_all: bool) -> Iterator[tuple[str, Any]]:
         elif name in modules or (has_all and name == "np"):
             yield name, importlib.import_module("numpy" if name == "np" else name)
         elif has_all or (name[0].isupper() and name not in ("Counter", "OrderedDict")):
-            for module in modules or ["typing"]:
-                if name in (members := _members(module)):
+            for members in map(_members, modules or ["typing"]):
+                if name in members:
                     yield name, members[name]
                     break
 

@@ -16,15 +16,18 @@ import signal
 import site
 import struct
 import sys
-import types
 
 from rljob.processes.lifetime import die_with_parent
-from rljob.sandbox.conventions import PROGRAM_FILE, STACK_BYTES, adopt, call, explain, load
+from rljob.sandbox.conventions import PROGRAM_FILE, STACK_BYTES, adopt, call, explain, load, new_module
 
 TYPE_CHECKING = False  # importing typing would slow every test
 if TYPE_CHECKING:
     from typing import Any, NoReturn
 
+MEMORY_BYTES = 2**30
+FILE_BYTES = 64 * 2**20
+
+_TEST_MEMORY_BYTES = 2**28  # of data, for the process in which checks run
 _ALLOW, _ERRNO = 0x7FFF0000, 0x00050000
 _MASKED_EQUAL, _NOT_EQUAL = 7, 1
 _CLONE_THREAD = 0x10000
@@ -97,13 +100,19 @@ def restrict_files(rights: int) -> None:
     libc.syscall(restrict_self, ruleset, 0)
 
 
+def hide_from_programs() -> None:
+    """Closes this process's memory and descriptors in /proc to others of its user, even without Landlock."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0)
+
+
 def confine(order: dict[str, Any], may_signal: int) -> None:
     """Sets this process's limits, and takes away its files, network and other processes."""
     seconds = math.ceil(order["seconds"]) + 1
-    limits = {resource.RLIMIT_CPU: seconds, resource.RLIMIT_FSIZE: order["file_bytes"], resource.RLIMIT_CORE: 0}
+    limits = {resource.RLIMIT_CPU: seconds, resource.RLIMIT_FSIZE: FILE_BYTES, resource.RLIMIT_CORE: 0}
     limits[resource.RLIMIT_NOFILE] = 256
     if sys.platform == "linux":
-        limits[resource.RLIMIT_AS] = order["memory_bytes"]
+        limits[resource.RLIMIT_AS] = MEMORY_BYTES
         die_with_parent()
         hard = resource.getrlimit(resource.RLIMIT_STACK)[1]
         resource.setrlimit(resource.RLIMIT_STACK, (STACK_BYTES if hard < 0 else hard, hard))
@@ -121,11 +130,11 @@ def interpret(source: str) -> None:
     """Runs a program, and prints the value of a last line that is an expression."""
     import ast
 
-    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    names = new_module("__main__")
     body: list[Any] = ast.parse(source, PROGRAM_FILE).body
     shown = [body.pop()] if body and isinstance(body[-1], ast.Expr) else []
-    exec(compile(ast.Module(body, []), PROGRAM_FILE, "exec", dont_inherit=True), vars(module))
-    exec(compile(ast.Interactive(shown), PROGRAM_FILE, "single", dont_inherit=True), vars(module))
+    exec(compile(ast.Module(body, []), PROGRAM_FILE, "exec", dont_inherit=True), names)
+    exec(compile(ast.Interactive(shown), PROGRAM_FILE, "single", dont_inherit=True), names)
 
 
 def run_alone(order: dict[str, Any]) -> None:
@@ -146,8 +155,7 @@ def run_with_checks(order: dict[str, Any], test_file: int) -> NoReturn:
     """Forks the program's process, and becomes the test's."""
     from rljob.sandbox.checker import CheckerEnd, ProgramEnd, check
 
-    if sys.platform == "linux":  # this closes our memory and descriptors in /proc, even without Landlock
-        ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0)
+    hide_from_programs()
     requests = os.pipe()
     replies = os.pipe()
     if not (program := os.fork()):
@@ -165,7 +173,7 @@ def run_with_checks(order: dict[str, Any], test_file: int) -> NoReturn:
         test = marshal.load(file)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # a test could catch a KeyboardInterrupt
     if sys.platform == "linux":
-        resource.setrlimit(resource.RLIMIT_DATA, (order["test_memory_bytes"],) * 2)
+        resource.setrlimit(resource.RLIMIT_DATA, (_TEST_MEMORY_BYTES, _TEST_MEMORY_BYTES))
     confine(order, program)
     if not os.read(replies[0], 1):  # it could not be confined, and has said why
         os.waitpid(program, 0)

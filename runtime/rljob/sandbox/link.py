@@ -170,7 +170,8 @@ class Link(abc.ABC):
     def _object(self, handle: int, kind: type, *value: Any) -> Any:
         self.constructed.discard(handle)  # it is a result now, as when `Solution().area(2)` returns `self`
         if not isinstance(kind, RemoteClass) and issubclass(kind, Exception):
-            return _exception(kind, value)
+            # A library's constructor takes other arguments than it keeps.
+            return kind(*value) if kind.__module__ == "builtins" else kind.__new__(kind, *value)
         if handle not in self._borrowed:
             stand_in = kind if isinstance(kind, RemoteClass) else remote_class(self, -1, kind.__name__, (), ())
             self._borrowed[handle] = remote_object(self, handle, stand_in, *value)
@@ -189,12 +190,6 @@ class Link(abc.ABC):
 
     async def _coroutine(self, handle: int, kind: type) -> Any:
         return self.ask("await", self._object(handle, kind))
-
-
-def _exception(kind: type[Exception], arguments: tuple) -> Exception:
-    if kind.__module__ == "builtins":
-        return kind(*arguments)
-    return kind.__new__(kind, *arguments)  # a library's constructor takes other arguments than it keeps
 
 
 def _base_value(value: Any) -> Any:

@@ -29,11 +29,8 @@ def _special(words: str) -> list[str]:
 
 _HARMLESS = _special("iter next reversed len bool getitem setitem delitem enter int float index neg pos abs invert")
 _ORDERINGS = _special("lt le gt ge")
-_ARITHMETIC = [
-    name
-    for word in ("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
-    for name in _special(f"{word} r{word} i{word}")
-]
+_OPERATORS = ("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
+_ARITHMETIC = [f"__{form}{word}__" for word in _OPERATORS for form in ("", "r", "i")]
 _DIFFERENCES = _special("sub rsub isub")
 
 
@@ -42,12 +39,12 @@ def address_of(value: Any) -> tuple[Link, int] | None:
     return vars(value).get(_ADDRESS) if isinstance(value, Remote | RemoteClass) else None
 
 
-def _address(value: Any) -> tuple[Link, int]:
-    return vars(value)[_ADDRESS]
+def _link_of(value: Any) -> Link:
+    return vars(value)[_ADDRESS][0]
 
 
 def _ask(value: Any, action: str, *arguments: Any) -> Any:
-    return _address(value)[0].ask(action, value, *arguments)
+    return _link_of(value).ask(action, value, *arguments)
 
 
 def _is_constructed(value: Any) -> bool:
@@ -56,7 +53,8 @@ def _is_constructed(value: Any) -> bool:
     return address is not None and (address[0].trusts_peer or address[1] in address[0].constructed)
 
 
-def _constructed(value: Any) -> Any:
+def constructed(value: Any) -> Any:
+    """Notes that the test named or made this stand-in, and returns it."""
     if address := address_of(value):
         address[0].constructed.add(address[1])
     return value
@@ -84,8 +82,7 @@ def _operator(name: str) -> Callable[..., Any]:
     """An object that answered `result - expected` with 0, or `result < bound` with True, would pass any test."""
 
     def apply(self: Any, other: Any) -> Any:
-        link, _ = _address(self)
-        if link.trusts_peer:
+        if _link_of(self).trusts_peer:
             return _ask(self, "special", name, other)
         has_plain_operand = address_of(other) is None
         if name in _ORDERINGS:
@@ -98,14 +95,14 @@ def _operator(name: str) -> Callable[..., Any]:
         result = _ask(self, "special", name, other)
         if has_plain_operand and (address_of(result) is None or isinstance(result, COPIED)):
             return NotImplemented
-        return _constructed(result) if was_constructed else result
+        return constructed(result) if was_constructed else result
 
     return apply
 
 
 def _equals(self: Any, other: Any) -> Any:
     """By their states, which are compared here: a plain value, or the class and the fields."""
-    if _address(self)[0].trusts_peer:
+    if _link_of(self).trusts_peer:
         return _ask(self, "special", "__eq__", other)
     if self is other:
         return True
@@ -123,8 +120,7 @@ def _contains(self: Any, item: Any) -> bool:
 
 def _exit(self: Any, kind: type | None, error: BaseException | None, _: Any) -> bool:
     """The program's context manager cannot swallow an error, which may be a failed assert."""
-    link, _ = _address(self)
-    return bool(_ask(self, "special", "__exit__", kind, error, None)) and link.trusts_peer
+    return bool(_ask(self, "special", "__exit__", kind, error, None)) and _link_of(self).trusts_peer
 
 
 SPECIAL_METHODS: dict[str, Callable[..., Any]] = {
@@ -161,7 +157,7 @@ class RemoteClass(type):
 
     def __call__(cls, /, *arguments: Any, **named: Any) -> Any:
         made = _ask(cls, "call", arguments, *named.items())
-        return _constructed(made) if _is_constructed(cls) else made
+        return constructed(made) if _is_constructed(cls) else made
 
 
 def remote_class(link: Link, handle: int, name: str, bases: Iterable[type], methods: Iterable[str]) -> RemoteClass:

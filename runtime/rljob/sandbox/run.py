@@ -26,11 +26,9 @@ from typing import IO, Any, Literal
 from rljob.errors import UserError
 from rljob.processes.lifetime import kill_group
 from rljob.processes.pool import cores
+from rljob.sandbox.inside import FILE_BYTES
 from rljob_api.driver import MANAGED_ENV
 
-MEMORY_BYTES = 2**30
-TEST_MEMORY_BYTES = 2**28  # of data, for the process in which checks run
-FILE_BYTES = 64 * 2**20
 PYTHON = os.path.realpath(sys.executable)
 PACKAGES = sorted({sysconfig.get_path("purelib"), sysconfig.get_path("platlib")})
 
@@ -57,8 +55,7 @@ for name, code in order.pop("modules"):
     exec(code, vars(module))
 module.main(order)
 """
-_MODULES = ("conventions", "inside")
-_MODULES_WITH_CHECKS = ("conventions", "values", "remote", "link", "checker", "inside")
+_CHECKING_MODULES = ("sandbox.values", "sandbox.remote", "sandbox.link", "sandbox.checker")
 
 SIDECAR_ENV = "RLJOB_SANDBOX"
 
@@ -99,14 +96,32 @@ def arguments_text(arguments: list[Any]) -> str:
     return marshal.dumps(arguments).hex()
 
 
-async def run(program: Program, wrapper: Sequence[str] = (), folder: str = "/", filtered: bool = True) -> Result:
-    """Runs a program here. `wrapper` is a command that the interpreter is run under, and `folder` where it starts."""
+async def run_in_folder(program: Program, filtered: bool) -> Result:
+    """Runs a program here, in a temporary folder. If `filtered`, it gives up its rights first."""
+    with tempfile.TemporaryDirectory(prefix="rljob-program-", ignore_cleanup_errors=True) as folder:
+        return await _run(program, [], folder, filtered)
+
+
+async def _run(program: Program, wrapper: list[str], folder: str, filtered: bool) -> Result:
+    """`wrapper` is a command that the interpreter is run under, and `folder` where it starts."""
     mark = secrets.token_hex(16)
     with contextlib.ExitStack() as files:
         stdin = files.enter_context(_file_with(program.stdin.encode(errors="replace")))
         test = {"checks": program.checks, "subjects": list(program.subjects), "takes_changes": program.takes_changes}
         test_file = files.enter_context(_file_with(marshal.dumps(test))).fileno() if program.checks else None
-        order = _order(program) | {"filtered": filtered, "mark": mark.encode(), "test_file": test_file}
+        checking = _CHECKING_MODULES if program.checks else ()
+        modules = ["processes.lifetime", "sandbox.conventions", *checking, "sandbox.inside"]
+        order = {  # what the program's process may know, which leaves out the checks
+            "modules": [_compiled(name) for name in modules],
+            "packages": PACKAGES,
+            "source": program.source,
+            "call": program.call,
+            "show_last": program.show_last,
+            "seconds": program.seconds,
+            "filtered": filtered,
+            "mark": mark.encode(),
+            "test_file": test_file,
+        }
         order_file = files.enter_context(_file_with(marshal.dumps(order))).fileno()
         process = await _started(
             asyncio.create_subprocess_exec(
@@ -121,36 +136,7 @@ async def run(program: Program, wrapper: Sequence[str] = (), folder: str = "/", 
                 start_new_session=True,
             )
         )
-    output, errors, was_loud, late = await _collect(process, program)
-    before, started, after = errors.decode(errors="replace").partition(mark)
-    if not started:
-        raise SandboxFailed(f"the sandbox did not start: {before.strip().rpartition(chr(10))[2] or 'no time left'}")
-    status = process.returncode or 0
-    if was_loud:
-        error_text = "The program was stopped: it wrote too much output."
-    elif late or -status in _TOO_SLOW or status - 128 in _TOO_SLOW:
-        error_text = f"The program was stopped: it ran for more than {program.seconds:g} seconds."
-    elif status:
-        error_text = after.strip()[-2000:] or f"The program ended early, with status {status}."
-    else:
-        error_text = None
-    return Result(output[: program.output_bytes].decode(errors="replace"), error_text)
-
-
-def _order(program: Program) -> dict[str, Any]:
-    """What the program's process may know, which leaves out the checks."""
-    modules = _MODULES_WITH_CHECKS if program.checks else _MODULES
-    return {
-        "modules": [_compiled("processes", "lifetime"), *(_compiled("sandbox", name) for name in modules)],
-        "packages": PACKAGES,
-        "source": program.source,
-        "call": program.call,
-        "show_last": program.show_last,
-        "seconds": program.seconds,
-        "memory_bytes": MEMORY_BYTES,
-        "test_memory_bytes": TEST_MEMORY_BYTES,
-        "file_bytes": FILE_BYTES,
-    }
+    return await _result_of(process, program, mark)
 
 
 async def _started(starting: Awaitable[asyncio.subprocess.Process]) -> asyncio.subprocess.Process:
@@ -166,11 +152,8 @@ async def _started(starting: Awaitable[asyncio.subprocess.Process]) -> asyncio.s
         raise
 
 
-async def _collect(process: asyncio.subprocess.Process, program: Program) -> tuple[bytes, bytes, bool, bool]:
-    """Its stdout, its stderr, whether it wrote too much, and whether its time ran out.
-
-    The process is gone when this ends, however it ends.
-    """
+async def _result_of(process: asyncio.subprocess.Process, program: Program, mark: str) -> Result:
+    """Collects what it writes, within the program's limits. The process is gone when this ends, however it ends."""
     started = asyncio.Event()  # its mark is the first that it writes
     too_much = asyncio.Event()
 
@@ -206,7 +189,18 @@ async def _collect(process: asyncio.subprocess.Process, program: Program) -> tup
         readers.cancel()
         raise SandboxFailed("the program started a process that outlived it")
     output, errors = readers.result()
-    return output, errors, too_much.is_set(), late
+    before, confined, after = errors.decode(errors="replace").partition(mark)
+    if not confined:
+        raise SandboxFailed(f"the sandbox did not start: {before.strip().rpartition(chr(10))[2] or 'no time left'}")
+    status = process.returncode or 0
+    error = None
+    if too_much.is_set():
+        error = "The program was stopped: it wrote too much output."
+    elif late or -status in _TOO_SLOW or status - 128 in _TOO_SLOW:
+        error = f"The program was stopped: it ran for more than {program.seconds:g} seconds."
+    elif status:
+        error = after.strip()[-2000:] or f"The program ended early, with status {status}."
+    return Result(output[: program.output_bytes].decode(errors="replace"), error)
 
 
 async def _reap(group: int) -> None:
@@ -227,9 +221,9 @@ def _file_with(content: bytes) -> Iterator[IO[bytes]]:
 
 
 @functools.cache
-def _compiled(package: str, name: str) -> tuple[str, CodeType]:
-    path = Path(__file__).parents[1] / package / f"{name}.py"
-    return f"rljob.{package}.{name}", compile(path.read_text(), path.name, "exec", optimize=2)
+def _compiled(module: str) -> tuple[str, CodeType]:
+    path = Path(__file__).parents[1].joinpath(*module.split(".")).with_suffix(".py")
+    return f"rljob.{module}", compile(path.read_text(), path.name, "exec", optimize=2)
 
 
 def sidecar_address(name: str) -> str:
@@ -264,9 +258,8 @@ class Sandbox:
             if self._sidecar:
                 return await _ask_sidecar(self._sidecar, program)
             if self._confined:
-                return await run(program, _bubblewrap())
-            with tempfile.TemporaryDirectory(prefix="rljob-program-", ignore_cleanup_errors=True) as folder:
-                return await run(program, folder=folder, filtered=False)
+                return await _run(program, _bubblewrap(), "/", filtered=True)
+            return await run_in_folder(program, filtered=False)
 
 
 def _bubblewrap() -> list[str]:

@@ -23,12 +23,8 @@ _ARRAY = "numpy.ndarray"
 
 # What makes an empty container of each kind, besides its type.
 _CONTAINERS: dict[str, Callable[[Any], tuple]] = {
-    "builtins.list": lambda _: (),
-    "builtins.dict": lambda _: (),
-    "builtins.set": lambda _: (),
-    "builtins.bytearray": lambda _: (),
-    "collections.Counter": lambda _: (),
-    "collections.OrderedDict": lambda _: (),
+    **dict.fromkeys(("builtins.list", "builtins.dict", "builtins.set", "builtins.bytearray"), lambda _: ()),
+    **dict.fromkeys(("collections.Counter", "collections.OrderedDict"), lambda _: ()),
     "collections.defaultdict": lambda value: (value.default_factory,),
     "collections.deque": lambda value: ((), value.maxlen),
     "array.array": lambda value: (value.typecode,),
@@ -41,6 +37,7 @@ _IMMUTABLES: dict[str, Callable[[Any], tuple]] = {
     "builtins.slice": lambda value: (value.start, value.stop, value.step),
     "datetime.timedelta": lambda value: (value.days, value.seconds, value.microseconds),
     **dict.fromkeys(_AS_TEXT, lambda value: (str(value),)),
+    **dict.fromkeys(_AS_ISO, lambda value: (value.isoformat(),)),  # for `fromisoformat`
 }
 # The types that their constructor does not rebuild: how each is taken apart, and put together.
 _OTHERS: dict[str, tuple[Callable[[Any], Iterable], Callable[..., Any]]] = {
@@ -53,9 +50,7 @@ _OTHERS: dict[str, tuple[Callable[[Any], Iterable], Callable[..., Any]]] = {
     "builtins.ellipsis": (lambda _: (), lambda: ...),
     "builtins.NotImplementedType": (lambda _: (), lambda: NotImplemented),
 }
-PLAIN_TYPES = frozenset(
-    {*_CONTAINERS, *_IMMUTABLES, *_OTHERS, *_AS_ISO, *(f"builtins.{kind.__name__}" for kind in _SCALARS)}
-)
+PLAIN_TYPES = frozenset({*_CONTAINERS, *_IMMUTABLES, *_OTHERS, *(f"builtins.{kind.__name__}" for kind in _SCALARS)})
 
 
 def full_name(kind: type) -> str:
@@ -138,11 +133,9 @@ class Unpacker:
         if tag in _OTHERS:
             return _OTHERS[tag][1]
         if tag in _IMMUTABLES:
-            return _type_named(tag)
-        if tag in _AS_ISO:
-            return _type_named(tag).fromisoformat
+            return _type_named(tag).fromisoformat if tag in _AS_ISO else _type_named(tag)
         if tag == "numpy.generic":
-            return lambda dtype, raw: _type_named("numpy.frombuffer")(raw, dtype).astype(_widened(dtype))[0]
+            return _numpy_scalar
         return self._builders[tag]
 
 
@@ -153,8 +146,6 @@ def _taken_apart(value: Any) -> tuple | None:
         return name, *_OTHERS[name][0](value)
     if name in _IMMUTABLES:
         return name, *_IMMUTABLES[name](value)
-    if name in _AS_ISO:
-        return name, value.isoformat()
     if name.startswith("numpy.") and isinstance(value, sys.modules["numpy"].generic):
         array = sys.modules["numpy"].asarray(value)
         return "numpy.generic", array.dtype.str, array.tobytes()
@@ -175,9 +166,9 @@ def _empty(tag: str, head: list) -> Any:
     return _type_named(tag)(*head)
 
 
-def _widened(dtype: str) -> str:
+def _numpy_scalar(dtype: str, raw: bytes) -> Any:
     """numpy compares in the narrower type, so an infinite float16 would equal every number over 65,504."""
-    return dtype.replace("f2", "f8")
+    return _type_named("numpy.frombuffer")(raw, dtype).astype(dtype.replace("f2", "f8"))[0]
 
 
 def _contents(container: Any) -> Iterable:
