@@ -104,9 +104,9 @@ class Folder:
             draft.unlink(missing_ok=True)
 
     @_as_os_error()
-    def move(self, name: str, target: str) -> None:
-        """Moves a folder's files one by one. After a failure it can be called again."""
-        for file in (self / name).sizes():
+    def move(self, name: str, target: str, last: str = "") -> None:
+        """Moves a folder's files one by one, ending with the file `last`. After a failure it can be called again."""
+        for file in sorted((self / name).sizes(), key=lambda file: file == last):
             old = f"{self.path}/{name}/{file}"
             new = f"{self.path}/{target}/{file}"
             if self.is_local:

@@ -14,6 +14,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import ParamSpec
 
 from rljob.driver.buffer import LedgerEntry, LedgerState, TrainingStep
 from rljob.driver.metrics import LEDGER, METRICS, Logs
@@ -34,6 +35,7 @@ CHECKPOINT_RETRY_SECONDS = 60  # of training, before a checkpoint that failed is
 REMINDER_SECONDS = 60
 DRAFTS = "attempts/export"  # where a model is written while an older one is in its place
 
+P = ParamSpec("P")
 Action = Callable[[], Awaitable[object]]
 
 
@@ -337,7 +339,7 @@ class Checkpointer:
                 export.actions.append(_threaded(self.run.fence))
                 for name in names:
                     export.actions.append(_threaded(root.remove, name))
-                    export.actions.append(_threaded(root.move, f"{drafts}/{name}", name, "config.json"))
+                    export.actions.append(_threaded(root.move, f"{drafts}/{name}", name, last="config.json"))
                 export.actions.append(_threaded(root.remove, drafts))
 
         export = Write("the model", root / model, [write])
@@ -404,8 +406,8 @@ async def _try_each(writes: Sequence[Write]) -> str:
     return " ".join(failures)
 
 
-def _threaded(function: Callable[..., object], *arguments: object) -> Action:
-    return partial(asyncio.to_thread, function, *arguments)
+def _threaded(function: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> Action:
+    return partial(asyncio.to_thread, function, *args, **kwargs)
 
 
 def _cause(error: OSError) -> str:
