@@ -58,6 +58,12 @@ def test_a_long_prompt_is_not_gathered_for_too_many_branches():
     assert [len(trajectories([trees])) for trees in pack([tree(80, [2] * 20)], 1, 100)[0]] == [10, 10]
 
 
+@pytest.mark.parametrize(("prompts", "prompt", "answers"), [(1, 400, 96), (10, 100, 64)])
+def test_the_pieces_of_such_a_group_do_not_meet_again_in_one_microbatch(prompts, prompt, answers):
+    (packs,) = pack([tree(prompt, [2] * answers) for _ in range(prompts)], 1, 1600)
+    assert max(len(trajectories([trees])) for trees in packs) * prompt <= 8 * 1600
+
+
 @pytest.mark.parametrize(
     ("normalization", "weights"),
     [

@@ -64,6 +64,12 @@ class PrefixTree:
     def size(self) -> int:
         return len(self.prompt) + sum(trajectory.size for trajectory in self.trajectories)
 
+    @cached_property
+    def cost(self) -> float:
+        """What it takes of a micro-batch's budget: its tokens, unless the copies of its prompt's keys weigh more."""
+        leaves = sum(trajectory.leaves for trajectory in self.trajectories)
+        return max(self.size, leaves * len(self.prompt) / _GATHERED_KEYS)
+
     @property
     def has_advantage(self) -> bool:
         return any(trajectory.constants[ADVANTAGES] for trajectory in self.trajectories)
@@ -206,9 +212,9 @@ def pack(trees: list[PrefixTree], ranks: int, budget: int, at_least: int = 1) ->
     if not trees:
         return [[] for _ in range(ranks)]
     pieces = _halved([piece for tree in trees for piece in _fitted(tree, budget)], ranks * at_least)
-    pieces.sort(key=lambda piece: -piece.size)
+    pieces.sort(key=lambda piece: -piece.cost)
     most = math.ceil(len(pieces) / ranks)  # then each piece has a micro-batch to itself
-    fewest = math.ceil(sum(min(piece.size, budget) for piece in pieces) / (budget * ranks))
+    fewest = math.ceil(sum(min(piece.cost, budget) for piece in pieces) / (budget * ranks))
     each = min(most, max(at_least, fewest))
     while (packs := _balanced(pieces, each * ranks, budget)) is None:
         each = min(most, math.ceil(each * 1.05))
@@ -245,14 +251,14 @@ def _halved(trees: list[PrefixTree], wanted: int) -> list[PrefixTree]:
 
 def _balanced(trees: list[PrefixTree], wanted: int, budget: int) -> list[Pack] | None:
     """Puts each tree, largest first, in the emptiest pack. Returns the packs, largest first, if all of them fit."""
-    loads = [(0, index) for index in range(wanted)]
+    loads = [(0.0, index) for index in range(wanted)]
     packs: list[Pack] = [[] for _ in range(wanted)]
     for tree in trees:
         load, index = loads[0]
-        if load and load + tree.size > budget:
+        if load and load + tree.cost > budget:
             return None
         packs[index].append(tree)
-        heapq.heapreplace(loads, (load + tree.size, index))
+        heapq.heapreplace(loads, (load + tree.cost, index))
     return [packs[index] for _, index in sorted(loads, reverse=True)]
 
 
