@@ -1,4 +1,5 @@
 import json
+import pickle
 import subprocess
 import sys
 
@@ -84,3 +85,16 @@ def test_an_error_does_not_quote_a_secret(sections, options, tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 2 and "rows.jsonl" not in done.stderr
     assert "73737373" not in done.stderr
+
+
+def test_a_workers_log_does_not_quote_a_secret():
+    code = """
+import logging, pickle, sys, types
+from rljob.cluster import actors
+actors._device_info = lambda: types.SimpleNamespace(devices={})  # which only Ray knows
+actors.Worker()._prepare(actors.WorkerConfig(pickle.load(sys.stdin.buffer), None, 1024))
+logging.warning("Cannot write to s3://me:PASSWORD@host with 73737373")
+"""
+    spec = make_spec(env=[{"name": "KEY", "value": "73737373"}])
+    done = subprocess.run([sys.executable, "-c", code], input=pickle.dumps(spec), capture_output=True)
+    assert done.stderr.decode().endswith("Cannot write to s3://***@host with ${KEY}\n")

@@ -32,6 +32,7 @@ from rljob.core.episode import Group, Message, Task
 from rljob.cpu_tuning import malloc_inherited, trim_now_and_then
 from rljob.errors import GroupFailed, UserError, WorkerFailed, WorkerLost, quotes_out_of_memory
 from rljob.processes import GC_THRESHOLD
+from rljob.redaction import RedactingFormatter, remember_secrets
 from rljob.stats.summary import Stats
 from rljob.weights.format import WeightShard
 from rljob_api.driver import QUIET_ENV
@@ -155,7 +156,10 @@ class Worker:
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or it warns of every peer that has no DNS name
         # Ray hands both streams to the driver, whose stdout is for data.
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-        logging.basicConfig(level=logging.WARNING, format="%(message)s")
+        remember_secrets(config.spec.model_dump())
+        handler = logging.StreamHandler()
+        handler.setFormatter(RedactingFormatter())
+        logging.basicConfig(level=logging.WARNING, handlers=[handler])
         usercode.install(config.spec.code, config.code_folder)
         import torch
 
