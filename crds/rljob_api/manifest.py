@@ -17,6 +17,7 @@ from rljob_api import manifest_yaml
 from rljob_api.errors import UserError
 from rljob_api.job import RLJob
 from rljob_api.profile import RLProfile
+from rljob_api.roles import MODEL_SECTIONS
 
 log = logging.getLogger(__name__)
 
@@ -279,7 +280,7 @@ def make_paths_absolute(spec: dict[str, Any], folder: str, typed: Collection[str
         section[key] = os.path.normpath(os.path.join(start, path))
 
     sweep = spec.get("sweep") or {}
-    owners = (spec, spec.get("reference"), spec.get("critic"), *(spec.get("rewards") or []))
+    owners = (spec, *map(spec.get, MODEL_SECTIONS), *(spec.get("rewards") or []))
     models = [owner["model"] for owner in owners if owner and owner.get("model")]
     for model in filter(None, (*models, *(sweep.get("models") or []))):
         resolve(model, "name", may_be_on_hub=True)

@@ -8,6 +8,9 @@ from rljob_api.section import Section, rule
 # The roles that can have pods. A reward model's is `reward_role`.
 PRODUCER, CONSUMER, REFERENCE, CRITIC, VISION = "producer", "consumer", "reference", "critic", "vision"
 
+MODEL_SECTIONS = (REFERENCE, CRITIC)
+"""The spec's sections with a `model` that reads the policy's episodes, and a `role` of the section's name."""
+
 
 def reward_role(index: int) -> str:
     return f"reward-{index}"

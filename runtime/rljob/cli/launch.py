@@ -23,6 +23,7 @@ from rljob_api.driver import MANAGED_ENV
 from rljob_api.job import RLJob, Spec
 from rljob_api.manifest import load_job, load_manifest
 from rljob_api.profile import RLProfile
+from rljob_api.roles import MODEL_SECTIONS
 
 if TYPE_CHECKING:
     from rljob.cluster.producers import RayCluster
@@ -173,7 +174,7 @@ def connected(plan: "Plan", address: str | None, managed: bool) -> Iterator["Ray
 def _with_roles_inside(spec: Spec, rewards: bool) -> dict[str, Any]:
     """The spec's fields, with the other roles moved into the consumers' and, for rewards, the producers' processes."""
     fields = spec.model_dump(mode="json", exclude_none=True)
-    sections = [fields.get(name, {}) for name in ("reference", "critic", "visionEncoder")]
+    sections = [fields.get(name, {}) for name in (*MODEL_SECTIONS, "visionEncoder")]
     for section in sections + (fields["rewards"] if rewards else []):
         section.pop("role", None)
     return fields

@@ -6,11 +6,11 @@ from rljob.core.recipe import recipe_of
 from rljob_api.algorithm import Critic, Reference
 from rljob_api.job import Spec
 from rljob_api.model import Model
-from rljob_api.roles import CONSUMER, CRITIC, REFERENCE, Consumers
+from rljob_api.roles import CONSUMER, CRITIC, MODEL_SECTIONS, REFERENCE, Consumers
 
 POLICY = "policy"  # every other model is named like the role that can exist for it
 
-TRAINER_ROLES = (CONSUMER, REFERENCE, CRITIC)  # those whose ranks each run a `Trainer`
+TRAINER_ROLES = (CONSUMER, *MODEL_SECTIONS)  # those whose ranks each run a `Trainer`
 
 # The columns that the models' forward passes give, before a step's first update.
 OLD_LOGPROBS = "old_logprobs"

@@ -22,7 +22,7 @@ Changes = dict[str, dict[str, Any]]  # `from` and `to`, by dotted path
 _LIFECYCLE = "|".join(Lifecycle().model_dump())
 _NO_EFFECT = re.compile(
     rf"({_LIFECYCLE}|producers|consumers|driver|head|nodePools|storage|scheduling|image|env|envFrom|podTemplate"
-    r"|(reference|critic|visionEncoder|rewards\.\d+)\.role|tracking|checkpoint\.(?!resumeFrom)\w+|libraries"
+    r"|(\w+|rewards\.\d+)\.role|tracking|checkpoint\.(?!resumeFrom)\w+|libraries"
     r"|training\.(maxTokensPerMicrobatch|activationCheckpointing|offload)|code\.configMap"
     r"|(rewards|.*\.tools)\.\d+\.concurrency"
     r"|data\.train\.\d+\.(path|subset|split|encoding)|data\.eval\.\d+\.encoding"  # the rows themselves are compared

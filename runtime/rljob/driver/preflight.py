@@ -27,6 +27,7 @@ from rljob.usercode import user_sources
 from rljob_api.driver import MANAGED_ENV
 from rljob_api.job import Spec
 from rljob_api.rewards import reward_names
+from rljob_api.roles import MODEL_SECTIONS
 
 log = logging.getLogger(__name__)
 
@@ -168,5 +169,5 @@ def _pin_revisions(spec: Spec, record: dict | None) -> Spec:
 
 
 def _models(fields: dict) -> list[dict]:
-    sections = [fields, fields["reference"], fields["critic"], *fields["rewards"]]
+    sections = [fields, *(fields[name] for name in MODEL_SECTIONS), *fields["rewards"]]
     return [section["model"] for section in sections if section and section["model"]]

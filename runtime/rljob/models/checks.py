@@ -8,10 +8,9 @@ from rljob.core.roles import NamedModel, loaded_models, models_of, trainer_roles
 from rljob.errors import UserError
 from rljob.models.families import FAMILIES, context_length, family_of, rope_limit, sees_images
 from rljob.models.resolve import compute_dtype, load_config, resolve_model, within
-from rljob_api.algorithm import Critic, Reference
 from rljob_api.job import Spec
 from rljob_api.model import Model
-from rljob_api.roles import CONSUMER
+from rljob_api.roles import CONSUMER, MODEL_SECTIONS
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +28,8 @@ def check_trainable(spec: Spec) -> Spec:
     if spec.reference and spec.reference.model and spec.reference.model.lora:
         raise UserError("reference.model.lora is set, but the reference is never trained. Remove it.")
     _check_adapter(spec.model)
-    sections: dict[str, Reference | Critic | None] = {"reference": spec.reference, "critic": spec.critic}
-    for name, section in sections.items():
+    for name in MODEL_SECTIONS:
+        section = getattr(spec, name)
         if section and section.model:
             model = _resolve_beside(name, section.model, spec.model)
             spec = spec.model_copy(update={name: section.model_copy(update={"model": model})})

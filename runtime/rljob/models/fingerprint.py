@@ -11,6 +11,7 @@ from rljob.errors import UserError
 from rljob.models.resolve import ADAPTER_WEIGHTS, weight_files
 from rljob_api.job import Spec
 from rljob_api.model import Model
+from rljob_api.roles import MODEL_SECTIONS
 
 WHOLE_BYTES = 2**30  # weights up to this size are read whole, and larger ones are sampled
 SAMPLE_BYTES = 2**12
@@ -33,7 +34,8 @@ def local_fingerprints(spec: Spec) -> dict[str, dict[str, str]]:
     """The fingerprint of each resolved model and adapter that is a folder, by its field."""
     models = {"model": spec.model}
     models |= {f"rewards.{index}.model": reward.model for index, reward in enumerate(spec.rewards) if reward.model}
-    for name, section in (("reference", spec.reference), ("critic", spec.critic)):
+    for name in MODEL_SECTIONS:
+        section = getattr(spec, name)
         if section and section.model:
             models[f"{name}.model"] = section.model
     found = {}

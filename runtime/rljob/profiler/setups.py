@@ -16,6 +16,7 @@ import fsspec
 
 from rljob.core.batching import microbatch_tokens
 from rljob.core.recipe import recipe_of
+from rljob.core.roles import models_of
 from rljob.driver.preflight import Plan, preflight
 from rljob.errors import UserError
 from rljob.models.checks import check_trainable
@@ -29,7 +30,7 @@ from rljob_api.manifest import make_paths_absolute, validated
 from rljob_api.model import Model
 from rljob_api.profile import Dataset, ProfileSpec, Sweep, SweepPhase
 from rljob_api.recommendation import Layout
-from rljob_api.roles import ConsumerParallelism, Parallelism
+from rljob_api.roles import MODEL_SECTIONS, ConsumerParallelism, Parallelism
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ _SHARED: dict[str, Any] = {
     "rollout": {"samples_per_prompt", "max_new_tokens", "max_episode_tokens", "temperature"},
 }
 _GENERATING: dict[str, Any] = _SHARED | dict.fromkeys(("rollout", "rewards", "agent", "producers"), True)
-_TRAINING: dict[str, Any] = _SHARED | dict.fromkeys(("algorithm", "reference", "critic", "consumers"), True)
+_TRAINING: dict[str, Any] = _SHARED | dict.fromkeys(("algorithm", "consumers", *MODEL_SECTIONS), True)
 _TRAINING["training"] = {"updates_per_step", "max_tokens_per_microbatch", "activation_checkpointing", "offload"}
 
 
@@ -244,9 +245,7 @@ def job_for(job: Spec, axes: Axes, workload: Workload) -> Spec:
             "training": job.training.model_copy(update={"prompts_per_step": workload.prompts_per_step}),
         }
     )
-    recipe = recipe_of(spec)
-    unused = {"reference": not recipe.has_reference, "critic": not recipe.has_critic}
-    return spec.model_copy(update={role: None for role, is_unused in unused.items() if is_unused})
+    return spec.model_copy(update={name: None for name in MODEL_SECTIONS if name not in models_of(spec)})
 
 
 def laid_out(spec: Spec, phase: SweepPhase, layout: Layout, max_tokens_per_microbatch: int | None = None) -> Spec:
