@@ -24,7 +24,7 @@ from rljob.consumer.model import ShardedModel
 from rljob.models.chat import Chat
 from rljob.models.families import sees_images
 from rljob.models.loading import ModelFiles, empty_model, named_tensors
-from rljob.models.lora import adapter_files, add_adapter, merged
+from rljob.models.lora import add_adapter, merged, write_adapter
 from rljob.models.resolve import WEIGHTS, WEIGHTS_INDEX, compute_dtype, load_config, model_folder, overridden_values
 from rljob.storage import Folder
 from rljob_api.job import Spec
@@ -89,7 +89,7 @@ def export_policy(policy: ShardedModel, model: Model, url: str, adapter_url: str
         adapter = _union(dims.all_gather({name: tensor.cpu() for name, tensor in published_weights(policy)}))
         if dims.rank == 0:
             with _noted(failures):
-                _write_adapter(Folder(adapter_url), model, adapter)
+                write_adapter(Folder(adapter_url), model, adapter)
         values = partial(merged, policy.files, adapter=adapter, scale=policy.lora.scale, dtype=policy.dtype)
         every_file = _model_files(policy.files, policy.dtype, values)
         own_files: Iterable[_WeightsFile] = every_file[dims.rank :: dims.stages * dims.ranks_per_stage]
@@ -129,7 +129,7 @@ def export_checkpoint(spec: Spec, shards_url: str, output_url: str) -> None:
     if lora:
         shapes = add_adapter(lm, lora)
         adapter = {name: saved.whole(f"policy/lm.{name}", torch.empty(shape)) for name, shape in shapes.items()}
-        _write_adapter(folder / "adapter", spec.model, adapter)
+        write_adapter(folder / "adapter", spec.model, adapter)
         values = partial(merged, files, adapter=adapter, scale=lora.scale, dtype=dtype)
     written = _union(_write_weights(folder, files, file) for file in _model_files(files, dtype, values))
     write_description(folder, spec.model, lm, dtype, written)
@@ -217,11 +217,6 @@ def _write_weights(folder: Folder, files: ModelFiles, file: _WeightsFile) -> Wri
     own = {name: tensor if tensor._base is None else tensor.clone() for name, tensor in stored.items()}
     folder.write(path, safetensors.torch.save(own, metadata={"format": "pt"}))
     return {name: (path, tensor.nbytes) for name, tensor in stored.items()}
-
-
-def _write_adapter(folder: Folder, model: Model, adapter: dict[str, Tensor]) -> None:
-    for name, content in adapter_files(model, adapter).items():
-        folder.write(name, content)
 
 
 def write_description(folder: Folder, model: Model, lm: PreTrainedModel, dtype: torch.dtype, written: Written) -> None:

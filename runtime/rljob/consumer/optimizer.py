@@ -117,9 +117,8 @@ class CpuOffload:
         """A new tensor with the values of this one, wherever they are now."""
         if self._offloaded and tensor.untyped_storage() in self._copies:
             copy = self._copies[tensor.untyped_storage()]
-            tensor = torch.empty(0, dtype=tensor.dtype).set_(
-                copy, tensor.storage_offset(), tensor.shape, tensor.stride()
-            )
+            blank = torch.empty(0, dtype=tensor.dtype)
+            tensor = blank.set_(copy, tensor.storage_offset(), tensor.shape, tensor.stride())
         return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
 
     def onload(self) -> None:

@@ -8,7 +8,7 @@ need to know of a template, such as how it ends a turn, we learn by rendering st
 import functools
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,6 @@ from jinja2 import TemplateError
 
 from rljob.core import reasoning
 from rljob.core.episode import IMAGE_MARK, Message
-from rljob.core.images import Size
 from rljob.errors import UserError
 from rljob.models import tool_calls
 from rljob.models.control_tokens import ControlTokens, control_names, has_breaks, special_names
@@ -42,6 +41,7 @@ class Chat:
         self.tokenizer = load_tokenizer(model)
         has_processor = any(Path(folder).glob("*processor_config.json"))
         self.images = Images(model) if has_processor and sees_images(load_config(model)) else None
+        self.image_tokens = self.images.length if self.images else None  # gives how many an image of some size takes
         if model.image_processor_args and not self.images:
             raise UserError(f"model.imageProcessorArgs is set, but {model.name!r} is read as a text model. Remove it.")
         own_template = (self.images and self.images.chat_template) or self.tokenizer.chat_template
@@ -76,11 +76,6 @@ class Chat:
         special = special_names(self.tokenizer)
         self._unspoken = set(self.tokenizer.convert_tokens_to_ids([name for name in special if name not in markup]))
         self._leftover_markup = [name for name in special if name in markup and name not in reasoning.THINK.markup]
-
-    @property
-    def image_tokens(self) -> Callable[[Size], int] | None:
-        """Gives the number of tokens that an image of some size takes. None if the model reads only text."""
-        return self.images.length if self.images else None
 
     @functools.cached_property
     def turn_end(self) -> str:

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from rljob.errors import UserError
 from rljob.models.loading import ModelFiles, decoder_paths, layers_of, named_tensors, replace_modules
 from rljob.models.resolve import ADAPTER_CONFIG, ADAPTER_PREFIX, ADAPTER_WEIGHTS, adapter_file, load_config
+from rljob.storage import Folder
 from rljob_api.model import Lora, Model
 
 
@@ -103,8 +104,8 @@ def merged(
         yield name, tensor.to("cpu", dtype if name in files.parameters else None)
 
 
-def adapter_files(model: Model, adapter: Mapping[str, Tensor]) -> dict[str, bytes]:
-    """The folder that peft and vLLM load, onto the class that the base model's config names."""
+def write_adapter(folder: Folder, model: Model, adapter: Mapping[str, Tensor]) -> None:
+    """Writes the folder that peft and vLLM load, onto the class that the base model's config names."""
     lora = model.lora
     assert lora
     trained, source = decoder_paths(model)
@@ -122,10 +123,8 @@ def adapter_files(model: Model, adapter: Mapping[str, Tensor]) -> dict[str, byte
         "target_modules": layers,
     }
     tensors = {ADAPTER_PREFIX + name: tensor for name, tensor in adapter.items()}
-    return {
-        ADAPTER_WEIGHTS: safetensors.torch.save(tensors, metadata={"format": "pt"}),
-        ADAPTER_CONFIG: json.dumps(config, indent=2).encode(),
-    }
+    folder.write(ADAPTER_WEIGHTS, safetensors.torch.save(tensors, metadata={"format": "pt"}))
+    folder.write(ADAPTER_CONFIG, json.dumps(config, indent=2).encode())
 
 
 def _moved(name: str, old: str, new: str) -> str:
