@@ -339,7 +339,7 @@ class Checkpointer:
                 export.actions.append(_threaded(self.run.fence))
                 for name in names:
                     export.actions.append(_threaded(root.remove, name))
-                    export.actions.append(_threaded(root.move, f"{drafts}/{name}", name, last="config.json"))
+                    export.actions.append(_threaded(root.move, f"{drafts}/{name}", name, "config.json"))
                 export.actions.append(_threaded(root.remove, drafts))
 
         export = Write("the model", root / model, [write])
