@@ -29,7 +29,7 @@ def test_files_are_written_listed_and_removed(folder):
 def test_a_folder_is_moved_with_all_below_it(folder):
     folder.write("a/one", b"1")
     folder.write("a/b/two", b"22")
-    folder.move("a", "c/d")
+    folder.move("a", "c/d", last="one")
     folder.move("a", "c/d")
     assert folder.sizes() == {"c/d/one": 1, "c/d/b/two": 2}
 
