@@ -214,13 +214,14 @@ def waiting_for(what: Callable[[], str]) -> Iterator[None]:
     began = loop.time()
     timer: asyncio.TimerHandle
 
-    def say() -> None:
+    # It must not refer to itself: a cycle would keep `what`, and the weight versions behind that, long after the wait.
+    def say(again: Callable[..., None]) -> None:
         nonlocal timer
         waited = loop.time() - began
         log.info("Still waiting, after %.0f s, for %s.", waited, what())
-        timer = loop.call_later(min(waited, LONGEST_SECONDS), say)
+        timer = loop.call_later(min(waited, LONGEST_SECONDS), again, again)
 
-    timer = loop.call_later(FIRST_SECONDS, say)
+    timer = loop.call_later(FIRST_SECONDS, say, say)
     try:
         yield
     finally:
