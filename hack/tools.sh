@@ -11,6 +11,21 @@ KUBERAY=github.com/ray-project/kuberay/ray-operator@v1.5.0
 KUEUE=sigs.k8s.io/kueue@v0.17.0
 PROMETHEUS_OPERATOR=github.com/prometheus-operator/prometheus-operator@v0.93.1
 
+# retried COMMAND...: Go gives up at the first connection that fails. What it has fetched and compiled is kept.
+retried() {
+  local pause
+  for pause in 5 15 45 90; do
+    "$@" && return
+    sleep $pause
+  done
+  "$@"
+}
+
+# module_folder MODULE@VERSION
+module_folder() {
+  (cd / && retried go mod download "$1" && retried go list -m -f '{{.Dir}}' "$1")
+}
+
 # conda PROGRAM=PACKAGE...
 conda() {
   local pair packages=() verb=create
@@ -40,8 +55,8 @@ go_module() {
   [[ ! -x $TOOLS/bin/$1 || ! -d $TOOLS/share/$1 ]] || return 0
   command -v go >/dev/null || { echo "$1 is built with Go, which is not installed (https://go.dev/dl)." >&2; return 1; }
   [[ -x $TOOLS/bin/$1 ]] ||
-    GOBIN=$TOOLS/bin GOGC=400 go install -gcflags=all=-dwarf=false -ldflags='-s -w' "${2%@*}$3@${2#*@}"
-  source=$(cd / && go mod download -json "$2" | sed -n 's/.*"Dir": "\(.*\)",/\1/p')
+    GOBIN=$TOOLS/bin GOGC=400 retried go install -gcflags=all=-dwarf=false -ldflags='-s -w' "${2%@*}$3@${2#*@}"
+  source=$(module_folder "$2")
   mkdir -p "$TOOLS/share"
   cp -r --no-preserve=mode "$source$4" "$TOOLS/share/$1"
 }
@@ -60,7 +75,8 @@ prometheus() {
 prometheus_crds() {
   local source target=$TOOLS/share/prometheus/crd/bases
   [[ ! -d $target ]] || return 0
-  source=$(cd / && go mod download -json $PROMETHEUS_OPERATOR | sed -n 's/.*"Dir": "\(.*\)",/\1/p') || return 1
+  command -v go >/dev/null || return 1
+  source=$(module_folder $PROMETHEUS_OPERATOR) || return 1
   install -D --mode 644 --target-directory "$target" "$source"/example/prometheus-operator-crd/*_{podmonitors,prometheusrules}.yaml
 }
 
