@@ -6,13 +6,16 @@ PIP := uv pip install --quiet --system-certs --python $(BIN)/python --constraint
 # Without cached bytecode, every process of a run would compile torch and transformers again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint generate install
+.PHONY: demo test test-slow lint generate install
 
 demo: .venv/runtime  ## Trains the quickstart on this machine's CPUs
 	$(BIN)/rljob run examples/quickstart.yaml
 
-test: install tools lint  ## All checks but the cluster tests
+test: install tools lint  ## All checks but the slow tests and the cluster tests
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+test-slow: install  ## The tests that compile models or update a real engine many times
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow $(ARGS)
 
 lint: install
 	$(BIN)/ruff check
