@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from rljob.cluster.actors import ConsumerActor, EncoderActor, Handle, P, T, W, Worker, WorkerConfig
 from rljob.cluster.placement import Placement, Slot, colocated_slots
 from rljob.core.batching import ForwardResult, RankBatch
-from rljob.core.roles import models_of, trainer_roles
+from rljob.core.roles import learning_roles, trainer_roles
 from rljob.driver.status import waiting_for
 from rljob.errors import WorkerLost
 from rljob.stats.summary import Stats
@@ -177,8 +177,7 @@ class RayConsumers:
         self._lock = lock
         self._vision = RankGroup(EncoderActor, VISION, placement) if VISION in job.spec.worker_roles else None
         self._groups: list[RankGroup] = [*self.trainers.values(), *filter(None, [self._vision])]
-        learning = {model.role for model in models_of(job.spec).values() if model.is_trained}
-        self._learners = [group for role, group in self.trainers.items() if role in learning]
+        self._learners = [self.trainers[role] for role in learning_roles(job.spec)]
 
     async def start(self, shards: str | None) -> list[str]:
         await place_all(self._groups, self._nodes)

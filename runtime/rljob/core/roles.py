@@ -62,3 +62,8 @@ def loaded_models(spec: Spec, role: str | None = None) -> list[NamedModel]:
 def trainer_roles(spec: Spec) -> dict[str, Consumers]:
     """Those of `TRAINER_ROLES` that have pods in this job, beginning with the consumers."""
     return {name: role for name, role in spec.worker_roles.items() if isinstance(role, Consumers)}
+
+
+def learning_roles(spec: Spec) -> list[str]:
+    """The roles that hold a trained model."""
+    return list(dict.fromkeys(each.role for each in models_of(spec).values() if each.is_trained))

@@ -22,7 +22,7 @@ from rljob.core.batching import (
 )
 from rljob.core.episode import Group
 from rljob.core.recipe import Recipe, recipe_of
-from rljob.core.roles import models_of, trainer_roles
+from rljob.core.roles import learning_roles, models_of, trainer_roles
 from rljob.stats.summary import Stats
 from rljob_api.job import Spec
 from rljob_api.roles import CONSUMER, VISION
@@ -74,8 +74,7 @@ async def train_step(
     if recipe.assigns_credit or recipe.advantage.whiten:
         await asyncio.to_thread(_assign_advantages, trajectories, recipe, kl_coefficient)
 
-    learning = dict.fromkeys(model.role for model in models if model.is_trained)
-    for own in await asyncio.gather(*(trainers[role].train(batches[role]) for role in learning)):
+    for own in await asyncio.gather(*(trainers[role].train(batches[role]) for role in learning_roles(spec))):
         for rank_stats in own:
             stats.merge(rank_stats)
     return stats
@@ -95,10 +94,9 @@ def plan_step(
     minibatches = split_minibatches(groups, advantages, embeddings, spec)
     trees = [tree for trees in minibatches for tree in trees]
     stats.total("groups/no_advantage", [not tree.has_advantage for tree in trees])
-    learning = {model.role for model in models_of(spec).values() if model.is_trained}
     batches = {}
     for name, role in trainer_roles(spec).items():
-        own_trace = trace if name in learning else None  # other pods cannot write to the run folder
+        own_trace = trace if name in learning_roles(spec) else None  # other pods cannot write to the run folder
         batches[name] = rank_batches(minibatches, spec, role, step, total_steps, own_trace)
     return trajectories_in(trees), batches
 
