@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
+from rljob.consumer.layers import LayerForward
 from rljob.consumer.microbatch import Microbatch
 from rljob.consumer.parallel.dims import ParallelDims, is_tensor_parallel, sum_over
 from rljob.core.roles import POLICY, NamedModel
@@ -57,6 +58,7 @@ class ShardedModel(nn.Module):
         if named.name == POLICY:
             self.load_balancing_weight = getattr(self.config, "router_aux_loss_coef", None) or 0.0
         self.passes: list[Pass] = []  # since the profiler last took them
+        self.layer_forwards: list[LayerForward] = []  # of this stage's layers, from `parallelize`
         self._own_attention = lm.config._attn_implementation
 
         embedding = lm.get_input_embeddings().weight
@@ -69,6 +71,18 @@ class ShardedModel(nn.Module):
                 self.value = nn.Linear(self.config.hidden_size, 1, device="meta")
         elif lm.get_output_embeddings().weight is embedding and dims.is_first_stage != dims.is_last_stage:
             self.tied_stage = dims.stages - 1 - dims.stage
+
+    @property
+    def recomputed_layers(self) -> int:
+        return sum(forward.is_recomputed for forward in self.layer_forwards)
+
+    def set_recomputed_layers(self, count: int) -> None:
+        """Has the first `count` of this stage's layers keep only their inputs, and run again in the backward pass.
+
+        The first, because by their turn the later layers' activations are free. Nothing is compiled again.
+        """
+        for index, forward in enumerate(self.layer_forwards):
+            forward.is_recomputed = index < count
 
     def run(self, batch: Microbatch, received: Tensor | None) -> ModelOutput:
         """A counted forward pass, with the attention that suits the micro-batch."""

@@ -83,8 +83,8 @@ def replace_modules(root: nn.Module, replacements: Mapping[nn.Module, nn.Module]
 
 
 def unwrapped(name: str) -> str:
-    """A tensor's name without the steps through LoRA's and activation checkpointing's wrappers."""
-    return name.replace(".frozen_linear.", ".").replace("._checkpoint_wrapped_module.", ".")
+    """A tensor's name without the step through LoRA's wrapper."""
+    return name.replace(".frozen_linear.", ".")
 
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:

@@ -2,13 +2,13 @@
 
 import torch
 from torch import nn
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+from rljob.consumer.layers import LayerForward
 from rljob.consumer.model import ShardedModel
 from rljob.consumer.parallel.pipeline import keep_own_stage
 from rljob.consumer.parallel.tensor import split_linear_layers
-from rljob.models.loading import layers_of, replace_modules
+from rljob.models.loading import layers_of
 
 
 def parallelize(model: ShardedModel, recompute: bool) -> None:
@@ -19,10 +19,8 @@ def parallelize(model: ShardedModel, recompute: bool) -> None:
     if dims.tensor > 1:
         split_linear_layers(model.lm, dims.mesh["tensor"])
     layers = layers_of(model.lm)
-    if recompute:
-        wrapped = {layer: checkpoint_wrapper(layer, preserve_rng_state=False) for layer in layers}
-        replace_modules(model.lm, wrapped)
-        layers = list(wrapped.values())
+    model.layer_forwards = [LayerForward(layer) for layer in layers]
+    model.set_recomputed_layers(len(layers) if recompute else 0)
     # FSDP also casts the master weights. With nothing to shard or to cast, it would only copy them.
     if dims.shards > 1 or any(parameter.dtype != model.dtype for parameter in model.parameters()):
         _apply_fsdp(model, layers)
