@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from rljob.cli.manifest import portable_manifest
 from rljob.errors import UserError
+from rljob.profiler.preflight import prepare
 from rljob.profiler.recommend import job_manifest
-from rljob.profiler.setups import axes_of, factorisations, must_fail, plan_setups, prepare
+from rljob.profiler.setups import axes_of, factorisations, must_fail, plan_setups
 from rljob_api.job import Spec
 from rljob_api.manifest import load_job, load_manifest
 from rljob_api.recommendation import Recommendation

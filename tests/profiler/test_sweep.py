@@ -6,7 +6,7 @@ import pytest
 
 from rljob.driver.status import Monitor
 from rljob.errors import GroupFailed, UserError, WorkerFailed, WorkerLost
-from rljob.profiler.setups import prepare
+from rljob.profiler.preflight import prepare
 from rljob.profiler.sweep import SweepFolder, SweepRunner, settled
 from rljob.stats.summary import Stats
 

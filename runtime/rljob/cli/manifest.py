@@ -54,7 +54,7 @@ def _job(spec: Spec, folder: str) -> tuple["Plan", str]:
 
 
 def _profile(spec: ProfileSpec, folder: str) -> tuple["Plan", str]:
-    from rljob.profiler.setups import prepare
+    from rljob.profiler.preflight import prepare
     from rljob.profiler.tables import left_out_lines
 
     plan = prepare(spec, folder)

@@ -14,8 +14,8 @@ from rljob.driver.changes import by_path
 from rljob.driver.status import Monitor
 from rljob.errors import Interrupted, UserError
 from rljob.profiler.measure import Bench
+from rljob.profiler.preflight import SweepPlan, prepare
 from rljob.profiler.recommend import Advice, advise, job_manifest
-from rljob.profiler.setups import SweepPlan, prepare
 from rljob.profiler.sweep import JOB, SweepFolder, SweepRunner, settled
 from rljob.profiler.tables import left_out_lines, print_tables
 from rljob.redaction import HIDDEN, public_spec

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from rljob.profiler.setups import Line, SweepPlan, Workload, job_for, laid_out
+from rljob.profiler.preflight import SweepPlan
+from rljob.profiler.setups import Line, Workload, job_for, laid_out
 from rljob.usercode import local_modules
 from rljob_api.job import Spec
 from rljob_api.pods import bytes_of

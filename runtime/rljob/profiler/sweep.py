@@ -13,7 +13,8 @@ from rljob.driver.status import Monitor
 from rljob.errors import ProducerCrashed, UserError, WorkerError, WorkerLost
 from rljob.profiler.gauge import gib
 from rljob.profiler.measure import Bench, Measurement
-from rljob.profiler.setups import Failure, Line, Setup, SweepPlan, digest, must_fail
+from rljob.profiler.preflight import SweepPlan
+from rljob.profiler.setups import Failure, Line, Setup, digest, must_fail
 from rljob.redaction import public_spec, redact
 from rljob.storage import Folder, check_version, versioned
 

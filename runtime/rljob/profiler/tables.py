@@ -7,8 +7,9 @@ from rich.table import Table
 from rich.text import Text
 
 from rljob.profiler.gauge import gib
+from rljob.profiler.preflight import SweepPlan
 from rljob.profiler.recommend import Advice
-from rljob.profiler.setups import Line, SweepPlan, Workload
+from rljob.profiler.setups import Line, Workload
 from rljob_api.recommendation import Allocation, Layout, Recommendation
 
 _RANKS_SHOWN = 10
