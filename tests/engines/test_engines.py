@@ -213,12 +213,14 @@ async def test_a_measurement_can_go_past_the_end_token(engine, policy):
     assert any({TOKENIZER_END, CONFIG_END} & set(each.tokens[:-1]) for each in completions)
 
 
-async def test_an_engine_wakes_with_its_weights_and_takes_a_difference(engine, policy):
+@pytest.mark.parametrize("keep_weights", [True, False])
+async def test_an_engine_wakes_with_its_weights_and_takes_a_difference(engine, policy, keep_weights):
     request = Request(PROMPT, SamplingParams(8, 0.7), seed=0)
-    for change in (engine.sleep, engine.sleep, engine.wake, engine.wake):
+    sleep = partial(engine.sleep, keep_weights)
+    for change in (sleep, sleep, engine.wake, engine.wake):
         await change()
     assert policy.gap(request, await engine.generate(request)) < 1e-4
-    await engine.sleep()
+    await sleep()
     with pytest.raises(WorkerLost, match="while it slept"):
         await engine.generate(request)
     await engine.wake()

@@ -74,12 +74,13 @@ class Producer:
         group.stats.maximum("memory/producer_peak_bytes", peak_bytes(self._device) + self._engine.worker_peak_bytes)
         return group
 
-    async def sleep(self) -> None:
-        """Leaves the accelerator's memory to the trainer. No group may be under way."""
+    async def sleep(self, keep_weights: bool = False) -> None:
+        """Leaves the accelerator's memory to the trainer, but for weights that it keeps. No group may be under way."""
         # One after another, since vLLM takes a change in free memory during its own turn for a fault.
-        for model in self._models.values():
-            await model.sleep()
-        await self._engine.sleep()
+        if not keep_weights:
+            for model in self._models.values():
+                await model.sleep()
+        await self._engine.sleep(keep_weights)
 
     async def wake(self) -> None:
         await self._engine.wake()

@@ -75,15 +75,19 @@ class Engine(ABC):
     async def update(self, version: int, chunks: Sequence[Chunk]) -> None:
         """Applies the chunks in order. Running requests keep their tokens and go on under the new weights."""
 
-    async def sleep(self) -> None:
-        """Leaves the accelerator's memory to others. No request may be running, and none may come until `wake`."""
+    async def sleep(self, keep_weights: bool = False) -> None:
+        """Frees the KV cache. No request may be running, and none may come until `wake`.
+
+        Unless they are kept on the accelerator, the weights are discarded too. The first update or request after
+        waking then loads the newest ones from the host.
+        """
         if not self._is_asleep:
             with self._all_or_fail("going to sleep"):
                 self._is_asleep = True
-                await self._offload()
+                await self._offload(keep_weights)
 
     async def wake(self) -> None:
-        """Comes back with the weights that it had."""
+        """Comes back at the version that it had."""
         if self._is_asleep:
             with self._all_or_fail("waking"):
                 await self._onload()
@@ -93,7 +97,7 @@ class Engine(ABC):
     async def close(self) -> None: ...
 
     @abstractmethod
-    async def _offload(self) -> None: ...
+    async def _offload(self, keep_weights: bool) -> None: ...
 
     @abstractmethod
     async def _onload(self) -> None: ...

@@ -105,11 +105,12 @@ class TransformersEngine(Engine):
         self._fail("the engine was closed")
         await asyncio.to_thread(self._thread.shutdown)
 
-    async def _offload(self) -> None:
+    async def _offload(self, keep_weights: bool) -> None:
         if self._runner:  # rows that were cancelled hold their cache for one more step
             await self._runner
-        del self._writer  # its views would keep the accelerator's copy alive
-        await self._on_thread(self.model.to, "cpu")
+        if not keep_weights:
+            del self._writer  # its views would keep the accelerator's copy alive
+            await self._on_thread(self.model.to, "cpu")
         if self._device.type != "cpu":
             await self._on_thread(torch.accelerator.empty_cache)
 

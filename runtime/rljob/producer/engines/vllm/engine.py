@@ -47,7 +47,9 @@ class VllmEngine(Engine):
             self._receiver = make_receiver(spec.model, device)
             self.staging = StagingBuffer()
             self.staging.write(self._receiver.initial_slices())
-            self._trained_keys = ModelFiles(spec.model, empty_model(spec.model, torch.float32)).trained_keys()
+            files = ModelFiles(spec.model, empty_model(spec.model, torch.float32))
+            self._trained_keys = files.trained_keys()
+            self._frozen_keys = files.frozen_keys()
         except BaseException as error:
             cause = internals.recorded_errors(self._folder)
             self._watchdog.close()
@@ -60,7 +62,10 @@ class VllmEngine(Engine):
         for process in (core, *core.children()):
             self._watchdog.add_paths(shared_memory_of(process.pid))
         self._request_ids = itertools.count()
+        self._device = device
         self._updates = 0
+        self._is_discarded = False  # the workers have lost their weights in a sleep
+        self._loading = asyncio.Lock()
         # Requests wait here and not in vLLM, where one would keep the salt of weights that are gone when it starts.
         self._slots = asyncio.Semaphore(self.llm.vllm_config.scheduler_config.max_num_seqs)
         self._calls: set[asyncio.Task[Any]] = set()
@@ -79,6 +84,8 @@ class VllmEngine(Engine):
     async def generate(self, request: Request) -> Completion:
         self._require_awake()
         max_tokens = self._limits.max_length(request) - len(request.tokens)
+        if self._is_discarded:
+            await asyncio.shield(self._restore())  # a cancelled request must not leave it half done
         output = await self._call(self._sample(request, max_tokens))
         tokens = list(output.token_ids)
         if output.finish_reason not in ("stop", "length"):
@@ -91,9 +98,10 @@ class VllmEngine(Engine):
 
     async def update(self, version: int, chunks: Sequence[Chunk]) -> None:
         self._require_awake()
-        with self._all_or_fail(f"the update to version {version}"):
-            await asyncio.to_thread(lambda: self.staging.write(self._receiver.receive(version, chunks)))
-            await self._call(self._swap(version))
+        async with self._loading:
+            with self._all_or_fail(f"the update to version {version}"):
+                await asyncio.to_thread(lambda: self.staging.write(self._receiver.receive(version, chunks)))
+                await self._call(self._swap(version))
 
     async def close(self) -> None:
         self._fail("the engine was closed")
@@ -102,12 +110,34 @@ class VllmEngine(Engine):
         self.staging.close()
         await asyncio.to_thread(self._watchdog.close)
 
-    async def _offload(self) -> None:
-        await self._call(self.llm.sleep(level=1))  # the weights go to the host, and the cache is dropped
+    async def _offload(self, keep_weights: bool) -> None:
+        if keep_weights:
+            await self._call(self.llm.sleep(level=0))  # which only pauses
+            if self._device.type != "cpu":
+                await self._call(self.llm.release_kv_cache_memory())
+                await self._call(self.llm.collective_rpc("empty_cache"))
+        else:
+            await self._call(self.llm.sleep(level=2))  # which saves the buffers alone
+            self._is_discarded = True
         torch.accelerator.empty_cache()  # what merging an adapter left in this process
 
     async def _onload(self) -> None:
         await self._call(self.llm.wake_up())
+
+    async def _restore(self) -> None:
+        """Loads the weights that a sleep discarded, unless an update has done so."""
+        async with self._loading:
+            if self._is_discarded:
+                with self._all_or_fail("waking"):
+                    await self._call(self._reload())
+
+    async def _reload(self) -> None:
+        files = {}
+        if self._is_discarded:
+            files = self._frozen_keys if self.staging.tensors else self._frozen_keys | self._trained_keys
+            files = {key: file for key, file in files.items() if key not in self.staging.tensors}
+        await self.llm.collective_rpc("reload_staged", args=(self.staging.path, self.staging.tensors, files))
+        self._is_discarded = False
 
     async def _prepare(self, spec: Spec, device: torch.device) -> None:
         if device.type == "cpu":
@@ -184,7 +214,7 @@ class VllmEngine(Engine):
         """Has the workers load the staging buffer, between two of the scheduler's steps."""
         await self.llm.pause_generation(mode="keep", clear_cache=False)
         self._updates += 1
-        await self.llm.collective_rpc("reload_staged", args=(self.staging.path, self.staging.tensors))
+        await self._reload()
         await self.llm.update_weight_version(str(version))
         await self.llm.resume_generation()
         self.worker_peak_bytes = max(await self.llm.collective_rpc("peak_bytes"))

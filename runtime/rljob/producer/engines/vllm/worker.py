@@ -2,6 +2,7 @@
 
 import mmap
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -54,13 +55,16 @@ class WorkerExtension:
     def allow_chunked_prefill_on_cpu(self) -> None:
         internals.allow_chunked_prefill_on_cpu(self)
 
-    def reload_staged(self: Any, path: str, tensors: StagedTensors) -> None:
-        """Loads a version from the producer's staging buffer."""
-        if self._staging is None:
+    def empty_cache(self) -> None:
+        torch.accelerator.empty_cache()
+
+    def reload_staged(self: Any, path: str, tensors: StagedTensors, files: dict[str, str]) -> None:
+        """Loads a version from the producer's staging buffer, and other tensors each from its file."""
+        if tensors and self._staging is None:
             with open(path, "r+b") as file:
                 self._staging = mmap.mmap(file.fileno(), 0)
         with internals.reload_workarounds(self):
-            self.reload_weights(weights_iterator=read_staged(self._staging, tensors))
+            self.reload_weights(weights_iterator=chain(read_staged(self._staging, tensors), read_tensors(files)))
 
     def unread_on_reload(self: Any, files: dict[str, str]) -> list[str]:
         """Reloads these tensors, each from its file. Returns those that this worker made no use of."""
