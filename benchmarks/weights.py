@@ -45,7 +45,7 @@ async def sample_group(engine: Engine, tokenizer: Any, draws: random.Random) -> 
 
 def holds(engine: TransformersEngine, trainer: Trainer) -> bool:
     held = engine.model.state_dict()
-    return all(torch.equal(held[name], tensor) for name, tensor in list(trainer.weights()))
+    return all(torch.equal(held[shard.name], shard.values.to(shard.dtype)) for shard in trainer.weights())
 
 
 async def measure(spec: Spec, device: torch.device, steps: int) -> dict[str, Any]:

@@ -34,7 +34,7 @@ from support.ranks import (
     with_model,
 )
 from support.tiny import make_spec
-from support.weight_versions import Policy, put_copy
+from support.weight_versions import Policy, put_copy, whole_shards
 
 
 @pytest.fixture(scope="module")
@@ -125,7 +125,7 @@ def test_an_adapter_that_does_not_fit_is_refused(model, from_peft, tmp_path, fam
 def versions(adapters):
     publisher = WeightSender(put_copy, chunk_bytes=300)
     for version, adapter in enumerate(adapters, 1):
-        yield version, publisher.capture(version, iter(adapter.items())).result().handles
+        yield version, publisher.capture(version, whole_shards(adapter)).result().handles
 
 
 async def test_the_transformers_engine_samples_from_the_merged_model(trained):

@@ -176,11 +176,12 @@ def test_published_and_exported_weights_have_the_checkpoints_names_and_layout(mo
     (tmp_path / "model").mkdir()
     (tmp_path / "model/model.safetensors").write_text("from an earlier export")
     writing = (ranks.export_in_small_files, tmp_path / "model"), (save, tmp_path / "shards")
-    before, _, after, *_ = run(spec, (weights,), (train, FIRST), (weights,), *writing)
+    publishing = (weights,), (ranks.own_shards,)
+    before, first, _, after, second, *_ = run(spec, *publishing, (train, FIRST), *publishing, *writing)
 
     assert_same(together(before), stored(model(family)))
-    assert [list(part) for part in after] == [list(part) for part in before]
-    sizes = [sum(tensor.nbytes for tensor in part.values()) for part in after]
+    assert [[shard[:3] for shard in part] for part in second] == [[shard[:3] for shard in part] for part in first]
+    sizes = [sum(shard.values.nbytes for shard in part) for part in second]
     assert max(sizes) < 1.6 * sum(sizes) / len(sizes)
 
     export_checkpoint(spec, str(tmp_path / "shards"), str(tmp_path / "again"))

@@ -14,7 +14,7 @@ from rljob.producer.engines.base import Request
 from rljob.producer.engines.transformers.decoder import sample
 from rljob_api.model import Model
 from support.tiny import make_spec, write_model
-from support.weight_versions import Policy, gaps_to_trainer
+from support.weight_versions import Policy, gaps_to_trainer, whole_shards
 
 MOE = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
 BATCHED = {
@@ -188,7 +188,7 @@ async def test_weights_of_another_model_are_refused_and_end_the_engine(start, ti
     engine, policy = await start(), Policy(tiny_model)
     change(weights := policy.weights())
     with pytest.raises(WorkerLost, match=message):
-        await engine.update(1, policy.publisher.capture(1, iter(weights.items())).result().handles)
+        await engine.update(1, policy.publisher.capture(1, whole_shards(weights)).result().handles)
     with pytest.raises(WorkerLost):
         await engine.generate(Request([1], SamplingParams(1, 1.0), seed=0))
 

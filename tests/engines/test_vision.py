@@ -27,7 +27,7 @@ from rljob_api.manifest import load_job
 from support.scripted_engine import ScriptedEngine, checked_data, producing
 from support.tiny import make_spec, write_vision_model
 from support.user_modules import own_modules  # noqa: F401
-from support.weight_versions import put_copy
+from support.weight_versions import put_copy, whole_shards
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -175,7 +175,7 @@ async def test_new_weights_see_images_too(started, tmp_path):
         parameter *= 1.5
     model.save_pretrained(shutil.copytree(folder, tmp_path / "next"))
     weights = load_file(tmp_path / "next/model.safetensors")
-    await engine.update(1, WeightSender(put_copy).capture(1, iter(weights.items())).result().handles)
+    await engine.update(1, WeightSender(put_copy).capture(1, whole_shards(weights)).result().handles)
     async with producing(job(folder), engine) as generate:
         group = await generate()
     assert largest_gap(tmp_path / "next", ROWS[0], group) < 1e-3 < largest_gap(folder, ROWS[0], group)
@@ -188,7 +188,7 @@ async def test_an_update_is_expected_under_the_checkpoints_own_prefixes(folders,
     older = {name.replace("vision_tower.", "vision_tower.vision_model."): each for name, each in weights.items()}
     save_file(older, folder / "model.safetensors")
     receiver = make_receiver(job(str(folder)).model, torch.device("cpu"))
-    chunks = WeightSender(put_copy).capture(1, iter(older.items())).result().handles
+    chunks = WeightSender(put_copy).capture(1, whole_shards(older)).result().handles
     assert {piece.name for piece in receiver.receive(1, chunks)} == older.keys() != weights.keys()
 
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from rljob.weights.receiver import Receiver, StagingBuffer, read_staged
 from rljob.weights.sender import MAX_DELTAS, WeightSender
 from rljob.weights.store import Version, WeightStore
-from support.weight_versions import put_copy
+from support.weight_versions import put_copy, whole_shards
 
 SHAPES = {"big": (300, 500), "small": (7,), "scalar": ()}
 
@@ -25,7 +25,7 @@ def random_weights(dtype=torch.bfloat16, device="cpu"):
 
 
 def capture(sender, version, weights):
-    return sender.capture(version, iter(weights.items())).result()
+    return sender.capture(version, whole_shards(weights)).result()
 
 
 def bits(tensor):
@@ -148,17 +148,19 @@ def test_a_capture_copies_each_tensor_at_once_and_publishes_in_the_background(de
         assert opened.wait(30)
         return put_copy(chunk)
 
-    def lent(weights):
-        for name, tensor in weights.items():
-            yield name, (loan := tensor.clone())
+    def capture_lent(version):
+        loans = {name: tensor.clone() for name, tensor in weights.items()}
+        sending = sender.capture(version, whole_shards(loans))
+        for loan in loans.values():
             loan.zero_()
+        return sending
 
     weights, sender, receiver = random_weights(device=device), WeightSender(put_slowly), Follower()
-    first = sender.capture(1, lent(weights))
+    first = capture_lent(1)
     assert not first.done()
     threading.Timer(0.05, opened.set).start()
     weights["small"] += 1
-    second = sender.capture(2, lent(weights))
+    second = capture_lent(2)
     assert first.done()
     receiver.update(2, first.result().handles + second.result().handles)
     assert receiver.holds(weights)

@@ -38,6 +38,7 @@ from rljob.core.roles import trainer_roles
 from rljob.driver.train_step import train_step
 from rljob.models import attention
 from rljob.stats.summary import Stats
+from rljob.weights.format import box_at
 from rljob_api.roles import CONSUMER, VISION
 from support.episodes import episode_of, node_of, train_here
 
@@ -264,8 +265,21 @@ def export(trainer, url):
     trainer.export(str(url))
 
 
+def own_shards(trainer):
+    return [shard._replace(values=shard.values.to("cpu", shard.dtype, copy=True)) for shard in trainer.weights()]
+
+
 def weights(trainer):
-    return {name: tensor.to("cpu", copy=True) for name, tensor in trainer.weights()}
+    """On the first rank, the tensors that all ranks' published shards make up. Each element must be in just one."""
+    shards = [shard for part in trainer.dims.all_gather(own_shards(trainer)) for shard in part]
+    tensors = {shard.name: torch.empty(shard.shape, dtype=shard.dtype) for shard in shards}
+    covered = {name: torch.zeros(tensor.shape) for name, tensor in tensors.items()}
+    for shard in shards:
+        box = box_at(shard.offset, shard.values.shape)
+        tensors[shard.name][box] = shard.values
+        covered[shard.name][box] += 1
+    assert all((each == 1).all() for each in covered.values())
+    return tensors if trainer.dims.rank == 0 else {}
 
 
 def notices(trainer):

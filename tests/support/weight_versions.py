@@ -13,6 +13,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from rljob.core.episode import Group, Prompt, SamplingParams
 from rljob.producer.engines.base import Request
+from rljob.weights.format import StoredShard
 from rljob.weights.sender import WeightSender
 from support.episodes import episode_of, train_here
 from support.tiny import make_spec
@@ -23,6 +24,11 @@ def put_copy(chunk):
     buffers = []
     header = pickle.dumps(chunk, protocol=5, buffer_callback=buffers.append)
     return pickle.loads(header, buffers=[bytes(buffer) for buffer in buffers])
+
+
+def whole_shards(tensors):
+    """What a rank publishes that holds each of these tensors whole."""
+    return [StoredShard(name, tuple(each.shape), (0,) * each.ndim, each, each.dtype) for name, each in tensors.items()]
 
 
 class Policy:
@@ -43,7 +49,7 @@ class Policy:
         torch.manual_seed(self.version)
         for parameter in self.model.parameters():
             parameter += 0.02 * torch.randn_like(parameter) * (torch.rand_like(parameter, dtype=torch.float32) < share)
-        return self.publisher.capture(self.version, iter(self.weights().items())).result().handles
+        return self.publisher.capture(self.version, whole_shards(self.weights())).result().handles
 
     def logprobs(self, prompt, tokens, temperature):
         """[tokens, vocabulary]"""

@@ -1,4 +1,4 @@
-"""Puts the policy's tensors back together, to be published or exported.
+"""Puts the policy's tensors back together, to be exported.
 
 An export is a model folder that is its source's but for the trained values. It is written one file of weights at a
 time, from the ranks' shards or from a checkpoint's.
@@ -61,32 +61,14 @@ class _WeightsFile(NamedTuple):
     trained: Iterable[tuple[str, Tensor]]  # the values of the former
 
 
-def published_weights(policy: ShardedModel) -> Iterator[tuple[str, Tensor]]:
-    """Whole tensors, under their stored names. A collective. Each comes out on one rank, the same every time."""
-    dims = policy.dims
-    tensors = _stage_tensors(policy)
-    loads = [0] * dims.ranks_per_stage
-    owners = {}
-    for name in sorted(tensors, key=lambda name: -tensors[name].numel()):
-        owners[name] = loads.index(min(loads))
-        loads[owners[name]] += tensors[name].numel()
-    for name, tensor in tensors.items():
-        whole = _gathered(policy, name, tensor)
-        if owners[name] != dims.rank_in_stage:
-            continue
-        if policy.lora:
-            yield name, whole
-        else:
-            yield from policy.files.as_stored(name, whole).items()
-
-
 def export_policy(policy: ShardedModel, model: Model, url: str, adapter_url: str) -> None:
     """Exports from the ranks. A collective: one that cannot write goes on with the others, and then all raise."""
     dims = policy.dims
     folder = Folder(url)
     failures: list[Exception] = []
     if policy.lora:
-        adapter = _union(dims.all_gather({name: tensor.cpu() for name, tensor in published_weights(policy)}))
+        stage = {name: gathered(policy, name, tensor).cpu() for name, tensor in stage_tensors(policy).items()}
+        adapter = _union(dims.all_gather(stage if dims.rank_in_stage == 0 else {}))
         if dims.rank == 0:
             with _noted(failures):
                 write_adapter(Folder(adapter_url), model, adapter)
@@ -158,7 +140,7 @@ def _model_files(files: ModelFiles, dtype: torch.dtype, values: _Values) -> list
 def _gathered_files(policy: ShardedModel) -> Iterator[_WeightsFile]:
     """This rank's files. A stage's ranks each collect one in a round, so that they can write at the same time."""
     dims = policy.dims
-    tensors = _stage_tensors(policy)
+    tensors = stage_tensors(policy)
     extras = policy.files.extras if dims.is_first_stage else {}
     plan = _plan_files({name: tensor.shape for name, tensor in tensors.items()}, policy.dtype, extras)
     counts = dims.all_gather(len(plan))[:: dims.ranks_per_stage]  # of each stage's files
@@ -167,14 +149,14 @@ def _gathered_files(policy: ShardedModel) -> Iterator[_WeightsFile]:
         trained = {}
         for index, names in enumerate(plan[first : first + dims.ranks_per_stage], first):
             for name in filter(tensors.__contains__, names):
-                whole = _gathered(policy, name, tensors[name])
+                whole = gathered(policy, name, tensors[name])
                 if index == own:
                     trained[name] = whole.cpu()
         if own < len(plan):
             yield _WeightsFile(sum(counts[: dims.stage]) + own, sum(counts), plan[own], trained.items())
 
 
-def _stage_tensors(policy: ShardedModel) -> dict[str, Tensor]:
+def stage_tensors(policy: ShardedModel) -> dict[str, Tensor]:
     """This stage's tensors. The first also speaks for a vision tower, which it reads from the model's own files."""
     tensors = policy.tensors().items()
     own = {name.removeprefix("lm."): tensor for name, tensor in tensors if not policy.is_tied_copy(name)}
@@ -183,7 +165,7 @@ def _stage_tensors(policy: ShardedModel) -> dict[str, Tensor]:
     return own
 
 
-def _gathered(policy: ShardedModel, name: str, tensor: Tensor) -> Tensor:
+def gathered(policy: ShardedModel, name: str, tensor: Tensor) -> Tensor:
     """A whole tensor, cast first so that less is sent. An adapter stays float32, so that merging rounds only once."""
     cast = tensor.detach().to(policy.dtype if name in policy.files.parameters else tensor.dtype)
     return cast.full_tensor() if isinstance(cast, DTensor) else cast

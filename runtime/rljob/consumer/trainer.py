@@ -12,11 +12,10 @@ from typing import Any
 
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from rljob.consumer.build import build_model
 from rljob.consumer.checkpoint import SavedShards, write_shards
-from rljob.consumer.export import export_policy, published_weights
+from rljob.consumer.export import export_policy
 from rljob.consumer.microbatch import Microbatch, collate
 from rljob.consumer.model import ShardedModel
 from rljob.consumer.objective import Objective
@@ -24,6 +23,7 @@ from rljob.consumer.optimizer import CpuOffload, Optimizer, schedule_factor
 from rljob.consumer.parallel.dims import ParallelDims
 from rljob.consumer.parallel.pipeline import LossFunction, accumulate_gradients, forward_only
 from rljob.consumer.profiling import StepProfiler
+from rljob.consumer.publish import published_shards
 from rljob.consumer.self_check import packing_unsupported_reason
 from rljob.consumer.vision import ImageEncoder
 from rljob.core.batching import ForwardResult, RankBatch
@@ -32,6 +32,7 @@ from rljob.core.recipe import recipe_of
 from rljob.core.roles import POLICY, NamedModel, models_of, trainer_roles
 from rljob.models.lora import adapter_off
 from rljob.stats.summary import Stats, Summary
+from rljob.weights.format import StoredShard
 from rljob_api.algorithm import Critic
 from rljob_api.job import Spec
 from rljob_api.roles import CONSUMER, CRITIC, VISION
@@ -206,10 +207,10 @@ class Trainer:
 
     # Between steps.
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """The whole tensors that this rank publishes. Copy each before asking for the next, and take them all."""
+    def weights(self) -> Iterator[StoredShard]:
+        """The shards that this rank publishes, as views of its weights. Take them all."""
         self.onload()
-        return published_weights(self.policy)
+        return published_shards(self.policy)
 
     def save(self, url: str) -> Future[None]:
         """Copies the state to host memory, and writes it in the background. What is offloaded stays so."""

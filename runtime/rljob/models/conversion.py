@@ -3,11 +3,13 @@
 They differ where transformers renames or merges tensors as it loads them, as with a mixture's experts.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 from transformers import core_model_loading as loader
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -57,3 +59,56 @@ def to_checkpoint(model: PreTrainedModel, name: str, tensor: Tensor) -> dict[str
     if model._weight_conversions == []:
         return {name: tensor}
     return loader.revert_weight_conversion(model, {name: tensor})
+
+
+class StoredView(NamedTuple):
+    """A checkpoint's tensor that is a box of one of the model's, perhaps transposed: such as one expert's matrix."""
+
+    shape: tuple[int, ...]  # in the checkpoint
+    start: tuple[int, ...]  # of the box, in the model's tensor
+    dims: tuple[int | None, ...]  # for each dimension of `shape`, the model's. None where the size is 1
+
+    def part_in(self, shard: Tensor, offset: tuple[int, ...]) -> tuple[tuple[int, ...], Tensor] | None:
+        """What a shard of the model's tensor holds of this one: its offset here, and a view. None if that is empty."""
+        sizes = dict(zip(self.dims, self.shape, strict=True))
+        firsts = list(map(max, self.start, offset))
+        for dim, first in enumerate(firsts):
+            stop = min(self.start[dim] + sizes.get(dim, 1), offset[dim] + shard.shape[dim])
+            if stop <= first:
+                return None
+            shard = shard.narrow(dim, first - offset[dim], stop - first)
+        extent = [1 if dim is None else shard.shape[dim] for dim in self.dims]
+        strides = [1 if dim is None else shard.stride(dim) for dim in self.dims]
+        inside = tuple(0 if dim is None else firsts[dim] - self.start[dim] for dim in self.dims)
+        return inside, shard.as_strided(extent, strides)
+
+
+class _WithoutCopies(TorchFunctionMode):
+    """Skips the copies that only tidy a tensor's strides, so that those still tell where its elements came from."""
+
+    def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if function in (Tensor.contiguous, Tensor.clone, torch.clone):
+            return args[0]
+        return function(*args, **kwargs or {})
+
+
+def stored_views(model: PreTrainedModel, name: str, shape: torch.Size) -> dict[str, StoredView] | None:
+    """Where `to_checkpoint` takes each of its tensors from. None unless all are boxes, as when it interleaves rows."""
+    whole = torch.empty(shape, device="meta")
+    try:
+        with _WithoutCopies():
+            parts = to_checkpoint(model, name, whole)
+    except RuntimeError:  # a `view` needed one of the copies
+        return None
+    dim_of_stride = {whole.stride(dim): dim for dim, size in enumerate(shape) if size > 1}
+    views = {}
+    for key, part in parts.items():
+        if part is not whole and part._base is not whole:
+            return None
+        start = tuple(int(part.storage_offset()) // whole.stride(dim) % size for dim, size in enumerate(shape))
+        dims = tuple(dim_of_stride.get(part.stride(dim)) if size > 1 else None for dim, size in enumerate(part.shape))
+        for dim, size in zip(dims, part.shape, strict=True):
+            if size > 1 and (dim is None or dims.count(dim) > 1 or start[dim] + size > shape[dim]):
+                return None
+        views[key] = StoredView(tuple(part.shape), start, dims)
+    return views

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rljob.errors import UserError
-from rljob.models.conversion import Conversion, StoredPart, to_checkpoint
+from rljob.models.conversion import Conversion, StoredPart, StoredView, stored_views, to_checkpoint
 from rljob.models.families import attention_for, model_class, sees_images
 from rljob.models.resolve import load_config, model_folder, weight_files
 from rljob_api.model import Model
@@ -123,6 +123,7 @@ class ModelFiles:
             raise UserError(f"Cannot read the weights of {self.name!r}: {error}. Copy the model again.") from None
 
         self._conversion = Conversion(empty, self._files)
+        self._views: dict[str, dict[str, StoredView] | None] = {}
         found = self._conversion.sources
         state = empty.state_dict(keep_vars=True)
         first_names = {id(tensor): name for name, tensor in named_tensors(empty).items()}
@@ -182,6 +183,12 @@ class ModelFiles:
     def as_stored(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
         """One whole tensor of the model, under the checkpoint's names and in its layout."""
         return {key: part.contiguous() for key, part in to_checkpoint(self._empty, name, tensor).items()}
+
+    def stored_views(self, name: str) -> dict[str, StoredView] | None:
+        """The tensors of `as_stored` as boxes of the model's, so that a shard converts alone. None if they are not."""
+        if name not in self._views:
+            self._views[name] = stored_views(self._empty, name, self.shapes[name])
+        return self._views[name]
 
     def as_exported(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
         """Like `as_stored`, but under every name that the checkpoint has for the tensor, with its very prefix."""

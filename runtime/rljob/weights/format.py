@@ -1,53 +1,97 @@
 """The format of a weight version: a snapshot or an exact sparse delta, as tensor slices in chunks.
 
-Weights travel as their bits, in integer arrays, so that nothing is rounded and NumPy can carry bfloat16.
+**Slices.** A slice is a box of one tensor, under the checkpoint's name and in the checkpoint's layout: `extent`
+elements from `offset`, along each dimension. Each trainer rank publishes the boxes of its own shards. A version's boxes
+cover each tensor exactly once, and are the same in every version of one group of trainers. A row-parallel shard is a
+range of columns, so a box need not be contiguous in its tensor.
+
+**Snapshots and deltas.** A snapshot's slice has all the values of its box, in row-major order. A delta's has those that
+changed and a few that did not, each with its gap from the one before, counted in that order from the box's start. Each
+rank chooses for itself, so one version may have both kinds. Values travel as their bits, in integer arrays, so that
+nothing is rounded and NumPy can carry bfloat16.
+
+**Checks.** `digest` is a hash of the slice as it was sent. `checksum` is that of the whole box in this version, as the
+trainer's device computed it (see `checksum.py`), and a delta's `base` is that of the box that it applies to. The
+checksums of a tensor's boxes add up to the tensor's, so an engine can prove what it holds however it divides it.
+
+**Adapters.** With LoRA a version has only the adapter, in float32 and unscaled. The names are those of peft, for the
+class that is trained and without the `base_model.model.` of its files: `model.layers.0.mlp.up_proj.lora_A.weight`. An
+engine serves the adapter as such, or merges it into the base model's weights by itself.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 import xxhash
 from numpy.typing import NDArray
+from torch import Tensor
 
 MAX_CHUNK_BYTES = 512_000_000
-_GAP_BYTES = 2
-_MAX_GAP = 2**16 - 1
+GAP_BYTES = 2
+MAX_GAP = 2**16 - 1
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 Bits = NDArray[np.signedinteger]
-SliceKey = tuple[str, int]  # a slice's name and start, which are the same in every version
+Index = tuple[int, ...]  # a number for each dimension
+SliceKey = tuple[str, Index]  # a slice's name and offset
+
+
+class StoredShard(NamedTuple):
+    """A box of one of the checkpoint's tensors, as a trainer rank holds it: what it makes slices of."""
+
+    name: str
+    shape: Index  # of the whole tensor
+    offset: Index
+    values: Tensor  # the box. It may be a view of the master weights, with any strides
+    dtype: torch.dtype  # in which it is published
 
 
 @dataclass(frozen=True)
 class TensorSlice:
-    """A contiguous range of one flattened tensor: all its elements in a snapshot, or those that changed in a delta."""
+    """A box of one tensor: all its elements in a snapshot, or those that changed in a delta."""
 
     name: str  # the checkpoint's own
-    shape: tuple[int, ...]  # of the whole tensor
+    shape: Index  # of the whole tensor
     dtype: str  # torch's name for it
-    start: int
+    offset: Index
+    extent: Index
     values: Bits  # [elements]
-    gaps: NDArray[np.uint16] | None = None  # [elements], from each value's position to the next; None in a snapshot
-    base: int | None = None  # the checksum of the slice that a delta applies to
-    checksum: int = 0  # covers `base`, so it names the slice's whole history
+    gaps: NDArray[np.uint16] | None = None  # [elements], to each value's position from the last; None in a snapshot
+    checksum: int = 0  # of the box, in this version
+    base: int | None = None  # the checksum of the box that a delta applies to
+    digest: int = 0  # of all the above
 
     @property
     def key(self) -> SliceKey:
-        return self.name, self.start
+        return self.name, self.offset
 
     @property
     def size(self) -> int:
         return self.values.nbytes + (0 if self.gaps is None else self.gaps.nbytes)
 
-    def positions(self) -> slice | NDArray[np.int64]:
-        """Where the values belong in the flattened tensor."""
-        if self.gaps is None:
-            return slice(self.start, self.start + len(self.values))
-        return self.start + np.cumsum(self.gaps, dtype=np.int64)
+    @property
+    def box(self) -> tuple[slice, ...]:
+        return box_at(self.offset, self.extent)
 
-    def digest(self) -> int:
-        digest = xxhash.xxh3_64(repr((self.name, self.shape, self.dtype, self.start, self.base)).encode())
+    def positions(self) -> slice | NDArray[np.int64]:
+        """Where the values belong in the flattened whole tensor."""
+        start = sum(first * math.prod(self.shape[dim + 1 :]) for dim, first in enumerate(self.offset))
+        is_contiguous = self.extent[1:] == self.shape[1:]
+        if self.gaps is None and is_contiguous:
+            return slice(start, start + len(self.values))
+        inside = np.arange(len(self.values)) if self.gaps is None else np.cumsum(self.gaps, dtype=np.int64)
+        if not is_contiguous:
+            inside = np.ravel_multi_index(np.unravel_index(inside, self.extent), self.shape)
+        inside += start
+        return inside
+
+    def compute_digest(self) -> int:
+        header = self.name, self.shape, self.dtype, self.offset, self.extent, self.checksum, self.base
+        digest = xxhash.xxh3_64(repr(header).encode())
         digest.update(self.values.data)
         if self.gaps is not None:
             digest.update(self.gaps.data)
@@ -75,39 +119,29 @@ class WeightShard:
     is_snapshot: bool  # True if it needs no earlier version
 
 
-def split(name: str, shape: tuple[int, ...], dtype: str, bits: Bits, limit: int) -> Iterator[TensorSlice]:
-    """Cuts a flattened tensor into slices that are views of it. Neither they nor their deltas exceed `limit` bytes."""
-    length = limit // (bits.itemsize + _GAP_BYTES)
-    for start in range(0, len(bits), length):
-        yield TensorSlice(name, shape, dtype, start, bits[start : start + length])
+def bits_of(tensor: Tensor) -> Tensor:
+    """A view of a tensor as signed integers of the same width."""
+    return tensor.detach().view(_INTEGERS[tensor.element_size()])
 
 
-def deltas(
-    old: Sequence[TensorSlice], new: Sequence[TensorSlice], checksums: Mapping[SliceKey, int]
-) -> list[TensorSlice] | None:
-    """The deltas from `old`, which was sent with these checksums, to `new`. None unless they are smaller than `new`."""
-    # Counting first is cheap, and spares building a delta that would be thrown away.
-    room = sum(each.size for each in new)
-    for before, after in zip(old, new, strict=True):
-        room -= int(np.count_nonzero(_changed(before, after))) * (after.values.itemsize + _GAP_BYTES)
-        if room <= 0:
-            return None
-    slices = []
-    for before, after in zip(old, new, strict=True):
-        positions = np.flatnonzero(_changed(before, after))
-        gaps = np.diff(positions, prepend=0).astype(np.uint16)
-        slices.append(replace(after, values=after.values[positions], gaps=gaps, base=checksums[after.key]))
-    return slices
+def box_at(offset: Index, extent: Index) -> tuple[slice, ...]:
+    """The index that takes a box out of a tensor."""
+    return tuple(slice(start, start + size) for start, size in zip(offset, extent, strict=True))
 
 
-def _changed(before: TensorSlice, after: TensorSlice) -> NDArray[np.bool_]:
-    changed = before.values != after.values
-    changed[::_MAX_GAP] = True  # sending a few unchanged elements lets every gap fit in two bytes
-    return changed
+def split(values: Tensor, offset: Index, limit: int) -> Iterator[tuple[Tensor, Index]]:
+    """Cuts a box into views of at most `limit` elements, each with its offset. Rows stay whole where they fit."""
+    if values.numel() <= limit:
+        yield values, offset
+        return
+    dim = next(dim for dim, size in enumerate(values.shape) if size > 1)
+    step = max(1, limit // (values.numel() // values.shape[dim]))
+    for number, part in enumerate(values.split(step, dim)):
+        yield from split(part, (*offset[:dim], offset[dim] + number * step, *offset[dim + 1 :]), limit)
 
 
 def pack(version: int, slices: Iterable[TensorSlice], limit: int) -> Iterator[Chunk]:
-    """Gives the slices their checksums, and packs them in chunks of at most `limit` bytes."""
+    """Gives the slices their digests, and packs them in chunks of at most `limit` bytes."""
     held: list[TensorSlice] = []
     size = 0
     for each in slices:
@@ -115,7 +149,7 @@ def pack(version: int, slices: Iterable[TensorSlice], limit: int) -> Iterator[Ch
             yield Chunk(version, tuple(held))
             held = []
             size = 0
-        held.append(replace(each, checksum=each.digest()))
+        held.append(replace(each, digest=each.compute_digest()))
         size += each.size
     if held:
         yield Chunk(version, tuple(held))

@@ -57,14 +57,14 @@ class Receiver:
         self._require_all(version, [key for key in reached if reached[key] == version])
         slices = [each for key in sorted(chains) for each in chains[key]]
         for each in slices:
-            if each.digest() != each.checksum:
+            if each.compute_digest() != each.digest:
                 raise ValueError(f"{each.name} does not match its checksum")
         return slices
 
     def _require_all(self, version: int, keys: Iterable[SliceKey]) -> None:
         elements: Counter[str] = Counter()
-        for name, start in keys:
-            elements[name] += self._lengths[name, start]
+        for name, offset in keys:
+            elements[name] += self._lengths[name, offset]
         for name in sorted(self._required.union(name for name, _ in self._lengths)):
             if elements[name] != math.prod(self._shapes[name]):
                 raise ValueError(f"version {version} lacks {name}")
@@ -101,7 +101,9 @@ class LoraReceiver(Receiver):
         for name, tensor in merged(self._files, self._due, adapter, self._lora.scale, self._dtype):
             for key, stored in self._files.as_stored(name, tensor).items():
                 bits = stored.reshape(-1).view(getattr(torch, f"int{8 * stored.element_size()}")).numpy()
-                slices.append(TensorSlice(key, tuple(stored.shape), str(stored.dtype).removeprefix("torch."), 0, bits))
+                shape = tuple(stored.shape)
+                dtype = str(stored.dtype).removeprefix("torch.")
+                slices.append(TensorSlice(key, shape, dtype, (0,) * len(shape), shape, bits))
         self._due = {name.replace(".lora_A.", ".") for name in adapter}
         return slices
 
