@@ -158,8 +158,9 @@ async def test_on_a_gpu_it_sleeps_on_the_host(models):
     model = load(models["no_padding"], "cuda")
     before = await model.score(talk("1"))
     assert before[0] == pytest.approx(plain_score(models["no_padding"], talk("1")), abs=0.02)
+    awake = torch.cuda.memory_allocated()
     await model.sleep()
-    assert model._classifier.device.type == "cpu"
+    assert awake - torch.cuda.memory_allocated() >= sum(each.nbytes for each in model._classifier.parameters())
     await model.wake()
     assert await model.score(talk("1")) == before
 

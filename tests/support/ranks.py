@@ -33,6 +33,7 @@ from rljob.consumer.parallel.dims import local_shard
 from rljob.consumer.self_check import packing_unsupported_reason
 from rljob.consumer.trainer import Trainer
 from rljob.consumer.vision import ImageEncoder
+from rljob.core.colocation import TrainerState
 from rljob.core.episode import ROOT, Group, Prompt
 from rljob.core.roles import trainer_roles
 from rljob.driver.train_step import train_step
@@ -291,20 +292,20 @@ def use_plain_rows(trainer):
 
 
 def park(trainer):
-    """Offloads even on a CPU. Returns the bytes that the tensors' storages hold before and after."""
+    """Offloads all the state. Returns the bytes that the tensors' storages hold before and after."""
     modules = [*trainer.models.values(), *([trainer._encoder.lm] if trainer._encoder else [])]
     tensors = [parameter for module in modules for parameter in module.parameters()]
     tensors += [moment for each in trainer.optimizers.values() for pair in each.moments.values() for moment in pair]
     storages = [local_shard(tensor).untyped_storage() for tensor in tensors]
     before = sum(storage.nbytes() for storage in storages)
-    trainer._move_to_host()
+    trainer.offload(set(TrainerState))
     return before, sum(storage.nbytes() for storage in storages)
 
 
 def lend_gpu(trainer):
     """The bytes that torch holds on the GPU before and after offloading."""
     before = torch.cuda.memory_allocated()
-    trainer.offload()
+    trainer.offload(set(TrainerState))
     return before, torch.cuda.memory_allocated()
 
 
@@ -348,7 +349,7 @@ def fill_disk(trainer, url):
 def save_and_go_on(trainer, url, groups):
     """Takes the second step before the first one's checkpoint is written."""
     gate = threading.Event()
-    trainer._writer.submit(gate.wait)
+    trainer._writer.thread.submit(gate.wait)
     future = trainer.save(str(url))
     stats = train(trainer, groups, 2)
     assert not future.done()

@@ -28,6 +28,7 @@ from rljob import usercode
 from rljob.cluster.placement import DeviceInfo
 from rljob.cluster.ray_internals import visible_devices_variable
 from rljob.core.batching import ForwardResult, RankBatch
+from rljob.core.colocation import TrainerState
 from rljob.core.episode import Group, Message, Task
 from rljob.cpu_tuning import malloc_inherited, trim_now_and_then
 from rljob.errors import GroupFailed, UserError, WorkerFailed, WorkerLost, quotes_out_of_memory
@@ -267,6 +268,18 @@ class ProducerActor(Worker):
         await self._engine.close()
 
 
+def allocator_settings(env: Mapping[str, str]) -> dict[str, str]:
+    """The variable that sets torch's allocators in a trainer, with whatever the user has set in it."""
+    name = "PYTORCH_CUDA_ALLOC_CONF" if "PYTORCH_CUDA_ALLOC_CONF" in env else "PYTORCH_ALLOC_CONF"
+    # No two micro-batches have one shape, which would fragment the device. vLLM's sleep mode refuses this setting.
+    settings = env.get(name) or "expandable_segments:True"
+    if "pinned_max_" not in settings:
+        # Large pinned blocks are not rounded up to a power of two. So they must not be cached either: torch 2.13
+        # would hand one out again for a larger request.
+        settings += ",pinned_max_round_threshold_mb:64,pinned_max_cached_size_mb:64"
+    return {name: settings}
+
+
 class ConsumerActor(Worker):
     """One rank of a role that runs a `Trainer`.
 
@@ -299,8 +312,8 @@ class ConsumerActor(Worker):
     async def encode(self, prompts: Sequence[Sequence[bytes]]) -> list[NDArray]:
         return await self._compute(self._trainer.encode, prompts)
 
-    async def offload(self) -> None:
-        await self._compute(self._trainer.offload)
+    async def offload(self, parts: frozenset[TrainerState]) -> None:
+        await self._compute(self._trainer.offload, parts, self._sender.published)
 
     async def onload(self) -> None:
         await self._compute(self._trainer.onload)
@@ -343,10 +356,8 @@ class ConsumerActor(Worker):
         return result
 
     def _prepare(self, config: WorkerConfig) -> "torch.device":
-        # No two micro-batches have one shape, which would fragment the device. And pinned blocks would be rounded up
-        # to a power of two. Engines must not have this: vLLM's sleep mode refuses it.
-        if config.accelerated and "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
-            os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True,pinned_max_round_threshold_mb:1")
+        if config.accelerated:
+            os.environ.update(allocator_settings(os.environ))
         return super()._prepare(config)
 
     def _join(self, config: WorkerConfig, rank: int, rendezvous: tuple[str, int]) -> None:

@@ -13,6 +13,7 @@ from rljob.cluster.producers import reward_model_groups, start_reward_models
 from rljob.cluster.ray_internals import container_memory_bytes
 from rljob.cluster.trainers import RankGroup, RayTrainers, place_all
 from rljob.core.batching import RankBatch
+from rljob.core.colocation import TrainerState
 from rljob.core.episode import Task
 from rljob.core.roles import trainer_roles
 from rljob.errors import GroupFailed
@@ -181,7 +182,7 @@ class RayBench:
             await self._engines.each("sleep", ProducerActor.sleep)
             await self._engines.each("wake", ProducerActor.wake)
         else:
-            await self.trainers[CONSUMER].each("offload", ConsumerActor.offload)
+            await self.trainers[CONSUMER].each("offload", ConsumerActor.offload, frozenset(TrainerState))
             await self.trainers[CONSUMER].each("onload", ConsumerActor.onload)
 
     async def memory(self) -> tuple[int, int]:

@@ -15,6 +15,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from rljob.cluster.actors import ConsumerActor, EncoderActor, Handle, P, T, W, Worker, WorkerConfig
 from rljob.cluster.placement import Placement, Slot, colocated_slots
 from rljob.core.batching import ForwardResult, RankBatch
+from rljob.core.colocation import TrainerState
 from rljob.core.roles import learning_roles, trainer_roles
 from rljob.driver.status import waiting_for
 from rljob.errors import WorkerLost
@@ -203,7 +204,7 @@ class RayConsumers:
             await self._policy_ranks.each("onload", ConsumerActor.onload)  # before the first turn there are no ranks
         yield
         if self._lock:
-            await self._policy_ranks.each("offload", ConsumerActor.offload)
+            await self._policy_ranks.each("offload", ConsumerActor.offload, frozenset(TrainerState))
             await self._lock.resume_producers()
 
     async def publish(self, version: int) -> Awaitable[list[WeightShard]]:

@@ -10,14 +10,15 @@ import math
 import os
 import re
 import zlib
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rljob.errors import DamagedCheckpoint, UnfitCheckpoint
+from rljob.models.offload import host_buffers, wait_for
 from rljob.storage import Folder, check_version, versioned
 
 
@@ -29,6 +30,34 @@ class Shard:
     whole_shape: tuple[int, ...]
     offset: tuple[int, ...]  # stored as `corner`
     values: Tensor
+
+
+class ShardWriter:
+    """Copies a rank's shards to the host, and writes them from a thread of its own."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self.keeps_buffers = device.type != "cpu"  # pinning memory takes longer than copying into it
+        self._device = device
+        self._buffers: list[Tensor] = []
+        self._writing: Future[None] | None = None
+
+    def write(self, url: str, stem: str, shards: list[Shard], state: dict[str, Any]) -> Future[None]:
+        """Takes shards of the same shapes each time, which may change once it returns."""
+        copies = self._copies([shard.values for shard in shards])
+        shards = [replace(shard, values=copy) for shard, copy in zip(shards, copies, strict=True)]
+        self._writing = self.thread.submit(write_shards, url, stem, shards, state)
+        return self._writing
+
+    def _copies(self, tensors: list[Tensor]) -> list[Tensor]:
+        if not self.keeps_buffers:
+            return [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
+        if not self._writing or not self._writing.done():  # one that has stalled still reads its own
+            self._buffers = host_buffers(tensors, self._device)
+        for buffer, tensor in zip(self._buffers, tensors, strict=True):
+            buffer.copy_(tensor, non_blocking=True)
+        wait_for(self._device)
+        return self._buffers
 
 
 def write_shards(url: str, stem: str, shards: list[Shard], state: dict[str, Any]) -> None:

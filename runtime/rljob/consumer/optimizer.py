@@ -1,15 +1,15 @@
-"""AdamW on this rank's shards of a model's parameters, the learning rate's schedule, and CPU offload."""
+"""AdamW on this rank's shards of a model's parameters, and the learning rate's schedule."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
-from torch import Tensor, UntypedStorage
 from torch.optim.adamw import adamw
 
 from rljob.consumer.checkpoint import Shard
 from rljob.consumer.model import ShardedModel
 from rljob.consumer.parallel.dims import global_offset, local_shard
+from rljob.models.offload import host_buffers, wait_for
 from rljob_api.training import Schedule, Training
 
 
@@ -29,12 +29,11 @@ class Optimizer:
         self.settings = training.optimizer
         self.offload = training.offload  # the moments live on the host
         self.updates = 0
-        device = torch.device("cpu") if self.offload else model.dims.device
-        pinned = self.offload and model.dims.device.type == "cuda"
-        self.moments = {
-            name: [torch.zeros(local_shard(parameter).shape, device=device, pin_memory=pinned) for _ in range(2)]
-            for name, parameter in model.trained_parameters().items()
-        }
+        shards = {name: local_shard(parameter) for name, parameter in model.trained_parameters().items()}
+        both = [*shards.values()] * 2
+        blank = host_buffers(both, model.dims.device) if self.offload else map(torch.empty_like, both)
+        zeros = [each.zero_() for each in blank]
+        self.moments = {name: zeros[index :: len(shards)] for index, name in enumerate(shards)}
 
     def gradient_norm(self) -> float:
         """The norm of the whole model's gradient. A collective. It is not finite if any rank's gradient is not."""
@@ -49,7 +48,7 @@ class Optimizer:
     def update(self, learning_rate: float, gradient_norm: float) -> None:
         device = self.model.dims.device
         limit = self.settings.max_grad_norm
-        divisor = torch.tensor(gradient_norm / limit, device=device) if limit and gradient_norm > limit else None
+        divisor = torch.full((), gradient_norm / limit, device=device) if limit and gradient_norm > limit else None
         parameters = {name: each for name, each in self.model.trained_parameters().items() if local_shard(each).numel()}
         # Offloaded moments come to the device one parameter at a time.
         batches = [[name] for name in parameters] if self.offload else [list(parameters)]
@@ -74,7 +73,9 @@ class Optimizer:
             )
             if self.offload:
                 for on_host, on_device in zip(self.moments[names[0]], first + second, strict=True):
-                    on_host.copy_(on_device)
+                    on_host.copy_(on_device, non_blocking=True)
+        if self.offload:
+            wait_for(device)
         self.updates += 1
 
     def shards(self, primary_only: bool) -> Iterator[Shard]:
@@ -86,44 +87,3 @@ class Optimizer:
             states = zip(("", "/exp_avg", "/exp_avg_sq"), [weights, *self.moments.get(name, [])], strict=False)
             for suffix, values in states:
                 yield Shard(f"{self.model.name}/{name}{suffix}", tuple(tensor.shape), global_offset(tensor), values)
-
-
-class CpuOffload:
-    """Moves tensors to the host and back. It frees and refills their storages, so FSDP's views of them stay valid."""
-
-    def __init__(self) -> None:
-        self._copies: dict[UntypedStorage, UntypedStorage] = {}  # by the device's own
-        self._offloaded: list[UntypedStorage] = []
-
-    def offload(self, changing: Sequence[Tensor], frozen: Sequence[Tensor]) -> None:
-        """What is frozen is copied only the first time. None of the tensors may be used until `onload`."""
-        if self._offloaded:
-            return
-        changes = {local_shard(tensor).untyped_storage(): False for tensor in frozen}
-        changes |= {local_shard(tensor).untyped_storage(): True for tensor in changing}
-        # FSDP replaces some storages on first use, and a key here would keep the old ones alive.
-        self._copies = {storage: copy for storage, copy in self._copies.items() if storage in changes}
-        for storage in changes:
-            is_new = storage not in self._copies
-            if is_new:
-                # Not pinned: that allocator rounds up to a power of two, and this is most of a model.
-                self._copies[storage] = UntypedStorage(storage.nbytes())
-            if is_new or changes[storage]:
-                self._copies[storage].copy_(storage)
-            storage.resize_(0)
-            self._offloaded.append(storage)
-
-    def host_copy(self, tensor: Tensor) -> Tensor:
-        """A new tensor with the values of this one, wherever they are now."""
-        if self._offloaded and tensor.untyped_storage() in self._copies:
-            copy = self._copies[tensor.untyped_storage()]
-            blank = torch.empty(0, dtype=tensor.dtype)
-            tensor = blank.set_(copy, tensor.storage_offset(), tensor.shape, tensor.stride())
-        return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-
-    def onload(self) -> None:
-        while self._offloaded:
-            storage = self._offloaded[-1]
-            storage.resize_(self._copies[storage].nbytes())
-            storage.copy_(self._copies[storage])
-            self._offloaded.pop()  # only now, as the device may have had no room

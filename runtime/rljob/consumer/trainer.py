@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -12,25 +12,28 @@ from typing import Any
 
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from rljob.consumer.build import build_model
-from rljob.consumer.checkpoint import SavedShards, write_shards
+from rljob.consumer.checkpoint import SavedShards, ShardWriter
 from rljob.consumer.export import export_policy
 from rljob.consumer.microbatch import Microbatch, collate
 from rljob.consumer.model import ShardedModel
 from rljob.consumer.objective import Objective
-from rljob.consumer.optimizer import CpuOffload, Optimizer, schedule_factor
-from rljob.consumer.parallel.dims import ParallelDims
+from rljob.consumer.optimizer import Optimizer, schedule_factor
+from rljob.consumer.parallel.dims import ParallelDims, local_shard
 from rljob.consumer.parallel.pipeline import LossFunction, accumulate_gradients, forward_only
 from rljob.consumer.profiling import StepProfiler
 from rljob.consumer.publish import published_shards
 from rljob.consumer.self_check import packing_unsupported_reason
 from rljob.consumer.vision import ImageEncoder
 from rljob.core.batching import ForwardResult, RankBatch
+from rljob.core.colocation import TrainerState
 from rljob.core.episode import Columns
 from rljob.core.recipe import recipe_of
 from rljob.core.roles import POLICY, NamedModel, models_of, trainer_roles
 from rljob.models.lora import adapter_off
+from rljob.models.offload import CpuOffload
 from rljob.stats.summary import Stats, Summary
 from rljob.weights.format import StoredShard
 from rljob_api.algorithm import Critic
@@ -54,8 +57,8 @@ class Trainer:
         self._recipe = recipe_of(spec)
         self._kl_scale = 1.0  # what an adaptive coefficient has been multiplied by so far
         self._profiler: StepProfiler | None = None  # of the step under way
-        self._writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
-        self._offload = CpuOffload()
+        self._writer = ShardWriter(device)
+        self._offload = CpuOffload(device)
 
         self._named = [named for named in models_of(spec).values() if named.role == role]
         self.models: dict[str, ShardedModel] = {}
@@ -215,9 +218,9 @@ class Trainer:
     def save(self, url: str) -> Future[None]:
         """Copies the state to host memory, and writes it in the background. What is offloaded stays so."""
         if not self.optimizers:
-            return self._writer.submit(lambda: None)
+            return self._writer.thread.submit(lambda: None)
         shards = [
-            replace(shard, values=self._offload.host_copy(shard.values))
+            replace(shard, values=self._offload.readable(shard.values))
             for optimizer in self.optimizers.values()
             for shard in optimizer.shards(primary_only=True)
         ]
@@ -227,7 +230,7 @@ class Trainer:
         if CRITIC in self.optimizers:
             state["criticModel"] = self._critic_model()
         prefix = "" if self.role == CONSUMER else f"{self.role}-"
-        return self._writer.submit(write_shards, url, f"{prefix}rank-{self.dims.rank}", shards, state)
+        return self._writer.write(url, f"{prefix}rank-{self.dims.rank}", shards, state)
 
     def load(self, url: str) -> None:
         """Takes the weights and the optimisers' state from a checkpoint's shards, which any layout may have saved."""
@@ -254,21 +257,26 @@ class Trainer:
         self.onload()
         export_policy(self.policy, self.spec.model, url, adapter_url or f"{url}/adapter")
 
-    def offload(self) -> None:
-        """Frees the accelerator for an engine. Between steps there are no gradients."""
+    def offload(self, parts: Collection[TrainerState], published: Sequence[Tensor] = ()) -> None:
+        """Frees the accelerator for an engine, of these parts and of the allocator's cache.
+
+        Between steps there are no gradients. `published` is the weight sender's copy of the last version.
+        """
+        modules = [*self.models.values(), *([self._encoder.lm] if self._encoder else [])]
+        parameters = [parameter for module in modules for parameter in module.parameters()]
+        moments = [each.moments.values() for each in self.optimizers.values() if not each.offload]
+        state = {
+            TrainerState.WEIGHTS: [each for each in parameters if each.requires_grad],
+            TrainerState.MOMENTS: list(chain(*chain(*moments))),
+            TrainerState.FROZEN: [each for each in parameters if not each.requires_grad],
+            TrainerState.PUBLISHED: published,
+        }
+        leaving = {part: [local_shard(tensor) for tensor in state[part]] for part in parts}
+        frozen = leaving.pop(TrainerState.FROZEN, [])
+        self._offload.offload(chain(*leaving.values()), frozen)
         if self.dims.device.type != "cpu":
-            self._move_to_host()
             torch.accelerator.empty_cache()
 
     def onload(self) -> None:
         """Undoes `offload`. Every method that computes with the tensors does this first."""
         self._offload.onload()
-
-    def _move_to_host(self) -> None:
-        modules = [*self.models.values(), *([self._encoder.lm] if self._encoder else [])]
-        moments = [each.moments.values() for each in self.optimizers.values() if not each.offload]
-        parameters = [parameter for module in modules for parameter in module.parameters()]
-        self._offload.offload(
-            changing=[*(each for each in parameters if each.requires_grad), *chain(*chain(*moments))],
-            frozen=[each for each in parameters if not each.requires_grad],
-        )

@@ -124,6 +124,8 @@ class RewardModel:
         import torch
         from transformers import AutoModelForSequenceClassification
 
+        from rljob.models.offload import CpuOffload
+
         disable_cudnn_attention()
         device = device or torch.device("cpu")
         self._tokenizer = RewardTokenizer(reward)
@@ -144,6 +146,7 @@ class RewardModel:
         self._own_pad = getattr(self._text_config, "pad_token_id", None)
         self._rope_limit = rope_limit(self._tokenizer.config)
         self._device = device
+        self._offload = CpuOffload(device)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="reward-model")
         self._waiting: list[tuple[list[Message], asyncio.Future[Scored]]] = []
         self._runner: asyncio.Task[None] | None = None
@@ -157,10 +160,10 @@ class RewardModel:
 
     async def sleep(self) -> None:
         """Leaves the accelerator's memory to others."""
-        await asyncio.wrap_future(self._thread.submit(self._move, "cpu"))
+        await asyncio.wrap_future(self._thread.submit(self._leave_device))
 
     async def wake(self) -> None:
-        await asyncio.wrap_future(self._thread.submit(self._move, self._device))
+        await asyncio.wrap_future(self._thread.submit(self._offload.onload))
 
     async def close(self) -> None:
         if self._runner:
@@ -228,10 +231,10 @@ class RewardModel:
         is_one_of = self._classifier.config.problem_type not in ("regression", "multi_label_classification")
         return (logits.softmax(-1) if is_one_of else logits)[:, self._tokenizer.label].tolist()
 
-    def _move(self, device: "torch.device | str") -> None:
+    def _leave_device(self) -> None:
         import torch
 
-        self._classifier.to(device)
+        self._offload.offload(changing=[], frozen=self._classifier.parameters())
         if self._device.type != "cpu":
             torch.accelerator.empty_cache()
 

@@ -64,6 +64,11 @@ class WeightSender:
         self._checksums: dict[SliceKey, int] = {}  # of the baselines, if they reached the store
         self._delta_sizes: list[int] = []  # since the last snapshot
 
+    @property
+    def published(self) -> list[Tensor]:
+        """The last version's bits, on the device. Only `capture` uses them, so they may be offloaded in between."""
+        return [baseline.bits for baseline in self._baselines]
+
     def capture(self, version: int, shards: Iterable[StoredShard]) -> Future[WeightShard]:
         """Takes the same boxes each time, which may change once it returns. The future is done when they are stored."""
         shards = list(shards)
