@@ -1416,17 +1416,30 @@ spec:
                             maximum: 64
                             minimum: 1
                             type: integer
+                          replicate:
+                            default: 1
+                            description: 'Hybrid sharding (HSDP): the replicas of the sharded model. FSDP shards each over
+                              its own ranks, and replicas all-reduce their gradients once an update. With one for each pod
+                              of a stage, no weights travel between pods.'
+                            maximum: 4096
+                            minimum: 1
+                            type: integer
                         type: object
                         default:
                           tensor: 1
                           pipeline: 1
                           sequence: 1
+                          replicate: 1
                     type: object
                     x-kubernetes-validations:
                     - message: parallelism's tensor * pipeline * sequence must divide the ranks, which are replicas * gpus
                         (or replicas)
                       rule: '(self.replicas * (self.gpus > 0 ? self.gpus : 1)) % (self.parallelism.tensor * self.parallelism.pipeline
                         * self.parallelism.sequence) == 0'
+                    - message: 'parallelism.replicate must divide the data-parallel ranks: all ranks / (tensor * pipeline
+                        * sequence)'
+                      rule: 'self.parallelism.replicate == 1 || (self.replicas * (self.gpus > 0 ? self.gpus : 1)) % (self.parallelism.tensor
+                        * self.parallelism.pipeline * self.parallelism.sequence * self.parallelism.replicate) == 0'
                 type: object
               critic:
                 description: The critic, or value model, which predicts returns for the `gae` advantage, as in `ppo`.
@@ -1606,17 +1619,30 @@ spec:
                             maximum: 64
                             minimum: 1
                             type: integer
+                          replicate:
+                            default: 1
+                            description: 'Hybrid sharding (HSDP): the replicas of the sharded model. FSDP shards each over
+                              its own ranks, and replicas all-reduce their gradients once an update. With one for each pod
+                              of a stage, no weights travel between pods.'
+                            maximum: 4096
+                            minimum: 1
+                            type: integer
                         type: object
                         default:
                           tensor: 1
                           pipeline: 1
                           sequence: 1
+                          replicate: 1
                     type: object
                     x-kubernetes-validations:
                     - message: parallelism's tensor * pipeline * sequence must divide the ranks, which are replicas * gpus
                         (or replicas)
                       rule: '(self.replicas * (self.gpus > 0 ? self.gpus : 1)) % (self.parallelism.tensor * self.parallelism.pipeline
                         * self.parallelism.sequence) == 0'
+                    - message: 'parallelism.replicate must divide the data-parallel ranks: all ranks / (tensor * pipeline
+                        * sequence)'
+                      rule: 'self.parallelism.replicate == 1 || (self.replicas * (self.gpus > 0 ? self.gpus : 1)) % (self.parallelism.tensor
+                        * self.parallelism.pipeline * self.parallelism.sequence * self.parallelism.replicate) == 0'
                 type: object
               visionEncoder:
                 description: 'The vision tower: the frozen part of a vision-language model, which turns images into embeddings.'
@@ -1833,12 +1859,17 @@ spec:
                     minimum: 1
                     type: integer
                     description: 'The micro-batch size: tokens that a rank computes at once. Gradients are accumulated, so
-                      it changes only memory and speed. A longer episode goes alone. 16384 on accelerators and 1024 on CPUs
-                      if left out.'
+                      it changes only memory and speed. A longer episode goes alone. If left out it is 1024 on CPUs, and on
+                      accelerators 16384, or less where that is faster than recomputing.'
                   activationCheckpointing:
                     type: boolean
-                    description: 'Gradient checkpointing: recomputes each layer in the backward pass. On for accelerators
-                      if left out.'
+                    description: 'Gradient checkpointing: recomputes each layer in the backward pass. If left out, only as
+                      many layers are recomputed as memory requires.'
+                  syncEveryMicrobatch:
+                    type: boolean
+                    description: Whether FSDP gathers the weights and reduces the gradients for every micro-batch, which takes
+                      the least memory, or once for each update. If left out, accelerators do each of the two once where memory
+                      allows.
                   offload:
                     default: false
                     description: CPU offload of the optimiser's state, to host memory. It frees 8 bytes a parameter on the
@@ -2221,22 +2252,35 @@ spec:
                         maximum: 64
                         minimum: 1
                         type: integer
+                      replicate:
+                        default: 1
+                        description: 'Hybrid sharding (HSDP): the replicas of the sharded model. FSDP shards each over its
+                          own ranks, and replicas all-reduce their gradients once an update. With one for each pod of a stage,
+                          no weights travel between pods.'
+                        maximum: 4096
+                        minimum: 1
+                        type: integer
                     type: object
                     default:
                       tensor: 1
                       pipeline: 1
                       sequence: 1
+                      replicate: 1
                 type: object
                 x-kubernetes-validations:
                 - message: parallelism's tensor * pipeline * sequence must divide the ranks, which are replicas * gpus (or
                     replicas)
                   rule: '(self.replicas * (self.gpus > 0 ? self.gpus : 1)) % (self.parallelism.tensor * self.parallelism.pipeline
                     * self.parallelism.sequence) == 0'
+                - message: 'parallelism.replicate must divide the data-parallel ranks: all ranks / (tensor * pipeline * sequence)'
+                  rule: 'self.parallelism.replicate == 1 || (self.replicas * (self.gpus > 0 ? self.gpus : 1)) % (self.parallelism.tensor
+                    * self.parallelism.pipeline * self.parallelism.sequence * self.parallelism.replicate) == 0'
                 default:
                   replicas: 1
                   gpus: 0
                   parallelism:
                     pipeline: 1
+                    replicate: 1
                     sequence: 1
                     tensor: 1
               driver:

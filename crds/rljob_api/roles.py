@@ -30,6 +30,9 @@ class ConsumerParallelism(Parallelism):
     """Pipeline parallelism (PP), on a 1F1B schedule: the stages that the layers are divided into."""
     sequence: int = Field(1, ge=1, le=64)
     """Ulysses sequence (context) parallelism: the ranks that share each micro-batch's tokens."""
+    replicate: int = Field(1, ge=1, le=4096)
+    """Hybrid sharding (HSDP): the replicas of the sharded model. FSDP shards each over its own ranks, and replicas
+    all-reduce their gradients once an update. With one for each pod of a stage, no weights travel between pods."""
 
     @property
     def ranks_per_copy(self) -> int:
@@ -117,9 +120,25 @@ class Consumers(Role):
     def layout_divides_ranks(self) -> bool:
         return self.ranks % self.parallelism.ranks_per_copy == 0
 
+    @rule(
+        "parallelism.replicate must divide the data-parallel ranks: all ranks / (tensor * pipeline * sequence)",
+        cel="self.parallelism.replicate == 1 || (self.replicas * (self.gpus > 0 ? self.gpus : 1)) % "
+        "(self.parallelism.tensor * self.parallelism.pipeline * self.parallelism.sequence * "
+        "self.parallelism.replicate) == 0",
+        broken_by={"replicas": 2, "gpus": 4, "parallelism": {"tensor": 2, "replicate": 8}},
+    )
+    def replicas_divide_ranks(self) -> bool:
+        split = self.parallelism
+        return split.replicate == 1 or self.ranks % (split.ranks_per_copy * split.replicate) == 0
+
     @property
     def data_parallel(self) -> int:
         return self.ranks // self.parallelism.ranks_per_copy
+
+    @property
+    def shards(self) -> int:
+        """The ranks over which FSDP shards the weights: those of one replica that have different tokens."""
+        return self.data_parallel * self.parallelism.sequence // self.parallelism.replicate
 
     @property
     def grid(self) -> dict[str, int]:

@@ -45,9 +45,14 @@ class Training(Section):
     optimizer: Optimizer = Field(default_factory=Optimizer)
     max_tokens_per_microbatch: int | None = Field(None, ge=1)
     """The micro-batch size: tokens that a rank computes at once. Gradients are accumulated, so it changes only memory
-    and speed. A longer episode goes alone. 16384 on accelerators and 1024 on CPUs if left out."""
+    and speed. A longer episode goes alone. If left out it is 1024 on CPUs, and on accelerators 16384, or less where
+    that is faster than recomputing."""
     activation_checkpointing: bool | None = None
-    """Gradient checkpointing: recomputes each layer in the backward pass. On for accelerators if left out."""
+    """Gradient checkpointing: recomputes each layer in the backward pass. If left out, only as many layers are
+    recomputed as memory requires."""
+    sync_every_microbatch: bool | None = None
+    """Whether FSDP gathers the weights and reduces the gradients for every micro-batch, which takes the least memory,
+    or once for each update. If left out, accelerators do each of the two once where memory allows."""
     offload: bool = False
     """CPU offload of the optimiser's state, to host memory. It frees 8 bytes a parameter on the accelerators."""
     seed: int = Field(0, ge=0)

@@ -72,11 +72,14 @@ def test_fewer_groups_than_ranks_over_several_steps(model, tmp_path):
         ("qwen3", {"data": 2, "pipeline": 2}),
         ("qwen2", {"sequence": 2, "tensor": 2}),
         ("mixtral", {"sequence": 2, "pipeline": 2}),
+        ("qwen2", {"data": 4, "replicate": 2}),
+        ("llama", {"data": 2, "replicate": 2, "pipeline": 2}),
     ],
     ids=str,
 )
 def test_families_and_layouts(model, tmp_path, family, split):
     training = {"activationCheckpointing": len(split) != 1, "offload": len(split) != 1}
+    training["syncEveryMicrobatch"] = "sequence" in split and "tensor" in split
     _, told = check(model(family), tmp_path, consumers=layout(**split), training=training)
     assert len(told) == (family == "qwen3_moe" and "tensor" in split) and "plain rows" not in str(told)
 

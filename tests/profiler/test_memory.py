@@ -6,7 +6,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from rljob.cli.manifest import check_job
 from rljob.driver.preflight import preflight
-from rljob.profiler.estimate import Shape, estimate_rank, needs
+from rljob.models.shape import Shape
+from rljob.profiler.estimate import estimate_rank, needs
 from rljob.profiler.gauge import GIB, Gauge
 from rljob_api.model import Model
 from rljob_api.pods import ACCELERATOR_MEMORY_ENV, bytes_of

@@ -12,7 +12,6 @@ from transformers import PreTrainedModel
 from rljob.consumer.model import ShardedModel
 from rljob.consumer.parallel.dims import ParallelDims, global_offset, local_shard
 from rljob.consumer.parallel.parallelize import parallelize
-from rljob.core.batching import recomputes
 from rljob.core.roles import NamedModel
 from rljob.cpu_tuning import speed_up_linear_layers
 from rljob.models.families import disable_cudnn_attention
@@ -43,7 +42,7 @@ def build_model(named: NamedModel, spec: Spec, dims: ParallelDims) -> ShardedMod
         speed_up_linear_layers(lm)
 
     model = ShardedModel(replace(named, model=source), lm, files, dims, spec.rollout.temperature)
-    parallelize(model, named.is_trained and recomputes(spec, dims.device.type != "cpu"))
+    parallelize(model)
 
     own = named_tensors(lm)
     adapter = saved_adapter(source).items() if lora and lora.path else initial_adapter(lm, spec.training.seed)

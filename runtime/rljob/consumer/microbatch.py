@@ -1,9 +1,9 @@
 """Lays a pack of prefix trees out as the tensors of one micro-batch."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rljob.consumer.parallel.dims import ParallelDims
-from rljob.core.batching import LOSS_WEIGHTS, Pack, PrefixTree, Trajectory, trajectories_in
+from rljob.core.batching import LOSS_WEIGHTS, Pack, PrefixTree, Trajectory, pack, trajectories_in
 from rljob.core.episode import LOSS_MASK, ROOT, Node, paths
 from rljob.models.attention import Segments
 
@@ -90,14 +90,47 @@ class Microbatch:
         return (self._shard.start <= places) & (places < self._shard.stop)
 
 
-def collate(packs: list[Pack], dims: ParallelDims, packed: bool) -> list[Microbatch]:
-    """Makes micro-batches of a rank's packs. It is a collective: every rank gets as many as every other."""
-    if not packed:
-        trees = [tree for trees in packs for tree in trees]
-        packs = [[replace(tree, trajectories=[each])] for tree in trees for each in tree.trajectories]
-        (most,) = dims.all_reduce(len(packs), op=torch.distributed.ReduceOp.MAX)
-        packs += [[] for _ in range(int(most) - len(packs))]
-    return [Microbatch(trees, dims, packed) for trees in packs]
+class Microbatches(Sequence[Microbatch]):
+    """A rank's micro-batches for one run of passes. Every rank has as many, so making or fitting them is a collective.
+
+    Each is laid out when it is first needed. An accelerator is then still busy with the one before.
+    """
+
+    def __init__(self, packs: list[Pack], budget: int, dims: ParallelDims, packed: bool) -> None:
+        """The packs were made for `budget` tokens on each rank."""
+        self._budget = budget
+        self._dims = dims
+        self._packed = packed
+        self._made: dict[int, Microbatch] = {}
+        self._packs = packs
+        if not packed:
+            alone = [[replace(tree, trajectories=[each])] for tree in chain(*packs) for each in tree.trajectories]
+            self._packs = _padded(alone, dims.most(len(alone)))
+
+    def __len__(self) -> int:
+        return len(self._packs)
+
+    def __getitem__(self, index: int) -> Microbatch:  # type: ignore[override]
+        if index not in self._made:
+            self._made[index] = Microbatch(self._packs[index], self._dims, self._packed)
+        return self._made[index]
+
+    def fit(self, budget: int) -> None:
+        """Packs this rank's episodes again, if the memory plan wants smaller micro-batches than they were made for."""
+        if budget >= self._budget or not self._packed or not self._packs:
+            return
+        trees = list(chain(*self._packs))
+        tokens = budget * self._dims.sequence
+        (fewest,) = pack(trees, 1, tokens)
+        count = max(len(self._packs), self._dims.most(len(fewest)))
+        (even,) = pack(trees, 1, tokens, at_least=count)  # ranks wait for each other, so each should fill them all
+        self._packs = _padded(even if len(even) <= count else fewest, count)
+        self._budget = budget
+        self._made = {}
+
+
+def _padded(packs: list[Pack], count: int) -> list[Pack]:
+    return packs + [[] for _ in range(count - len(packs))]
 
 
 class _Layout:
@@ -152,19 +185,19 @@ class _Layout:
         nodes = trajectory.nodes
         children = Counter(node.parent for node in nodes)
         ends = {ROOT: prompt_end}
-        chain: list[NDArray] = []
+        run: list[NDArray] = []
         for index, node in enumerate(nodes):
-            if not chain:
+            if not run:
                 parent_segment, before = ends[node.parent]
                 start = self.size
             self.sources.append(_sources(node, before, start))
-            chain.append(node.tokens if children[index] else node.tokens[:-1])
-            start += len(chain[-1])
+            run.append(node.tokens if children[index] else node.tokens[:-1])
+            start += len(run[-1])
             before = start - 1
             if children[index] != 1 or nodes[index + 1].parent != index:
-                self.add_segment(np.concatenate(chain), parent_segment)
+                self.add_segment(np.concatenate(run), parent_segment)
                 ends[index] = self._end()
-                chain = []
+                run = []
 
     def _end(self) -> tuple[int, int]:
         """The last segment, and the place of its last token."""

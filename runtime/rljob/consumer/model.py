@@ -189,7 +189,9 @@ class ShardedModel(nn.Module):
 
     def is_primary(self, name: str, tensor: Tensor) -> bool:
         """Whether this rank speaks for its shard of a tensor, of which other ranks may hold copies."""
-        return not self.is_tied_copy(name) and (self.dims.tensor_rank == 0 or is_tensor_parallel(tensor))
+        if self.dims.replica > 0 or self.is_tied_copy(name):
+            return False
+        return self.dims.tensor_rank == 0 or is_tensor_parallel(tensor)
 
     def is_tied_copy(self, name: str) -> bool:
         """Whether this is the last stage's copy of a tied embedding."""

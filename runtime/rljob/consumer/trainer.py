@@ -17,17 +17,18 @@ from torch import Tensor
 from rljob.consumer.build import build_model
 from rljob.consumer.checkpoint import SavedShards, ShardWriter
 from rljob.consumer.export import export_policy
-from rljob.consumer.microbatch import Microbatch, collate
+from rljob.consumer.microbatch import Microbatches
 from rljob.consumer.model import ShardedModel
 from rljob.consumer.objective import Objective
 from rljob.consumer.optimizer import Optimizer, schedule_factor
 from rljob.consumer.parallel.dims import ParallelDims, local_shard
-from rljob.consumer.parallel.pipeline import LossFunction, accumulate_gradients, forward_only
+from rljob.consumer.parallel.pipeline import LossFunction
+from rljob.consumer.passes import PassRunner
 from rljob.consumer.profiling import StepProfiler
 from rljob.consumer.publish import published_shards
 from rljob.consumer.self_check import packing_unsupported_reason
 from rljob.consumer.vision import ImageEncoder
-from rljob.core.batching import ForwardResult, RankBatch
+from rljob.core.batching import ForwardResult, Pack, RankBatch
 from rljob.core.colocation import TrainerState
 from rljob.core.episode import Columns
 from rljob.core.recipe import recipe_of
@@ -52,6 +53,7 @@ class Trainer:
         self.spec = spec
         self.role = role
         self.dims = ParallelDims(trainer_roles(spec)[role], device)
+        self.runner = PassRunner(spec, role, self.dims)
         self.notices: list[str] = []
         self.packed = True  # until the start-up check finds a model that needs plain rows
         self._recipe = recipe_of(spec)
@@ -102,16 +104,16 @@ class Trainer:
     def forward(self, batch: RankBatch) -> ForwardResult:
         """Each model's column, under the weights from before the step's first update."""
         self._profiler = StepProfiler(self.role, self.dims, batch.trace)
-        minibatches, _ = self._collate(batch)
+        (first, *later), _ = self._begin(batch)
+        parts = [self._collate(packs, batch) for packs in (first, list(chain(*later)))]
         columns: defaultdict[int, Columns] = defaultdict(dict)
         for named in self._named:
             # The first update's own pass gives the policy's column, unless the advantages need it.
-            first = 1 if named.name == POLICY and not self._recipe.has_kl_reward else 0
-            microbatches = list(chain(*minibatches[first:]))
+            skips_first = named.name == POLICY and not self._recipe.has_kl_reward
             model = self.models[named.name]
             with self._profiler.phase("inference"), adapter_off(model.lm) if named.is_policy_base else nullcontext():
-                outputs = forward_only(model, microbatches)
-            if self.dims.is_logging_rank:
+                results = [(part, self.runner.forward(model, part)) for part in (parts[1:] if skips_first else parts)]
+            for microbatches, outputs in results if self.dims.is_logging_rank else []:
                 for microbatch, output in zip(microbatches, outputs, strict=True):
                     for index, values in microbatch.by_trajectory(output.scores).items():
                         columns[index][named.column] = values
@@ -121,7 +123,9 @@ class Trainer:
     def train(self, batch: RankBatch) -> Stats:
         """Updates each trained model, once for each mini-batch."""
         profiler = self._profiler or StepProfiler(self.role, self.dims, batch.trace)
-        minibatches, unlearned = self._collate(batch)
+        updates, unlearned_packs = self._begin(batch)
+        minibatches = [self._collate(packs, batch) for packs in updates]
+        unlearned = self._collate(unlearned_packs, batch)
         objective = Objective(self._recipe, self._kl_coefficient, len(minibatches), self.dims, profiler.stats)
         factor = schedule_factor(self.spec.training.schedule, batch.step, batch.total_steps)
         for named in self._named:
@@ -134,10 +138,11 @@ class Trainer:
                 norms = [self._update(named.name, each, loss_of, rate, profiler) for each in minibatches]
             else:
                 rate = 0.0
-                self._report_only(named.name, list(chain(unlearned, *minibatches)), loss_of, profiler)
+                for each in (unlearned, *minibatches):
+                    self._report_only(named.name, each, loss_of, profiler)
                 norms = [0.0]
             if named.name == POLICY:
-                self._end_policy_step(list(chain(*minibatches, unlearned)), norms, rate, profiler.stats)
+                self._end_policy_step([*minibatches, unlearned], norms, rate, profiler.stats)
             elif self.dims.rank == 0:
                 profiler.stats.total(f"{named.name}/skipped", not all(map(math.isfinite, norms)))
                 profiler.stats.average(f"{named.name}/grad_norm", norms)
@@ -145,40 +150,45 @@ class Trainer:
 
     def infer(self, batch: RankBatch) -> None:
         """The policy's forward passes and nothing else, for a sweep to time."""
-        minibatches, unlearned = self._collate(batch)
-        forward_only(self.policy, list(chain(*minibatches, unlearned)))
+        updates, unlearned = self._begin(batch)
+        self.runner.forward(self.policy, self._collate(list(chain(*updates, unlearned)), batch))
         self.policy.passes.clear()
 
-    def _collate(self, batch: RankBatch) -> tuple[list[list[Microbatch]], list[Microbatch]]:
-        """The micro-batches of each update, and those from which nothing can be learnt."""
+    def _begin(self, batch: RankBatch) -> tuple[list[list[Pack]], list[Pack]]:
+        """Makes the device ready. Returns the packs of each update, and those from which nothing can be learnt."""
         self.onload()
+        self.runner.begin(batch, self.packed)
         if any(model.load_balancing_weight for model in self.models.values()):  # routers learn from every episode
             updates = [each.trainable + each.forward_only for each in batch.minibatches]
             unlearned = []
         else:
             updates = [each.trainable for each in batch.minibatches]
             unlearned = [trees for each in batch.minibatches for trees in each.forward_only]
-        return [collate(packs, self.dims, self.packed) for packs in updates], collate(unlearned, self.dims, self.packed)
+        return updates, unlearned
+
+    def _collate(self, packs: list[Pack], batch: RankBatch) -> Microbatches:
+        return Microbatches(packs, batch.sizes.budget, self.dims, self.packed)
 
     def _loss_function(self, named: NamedModel, objective: Objective) -> LossFunction:
         if named.has_value_head:
             return partial(objective.critic_loss, clip=(self.spec.critic or Critic()).value_clip)
         return partial(objective.policy_loss, load_balancing_weight=self.models[named.name].load_balancing_weight)
 
-    def _report_only(self, name: str, batches: list[Microbatch], loss_of: LossFunction, profiler: StepProfiler) -> None:
+    def _report_only(self, name: str, batches: Microbatches, loss_of: LossFunction, profiler: StepProfiler) -> None:
         """Records the loss's stats. Without these, entropy would look healthy just when no group has an advantage."""
         with profiler.phase("inference"):
-            for batch, output in zip(batches, forward_only(self.models[name], batches), strict=True):
+            outputs = self.runner.forward(self.models[name], batches)
+            for batch, output in zip(batches, outputs, strict=True):
                 loss_of(batch, output)
 
     def _update(
-        self, name: str, batches: list[Microbatch], loss_of: LossFunction, rate: float, profiler: StepProfiler
+        self, name: str, batches: Microbatches, loss_of: LossFunction, rate: float, profiler: StepProfiler
     ) -> float:
         """One update of one model. Returns the gradient's norm. Unless that is finite, nothing changes."""
         model = self.models[name]
         optimizer = self.optimizers[name]
         with profiler.phase("backward"):
-            accumulate_gradients(model, batches, loss_of)
+            self.runner.backward(model, batches, loss_of)
             norm = optimizer.gradient_norm()
         profiler.inspect(model)
         with profiler.phase("optimizer"):
@@ -187,8 +197,9 @@ class Trainer:
             model.zero_grad()
         return norm
 
-    def _end_policy_step(self, batches: list[Microbatch], norms: list[float], rate: float, stats: Stats) -> None:
+    def _end_policy_step(self, parts: list[Microbatches], norms: list[float], rate: float, stats: Stats) -> None:
         """Records the step's own stats, and moves an adaptive KL coefficient."""
+        batches = list(chain(*parts))
         skipped = not all(map(math.isfinite, norms))
         if self.dims.is_logging_rank:
             stats.total("tokens/packed", [batch.size for batch in batches])

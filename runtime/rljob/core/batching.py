@@ -65,10 +65,14 @@ class PrefixTree:
         return len(self.prompt) + sum(trajectory.size for trajectory in self.trajectories)
 
     @cached_property
+    def copied_keys(self) -> int:
+        """The tokens of the prompt's copies in attention, one for each leaf."""
+        return len(self.prompt) * sum(trajectory.leaves for trajectory in self.trajectories)
+
+    @cached_property
     def cost(self) -> float:
         """What it takes of a micro-batch's budget: its tokens, unless the copies of its prompt's keys weigh more."""
-        leaves = sum(trajectory.leaves for trajectory in self.trajectories)
-        return max(self.size, leaves * len(self.prompt) / _GATHERED_KEYS)
+        return max(self.size, self.copied_keys / _GATHERED_KEYS)
 
     @property
     def has_advantage(self) -> bool:
@@ -97,12 +101,23 @@ class Trace:
 
 
 @dataclass(frozen=True)
+class StepSizes:
+    """What a role's memory plan needs to know of a step. Tokens are counted on one rank of a sequence's shards."""
+
+    budget: int  # the tokens that micro-batches were packed for
+    largest: float  # the tokens of the largest micro-batch, on any rank
+    longest: float  # those of the longest episode, with its prompt. No micro-batch can be made smaller
+    keys_per_token: float  # in attention, where each branch has a copy of its prompt's keys
+
+
+@dataclass(frozen=True)
 class RankBatch:
     """One rank's work in a step. The ranks that hold one copy of the model get the same."""
 
     minibatches: list[MiniBatch]
     step: int
     total_steps: int
+    sizes: StepSizes
     trace: Trace | None = None
 
 
@@ -175,23 +190,36 @@ def rank_batches(
     minibatches: list[list[PrefixTree]], spec: Spec, role: Consumers, step: int, total_steps: int, trace: Trace | None
 ) -> list[RankBatch]:
     """A batch for each of the role's ranks. Equal ones are one object, so that they can be sent once."""
-    split = role.parallelism
-    budget = microbatch_tokens(spec, role) * split.sequence
+    tokens = microbatch_tokens(spec, role)
+    sequence = role.parallelism.sequence
     at_least = min_microbatches(role)
     needs_advantage = recipe_of(spec).learns_only_from_advantages
 
-    batches = [RankBatch([], step, total_steps, trace) for _ in range(role.data_parallel)]
+    shares: list[list[MiniBatch]] = [[] for _ in range(role.data_parallel)]
     for trees in minibatches:
         trainable = [tree for tree in trees if not needs_advantage or tree.has_advantage]
         forward_only = [tree for tree in trees if needs_advantage and not tree.has_advantage]
-        packed = [pack(each, len(batches), budget, at_least) for each in (trainable, forward_only)]
-        for batch, own_trainable, own_forward_only in zip(batches, *packed, strict=True):
-            batch.minibatches.append(MiniBatch(own_trainable, own_forward_only))
+        packed = [pack(each, len(shares), tokens * sequence, at_least) for each in (trainable, forward_only)]
+        for share, own_trainable, own_forward_only in zip(shares, *packed, strict=True):
+            share.append(MiniBatch(own_trainable, own_forward_only))
+    packs = [trees for share in shares for each in share for trees in each.trainable + each.forward_only]
+    sizes = _sizes_of(packs, tokens, sequence)
+    batches = [RankBatch(share, step, total_steps, sizes, trace) for share in shares]
     return [batches[role.coordinates(rank)["data"]] for rank in range(role.ranks)]
 
 
+def _sizes_of(packs: list[Pack], budget: int, sequence: int) -> StepSizes:
+    largest = longest = keys = 1
+    for trees in packs:
+        size = sum(tree.size for tree in trees)
+        largest = max(largest, size)
+        keys = max(keys, size + sum(tree.copied_keys for tree in trees))
+        longest = max([longest, *(len(tree.prompt) + each.size for tree in trees for each in tree.trajectories)])
+    return StepSizes(budget, largest / sequence, longest / sequence, keys / largest)
+
+
 def microbatch_tokens(spec: Spec, role: Consumers | None = None) -> int:
-    """The most tokens that one rank of the role, by default the consumers, computes at once."""
+    """The most tokens that one rank of the role, by default the consumers, computes at once. Its plan may use fewer."""
     return spec.training.max_tokens_per_microbatch or (16384 if (role or spec.consumers).gpus else 1024)
 
 
@@ -199,12 +227,6 @@ def min_microbatches(role: Consumers) -> int:
     """The fewest for a rank's update. With fewer, most stages of a pipeline would wait most of the time."""
     stages = role.parallelism.pipeline
     return 1 if stages == 1 else 2 * stages
-
-
-def recomputes(spec: Spec, accelerated: bool) -> bool:
-    """Whether trained models use activation checkpointing."""
-    asked = spec.training.activation_checkpointing
-    return accelerated if asked is None else asked
 
 
 def pack(trees: list[PrefixTree], ranks: int, budget: int, at_least: int = 1) -> list[list[Pack]]:

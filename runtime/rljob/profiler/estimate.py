@@ -7,100 +7,33 @@ import os
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import psutil
 
-from rljob.core.batching import microbatch_tokens, min_microbatches, recomputes
+from rljob.consumer.memory import CONTEXT_BYTES, Bytes, RankMemory
+from rljob.core.batching import StepSizes, microbatch_tokens, min_microbatches
 from rljob.core.recipe import recipe_of
-from rljob.core.roles import POLICY, TRAINER_ROLES, NamedModel, loaded_models
+from rljob.core.roles import POLICY, TRAINER_ROLES
 from rljob.driver.preflight import Plan
 from rljob.models.chat import Chat
-from rljob.models.families import expert_count, experts_per_token, stated
-from rljob.models.resolve import compute_dtype, load_config
+from rljob.models.shape import Shape, number_bytes
 from rljob.producer.engines import TransformersArguments
 from rljob.producer.engines.base import CPU_CACHE_BYTES
 from rljob.producer.engines.vllm.launch import VLLM_CPU_CACHE_BYTES, VLLM_SHARE
 from rljob.profiler.gauge import GIB, MIB, gib
 from rljob_api.job import Spec, role_field
-from rljob_api.model import Model
 from rljob_api.pods import ACCELERATOR_MEMORY_ENV, Pods, bytes_of
 from rljob_api.roles import CONSUMER, PRODUCER, VISION, Consumers, Role, reward_role
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedConfig
 
 log = logging.getLogger(__name__)
 
 PROCESS_BYTES = 790 * MIB  # Python with torch, transformers and Ray
-CONTEXT_BYTES = GIB  # an accelerator's own context, kernels and communicators
 _PROMPTS_SAMPLED = 64
 _TRAINING_REMEDIES = {
     "activations": "Lower training.maxTokensPerMicrobatch, set training.activationCheckpointing or add sequence ranks.",
     "optimiser": "Add ranks, set training.offload or use model.lora.",
     "gathered": "Add pipeline or tensor parallelism.",
 }
-
-
-Bytes = dict[str, float]  # by their use
-
-
-@dataclass(frozen=True)
-class Shape:
-    """A model's sizes, in parameters or in numbers for each token."""
-
-    layers: int
-    hidden: int
-    queries: int
-    keys: int
-    vocabulary: int
-    tied: bool
-    mlp: int  # the numbers that a token's way through one MLP keeps
-    divided: int  # a layer's parameters that tensor parallelism divides
-    experts: int  # and those that it does not
-    adapter: int  # a layer's LoRA parameters
-    tower: int  # the parameters of a vision encoder
-
-    @classmethod
-    def of(cls, model: Model, config: "PreTrainedConfig | None" = None) -> "Shape":
-        config = config or load_config(model)
-        text = config.get_text_config()
-        vision = getattr(config, "vision_config", None)
-        hidden = stated(text, "hidden_size", "d_model")
-        heads = stated(text, "num_attention_heads") or 1
-        head_size = stated(text, "head_dim") or hidden // heads
-        queries = heads * head_size
-        keys = (stated(text, "num_key_value_heads") or heads) * head_size
-        units = stated(text, "moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim") or 4 * hidden
-        gated = hasattr(text, "rms_norm_eps") or getattr(text, "hidden_act", None) == "silu"
-        linears = {"q": (hidden, queries), "k": (hidden, keys), "v": (hidden, keys), "o": (queries, hidden)}
-        mlp = dict.fromkeys(("gate", "up", "down") if gated else ("up", "down"), (hidden, units))
-        experts = expert_count(config)
-        if not experts:
-            linears |= mlp
-        targets = [name.rpartition(".")[2] for name in (model.lora and model.lora.target_modules) or ()]
-        adapted = [sum(size) for name, size in linears.items() if not targets or f"{name}_proj" in targets]
-        return cls(
-            layers=stated(text, "num_hidden_layers", "n_layers"),
-            hidden=hidden,
-            queries=queries,
-            keys=keys,
-            vocabulary=stated(text, "vocab_size"),
-            tied=bool(getattr(config, "tie_word_embeddings", False)),
-            mlp=(4 if gated else 2) * units * (experts_per_token(config) if experts else 1),
-            divided=sum(map(math.prod, linears.values())),
-            experts=experts * len(mlp) * hidden * units,
-            adapter=model.lora.rank * sum(adapted) if model.lora else 0,
-            tower=12 * stated(vision, "num_hidden_layers", "depth") * stated(vision, "hidden_size") ** 2,
-        )
-
-    @property
-    def embedding(self) -> int:
-        return self.vocabulary * self.hidden
-
-    @property
-    def parameters(self) -> int:
-        return self.layers * (self.divided + self.experts) + self.embedding * (2 - self.tied) + self.tower
 
 
 @dataclass(frozen=True)
@@ -141,62 +74,36 @@ def estimate_roles(spec: Spec, prompt: int, answer: int, engine: str) -> dict[st
         if name in TRAINER_ROLES:
             estimates[name] = estimate_rank(spec, prompt, answer, name)
         elif name == VISION:
-            estimates[name] = _frozen(role, Shape.of(spec.model).tower * _width(spec.model, role))
+            estimates[name] = _frozen(role, Shape.of(spec.model).tower * number_bytes(spec.model, role))
     for index, reward in enumerate(spec.rewards):
         if reward.model and reward.role:
-            weights = Shape.of(reward.model).parameters * _width(reward.model, reward.role)
+            weights = Shape.of(reward.model).parameters * number_bytes(reward.model, reward.role)
             estimates[reward_role(index)] = _frozen(reward.role, weights)
     return estimates
 
 
-def estimate_rank(spec: Spec, prompt: int, answer: int, name: str = CONSUMER) -> Estimate:
-    """One rank of a role that runs a trainer: the state of all its models, and the largest of their passes."""
-    role = spec.worker_roles[name]
-    assert isinstance(role, Consumers)
-    split = role.parallelism
-    shards = role.data_parallel * split.sequence
+def estimate_rank(spec: Spec, prompt: int, answer: int, name: str = CONSUMER, room: int | None = None) -> Estimate:
+    """One rank of a role that runs a trainer, under the memory plan that it would choose with this much `room`."""
+    memory = RankMemory(spec, name)
+    role = memory.role
+    sizes = _step_sizes(spec, role, prompt, answer)
     device, host = _runtime(role)
-    passes = []
-    for named in loaded_models(spec, name):
-        shape = Shape.of(named.model)
-        width = _width(named.model, role)
-        # These are numbers of parameters.
-        layers = math.ceil(shape.layers / split.pipeline)
-        layer = shape.divided / split.tensor + shape.experts
-        ends = shape.embedding * (1 if shape.tied or split.pipeline > 1 or named.has_value_head else 2)
-        held = (layers * layer + ends) / shards
-        trained = held if named.is_trained else 0.0
-        frozen = held - trained
-        if named.is_trained and named.model.lora:
-            trained = layers * shape.adapter / shards
-            frozen = held
-        published = 0.0  # bytes
-        if named.name == POLICY:
-            frozen += shape.tower
-            published = trained * (4 if named.model.lora else width)
-
-        device = _summed(device, {"weights": 4 * trained + width * frozen, "optimiser": 4 * trained})
-        moments = host if spec.training.offload else device
-        moments["optimiser"] = moments.get("optimiser", 0) + 8 * trained
+    device |= memory.state | memory.passes(memory.plan(room, sizes), sizes)
+    for model in memory.models:
+        published = model.trained * (4 if model.named.model.lora else model.width) if model.named.name == POLICY else 0
         # A checkpoint is written from a copy. The sender keeps two of the weights.
-        host = _summed(host, {"copies": 12 * trained + 2 * published, "versions": _versions(width) * published})
-        # FSDP holds the embedding and the head whole, and two layers. A whole gradient is reduced in float32.
-        gathered = width * (ends + 2 * layer) + (0 if frozen >= held else (width + 4) * max(ends, layer))
-        if shards > 1 and not role.gpus:  # measured: malloc keeps about two of each layer's buffers
-            gathered += 2 * width * held * shards
-        is_sharded = shards > 1 or (width < 4 and bool(trained))
-        activations = _activations(spec, role, named, shape, prompt, answer)
-        passes.append({"gathered": gathered * is_sharded, "activations": activations})
-    return Estimate(role, _summed(device, max(passes, key=lambda each: sum(each.values()))), host, role.ranks_per_pod)
+        copies = 12 * model.trained + 2 * published
+        host = _summed(host, {"copies": copies, "versions": _versions(model.width) * published})
+        if spec.training.offload:
+            host = _summed(host, {"optimiser": 8 * model.trained})
+    return Estimate(role, device, host, role.ranks_per_pod)
 
 
-def _activations(spec: Spec, role: Consumers, named: NamedModel, shape: Shape, prompt: int, answer: int) -> float:
-    """The bytes of one micro-batch on its way through one model."""
-    from rljob.models.logprobs import chunk_logits
-
-    split = role.parallelism
+def _step_sizes(spec: Spec, role: Consumers, prompt: int, answer: int) -> StepSizes:
+    """Those of a step in which every episode has these lengths."""
+    sequence = role.parallelism.sequence
     samples = spec.rollout.samples_per_prompt
-    budget = max(microbatch_tokens(spec) * split.sequence, prompt + answer)
+    budget = max(microbatch_tokens(spec, role) * sequence, prompt + answer)
     # An update is divided into equal micro-batches, of whole groups or of pieces that each repeat the prompt.
     episodes = spec.training.prompts_per_step / recipe_of(spec).updates * samples
     at_least = role.data_parallel * min_microbatches(role)
@@ -204,29 +111,22 @@ def _activations(spec: Spec, role: Consumers, named: NamedModel, shape: Shape, p
     piece = prompt + branches * answer
     pieces = episodes / branches
     count = max(at_least, math.ceil(pieces / (budget // piece) / role.data_parallel) * role.data_parallel)
-    packed = math.ceil(pieces / count) / split.sequence
-    tokens = packed * piece
-    keys = packed * (prompt + branches * (prompt + answer))  # each branch gathers its prompt's
-
-    width = _width(named.model, role)
-    norms = 2 * shape.hidden * (4 + 2 * width)
-    layer = tokens * norms + width * (tokens * (3 * shape.queries + shape.mlp) + 2 * keys * shape.keys) / split.tensor
-    total = layer
-    if named.is_trained:  # the first stage has a micro-batch in flight for each stage, which comes to all the layers
-        total += shape.layers * (tokens * shape.hidden * width if recomputes(spec, role.gpus > 0) else layer)
-    if not named.has_value_head:
-        total += 8 * min(packed * branches * answer / split.tensor * shape.vocabulary, chunk_logits(role.gpus > 0))
-    return total
+    return StepSizes(
+        budget=microbatch_tokens(spec, role),
+        largest=math.ceil(pieces / count) * piece / sequence,
+        longest=(prompt + answer) / sequence,
+        keys_per_token=1 + branches * prompt / piece,
+    )
 
 
 def _engine(spec: Spec, prompt: int, answer: int, engine: str) -> Estimate:
     pods = spec.engine_pods
     tensor = spec.producers.parallelism.tensor
     shape = Shape.of(spec.model)
-    width = _width(spec.model, pods)
+    width = number_bytes(spec.model, pods)
     reward_models = [reward.model for reward in spec.rewards if reward.model and not reward.role]
     weights = shape.parameters * width / tensor
-    weights += sum(Shape.of(model).parameters * _width(model, pods) for model in reward_models)
+    weights += sum(Shape.of(model).parameters * number_bytes(model, pods) for model in reward_models)
     groups = math.ceil(spec.training.prompts_per_step / max(1, pods.replicas * spec.engines_per_pod))
     batch = spec.rollout.engine_args.get("max_batch_size", TransformersArguments().max_batch_size)
     rows = min(groups * spec.rollout.samples_per_prompt, batch)
@@ -254,11 +154,6 @@ def _runtime(pods: Role) -> tuple[Bytes, Bytes]:
 def _versions(width: int) -> int:
     """The snapshots in the object store. In bfloat16 few weights change in a step, and later versions are deltas."""
     return 3 if width == 4 else 1
-
-
-def _width(model: Model, pods: Role) -> int:
-    """The bytes of one number."""
-    return compute_dtype(model, "cuda" if pods.gpus else "cpu").itemsize
 
 
 def _summed(first: Bytes, second: Bytes) -> Bytes:
@@ -300,11 +195,14 @@ def episode_tokens(plan: Plan) -> tuple[int, int]:
 def needs(plan: Plan, local: bool) -> list[Need]:
     """What each role needs. With `local`, this machine stands in for sizes that the manifest does not give."""
     spec = plan.spec
-    estimates = estimate_roles(spec, *episode_tokens(plan), plan.engine)
+    lengths = episode_tokens(plan)
+    estimates = estimate_roles(spec, *lengths, plan.engine)
     found = []
     for role, estimate in estimates.items():
         room = _accelerator_bytes(spec, role, estimate.pods, local) if estimate.pods.gpus else None
-        found.append(Need(role, estimate, room, list(_warnings(plan, role, estimates, room, local))))
+        if room and role in TRAINER_ROLES:
+            estimates[role] = estimate_rank(spec, *lengths, role, room)
+        found.append(Need(role, estimates[role], room, list(_warnings(plan, role, estimates, room, local))))
     return found
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rljob.profiler.preflight import SweepPlan
-from rljob.profiler.setups import Line, Workload, job_for, laid_out
+from rljob.profiler.setups import Line, Workload, job_for, laid_out, replicas_in
 from rljob.usercode import local_modules
 from rljob_api.job import Spec
 from rljob_api.pods import bytes_of
@@ -112,14 +112,15 @@ def _choices(job: Spec, engines: EngineTimes, training: Line, accelerators: int 
     for producing, consuming in _splits(job, layout.ranks // layout.data, accelerators):
         count = producing // tensor
         growth = layout.ranks / consuming
-        needed = training["peak_memory_bytes"] + training["sharded_bytes"] * (growth - 1)
-        room = training["memory_bytes"] * (1 if growth <= 1 else _MEMORY_MARGIN)
+        consumer_layout = layout.model_copy(update={"data": layout.data * consuming // layout.ranks})
+        shard_growth = growth * replicas_in(job, consumer_layout) / replicas_in(job, layout)
+        needed = training["peak_memory_bytes"] + training["sharded_bytes"] * (shard_growth - 1)
+        room = training["memory_bytes"] * (1 if shard_growth <= 1 else _MEMORY_MARGIN)
         if not count or needed > room or (job.producers.colocate and consuming % tensor):
             continue
         groups = math.ceil(training["prompts_per_step"] / count)
         seconds = training["seconds"] * growth + training["capture_seconds"]
         engine_layout = Layout(data=count, tensor=tensor)
-        consumer_layout = layout.model_copy(update={"data": layout.data * consuming // layout.ranks})
         yield Recommendation(
             producers=_allocation(job.engine_pods.gpus, engine_layout, tensor, engines.seconds(groups)),
             consumers=_allocation(job.consumers.gpus, consumer_layout, 1, seconds),

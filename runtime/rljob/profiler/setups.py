@@ -244,10 +244,15 @@ def laid_out(spec: Spec, phase: SweepPhase, layout: Layout, max_tokens_per_micro
     if phase == "generate":
         split = {"parallelism": Parallelism(tensor=layout.tensor)}
         return spec.model_copy(update={"producers": spec.producers.model_copy(update=split)})
-    parallelism = ConsumerParallelism(**layout.model_dump(exclude={"data"}))
+    parallelism = ConsumerParallelism(**layout.model_dump(exclude={"data"}), replicate=replicas_in(spec, layout))
     consumers = spec.consumers.model_copy(update={"parallelism": parallelism})
     training = spec.training.model_copy(update={"max_tokens_per_microbatch": max_tokens_per_microbatch})
     return spec.model_copy(update={"consumers": consumers, "training": training})
+
+
+def replicas_in(spec: Spec, layout: Layout) -> int:
+    """The job's `parallelism.replicate`, or as much of it as divides this layout's data-parallel ranks."""
+    return math.gcd(spec.consumers.parallelism.replicate, layout.data)
 
 
 def _candidates(job: Spec, axes: Axes, ranks: dict[SweepPhase, int]) -> Iterator[Setup]:

@@ -24,12 +24,14 @@ class ParallelDims:
         self.stages = sizes["pipeline"]
         self.sequence = sizes["sequence"]
         self.tensor = sizes["tensor"]
-        self.shards = sizes["data"] * self.sequence  # FSDP shards the weights over the ranks with different tokens
-        self.ranks_per_stage = self.shards * self.tensor
+        self.replicas = consumers.parallelism.replicate  # of the sharded model, which divide the data axis
+        self.shards = consumers.shards
+        self.ranks_per_stage = self.replicas * self.shards * self.tensor
 
         place = consumers.coordinates(self.rank)
         self.stage = place["pipeline"]
         self.rank_in_stage = self.rank % self.ranks_per_stage
+        self.replica = self.rank_in_stage // (self.shards * self.tensor)
         self.sequence_rank = place["sequence"]
         self.tensor_rank = place["tensor"]
         self.is_first_stage = self.stage == 0
@@ -38,7 +40,8 @@ class ParallelDims:
         self.is_logging_rank = self.is_last_stage and self.sequence_rank == 0 and self.tensor_rank == 0
 
         mesh_of = partial(_mesh_of, dist.group.WORLD, device.type)
-        self.mesh = mesh_of(pipeline=self.stages, shard=self.shards, tensor=self.tensor)
+        self.mesh = mesh_of(pipeline=self.stages, replicate=self.replicas, shard=self.shards, tensor=self.tensor)
+        self.replica_group = self.mesh.get_group("replicate") if self.replicas > 1 else None
         self.tensor_group = self.mesh.get_group("tensor") if self.tensor > 1 else None
         self.sequence_group = mesh_of(**sizes).get_group("sequence") if self.sequence > 1 else None
         if self.stages > 1:  # NCCL needs all of a group's ranks in its first operation
@@ -49,6 +52,10 @@ class ParallelDims:
         values = torch.tensor([float(number) for number in numbers], dtype=torch.float64, device=self.device)
         dist.all_reduce(values, op)
         return values.tolist()
+
+    def most(self, number: int) -> int:
+        """The largest of all ranks' numbers. It goes between the hosts, and waits for no device."""
+        return number if dist.get_world_size() == 1 else max(self.all_gather(number))
 
     def all_gather(self, value: Any) -> list[Any]:
         """Every rank's Python object, in their order."""

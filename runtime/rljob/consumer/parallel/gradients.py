@@ -17,8 +17,8 @@ def reduce_gradients(model: ShardedModel) -> None:
 
         gradient = (the sum over all of a parameter's copies, on all ranks) / (sequence x tensor)
 
-    There are copies on FSDP's ranks, on the tensor-parallel ranks unless they divide the parameter, and on two pipeline
-    stages if it is a tied embedding.
+    There are copies on FSDP's ranks, in each replica, on the tensor-parallel ranks unless they divide the parameter,
+    and on two pipeline stages if it is a tied embedding.
     """
     dims = model.dims
     scale = dims.shards / (dims.sequence * dims.tensor)  # FSDP has taken the mean over its ranks, and not the sum
@@ -28,6 +28,8 @@ def reduce_gradients(model: ShardedModel) -> None:
         gradient = local_shard(parameter.grad)
         if not gradient.numel():
             continue
+        if dims.replica_group:
+            dist.all_reduce(gradient, group=dims.replica_group)
         if dims.tensor_group and not is_tensor_parallel(parameter):
             dist.all_reduce(gradient, group=dims.tensor_group)
         if name == model.embedding_name and model.tied_stage is not None:

@@ -4,7 +4,7 @@ torch's own schedules need micro-batches of one shape. These need no padding, si
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from rljob.consumer.microbatch import Microbatch
 from rljob.consumer.model import ModelOutput, ShardedModel
 from rljob.consumer.parallel.dims import ParallelDims
+from rljob.consumer.parallel.fsdp import sync_next_backward
 from rljob.consumer.parallel.gradients import reduce_gradients
 from rljob.models.families import family_of
 from rljob.models.loading import decoder_of
@@ -47,7 +48,7 @@ def keep_own_stage(lm: PreTrainedModel, dims: ParallelDims) -> None:
 
 
 @torch.no_grad()
-def forward_only(model: ShardedModel, batches: list[Microbatch]) -> list[ModelOutput]:
+def forward_only(model: ShardedModel, batches: Sequence[Microbatch]) -> list[ModelOutput]:
     """Each micro-batch's output, with no gradient. A collective."""
     dims = model.dims
     outputs = []
@@ -62,7 +63,7 @@ def forward_only(model: ShardedModel, batches: list[Microbatch]) -> list[ModelOu
     return outputs
 
 
-def accumulate_gradients(model: ShardedModel, batches: list[Microbatch], loss_of: LossFunction) -> None:
+def accumulate_gradients(model: ShardedModel, batches: Sequence[Microbatch], loss_of: LossFunction) -> None:
     """Computes the gradient of the micro-batches' summed losses, on the 1F1B schedule. A collective.
 
     A stage warms up with one forward pass for each later stage. It then alternates one forward and one backward pass,
@@ -91,6 +92,8 @@ def accumulate_gradients(model: ShardedModel, batches: list[Microbatch], loss_of
             output_gradient = outputs.new_empty(outputs.shape)
             dims.send_recv(dims.stage + 1, hidden, output_gradient)
             loss = loss + (outputs * output_gradient).sum()
+        if tick == len(batches) + warmup - 1:
+            sync_next_backward(model)
         loss.backward()
         input_gradient = None if inputs is None else inputs.grad
     dims.send_recv(dims.stage - 1, input_gradient)

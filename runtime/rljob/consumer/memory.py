@@ -1,0 +1,203 @@
+"""The memory plan: how a rank spends its device's memory on speed, and the estimate that it is chosen by.
+
+Memory buys three things: layers that are not recomputed, larger micro-batches, and weights and gradients that FSDP
+leaves whole through an update. The plan is the fastest mix of them that fits. It is arithmetic on the models' configs,
+so every rank comes to the same plan, and `rljob check` can show it.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+
+from rljob.core.batching import StepSizes, microbatch_tokens
+from rljob.core.roles import POLICY, NamedModel, loaded_models, trainer_roles
+from rljob.models.shape import Shape, number_bytes
+from rljob_api.job import Spec
+from rljob_api.roles import CONSUMER, Consumers
+
+Bytes = dict[str, float]  # by their use
+
+CONTEXT_BYTES = 2**30  # an accelerator's own context, kernels and communicators
+_USABLE = 0.92  # of the room. The rest is for fragmentation, and for what the estimate misses
+_AFTER_RUNNING_OUT = 0.6  # of the bytes that the failed plan took beyond the leanest
+
+# What a micro-batch costs whatever its size, in tokens that take as long, by an H100's ratio of arithmetic to bytes.
+_FIXED_TOKENS = 300  # launching its kernels, and the prompts that it repeats
+_ACCUMULATE_TOKENS = 400  # adding to the float32 gradients
+_GATHER_TOKENS = 500
+_REDUCE_TOKENS = 700
+_BETWEEN_PODS = 8  # how much longer the last two take where FSDP's ranks are in several pods
+_RECOMPUTE_TIME = 1 / 3  # of a layer's forward and backward pass
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """How the ranks of a role run a step. No plan changes its gradient."""
+
+    microbatch_tokens: int  # on one rank. A longer episode goes alone
+    recomputed_layers: int  # of each pipeline stage
+    keeps_weights: bool  # gathered, through all of an update's micro-batches
+    keeps_gradients: bool  # unreduced, until an update's last micro-batch
+
+    def __str__(self) -> str:
+        gathers = "update" if self.keeps_weights else "micro-batch"
+        reduces = "update" if self.keeps_gradients else "micro-batch"
+        return (
+            f"micro-batches of up to {self.microbatch_tokens:,} tokens, {self.recomputed_layers} layers recomputed, "
+            f"weights gathered for each {gathers} and gradients reduced for each {reduces}"
+        )
+
+
+def plan_memory(spec: Spec, room: float | None, sizes: StepSizes | None = None, role: str = CONSUMER) -> MemoryPlan:
+    """The plan of a role whose ranks each have `room` bytes of a device. Left out, `sizes` are a typical step's."""
+    budget = microbatch_tokens(spec, trainer_roles(spec)[role])
+    return RankMemory(spec, role).plan(room, sizes or StepSizes(budget, budget, budget / 8, keys_per_token=2))
+
+
+class ModelMemory:
+    """What one model takes of one rank's device."""
+
+    def __init__(self, named: NamedModel, role: Consumers) -> None:
+        self.named = named
+        self.shape = shape = Shape.of(named.model)
+        self.width = number_bytes(named.model, role)
+        self._role = role
+        split = role.parallelism
+        self.layers = math.ceil(shape.layers / split.pipeline)
+        # These are numbers of parameters. The first three are whole, and the others are FSDP's shards.
+        self._layer = shape.divided / split.tensor + shape.experts
+        self._ends = shape.embedding * (1 if shape.tied or split.pipeline > 1 or named.has_value_head else 2)
+        self._stage = self.layers * self._layer + self._ends
+        self.trained = 0.0
+        self.frozen = self._stage / role.shards
+        if named.is_trained and named.model.lora:
+            self.trained = self.layers * shape.adapter / role.shards
+        elif named.is_trained:
+            self.trained, self.frozen = self.frozen, 0.0
+        if named.name == POLICY:
+            self.frozen += shape.tower
+
+    def gathered(self, plan: MemoryPlan) -> float:
+        """The bytes of the whole weights and gradients that FSDP holds."""
+        shards = self._role.shards
+        if shards == 1 and (self.width == 4 or not self.trained):  # nothing to shard or to cast
+            return 0
+        total = self.width * (self._stage if plan.keeps_weights else self._ends + 2 * self._layer)
+        if self.named.is_trained and not self.named.model.lora:  # a whole gradient is reduced in float32
+            total += (self.width + 4) * max(self._ends, self._layer)
+        if plan.keeps_gradients:  # each gives way to its shard
+            total += 4 * self.trained * (shards - 1)
+        if shards > 1 and not self._role.gpus:  # measured: malloc keeps about two of each layer's buffers
+            total += 2 * self.width * self._stage
+        return total
+
+    def activations(self, plan: MemoryPlan, tokens: float, keys_per_token: float) -> float:
+        """The bytes of one micro-batch on its way through the model."""
+        from rljob.models.logprobs import chunk_logits
+
+        shape = self.shape
+        split = self._role.parallelism
+        norms = 2 * shape.hidden * (4 + 2 * self.width)
+        divided = self.width * (3 * shape.queries + shape.mlp + 2 * keys_per_token * shape.keys)
+        layer = tokens * (norms + divided / split.tensor)
+        total = layer
+        if self.named.is_trained:  # the first stage has a micro-batch in flight for each stage
+            recomputed = min(plan.recomputed_layers, self.layers)
+            inputs = tokens * shape.hidden * self.width
+            total += split.pipeline * (recomputed * inputs + (self.layers - recomputed) * layer)
+        if not self.named.has_value_head:
+            total += 8 * min(tokens / split.tensor * shape.vocabulary, chunk_logits(self._role.gpus > 0))
+        return total
+
+
+class RankMemory:
+    """The estimate of one rank of a role that runs a trainer, and the plans that follow from it."""
+
+    def __init__(self, spec: Spec, role: str = CONSUMER) -> None:
+        self.role = trainer_roles(spec)[role]
+        self._named = loaded_models(spec, role)
+        self._training = spec.training
+
+    @cached_property
+    def models(self) -> list[ModelMemory]:
+        return [ModelMemory(named, self.role) for named in self._named]
+
+    @cached_property
+    def state(self) -> Bytes:
+        """What the device holds under any plan. The optimiser's part includes the gradients' shards."""
+        trained = sum(model.trained for model in self.models)
+        frozen = sum(model.width * model.frozen for model in self.models)
+        return {"weights": 4 * trained + frozen, "optimiser": (4 if self._training.offload else 12) * trained}
+
+    def passes(self, plan: MemoryPlan, sizes: StepSizes) -> Bytes:
+        """What the largest of the models' passes adds to the state."""
+        tokens = _largest(plan, sizes)
+        each = [
+            {"gathered": model.gathered(plan), "activations": model.activations(plan, tokens, sizes.keys_per_token)}
+            for model in self.models
+        ]
+        return max(each, key=lambda parts: sum(parts.values()))
+
+    def room_for(self, plan: MemoryPlan, sizes: StepSizes) -> float:
+        """The least room in which a plan is taken to fit."""
+        context = CONTEXT_BYTES if self.role.gpus else 0
+        return (context + sum(self.state.values()) + sum(self.passes(plan, sizes).values())) / _USABLE
+
+    def plan(self, room: float | None, sizes: StepSizes, has_run_out: bool = False) -> MemoryPlan:
+        """The fastest plan that fits in `room` bytes, or else the leanest. What the manifest sets is kept.
+
+        With no `room`, a CPU recomputes nothing and an accelerator everything. Micro-batches are made smaller than
+        `maxTokensPerMicrobatch` asks only once the role `has_run_out` of memory.
+        """
+        if room is None:
+            asked = self._training.activation_checkpointing
+            recomputes = self.role.gpus > 0 if asked is None else asked
+            keeps = self._training.sync_every_microbatch is False
+            return MemoryPlan(sizes.budget, self._layers if recomputes else 0, keeps, keeps)
+        may_shrink = has_run_out or self._training.max_tokens_per_microbatch is None
+        rooms = {plan: self.room_for(plan, sizes) for plan in self._candidates(sizes, may_shrink)}
+        room = max(room, min(rooms.values()))
+        return min((plan for plan in rooms if rooms[plan] <= room), key=lambda plan: self._time_lost(plan, sizes))
+
+    def room_after(self, failed: MemoryPlan, sizes: StepSizes) -> float | None:
+        """The room to plan for once a plan has run out of memory, or None if there is no leaner one."""
+        least = min(self.room_for(plan, sizes) for plan in self._candidates(sizes, may_shrink=True))
+        spare = self.room_for(failed, sizes) - least
+        return least + _AFTER_RUNNING_OUT * spare if spare > 0 else None
+
+    @property
+    def _layers(self) -> int:
+        """The most that can be recomputed."""
+        return max((model.layers for model in self.models if model.named.is_trained), default=0)
+
+    def _candidates(self, sizes: StepSizes, may_shrink: bool) -> Iterator[MemoryPlan]:
+        budgets = [sizes.budget]
+        while may_shrink and budgets[-1] > max(1, sizes.longest):
+            budgets.append(budgets[-1] // 2)
+        recomputes = self._training.activation_checkpointing
+        counts = range(self._layers + 1) if recomputes is None else [self._layers if recomputes else 0]
+        syncs = self._training.sync_every_microbatch
+        keeps = [False, True] if syncs is None and self.role.gpus else [syncs is False]
+        for budget, count, keeps_weights, keeps_gradients in product(budgets, counts, keeps, keeps):
+            yield MemoryPlan(budget, count, keeps_weights, keeps_gradients)
+
+    def _time_lost(self, plan: MemoryPlan, sizes: StepSizes) -> float:
+        """The time that a plan adds to the passes' needed arithmetic, as a share of that. It only ranks plans."""
+        model = self.models[0]
+        moved = 0.0 if plan.keeps_weights else _GATHER_TOKENS
+        if not plan.keeps_gradients:
+            moved += _REDUCE_TOKENS * model.trained / (model.trained + model.frozen)
+        if self.role.shards * self.role.parallelism.tensor > self.role.ranks_per_pod:
+            moved *= _BETWEEN_PODS
+        sparsity = (model.shape.divided + model.shape.experts) / model.shape.active
+        overhead = _FIXED_TOKENS + sparsity * (_ACCUMULATE_TOKENS + moved)
+        recomputed = plan.recomputed_layers / max(1, self._layers)
+        # By the plan's own size, as only the micro-batches of the longest episodes are larger.
+        return overhead / max(1, min(plan.microbatch_tokens, sizes.largest)) + _RECOMPUTE_TIME * recomputed
+
+
+def _largest(plan: MemoryPlan, sizes: StepSizes) -> float:
+    """The tokens of the step's largest micro-batch under a plan."""
+    return min(sizes.largest, max(plan.microbatch_tokens, sizes.longest))
