@@ -53,6 +53,9 @@ class Training(Section):
     sync_every_microbatch: bool | None = None
     """Whether FSDP gathers the weights and reduces the gradients for every micro-batch, which takes the least memory,
     or once for each update. If left out, accelerators do each of the two once where memory allows."""
+    compile: bool | None = None
+    """Compiles the layers and the LM head with `torch.compile`, which fuses all but their matrix products. The result
+    is checked at start-up. On for accelerators if left out."""
     offload: bool = False
     """CPU offload of the optimiser's state, to host memory. It frees 8 bytes a parameter on the accelerators."""
     seed: int = Field(0, ge=0)

@@ -50,3 +50,9 @@ class Superseded(Exception):
 def quotes_out_of_memory(text: str) -> bool:
     """Whether an error from another process has the words of Python, torch or CUDA for it. Its type may be lost."""
     return bool(_OUT_OF_MEMORY.search(text))
+
+
+def first_line(error: BaseException) -> str:
+    """An error's type and the first line of its text, for a notice."""
+    text = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {text}"

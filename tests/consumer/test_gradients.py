@@ -5,6 +5,7 @@ In every group that `check` makes, one episode is a tree of depth three.
 
 import pytest
 
+from support.compiling import compile_with
 from support.oracle import Oracle
 from support.ranks import (
     assert_close,
@@ -173,3 +174,30 @@ def test_lora_equals_peft_with_the_base_model_as_its_reference(model, tmp_path, 
         consumers=layout(**split),
     )
     assert stats["kl/avg"] > 0
+
+
+def test_traced_layers_and_head(model, tmp_path):
+    """Dynamo's graphs, run as they are. The slow tests put them through Inductor."""
+    algorithm = {"loss": {"entropyBonus": 0.3}}
+    _, told = check(model("llama"), tmp_path, before=[(compile_with, "eager")], algorithm=algorithm)
+    assert told == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "split", "lora"),
+    [
+        ("qwen3", {"data": 2}, None),
+        ("qwen3", {"sequence": 2, "pipeline": 2}, None),
+        ("qwen3", {"tensor": 2}, {"rank": 3, "targetModules": ["q_proj", "down_proj"]}),
+        ("qwen3_moe", {}, None),
+    ],
+    ids=str,
+)
+def test_compiled_by_inductor(model, tmp_path, family, split, lora):
+    """With a reference, which for LoRA is the policy without its adapter."""
+    training = {"compile": True, "learningRate": 3e-3, "activationCheckpointing": len(split) == 1}
+    algorithm = {"kl": {"coefficient": 0.5}, "loss": {"entropyBonus": 0.3}}
+    sections = {"training": training, "algorithm": algorithm, "consumers": layout(**split)}
+    _, told = check(model(family), tmp_path, steps=2, lora=lora, **sections)
+    assert told == []

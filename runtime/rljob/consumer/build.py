@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
+from rljob.consumer.compiler import Compiler
 from rljob.consumer.model import ShardedModel
 from rljob.consumer.parallel.dims import ParallelDims, global_offset, local_shard
 from rljob.consumer.parallel.parallelize import parallelize
+from rljob.core.batching import compiles
 from rljob.core.roles import NamedModel
 from rljob.cpu_tuning import speed_up_linear_layers
 from rljob.models.families import disable_cudnn_attention
@@ -38,10 +40,12 @@ def build_model(named: NamedModel, spec: Spec, dims: ParallelDims) -> ShardedMod
         parameter.requires_grad_(named.is_trained and name not in files.towers)
     if lora:
         add_adapter(lm, lora)
-    if dims.device.type == "cpu" and dtype == torch.float32:
+    is_compiled = compiles(spec, dims.device.type != "cpu")
+    if dims.device.type == "cpu" and dtype == torch.float32 and not is_compiled:
         speed_up_linear_layers(lm)
 
     model = ShardedModel(replace(named, model=source), lm, files, dims, spec.rollout.temperature)
+    model.compiler = Compiler() if is_compiled else None
     parallelize(model)
 
     own = named_tensors(lm)

@@ -1,21 +1,30 @@
 """How a decoder layer runs, which may change between passes."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from rljob.consumer.compiler import Compiler
+
 
 class LayerForward:
-    """Takes the place of a layer's `forward`, and so runs inside FSDP's hooks."""
+    """Takes the place of a layer's `forward`, and so runs inside FSDP's hooks.
+
+    Activation checkpointing goes around the compiled code, so the same graphs serve with and without it.
+    """
 
     def __init__(self, layer: nn.Module) -> None:
-        self.is_recomputed = False  # activation checkpointing
-        self._plain = layer.forward
+        self.is_recomputed = False
+        self.compiler: Compiler | None = None  # for the pass under way
+        self._layer = layer
+        self._forward = type(layer).forward
         layer.forward = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        forward = partial(self.compiler.compile(self._forward) if self.compiler else self._forward, self._layer)
         if self.is_recomputed and torch.is_grad_enabled():
-            return checkpoint(self._plain, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
-        return self._plain(*args, **kwargs)
+            return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
+        return forward(*args, **kwargs)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
+from rljob.consumer.compiler import Compiler
 from rljob.consumer.layers import LayerForward
 from rljob.consumer.microbatch import Microbatch
 from rljob.consumer.parallel.dims import ParallelDims, is_tensor_parallel, sum_over
@@ -15,7 +16,7 @@ from rljob.core.roles import POLICY, NamedModel
 from rljob.models.attention import TREE_ATTENTION
 from rljob.models.families import experts_per_token
 from rljob.models.loading import ModelFiles, decoder_of, named_tensors, unwrapped
-from rljob.models.logprobs import head_logprobs, logits_logprobs
+from rljob.models.logprobs import fused_logprobs, head_logprobs, logits_logprobs
 from rljob.models.resolve import compute_dtype
 
 
@@ -59,6 +60,7 @@ class ShardedModel(nn.Module):
             self.load_balancing_weight = getattr(self.config, "router_aux_loss_coef", None) or 0.0
         self.passes: list[Pass] = []  # since the profiler last took them
         self.layer_forwards: list[LayerForward] = []  # of this stage's layers, from `parallelize`
+        self.compiler: Compiler | None = None
         self._own_attention = lm.config._attn_implementation
 
         embedding = lm.get_input_embeddings().weight
@@ -76,6 +78,11 @@ class ShardedModel(nn.Module):
     def recomputed_layers(self) -> int:
         return sum(forward.is_recomputed for forward in self.layer_forwards)
 
+    @property
+    def keeps_logits(self) -> bool:
+        """Whether a compiled head keeps its logits for the backward pass. They go when every layer's activations do."""
+        return self.recomputed_layers < len(self.layer_forwards)
+
     def set_recomputed_layers(self, count: int) -> None:
         """Has the first `count` of this stage's layers keep only their inputs, and run again in the backward pass.
 
@@ -90,6 +97,9 @@ class ShardedModel(nn.Module):
         attention = TREE_ATTENTION if batch.segments else self._own_attention
         if self.lm.config._attn_implementation != attention:  # only around the start-up check
             self.lm.config._attn_implementation = attention
+        is_compiled = batch.segments and len(batch.tokens) > 1  # plain rows are the reference
+        for forward in self.layer_forwards:
+            forward.compiler = self.compiler if is_compiled else None
         return self(batch, received)
 
     def forward(self, batch: Microbatch, received: Tensor | None) -> ModelOutput:
@@ -139,8 +149,11 @@ class ShardedModel(nn.Module):
             scores = nn.functional.linear(hidden.float(), self.value.weight.float(), self.value.bias.float()).squeeze(1)
             entropy = torch.zeros_like(scores)
         else:
-            weight = self.lm.get_output_embeddings().weight
-            scores, entropy = head_logprobs(hidden, weight, batch.targets[local], self.temperature)
+            inputs = hidden, self.lm.get_output_embeddings().weight, batch.targets[local], self.temperature
+            if self.compiler:
+                scores, entropy = fused_logprobs(*inputs, self.compiler.compile, self.keeps_logits)
+            else:
+                scores, entropy = head_logprobs(*inputs)
 
         def gathered(values: Tensor) -> Tensor:
             scattered = torch.zeros_like(batch.weights).index_copy(0, local, values)

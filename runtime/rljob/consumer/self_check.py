@@ -1,7 +1,13 @@
-"""The start-up check that a model gives the same outputs and gradients on packed micro-batches as on plain rows."""
+"""The start-up checks that a model's fast paths give the plain ones' outputs and gradients.
+
+Packed micro-batches are compared with plain rows, and then compiled code with uncompiled. Each check is a collective,
+gives every rank the same answer, and leaves the model as it was.
+"""
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -14,71 +20,139 @@ from rljob.consumer.parallel.dims import local_shard
 from rljob.consumer.parallel.pipeline import accumulate_gradients, forward_only
 from rljob.core.batching import LOSS_WEIGHTS, Pack, PrefixTree, Trajectory
 from rljob.core.episode import LOSS_MASK, ROOT, Node
+from rljob.errors import first_line
+from rljob.models.lora import adapter_off
 
 # On the mean difference. In bfloat16 a logit of 16 is rounded to an eighth, and wrong attention is off by over 1.
 _OUTPUT_TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.25}
 # On the difference's norm, relative to the gradient's. bfloat16's rounding makes about 0.05, and a lost gradient 1.
 _GRADIENT_TOLERANCE = {torch.float32: 0.01, torch.bfloat16: 0.5}
 _GRADIENT_SAMPLE = 2**18  # of a shard's values. A copy of all of them might not fit
+_COMPILED_SAMPLE = 4096  # tokens on each rank. Inductor shapes its kernels for the sizes that it sees first
+_EPISODE_TOKENS = 20  # that an episode of the sample takes
 
 
 class _Trial(NamedTuple):
     """What one way of running the sample gave on this rank."""
 
-    scores: Tensor  # [trained]
+    outputs: list[Tensor]
     gradients: dict[str, Tensor]  # a sample of each shard, on the host
 
 
 def packing_unsupported_reason(model: ShardedModel) -> str | None:
-    """Why the model must train on plain rows, or None. A collective, which leaves the model as it was."""
+    """Why the model must train on plain rows, or None."""
     if not model.lm._supports_attention_backend:
         return "its attention cannot be replaced"
-    if model.value:  # its zeros would hide any difference
-        local_shard(model.value.weight).fill_(model.config.hidden_size**-0.5)
-    reason = _compare(model)
-    if model.value:
-        local_shard(model.value.weight).zero_()
-    model.zero_grad()
-    model.passes.clear()
-    return reason
-
-
-def _compare(model: ShardedModel) -> str | None:
     head = model.lm.get_output_embeddings()
     if any(model.dims.all_gather(getattr(head, "bias", None) is not None)):
         return "its head has a bias"
-    trees = _sample(model.config.vocab_size)
-    plain = _run(model, Microbatch(trees, model.dims, packed=False))
+    trees = _sample(model.config.vocab_size, episodes=1)
     batch = Microbatch(trees, model.dims)
-    try:
-        packed = _run(model, batch)
-    except Exception as error:
-        if model.dims.stages > 1:  # the other stages are waiting for this one
-            raise
-        model.end_passes()
-        return f"it fails there ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
-
     assert batch.segments
-    for reason in model.dims.all_gather(batch.segments.unsupported_reason):
-        if reason:
-            return reason
-    gap = np.max(model.dims.all_gather((packed.scores - plain.scores).abs().mean().item()))
+    with _on_trial(model):
+        plain = _run(model, Microbatch(trees, model.dims, packed=False))
+        try:
+            packed = _run(model, batch)
+        except Exception as error:
+            return f"it fails there ({_recovered(model, error)})"
+    return _first_reason(model, batch.segments.unsupported_reason) or _difference(model, plain, packed, "there")
+
+
+def check_compiled(model: ShardedModel, packed: bool, budget: int) -> list[str]:
+    """Compiles every kind of pass, on up to `budget` tokens, or leaves the model uncompiled and returns a notice."""
+    if not model.compiler:
+        return []
+    reason = _compiling_unsupported_reason(model, budget) if packed else "plain rows are never compiled"
+    if not reason:
+        return []
+    model.compiler = None
+    return [f"The {model.name} runs without torch.compile, which is slower, because {reason}."]
+
+
+def _compiling_unsupported_reason(model: ShardedModel, budget: int) -> str | None:
+    compiler = model.compiler
+    assert compiler
+    episodes = min(budget, _COMPILED_SAMPLE) * model.dims.sequence // _EPISODE_TOKENS
+    batch = Microbatch(_sample(model.config.vocab_size, max(2, episodes)), model.dims)
+    with _on_trial(model):
+        plain = _run_every_pass(model, batch)
+        model.compiler = compiler
+        try:
+            compiled = _run_every_pass(model, batch)
+        except Exception as error:
+            return f"its compiled code fails ({_recovered(model, error)})"
+    compiler.is_checked = True
+    if failure := _first_reason(model, compiler.failure):
+        return f"the compiler fails ({failure})"
+    return _difference(model, plain, compiled, "with it")
+
+
+@contextmanager
+def _on_trial(model: ShardedModel) -> Iterator[None]:
+    """Has the model run uncompiled and in the least memory, with noise for the zeros that would hide a difference."""
+    parameters = model.trained_parameters().items()
+    blanks = [local_shard(each) for name, each in parameters if name == "value.weight" or ".lora_B." in name]
+    blanks = [shard for shard in blanks if not shard.any()]
+    for shard in blanks:  # from one seed, since other ranks may hold copies
+        shard.copy_(torch.randn(shard.shape, generator=torch.Generator().manual_seed(0)) * 0.02)
+    compiler = model.compiler
+    recomputed = model.recomputed_layers
+    model.compiler = None
+    model.set_recomputed_layers(len(model.layer_forwards))
+    try:
+        yield
+    finally:
+        model.compiler = compiler
+        model.set_recomputed_layers(recomputed)
+        for shard in blanks:
+            shard.zero_()
+        model.zero_grad()
+        model.passes.clear()
+
+
+def _recovered(model: ShardedModel, error: Exception) -> str:
+    """Recovers from an error in a fast path, which the same code has raised on every rank. Returns its text."""
+    if model.dims.stages > 1:  # the other stages are waiting for this one
+        raise error
+    model.end_passes()
+    return first_line(error)
+
+
+def _first_reason(model: ShardedModel, own: str | None) -> str | None:
+    return next(filter(None, model.dims.all_gather(own)), None)
+
+
+def _difference(model: ShardedModel, plain: _Trial, fast: _Trial, where: str) -> str | None:
+    """How two trials differ by more than rounding, or None."""
+    gaps = [(found - expected).abs().mean().item() for found, expected in zip(fast.outputs, plain.outputs, strict=True)]
+    gap = np.max(model.dims.all_gather(gaps))
     if not gap <= _OUTPUT_TOLERANCE[model.dtype]:  # or is NaN
-        return f"its outputs there differ by {gap:.2g}"
-    for kind, share in _gradient_errors(model, plain, packed).items():
+        return f"its outputs {where} differ by {gap:.2g}"
+    for kind, share in _gradient_errors(model, plain, fast).items():
         if not share <= _GRADIENT_TOLERANCE[model.dtype]:
-            return f"its gradients there differ by {share:.0%}, in {kind}"
+            return f"its gradients {where} differ by {share:.0%}, in {kind}"
     return None
+
+
+def _run_every_pass(model: ShardedModel, batch: Microbatch) -> _Trial:
+    """Passes with no gradient, and with no adapter, have graphs of their own."""
+    trial = _run(model, batch)
+    if model.is_trained:
+        trial.outputs.extend(_compared(*forward_only(model, [batch])))
+    if model.lora:
+        with adapter_off(model.lm):
+            trial.outputs.extend(_compared(*forward_only(model, [batch])))
+    return trial
 
 
 def _run(model: ShardedModel, batch: Microbatch) -> _Trial:
     if not model.is_trained:
-        return _Trial(forward_only(model, [batch])[0].scores, {})
-    scores = []
+        return _Trial(_compared(*forward_only(model, [batch])), {})
+    outputs = []
 
     def loss_of(batch: Microbatch, output: ModelOutput) -> Tensor:
-        scores.append(output.scores.detach())
-        return output.scores.sum()
+        outputs.extend(_compared(output))
+        return output.scores.sum() + output.entropy.sum()
 
     accumulate_gradients(model, [batch], loss_of)
     gradients = {}
@@ -88,10 +162,14 @@ def _run(model: ShardedModel, batch: Microbatch) -> _Trial:
         stride = len(values) // _GRADIENT_SAMPLE | 1  # odd, so that it meets many columns
         gradients[name] = values[::stride].cpu() * stride**0.5  # so that the sample has the shard's norm
     model.zero_grad()
-    return _Trial(scores[0], gradients)
+    return _Trial(outputs, gradients)
 
 
-def _gradient_errors(model: ShardedModel, plain: _Trial, packed: _Trial) -> dict[str, float]:
+def _compared(output: ModelOutput) -> list[Tensor]:
+    return [output.scores.detach(), output.entropy.detach(), output.load_balancing_loss.detach()]
+
+
+def _gradient_errors(model: ShardedModel, plain: _Trial, fast: _Trial) -> dict[str, float]:
     """The relative error of each kind of parameter, over all layers and ranks. A collective.
 
     One parameter's alone would be noisy, as where rounding sends a token to another expert.
@@ -99,7 +177,7 @@ def _gradient_errors(model: ShardedModel, plain: _Trial, packed: _Trial) -> dict
     own = []
     for name, expected in plain.gradients.items():
         kind = re.sub(r"\.\d+\.", ".*.", name.removeprefix("lm."))
-        own.append((kind, [(packed.gradients[name] - expected).norm().item(), expected.norm().item()]))
+        own.append((kind, [(fast.gradients[name] - expected).norm().item(), expected.norm().item()]))
     squares: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
     for entries in model.dims.all_gather(own):
         for kind, norms in entries:
@@ -109,9 +187,14 @@ def _gradient_errors(model: ShardedModel, plain: _Trial, packed: _Trial) -> dict
     return {kind: (error / max(size, floor)) ** 0.5 for kind, (error, size) in squares.items()}
 
 
-def _sample(vocabulary: int) -> Pack:
-    """A prompt with two branches, one shorter than it and one longer."""
+def _sample(vocabulary: int, episodes: int) -> Pack:
+    """For each episode, a prompt with two branches, one shorter than it and one longer."""
     random = np.random.default_rng(0)
-    short, long, prompt = (random.integers(vocabulary, size=count, dtype=np.int32) for count in (5, 10, 7))
-    nodes = [Node(ROOT, tokens, {LOSS_MASK: np.ones(len(tokens), bool)}) for tokens in (short, long)]
-    return [PrefixTree(prompt, [Trajectory(0, nodes, len(short) + len(long), {LOSS_WEIGHTS: 0.0}, {})])]
+    trees = []
+    for index in range(episodes):
+        short, long, prompt = (random.integers(vocabulary, size=count, dtype=np.int32) for count in (5, 10, 7))
+        nodes = [Node(ROOT, tokens, {LOSS_MASK: np.ones(len(tokens), bool)}) for tokens in (short, long)]
+        trained = len(short) + len(long)
+        trajectory = Trajectory(index, nodes, trained, {LOSS_WEIGHTS: 1 / (trained * episodes)}, {})
+        trees.append(PrefixTree(prompt, [trajectory]))
+    return trees

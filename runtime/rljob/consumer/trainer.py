@@ -26,9 +26,9 @@ from rljob.consumer.parallel.pipeline import LossFunction
 from rljob.consumer.passes import PassRunner
 from rljob.consumer.profiling import StepProfiler
 from rljob.consumer.publish import published_shards
-from rljob.consumer.self_check import packing_unsupported_reason
+from rljob.consumer.self_check import check_compiled, packing_unsupported_reason
 from rljob.consumer.vision import ImageEncoder
-from rljob.core.batching import ForwardResult, Pack, RankBatch
+from rljob.core.batching import ForwardResult, Pack, RankBatch, microbatch_tokens
 from rljob.core.colocation import TrainerState
 from rljob.core.episode import Columns
 from rljob.core.recipe import recipe_of
@@ -69,6 +69,9 @@ class Trainer:
             self.models[named.name] = self.policy if named.is_policy_base else self._build(named)
             if named.is_trained:
                 self.optimizers[named.name] = Optimizer(self.models[named.name], spec.training)
+        budget = microbatch_tokens(spec, trainer_roles(spec)[role])
+        for model in dict.fromkeys(self.models.values()):
+            self.notices += check_compiled(model, self.packed, budget)
         encodes = role == CONSUMER and self.policy.files.vision and VISION not in spec.worker_roles
         self._encoder = ImageEncoder(spec, device) if encodes else None
 

@@ -229,6 +229,11 @@ def min_microbatches(role: Consumers) -> int:
     return 1 if stages == 1 else 2 * stages
 
 
+def compiles(spec: Spec, accelerated: bool) -> bool:
+    """Whether the trainer's models are compiled."""
+    return accelerated if spec.training.compile is None else spec.training.compile
+
+
 def pack(trees: list[PrefixTree], ranks: int, budget: int, at_least: int = 1) -> list[list[Pack]]:
     """Each rank's micro-batches: `at_least` of them, where there are enough episodes."""
     if not trees:

@@ -58,6 +58,7 @@ class Segments:
         return _Varlen(key_places, bounds[0].clone(), bounds[1].clone(), max(self.lengths), max(key_lengths))
 
 
+@torch.compiler.disable  # or each tree would be compiled
 def tree_attention(
     module: torch.nn.Module,
     query: Tensor,  # [1, heads, tokens, width], like key and value

@@ -1,5 +1,7 @@
-"""The LM head's log-probabilities, in chunks, so that a micro-batch's logits never exist all at once."""
+"""The LM head's log-probabilities, in chunks, so that a micro-batch's logits are never all in float32."""
 
+from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,10 +12,19 @@ from rljob import cpu_tuning
 
 _ACCELERATOR_CHUNK_LOGITS = 2**28  # 1 GiB in float32
 
+Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
+
 
 def head_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
     """The targets' log-probabilities and the entropies, float32 [tokens], from `hidden`, [tokens, hidden]."""
     return _ChunkedLogprobs.apply(hidden, weight, targets, temperature, _rows(hidden.device, len(weight)))
+
+
+def fused_logprobs(
+    hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, compile: Compile, keep_logits: bool
+) -> tuple[Tensor, Tensor]:
+    """The same, with one compiled pass over the logits each way. Unless they are kept, they are computed twice."""
+    return _FusedLogprobs.apply(hidden, weight, targets, temperature, compile, keep_logits and torch.is_grad_enabled())
 
 
 def logits_logprobs(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
@@ -30,7 +41,7 @@ def logits_logprobs(logits: Tensor, targets: Tensor, temperature: float) -> tupl
 
 
 def chunk_logits(accelerated: bool) -> int:
-    """The most logits that exist at once."""
+    """The most logits that are computed at once."""
     return _ACCELERATOR_CHUNK_LOGITS if accelerated else cpu_tuning.CHUNK_LOGITS
 
 
@@ -83,3 +94,76 @@ class _ChunkedLogprobs(torch.autograd.Function):
                 term = cpu_tuning.product(d_logits.T, hidden[chunk].T)
                 d_weight = term if d_weight is None else d_weight.add_(term)
         return d_hidden, d_weight, None, None, None
+
+
+class _FusedLogprobs(torch.autograd.Function):
+    """Logits stay in the weights' dtype, and are float32 only within a kernel. The last chunk's are always kept."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, compile: Compile, keep: bool
+    ) -> tuple[Tensor, Tensor]:
+        rows = _rows(hidden.device, len(weight))
+        logprobs, entropy, normalizer = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(3))
+        ctx.chunks = [slice(start, start + rows) for start in range(0, len(hidden), rows)]
+        ctx.kept = deque()
+        for chunk in ctx.chunks:
+            if not keep:
+                ctx.kept.clear()
+            ctx.kept.append(cpu_tuning.product(hidden[chunk], weight))
+            scores = _run_fused(compile, _scores, temperature, ctx.kept[-1], targets[chunk])
+            logprobs[chunk], entropy[chunk], normalizer[chunk] = scores
+        ctx.temperature = temperature
+        ctx.compile = compile
+        ctx.save_for_backward(hidden, weight, targets, entropy, normalizer)
+        return logprobs, entropy
+
+    @staticmethod
+    def backward(ctx: Any, d_logprobs: Tensor, d_entropy: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, *saved = ctx.saved_tensors
+        d_hidden = torch.empty_like(hidden)
+        d_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        for chunk in reversed(ctx.chunks):
+            logits = ctx.kept.pop() if ctx.kept else cpu_tuning.product(hidden[chunk], weight)
+            columns = (each[chunk] for each in (*saved, d_logprobs, d_entropy))
+            d_logits = _run_fused(ctx.compile, _logits_gradient, ctx.temperature, logits, *columns)
+            torch.mm(d_logits, weight, out=d_hidden[chunk])
+            if d_weight is not None:
+                d_weight.addmm_(d_logits.T, hidden[chunk])
+            del logits, d_logits  # before the next chunk's are made
+        return d_hidden, d_weight, None, None, None, None
+
+
+def _run_fused(
+    compile: Compile, function: Callable[..., Any], temperature: float, logits: Tensor, *columns: Tensor
+) -> Any:
+    """Calls a function of a chunk's logits and its columns, [rows], so that every chunk suits the same graph."""
+    torch._dynamo.mark_static(logits, 1)
+    fused = compile(function) if len(logits) > 1 else function
+    return fused(temperature, logits, *(each.clone(memory_format=torch.contiguous_format) for each in columns))
+
+
+def _scores(temperature: float, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The targets' log-probabilities, the entropies and the logs of the softmax's denominators, each [rows]."""
+    scaled = logits.float() / temperature  # [rows, vocabulary]
+    peak = scaled.amax(-1)
+    shifted = scaled - peak[:, None]
+    odds = shifted.exp()
+    total = odds.sum(-1)
+    chosen = logits.gather(1, targets[:, None]).squeeze(1).float() / temperature
+    return chosen - peak - total.log(), total.log() - (odds * shifted).sum(-1) / total, peak + total.log()
+
+
+def _logits_gradient(
+    temperature: float,
+    logits: Tensor,  # [rows, vocabulary], like the result. The others are [rows]
+    targets: Tensor,
+    entropy: Tensor,
+    normalizer: Tensor,
+    d_logprobs: Tensor,
+    d_entropy: Tensor,
+) -> Tensor:
+    logs = logits.float() / temperature - normalizer[:, None]
+    is_chosen = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+    factor = d_logprobs[:, None] + d_entropy[:, None] * (logs + entropy[:, None])
+    return ((is_chosen * d_logprobs[:, None] - logs.exp() * factor) / temperature).to(logits.dtype)

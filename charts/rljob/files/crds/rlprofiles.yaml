@@ -1870,6 +1870,10 @@ spec:
                     description: Whether FSDP gathers the weights and reduces the gradients for every micro-batch, which takes
                       the least memory, or once for each update. If left out, accelerators do each of the two once where memory
                       allows.
+                  compile:
+                    type: boolean
+                    description: Compiles the layers and the LM head with `torch.compile`, which fuses all but their matrix
+                      products. The result is checked at start-up. On for accelerators if left out.
                   offload:
                     default: false
                     description: CPU offload of the optimiser's state, to host memory. It frees 8 bytes a parameter on the

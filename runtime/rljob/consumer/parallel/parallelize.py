@@ -9,7 +9,7 @@ from rljob.models.loading import layers_of
 
 
 def parallelize(model: ShardedModel) -> None:
-    """Applies pipeline parallelism, tensor parallelism, activation checkpointing and FSDP, each around the last."""
+    """Applies pipeline and tensor parallelism, compilation, activation checkpointing and FSDP, each around the last."""
     dims = model.dims
     if dims.stages > 1:
         keep_own_stage(model.lm, dims)

@@ -6,6 +6,7 @@ while no two micro-batches have the same shape.
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
@@ -14,6 +15,8 @@ from transformers import PreTrainedModel
 from rljob.consumer.parallel.dims import sum_over
 from rljob.models.loading import decoder_of, layers_of, replace_modules
 from rljob.models.lora import LoraLinear
+
+_sum_between_graphs = torch.compiler.disable(sum_over)
 
 
 class ColumnParallelLinear(nn.Module):
@@ -39,7 +42,7 @@ class RowParallelLinear(nn.Module):
         self.group = mesh.get_group()
 
     def forward(self, inputs: Tensor) -> Tensor:
-        outputs = sum_over(nn.functional.linear(inputs, self.weight.to_local()), self.group)
+        outputs = _sum_between_graphs(nn.functional.linear(inputs, self.weight.to_local()), self.group)
         return outputs if self.bias is None else outputs + self.bias
 
 
