@@ -19,7 +19,7 @@ def write_model(folder, family="llama", seed=0, **overrides):
     import torch
     from transformers import AutoModelForCausalLM
 
-    tokenizer = _tokenizer()
+    tokenizer = byte_tokenizer()
     torch.manual_seed(seed)
     AutoModelForCausalLM.from_config(_config(family, tokenizer, overrides)).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
@@ -32,7 +32,7 @@ def write_vision_model(folder, family="idefics3", seed=0, **overrides):
     import transformers as hf
 
     tiles = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
-    tokenizer = _tokenizer("<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>", *tiles)
+    tokenizer = byte_tokenizer("<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>", *tiles)
     tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
     tower |= {"image_size": 16, "initializer_range": 0.1}
     text = _config("llama", tokenizer, {"tie_word_embeddings": False} | overrides)
@@ -57,7 +57,7 @@ def write_whole_model(folder, family, **overrides):
     import torch
     import transformers as hf
 
-    tokenizer = _tokenizer("<image>")
+    tokenizer = byte_tokenizer("<image>")
     text = _settings(tokenizer) | {"tie_word_embeddings": False, "pad_token_id": None} | overrides
     tower = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     tower |= {"image_size": 16, "patch_size": 4}
@@ -77,7 +77,7 @@ def write_whole_model(folder, family, **overrides):
     return str(folder)
 
 
-def _tokenizer(*special):
+def byte_tokenizer(*special):
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
