@@ -56,6 +56,9 @@ class Training(Section):
     compile: bool | None = None
     """Compiles the layers and the LM head with `torch.compile`, which fuses all but their matrix products. The result
     is checked at start-up. On for accelerators if left out."""
+    flash_attention: int | None = Field(None, ge=2, le=4)
+    """The trainer's version of FlashAttention. 2 comes with torch. If left out, 3 or else 4 is used where it is
+    installed and passes the start-up check."""
     offload: bool = False
     """CPU offload of the optimiser's state, to host memory. It frees 8 bytes a parameter on the accelerators."""
     seed: int = Field(0, ge=0)

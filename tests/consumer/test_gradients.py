@@ -5,7 +5,7 @@ In every group that `check` makes, one episode is a tree of depth three.
 
 import pytest
 
-from support.compiling import compile_with
+from support.compiling import compile_with, fail_from_now_on
 from support.oracle import Oracle
 from support.ranks import (
     assert_close,
@@ -201,3 +201,10 @@ def test_compiled_by_inductor(model, tmp_path, family, split, lora):
     sections = {"training": training, "algorithm": algorithm, "consumers": layout(**split)}
     _, told = check(model(family), tmp_path, steps=2, lora=lora, **sections)
     assert told == []
+
+
+@pytest.mark.slow
+def test_one_ranks_compiler_fails_in_mid_run(model, tmp_path):
+    """Its collectives must still meet those of the rank that runs compiled."""
+    sections = {"consumers": layout(tensor=2), "training": {"activationCheckpointing": True}}
+    check(model("llama"), tmp_path, before=[(fail_from_now_on,)], lora={"rank": 2}, **sections)

@@ -1,8 +1,9 @@
-"""The variable-length kernel, mixed precision and NCCL. These need neither Ray nor vLLM."""
+"""The variable-length kernel, Triton's kernels, mixed precision and NCCL. These need neither Ray nor vLLM."""
 
 import pytest
 import torch
 
+from support.compiling import graphs_over_lengths
 from support.oracle import Oracle
 from support.ranks import (
     all_roles,
@@ -80,3 +81,23 @@ def test_images_and_traces(model, tmp_path):
         stats = step(spec, workers, groups, 1, tmp_path)
     assert stats["grad_norm"] == pytest.approx(Oracle(spec).step(groups)["grad_norm"], rel=0.1)
     assert len(list(tmp_path.glob("traces/step-1/*"))) == 2
+
+
+def test_no_length_is_compiled_again(tmp_path):
+    """The model is wide enough for the sizes at which Inductor would choose other kernels."""
+    folder = write_model(tmp_path, hidden_size=1024, max_position_embeddings=16384)
+    lengths = [0, 1, 2, 3, 100, 1024, 3000, 4096, 9000, 16384]
+    (((at_start, at_end, told),),) = run(
+        spec_for(folder, {}), (graphs_over_lengths, lengths, "inductor"), device="cuda"
+    )
+    assert at_end == at_start > 0 and told == []
+
+
+@pytest.mark.parametrize(("version", "package"), [(3, "flash_attn_interface"), (4, "flash_attn.cute.interface")])
+def test_later_versions_of_flash_attention(model, tmp_path, version, package):
+    pytest.importorskip(package)
+    spec = spec_for(model("qwen2"), {}, training={"flashAttention": version})
+    _, _, told = run(spec, (train, make_groups()), (save, tmp_path), (notices,), device="cuda")
+    (oracle := Oracle(spec)).step(make_groups())
+    assert_close(saved_tensors(tmp_path, suffix="/exp_avg"), oracle.momentum(), 0.1)
+    assert told[0] == []

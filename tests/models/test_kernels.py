@@ -1,5 +1,8 @@
 """The tuned path's pieces, each against the obvious computation."""
 
+import math
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -79,6 +82,20 @@ def test_the_projection_in_chunks(monkeypatch, rows, used):
     assert_same_values_and_gradients(found[used], expected[used], inputs)
     from_logits = logprobs.logits_logprobs(inputs[0] @ inputs[1].T, targets, 0.7)
     assert_same_values_and_gradients(from_logits[used], logprobs.head_logprobs(*inputs, targets, 0.7)[used], inputs)
+
+
+@pytest.mark.parametrize("rows", [1, 3, 100])
+@pytest.mark.parametrize("keep", [False, True])
+def test_the_fused_head_computes_logits_twice_only_if_it_may_not_keep_them(monkeypatch, rows, keep):
+    monkeypatch.setattr(cpu_tuning, "CHUNK_LOGITS", rows * 50)
+    inputs = [torch.randn(count, 8, requires_grad=True) for count in (10, 50)]
+    targets = torch.randint(50, (10,))
+    whole = torch.distributions.Categorical(logits=inputs[0] @ inputs[1].T / 0.7)
+    with mock.patch.object(cpu_tuning, "product", wraps=cpu_tuning.product) as product:
+        found = logprobs.fused_logprobs(*inputs, targets, 0.7, lambda function: function, keep)
+        assert_same_values_and_gradients(found, (whole.log_prob(targets), whole.entropy()), inputs)
+    chunks = math.ceil(10 / rows)
+    assert product.call_count == (chunks if keep else 2 * chunks - 1)
 
 
 @pytest.mark.parametrize("bias", [False, True])

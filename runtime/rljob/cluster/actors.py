@@ -27,7 +27,7 @@ from ray.exceptions import RayError, RayTaskError, UnserializableException
 from rljob import usercode
 from rljob.cluster.placement import DeviceInfo
 from rljob.cluster.ray_internals import visible_devices_variable
-from rljob.core.batching import ForwardResult, RankBatch
+from rljob.core.batching import ForwardResult, RankBatch, compiles
 from rljob.core.colocation import TrainerState
 from rljob.core.episode import Group, Message, Task
 from rljob.cpu_tuning import malloc_inherited, trim_now_and_then
@@ -379,9 +379,12 @@ class ConsumerActor(Worker):
         dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=COLLECTIVE_TIMEOUT)
 
     def _load(self, config: WorkerConfig, shards: str | None) -> list[str]:
+        from rljob.consumer.compile_cache import load_compile_cache
         from rljob.consumer.trainer import Trainer
         from rljob.weights.sender import WeightSender
 
+        if shards and compiles(config.spec, config.accelerated):
+            load_compile_cache(shards)
         self._trainer = Trainer(config.spec, self._device, config.role)
         self._sender = WeightSender(ray.put)
         if shards:

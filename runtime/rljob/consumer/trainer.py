@@ -16,7 +16,9 @@ from torch import Tensor
 
 from rljob.consumer.build import build_model
 from rljob.consumer.checkpoint import SavedShards, ShardWriter
+from rljob.consumer.compile_cache import signed_compile_cache, write_compile_cache
 from rljob.consumer.export import export_policy
+from rljob.consumer.flash_attention import choose_flash_attention
 from rljob.consumer.microbatch import Microbatches
 from rljob.consumer.model import ShardedModel
 from rljob.consumer.objective import Objective
@@ -69,11 +71,12 @@ class Trainer:
             self.models[named.name] = self.policy if named.is_policy_base else self._build(named)
             if named.is_trained:
                 self.optimizers[named.name] = Optimizer(self.models[named.name], spec.training)
-        budget = microbatch_tokens(spec, trainer_roles(spec)[role])
-        for model in dict.fromkeys(self.models.values()):
-            self.notices += check_compiled(model, self.packed, budget)
         encodes = role == CONSUMER and self.policy.files.vision and VISION not in spec.worker_roles
         self._encoder = ImageEncoder(spec, device) if encodes else None
+        distinct = list(dict.fromkeys(self.models.values()))
+        self.notices += choose_flash_attention(distinct, spec.training.flash_attention, self.packed and not encodes)
+        for model in distinct:
+            self.notices += check_compiled(model, self.packed, microbatch_tokens(spec, trainer_roles(spec)[role]))
 
     @property
     def policy(self) -> ShardedModel:
@@ -244,6 +247,9 @@ class Trainer:
         if CRITIC in self.optimizers:
             state["criticModel"] = self._critic_model()
         prefix = "" if self.role == CONSUMER else f"{self.role}-"
+        is_compiled = any(model.compiler for model in self.models.values())
+        if is_compiled and self.dims.rank_in_stage == 0 and (cache := signed_compile_cache()):
+            self._writer.thread.submit(write_compile_cache, url, f"{prefix}stage-{self.dims.stage}", cache)
         return self._writer.write(url, f"{prefix}rank-{self.dims.rank}", shards, state)
 
     def load(self, url: str) -> None:

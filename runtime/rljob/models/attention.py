@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.distributed._functional_collectives import all_to_all_single, wait_tensor
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import pad, scaled_dot_product_attention
-from transformers import AttentionInterface
+from transformers import AttentionInterface, PreTrainedConfig
 
-from rljob.models.families import SCORE_OPTIONS, other_layer_types
+from rljob.models.families import SCORE_OPTIONS, other_layer_types, stated
 
 TREE_ATTENTION = "rljob_tree"
 
@@ -84,6 +84,35 @@ def tree_attention(
 
 
 AttentionInterface.register(TREE_ATTENTION, tree_attention)
+
+
+class KernelSample:
+    """Random attention in a model's shape, on which the variable-length kernel is compared with SDPA."""
+
+    def __init__(self, config: PreTrainedConfig, dtype: torch.dtype, device: torch.device) -> None:
+        # A tree of depth three and a second root, with segments of one token and of several of a kernel's tiles.
+        self._segments = Segments([300, 1, 450, 70, 200, 9], [None, 0, 0, 2, 2, None], device, None)
+        heads = stated(config, "num_attention_heads") or 1
+        key_heads = stated(config, "num_key_value_heads") or heads
+        width = stated(config, "head_dim") or stated(config, "hidden_size") // heads
+        self._shapes = [(sum(self._segments.lengths), count, width) for count in (heads, key_heads, key_heads, heads)]
+        self._windows = [None, 100] if stated(config, "sliding_window") else [None]
+        self._like = torch.empty(0, width, dtype=dtype, device=device)
+        self.has_kernel = _has_kernel(self._like, self._like)
+
+    def gap(self) -> Tensor:
+        """The kernel's largest relative error, in the output or a gradient. SDPA in float32 is never FlashAttention."""
+        generator = torch.Generator().manual_seed(0)
+        *states, seed = (torch.randn(shape, generator=generator).to(self._like) for shape in self._shapes)
+        gaps = []
+        for window in self._windows:
+            results = []
+            for attend, dtype in (_varlen_attention, seed.dtype), (_looped_attention, torch.float32):
+                query, key, value = (each.detach().to(dtype).requires_grad_() for each in states)
+                output = attend(query, key, value, self._segments, None, window)
+                results.append([output, *torch.autograd.grad(output, (query, key, value), seed.to(dtype))])
+            gaps += [(found - expected).norm() / expected.norm() for found, expected in zip(*results, strict=True)]
+        return torch.stack(gaps).max()
 
 
 def _unsupported_reason(module: torch.nn.Module, mask: Tensor | None, options: dict[str, Any]) -> str | None:

@@ -1913,6 +1913,12 @@ spec:
                     type: boolean
                     description: Compiles the layers and the LM head with `torch.compile`, which fuses all but their matrix
                       products. The result is checked at start-up. On for accelerators if left out.
+                  flashAttention:
+                    maximum: 4
+                    minimum: 2
+                    type: integer
+                    description: The trainer's version of FlashAttention. 2 comes with torch. If left out, 3 or else 4 is
+                      used where it is installed and passes the start-up check.
                   offload:
                     default: false
                     description: CPU offload of the optimiser's state, to host memory. It frees 8 bytes a parameter on the
