@@ -163,6 +163,8 @@ spec:
             && self.spec.producers.parallelism == oldSelf.spec.producers.parallelism : !(has(oldSelf.spec.producers) && has(oldSelf.spec.producers.parallelism)))
             && (has(self.spec.producers) && has(self.spec.producers.colocate) ? has(oldSelf.spec.producers) && has(oldSelf.spec.producers.colocate)
             && self.spec.producers.colocate == oldSelf.spec.producers.colocate : !(has(oldSelf.spec.producers) && has(oldSelf.spec.producers.colocate)))
+            && (has(self.spec.producers) && has(self.spec.producers.offload) ? has(oldSelf.spec.producers) && has(oldSelf.spec.producers.offload)
+            && self.spec.producers.offload == oldSelf.spec.producers.offload : !(has(oldSelf.spec.producers) && has(oldSelf.spec.producers.offload)))
             && (has(self.spec.consumers) ? has(oldSelf.spec.consumers) && self.spec.consumers == oldSelf.spec.consumers :
             !(has(oldSelf.spec.consumers))) && (has(self.spec.driver) ? has(oldSelf.spec.driver) && self.spec.driver == oldSelf.spec.driver
             : !(has(oldSelf.spec.driver))) && (has(self.spec.head) ? has(oldSelf.spec.head) && self.spec.head == oldSelf.spec.head
@@ -222,17 +224,19 @@ spec:
             ? '''' : '' spec.producers.parallelism'') + ((has(self.spec.producers) && has(self.spec.producers.colocate) ?
             has(oldSelf.spec.producers) && has(oldSelf.spec.producers.colocate) && self.spec.producers.colocate == oldSelf.spec.producers.colocate
             : !(has(oldSelf.spec.producers) && has(oldSelf.spec.producers.colocate))) ? '''' : '' spec.producers.colocate'')
-            + ((has(self.spec.consumers) ? has(oldSelf.spec.consumers) && self.spec.consumers == oldSelf.spec.consumers :
-            !(has(oldSelf.spec.consumers))) ? '''' : '' spec.consumers'') + ((has(self.spec.driver) ? has(oldSelf.spec.driver)
-            && self.spec.driver == oldSelf.spec.driver : !(has(oldSelf.spec.driver))) ? '''' : '' spec.driver'') + ((has(self.spec.head)
-            ? has(oldSelf.spec.head) && self.spec.head == oldSelf.spec.head : !(has(oldSelf.spec.head))) ? '''' : '' spec.head'')
-            + ((has(self.spec.nodePools) ? has(oldSelf.spec.nodePools) && self.spec.nodePools == oldSelf.spec.nodePools :
-            !(has(oldSelf.spec.nodePools))) ? '''' : '' spec.nodePools'') + ((has(self.spec.scheduling) ? has(oldSelf.spec.scheduling)
-            && self.spec.scheduling == oldSelf.spec.scheduling : !(has(oldSelf.spec.scheduling))) ? '''' : '' spec.scheduling'')
-            + ((has(self.spec.image) ? has(oldSelf.spec.image) && self.spec.image == oldSelf.spec.image : !(has(oldSelf.spec.image)))
-            ? '''' : '' spec.image'') + ((has(self.spec.env) ? has(oldSelf.spec.env) && self.spec.env == oldSelf.spec.env
-            : !(has(oldSelf.spec.env))) ? '''' : '' spec.env'') + ((has(self.spec.envFrom) ? has(oldSelf.spec.envFrom) &&
-            self.spec.envFrom == oldSelf.spec.envFrom : !(has(oldSelf.spec.envFrom))) ? '''' : '' spec.envFrom'') + ((has(self.spec.podTemplate)
+            + ((has(self.spec.producers) && has(self.spec.producers.offload) ? has(oldSelf.spec.producers) && has(oldSelf.spec.producers.offload)
+            && self.spec.producers.offload == oldSelf.spec.producers.offload : !(has(oldSelf.spec.producers) && has(oldSelf.spec.producers.offload)))
+            ? '''' : '' spec.producers.offload'') + ((has(self.spec.consumers) ? has(oldSelf.spec.consumers) && self.spec.consumers
+            == oldSelf.spec.consumers : !(has(oldSelf.spec.consumers))) ? '''' : '' spec.consumers'') + ((has(self.spec.driver)
+            ? has(oldSelf.spec.driver) && self.spec.driver == oldSelf.spec.driver : !(has(oldSelf.spec.driver))) ? '''' :
+            '' spec.driver'') + ((has(self.spec.head) ? has(oldSelf.spec.head) && self.spec.head == oldSelf.spec.head : !(has(oldSelf.spec.head)))
+            ? '''' : '' spec.head'') + ((has(self.spec.nodePools) ? has(oldSelf.spec.nodePools) && self.spec.nodePools ==
+            oldSelf.spec.nodePools : !(has(oldSelf.spec.nodePools))) ? '''' : '' spec.nodePools'') + ((has(self.spec.scheduling)
+            ? has(oldSelf.spec.scheduling) && self.spec.scheduling == oldSelf.spec.scheduling : !(has(oldSelf.spec.scheduling)))
+            ? '''' : '' spec.scheduling'') + ((has(self.spec.image) ? has(oldSelf.spec.image) && self.spec.image == oldSelf.spec.image
+            : !(has(oldSelf.spec.image))) ? '''' : '' spec.image'') + ((has(self.spec.env) ? has(oldSelf.spec.env) && self.spec.env
+            == oldSelf.spec.env : !(has(oldSelf.spec.env))) ? '''' : '' spec.env'') + ((has(self.spec.envFrom) ? has(oldSelf.spec.envFrom)
+            && self.spec.envFrom == oldSelf.spec.envFrom : !(has(oldSelf.spec.envFrom))) ? '''' : '' spec.envFrom'') + ((has(self.spec.podTemplate)
             ? has(oldSelf.spec.podTemplate) && self.spec.podTemplate == oldSelf.spec.podTemplate : !(has(oldSelf.spec.podTemplate)))
             ? '''' : '' spec.podTemplate'')'
           fieldPath: .spec
@@ -2196,20 +2200,29 @@ spec:
                     description: 'Colocation (a hybrid engine): the producers have no pods, and take turns on the consumers''
                       accelerators.'
                     type: boolean
+                  offload:
+                    default: false
+                    description: With `colocate`, each side frees all its weights and state for the other's turn. Otherwise
+                      what fits stays on the accelerators.
+                    type: boolean
                 type: object
                 x-kubernetes-validations:
                 - message: 'parallelism.tensor must divide gpus: an engine''s accelerators are in one pod'
                   rule: self.colocate || self.parallelism.tensor == 1 || (self.gpus > 0 && self.gpus % self.parallelism.tensor
                     == 0)
-                - message: 'with colocate the producers live in the consumers'' pods: remove every other field but parallelism'
+                - message: 'with colocate the producers live in the consumers'' pods: remove every other field but parallelism
+                    and offload'
                   rule: '!self.colocate || self.replicas == 1 && self.gpus == 0 && !has(self.autoscale) && !has(self.pool)
                     && !has(self.resources) && !has(self.sharedMemory) && !has(self.podTemplate)'
+                - message: 'offload is for colocated producers: set colocate, or remove it'
+                  rule: self.colocate || !self.offload
                 default:
                   replicas: 1
                   gpus: 0
                   parallelism:
                     tensor: 1
                   colocate: false
+                  offload: false
               consumers:
                 description: 'The trainers: the pods that compute gradients and update the weights.'
                 properties:

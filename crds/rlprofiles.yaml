@@ -2171,20 +2171,29 @@ spec:
                     description: 'Colocation (a hybrid engine): the producers have no pods, and take turns on the consumers''
                       accelerators.'
                     type: boolean
+                  offload:
+                    default: false
+                    description: With `colocate`, each side frees all its weights and state for the other's turn. Otherwise
+                      what fits stays on the accelerators.
+                    type: boolean
                 type: object
                 x-kubernetes-validations:
                 - message: 'parallelism.tensor must divide gpus: an engine''s accelerators are in one pod'
                   rule: self.colocate || self.parallelism.tensor == 1 || (self.gpus > 0 && self.gpus % self.parallelism.tensor
                     == 0)
-                - message: 'with colocate the producers live in the consumers'' pods: remove every other field but parallelism'
+                - message: 'with colocate the producers live in the consumers'' pods: remove every other field but parallelism
+                    and offload'
                   rule: '!self.colocate || self.replicas == 1 && self.gpus == 0 && !has(self.autoscale) && !has(self.pool)
                     && !has(self.resources) && !has(self.sharedMemory) && !has(self.podTemplate)'
+                - message: 'offload is for colocated producers: set colocate, or remove it'
+                  rule: self.colocate || !self.offload
                 default:
                   replicas: 1
                   gpus: 0
                   parallelism:
                     tensor: 1
                   colocate: false
+                  offload: false
               consumers:
                 description: 'The trainers: the pods that compute gradients and update the weights.'
                 properties:

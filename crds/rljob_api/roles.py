@@ -85,6 +85,9 @@ class Producers(Role):
     autoscale: Autoscale | None = None
     colocate: bool = False
     """Colocation (a hybrid engine): the producers have no pods, and take turns on the consumers' accelerators."""
+    offload: bool = False
+    """With `colocate`, each side frees all its weights and state for the other's turn. Otherwise what fits stays on
+    the accelerators."""
 
     @rule(
         "parallelism.tensor must divide gpus: an engine's accelerators are in one pod",
@@ -96,7 +99,7 @@ class Producers(Role):
         return self.colocate or self.ranks_per_pod % self.parallelism.tensor == 0
 
     @rule(
-        "with colocate the producers live in the consumers' pods: remove every other field but parallelism",
+        "with colocate the producers live in the consumers' pods: remove every other field but parallelism and offload",
         cel="!self.colocate || self.replicas == 1 && self.gpus == 0 && !has(self.autoscale) && !has(self.pool) && "
         "!has(self.resources) && !has(self.sharedMemory) && !has(self.podTemplate)",
         broken_by={"colocate": True, "replicas": 2, "gpus": 1, "pool": "spot", "autoscale": {"maxReplicas": 2}},
@@ -104,6 +107,14 @@ class Producers(Role):
     def has_no_pods_if_colocated(self) -> bool:
         own = (self.autoscale, self.pool, self.resources, self.shared_memory, self.pod_template)
         return not self.colocate or ((self.replicas, self.gpus) == (1, 0) and all(field is None for field in own))
+
+    @rule(
+        "offload is for colocated producers: set colocate, or remove it",
+        cel="self.colocate || !self.offload",
+        broken_by={"offload": True},
+    )
+    def offloads_only_if_colocated(self) -> bool:
+        return self.colocate or not self.offload
 
 
 class Consumers(Role):

@@ -8,6 +8,7 @@ import safetensors.torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rljob.consumer.export import export_checkpoint
+from rljob.core.colocation import TrainerState
 from rljob.core.episode import ENGINE_LOGPROBS, LOSS_MASK
 from rljob.errors import UserError
 from rljob.storage import Folder
@@ -58,6 +59,16 @@ def test_offloading_frees_every_tensor_and_changes_nothing(model, tmp_path, coun
         assert file.read_bytes() == (tmp_path / "b" / file.name).read_bytes()
     assert merged(stats) == merged(expected)
     assert_same(together(parked), together(unbroken))
+
+
+@pytest.mark.parametrize("part", [TrainerState.WEIGHTS, TrainerState.MOMENTS, TrainerState.FROZEN], ids=str)
+def test_offloading_one_part_frees_that_part_and_changes_nothing(model, tmp_path, part):
+    spec = make_spec(model("llama"), algorithm={"kl": {"coefficient": 0.1}})
+    run(spec, (train, FIRST), (train, SECOND, 2), (save, tmp_path / "a"))
+    park = (ranks.park, [part])
+    _, [(before, after)], *_ = run(spec, (train, FIRST), park, (train, SECOND, 2), park, (save, tmp_path / "b"))
+    assert 1 - after / before == pytest.approx(0.5 if part is TrainerState.MOMENTS else 0.25)
+    assert (tmp_path / "a/rank-0.bin").read_bytes() == (tmp_path / "b/rank-0.bin").read_bytes()
 
 
 def test_a_checkpoint_resumes_under_other_layouts(model, tmp_path):

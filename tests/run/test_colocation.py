@@ -3,12 +3,17 @@
 import asyncio
 from contextlib import asynccontextmanager
 
+import pytest
+
+from rljob.cluster.actors import allocator_settings
 from rljob.cluster.placement import DeviceInfo, colocated_slots
 from rljob.cluster.trainers import ColocationLock
+from rljob.core.colocation import NOTHING_RESIDENT
 from rljob.driver.loop import train
 from rljob.driver.run_folder import RunFolder
 from rljob.driver.status import Monitor
 from rljob.errors import WorkerLost
+from support.runs import Command, read_log, write_job
 from support.simulated_workers import Cluster, plan_of
 from support.tiny import make_spec
 
@@ -17,10 +22,10 @@ class ColocatedEngine:
     def __init__(self, broken=False):
         self.state, self.broken = "awake", broken
 
-    async def sleep(self):
+    async def sleep(self, keep_weights):
         if self.broken:
             raise WorkerLost("no")
-        self.state = "asleep"
+        self.state = "asleep" if keep_weights else "discarded"
 
     async def wake(self):
         self.state = "awake"
@@ -54,6 +59,9 @@ async def test_a_producer_starts_only_in_its_turn_and_the_consumers_wait_for_it(
     assert (producer.state, broken.state) == ("asleep", "dismissed")
     await lock.resume_producers()
     assert producer.state == "awake"
+    lock.residency = NOTHING_RESIDENT
+    await lock.pause_producers()
+    assert producer.state == "discarded"
 
 
 async def test_no_group_is_out_in_the_consumers_turn(tmp_path):
@@ -90,3 +98,34 @@ def test_engines_sit_on_the_accelerators_of_neighbouring_ranks():
     ranks = [DeviceInfo(node, {"CUDA_VISIBLE_DEVICES": gpu}) for node, gpu in ("a4", "a5", "b0", "b3")]
     slots = {(slot.node, slot.env[0][1], slot.threads) for slot in colocated_slots(spec, ranks, threads=3)}
     assert slots == {("a", "4,5", 6), ("b", "0,3", 6)}
+
+
+@pytest.mark.parametrize(
+    ("env", "name", "own"),
+    [
+        ({}, "PYTORCH_ALLOC_CONF", "expandable_segments:True"),
+        ({"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64"}, "PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:64"),
+    ],
+)
+def test_a_pinned_block_that_is_not_rounded_up_is_not_cached(env, name, own):
+    settings = allocator_settings(env)
+    assert settings == {name: f"{own},pinned_max_round_threshold_mb:64,pinned_max_cached_size_mb:64"}
+    assert allocator_settings(settings) == settings
+
+
+@pytest.mark.slow
+def test_a_run_that_offloads_everything_equals_one_that_moves_nothing(tmp_path, tiny_model):
+    def outcome(offload):
+        folder = tmp_path / str(offload)
+        sections = {
+            "producers": {"colocate": True, "offload": offload},
+            "algorithm": {"name": "ppo"},
+            "critic": {"warmupSteps": 1},
+            "training": {"steps": 3},
+            "checkpoint": {"everySteps": 1, "exportEverySteps": 2},
+        }
+        Command(folder, "run", write_job(folder, tiny_model, **sections), "--output", "run").finish()
+        lines = [(line["loss"], line["logprob_gap/avg"]) for line in read_log(folder / "run") if line["step"]]
+        return lines, (folder / "run/model/model.safetensors").read_bytes()
+
+    assert outcome(True) == outcome(False)

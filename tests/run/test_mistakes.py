@@ -207,6 +207,11 @@ def test_fit_colocates_on_one_accelerator_and_moves_the_other_roles_inside():
     }
 
 
+def test_offload_follows_colocation():
+    spec = make_spec(producers={"colocate": True, "offload": True}, consumers={"gpus": 8})
+    assert fitted(spec, 1).producers.offload and not only_producing(spec).producers.offload
+
+
 def test_the_version_needs_no_command(rljob):
     assert rljob("--version").stdout == f"rljob {version('rljob')}\n"
 

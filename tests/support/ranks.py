@@ -291,14 +291,14 @@ def use_plain_rows(trainer):
     trainer.packed = False
 
 
-def park(trainer):
-    """Offloads all the state. Returns the bytes that the tensors' storages hold before and after."""
+def park(trainer, parts=tuple(TrainerState)):
+    """Offloads these parts of the state. Returns the bytes that the tensors' storages hold before and after."""
     modules = [*trainer.models.values(), *([trainer._encoder.lm] if trainer._encoder else [])]
     tensors = [parameter for module in modules for parameter in module.parameters()]
     tensors += [moment for each in trainer.optimizers.values() for pair in each.moments.values() for moment in pair]
     storages = [local_shard(tensor).untyped_storage() for tensor in tensors]
     before = sum(storage.nbytes() for storage in storages)
-    trainer.offload(set(TrainerState))
+    trainer.offload(parts)
     return before, sum(storage.nbytes() for storage in storages)
 
 

@@ -121,6 +121,7 @@ def fitted(spec: S, available: int | None = None) -> S:
     fields = _with_roles_inside(spec, rewards=True)
     fields |= {"producers": {"gpus": producing, "colocate": colocate}, "consumers": {"gpus": consuming}}
     if colocate:
+        fields["producers"]["offload"] = spec.producers.offload
         fields["rollout"].pop("maxStaleness", None)
         log.info("Fitted to this machine: generation and training take turns on %s", _devices(consuming))
     else:
@@ -135,7 +136,8 @@ def only_producing(spec: Spec) -> Spec:
     fields = _with_roles_inside(spec, rewards=False)
     fields["consumers"] = {}
     if spec.producers.colocate:
-        fields["producers"] |= {"colocate": False, "replicas": spec.consumers.replicas, "gpus": spec.consumers.gpus}
+        fields["producers"] |= {"colocate": False, "offload": False}
+        fields["producers"] |= {"replicas": spec.consumers.replicas, "gpus": spec.consumers.gpus}
     fields["rollout"]["maxStaleness"] = 0  # no trainer runs beside the producers
     fields["data"]["keepEvalPrompts"] = True  # so no row is trained on, and none need be left out
     return Spec.model_validate(fields)

@@ -15,7 +15,7 @@ import socket
 import sys
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar
 
@@ -28,7 +28,7 @@ from rljob import usercode
 from rljob.cluster.placement import DeviceInfo
 from rljob.cluster.ray_internals import visible_devices_variable
 from rljob.core.batching import ForwardResult, RankBatch, compiles
-from rljob.core.colocation import TrainerState
+from rljob.core.colocation import Demand, Residency, TrainerState
 from rljob.core.episode import Group, Message, Task
 from rljob.cpu_tuning import malloc_inherited, trim_now_and_then
 from rljob.errors import GroupFailed, UserError, WorkerFailed, WorkerLost, quotes_out_of_memory
@@ -125,10 +125,25 @@ class WorkerConfig:
     role: str = PRODUCER
     threads: int = 1
     env: tuple[tuple[str, str], ...] = ()
+    demand: Demand | None = None  # where the two sides take turns on accelerators
 
     @classmethod
     def of(cls, plan: "Plan") -> "WorkerConfig":
-        return cls(plan.spec, plan.code_folder, plan.context_length)
+        spec = plan.spec
+        demand = None
+        if spec.producers.colocate and spec.consumers.gpus:
+            from rljob.profiler.estimate import colocated_demand, episode_tokens
+
+            demand = colocated_demand(spec, *episode_tokens(plan), plan.context_length, plan.engine)
+        return cls(spec, plan.code_folder, plan.context_length, demand=demand)
+
+    def beside(self, residency: Residency) -> "WorkerConfig":
+        """The config of an engine that leaves room for what the trainer keeps on their accelerator."""
+        if not residency.engine_share:
+            return self
+        spec = self.spec.model_copy(deep=True)
+        spec.rollout.engine_args["gpu_memory_utilization"] = residency.engine_share
+        return replace(self, spec=spec)
 
     @property
     def accelerated(self) -> bool:
@@ -257,8 +272,8 @@ class ProducerActor(Worker):
         await self._engine.update(version, await asyncio.gather(*handles))
         trim_now_and_then()
 
-    async def sleep(self) -> None:
-        await self._producer.sleep()
+    async def sleep(self, keep_weights: bool) -> None:
+        await self._producer.sleep(keep_weights)
 
     async def wake(self) -> None:
         await self._producer.wake()
@@ -311,6 +326,16 @@ class ConsumerActor(Worker):
 
     async def encode(self, prompts: Sequence[Sequence[bytes]]) -> list[NDArray]:
         return await self._compute(self._trainer.encode, prompts)
+
+    async def device_bytes(self) -> int:
+        """The whole memory of its accelerator, or 0 on a CPU."""
+        import torch
+
+        return 0 if self._device.type == "cpu" else torch.accelerator.get_memory_info(self._device)[1]
+
+    async def leave_room(self, size: float) -> None:
+        """Plans the steps without this many bytes of the accelerator, which a sleeping engine holds."""
+        self._trainer.runner.leave_room(size)
 
     async def offload(self, parts: frozenset[TrainerState]) -> None:
         await self._compute(self._trainer.offload, parts, self._sender.published)

@@ -13,7 +13,7 @@ from rljob.cluster.producers import reward_model_groups, start_reward_models
 from rljob.cluster.ray_internals import container_memory_bytes
 from rljob.cluster.trainers import RankGroup, RayTrainers, place_all
 from rljob.core.batching import RankBatch
-from rljob.core.colocation import TrainerState
+from rljob.core.colocation import Residency, choose_residency
 from rljob.core.episode import Task
 from rljob.core.roles import trainer_roles
 from rljob.errors import GroupFailed
@@ -134,6 +134,7 @@ class RayBench:
         self._engines: EngineGroup | None = None
         self._reward_models: dict[int, RankGroup[RewardModelActor]] = {}
         self._load_key: tuple[object, ...] | None = None  # of the models that the workers hold
+        self._residency = Residency()
 
     async def acquire(self, setup: "Setup", job: "Plan") -> None:
         if setup.load_key == self._load_key:
@@ -157,13 +158,17 @@ class RayBench:
     async def load(self, setup: "Setup", job: "Plan") -> None:
         if setup.load_key != self._load_key:
             config = WorkerConfig.of(job)
+            _, capacity = await self.memory()
+            self._residency = choose_residency(job.spec, config.demand, capacity)
             for notices in await asyncio.gather(*(group.start(config) for group in self.trainers.values())):
                 for notice in notices:
                     log.warning("%s", notice)
+            if self.trainers:
+                await self.trainers[CONSUMER].leave_room(config, self._residency)
             if self._engines:
                 await start_reward_models(self._reward_models.values(), config)
                 copies = {index: group.actors for index, group in self._reward_models.items()}
-                config = self._engines.configured(config)
+                config = self._engines.configured(config).beside(self._residency)
                 await self._engines.each("load the model", MeasuredProducer.start, config, copies)
             self._load_key = setup.load_key
         await asyncio.gather(*(group.each("reset its peak", Gauged.reset_peak) for group in self._gauged))
@@ -179,10 +184,10 @@ class RayBench:
 
     async def hand_over(self) -> None:
         if self._engines:
-            await self._engines.each("sleep", ProducerActor.sleep)
+            await self._engines.each("sleep", ProducerActor.sleep, self._residency.keeps_engine_weights)
             await self._engines.each("wake", ProducerActor.wake)
         else:
-            await self.trainers[CONSUMER].each("offload", ConsumerActor.offload, frozenset(TrainerState))
+            await self.trainers[CONSUMER].each("offload", ConsumerActor.offload, self._residency.offloaded)
             await self.trainers[CONSUMER].each("onload", ConsumerActor.onload)
 
     async def memory(self) -> tuple[int, int]:

@@ -35,6 +35,7 @@ class RayProducer:
         self.name = actor.name
         self.pod = pod
         self._actor = actor
+        self._lock = lock
         self._turn = lock.producing if lock else nullcontext
         self._start_seconds = COLOCATED_START_SECONDS if lock else None
         self._keys = itertools.count()
@@ -43,6 +44,8 @@ class RayProducer:
     async def start(self, config: WorkerConfig, reward_models: RewardModelCopies) -> None:
         try:
             async with self._turn(), asyncio.timeout(self._start_seconds):
+                if self._lock:
+                    config = config.beside(self._lock.residency)
                 await self._actor.call(ProducerActor.start, config, reward_models)
         except TimeoutError:
             raise WorkerLost(f"{self.name} did not start within {COLOCATED_START_SECONDS} s.") from None
@@ -64,8 +67,8 @@ class RayProducer:
         async with self._turn():
             await self._result(self._actor.send(ProducerActor.load, version, list(handles)))
 
-    async def sleep(self) -> None:
-        await self._result(self._actor.send(ProducerActor.sleep))
+    async def sleep(self, keep_weights: bool) -> None:
+        await self._result(self._actor.send(ProducerActor.sleep, keep_weights))
 
     async def wake(self) -> None:
         await self._result(self._actor.send(ProducerActor.wake))

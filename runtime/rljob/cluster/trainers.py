@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from rljob.cluster.actors import ConsumerActor, EncoderActor, Handle, P, T, W, Worker, WorkerConfig
 from rljob.cluster.placement import Placement, Slot, colocated_slots
 from rljob.core.batching import ForwardResult, RankBatch
-from rljob.core.colocation import TrainerState
+from rljob.core.colocation import Residency, choose_residency
 from rljob.core.roles import learning_roles, trainer_roles
 from rljob.driver.status import waiting_for
 from rljob.errors import WorkerLost
@@ -161,6 +161,11 @@ class RayTrainers(RankGroup[ConsumerActor]):
         await self.each("copy the weights", ConsumerActor.capture, version)
         return self.each("publish the weights", ConsumerActor.published)
 
+    async def leave_room(self, job: WorkerConfig, residency: Residency) -> None:
+        """Has the ranks plan their steps for the memory that is left beside a sleeping engine."""
+        if job.demand:
+            await self.each("plan its memory", ConsumerActor.leave_room, residency.beside_trainer(job.demand))
+
 
 class RayConsumers:
     """The driver's `Consumers`, on Ray: every role that runs a trainer, and the image encoders."""
@@ -185,6 +190,8 @@ class RayConsumers:
         self.placed.set()
         starts = asyncio.gather(*(group.start(self._job, shards) for group in self.trainers.values()))
         notices, _ = await asyncio.gather(starts, self._start_encoders())
+        if self._lock:
+            self._lock.residency = await self._share_accelerators()
         return list(dict.fromkeys(notice for own in notices for notice in own))
 
     async def colocated_slots(self) -> set[Slot]:
@@ -204,7 +211,7 @@ class RayConsumers:
             await self._policy_ranks.each("onload", ConsumerActor.onload)  # before the first turn there are no ranks
         yield
         if self._lock:
-            await self._policy_ranks.each("offload", ConsumerActor.offload, frozenset(TrainerState))
+            await self._policy_ranks.each("offload", ConsumerActor.offload, self._lock.residency.offloaded)
             await self._lock.resume_producers()
 
     async def publish(self, version: int) -> Awaitable[list[WeightShard]]:
@@ -224,6 +231,15 @@ class RayConsumers:
         for group in self._groups:
             group.close()
 
+    async def _share_accelerators(self) -> Residency:
+        """Chooses what stays on the accelerators, by the smallest. The engines start later, in their first turn."""
+        sizes = await self._policy_ranks.each("report its memory", ConsumerActor.device_bytes)
+        residency = choose_residency(self._job.spec, self._job.demand, min(sizes))
+        await self._policy_ranks.leave_room(self._job, residency)
+        if self._job.demand:
+            log.info("Taking turns on %.0f GiB. %s", min(sizes) / 2**30, residency.describe(self._job.demand))
+        return residency
+
     async def _start_encoders(self) -> None:
         if self._vision:
             await self._vision.each("load the model", EncoderActor.start, self._vision.configured(self._job))
@@ -242,7 +258,7 @@ def _raise_first(errors: Iterable[str | None]) -> None:
 class ColocatedEngine(Protocol):
     """What the lock needs of a producer."""
 
-    async def sleep(self) -> None: ...
+    async def sleep(self, keep_weights: bool) -> None: ...
 
     async def wake(self) -> None: ...
 
@@ -250,7 +266,7 @@ class ColocatedEngine(Protocol):
 
 
 class ColocationLock:
-    """Gives the accelerators to the trainers or to the engines, whose memory is offloaded while they sleep.
+    """Gives the accelerators to the trainers or to the engines. `residency` is what each side leaves there.
 
     A producer's start and its loads come at any time, and take the lock. Groups need not: in a synchronous run none is
     out while a step trains.
@@ -258,6 +274,7 @@ class ColocationLock:
 
     def __init__(self) -> None:
         self.producers: set[ColocatedEngine] = set()  # those that are up
+        self.residency = Residency()  # the consumers choose it, before the producers' first turn
         self._open = asyncio.Event()  # it is the producers' turn
         self._quiet = asyncio.Event()  # no producer holds the lock
         self._quiet.set()
@@ -280,7 +297,8 @@ class ColocationLock:
     async def pause_producers(self) -> None:
         self._open.clear()
         await self._quiet.wait()
-        await asyncio.gather(*(_switch(producer, producer.sleep()) for producer in self.producers))
+        keep_weights = self.residency.keeps_engine_weights
+        await asyncio.gather(*(_switch(producer, producer.sleep(keep_weights)) for producer in self.producers))
 
     async def resume_producers(self) -> None:
         await asyncio.gather(*(_switch(producer, producer.wake()) for producer in self.producers))

@@ -29,6 +29,11 @@ class PassRunner:
         self._memory = RankMemory(spec, role)
         self._announced: set[MemoryPlan] = set()
 
+    def leave_room(self, size: float) -> None:
+        """Plans from now on without this many bytes of the device, which a sleeping engine will hold."""
+        if self.room:
+            self.room -= size
+
     def begin(self, batch: RankBatch, packed: bool) -> None:
         """Chooses the plan for a step."""
         self._sizes = batch.sizes

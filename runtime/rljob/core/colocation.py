@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from enum import Enum
 from itertools import combinations
 
+from rljob_api.job import Spec
+
 _GIB = 2**30
 _SLEEPING_ENGINE_BYTES = 3 * _GIB  # its context, CUDA graphs and workspaces, which no sleep frees
 _ENGINE_WORK_SHARE = 0.1  # of the device, for a running engine's activations too. vLLM batches more on a larger one
@@ -37,8 +39,9 @@ class Demand:
     episode_cache: float  # that of the longest episode, without which the engine cannot serve the job
     reserved: float  # for others while the engine runs, even if the trainer keeps no state
     usable_share: float  # of the device, for the engine and all of these
+    takes_share: bool = True  # the engine is given its share. Otherwise it goes by the memory that it finds free
     asked_share: float | None = None  # the job's own `gpu_memory_utilization`
-    asked_cache: float | None = None  # and its `kv_cache_memory_bytes`
+    asked_cache: float = 0  # and its own size of the KV cache
 
 
 @dataclass(frozen=True)
@@ -60,13 +63,21 @@ class Residency:
         moved = ", ".join(size for part, size in sizes.items() if part in self.offloaded)
         trainer = [f"keeps {kept}"] * bool(kept) + [f"offloads {moved}"] * bool(moved)
         engine = "keeps" if self.keeps_engine_weights else "frees"
+        share = f" vLLM gets {self.engine_share:.0%} of each accelerator." if self.engine_share else ""
         return (
-            f"While the engine generates, the trainer {' and '.join(trainer)}. "
+            f"While the engine generates, the trainer {' and '.join(trainer)}.{share} "
             f"While the trainer runs, the engine {engine} its weights, {demand.engine_weights / _GIB:.1f} GiB."
         )
 
 
 NOTHING_RESIDENT = Residency(frozenset(TrainerState), keeps_engine_weights=False)
+
+
+def choose_residency(spec: Spec, demand: Demand | None, device_bytes: int) -> Residency:
+    """A colocated job's residency. On CPUs there is no `demand`."""
+    if spec.producers.offload:
+        return NOTHING_RESIDENT
+    return plan_residency(demand, device_bytes) if demand else Residency()
 
 
 def plan_residency(demand: Demand, device_bytes: int) -> Residency:
@@ -80,7 +91,7 @@ def plan_residency(demand: Demand, device_bytes: int) -> Residency:
 
     share = None
     resident = resident_bytes(demand, offloaded)
-    if resident and demand.asked_share is None:
+    if resident and demand.takes_share and demand.asked_share is None:
         share = math.floor(1000 * (usable - resident) / device_bytes) / 1000
     keeps_weights = demand.training + Residency().beside_trainer(demand) <= device_bytes
     return Residency(offloaded, keeps_weights, share)

@@ -6,19 +6,20 @@ import math
 import os
 import statistics
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import psutil
 
 from rljob.consumer.memory import CONTEXT_BYTES, Bytes, RankMemory
 from rljob.core.batching import StepSizes, microbatch_tokens, min_microbatches
+from rljob.core.colocation import Demand, TrainerState, choose_residency
 from rljob.core.recipe import recipe_of
-from rljob.core.roles import POLICY, TRAINER_ROLES
+from rljob.core.roles import TRAINER_ROLES
 from rljob.driver.preflight import Plan
 from rljob.models.chat import Chat
 from rljob.models.shape import Shape, number_bytes
 from rljob.producer.engines import TransformersArguments
-from rljob.producer.engines.base import CPU_CACHE_BYTES
+from rljob.producer.engines.base import CPU_CACHE_BYTES, reserved_bytes
 from rljob.producer.engines.vllm.launch import VLLM_CPU_CACHE_BYTES, VLLM_SHARE
 from rljob.profiler.gauge import GIB, MIB, gib
 from rljob_api.job import Spec, role_field
@@ -90,10 +91,8 @@ def estimate_rank(spec: Spec, prompt: int, answer: int, name: str = CONSUMER, ro
     device, host = _runtime(role)
     device |= memory.state | memory.passes(memory.plan(room, sizes), sizes)
     for model in memory.models:
-        published = model.trained * (4 if model.named.model.lora else model.width) if model.named.name == POLICY else 0
-        # A checkpoint is written from a copy. The sender keeps two of the weights.
-        copies = 12 * model.trained + 2 * published
-        host = _summed(host, {"copies": copies, "versions": _versions(model.width) * published})
+        copies = 12 * model.trained + model.published  # a checkpoint is written from one, and a version sent from one
+        host = _summed(host, {"copies": copies, "versions": _versions(model.width) * model.published})
         if spec.training.offload:
             host = _summed(host, {"optimiser": 8 * model.trained})
     return Estimate(role, device, host, role.ranks_per_pod)
@@ -124,12 +123,9 @@ def _engine(spec: Spec, prompt: int, answer: int, engine: str) -> Estimate:
     tensor = spec.producers.parallelism.tensor
     shape = Shape.of(spec.model)
     width = number_bytes(spec.model, pods)
-    reward_models = [reward.model for reward in spec.rewards if reward.model and not reward.role]
-    weights = shape.parameters * width / tensor
-    weights += sum(Shape.of(model).parameters * number_bytes(model, pods) for model in reward_models)
-    groups = math.ceil(spec.training.prompts_per_step / max(1, pods.replicas * spec.engines_per_pod))
+    weights = shape.parameters * width / tensor + _reward_weights(spec)
     batch = spec.rollout.engine_args.get("max_batch_size", TransformersArguments().max_batch_size)
-    rows = min(groups * spec.rollout.samples_per_prompt, batch)
+    rows = min(_groups_per_engine(spec) * spec.rollout.samples_per_prompt, batch)
     # On an accelerator an engine sizes its KV cache to the room that is left, and needs only one episode's.
     cache = (prompt + answer) * 2 * shape.layers * shape.keys * width / tensor
     if not pods.gpus:
@@ -140,6 +136,46 @@ def _engine(spec: Spec, prompt: int, answer: int, engine: str) -> Estimate:
     host["copies"] = shape.parameters * width * (engine == "vllm" or not pods.gpus)
     host["versions"] = _versions(width) * (shape.layers * shape.adapter * 4 or shape.parameters * width)
     return Estimate(pods, device, host, spec.engines_per_pod, shared=host["versions"])
+
+
+def _reward_weights(spec: Spec) -> int:
+    """The bytes of the reward models that live in each producer."""
+    models = [reward.model for reward in spec.rewards if reward.model and not reward.role]
+    return sum(Shape.of(model).parameters * number_bytes(model, spec.engine_pods) for model in models)
+
+
+def _groups_per_engine(spec: Spec) -> int:
+    return math.ceil(spec.training.prompts_per_step / max(1, spec.engine_pods.replicas * spec.engines_per_pod))
+
+
+def colocated_demand(spec: Spec, prompt: int, answer: int, context: int, engine: str) -> Demand:
+    """What the two sides ask of an accelerator that they share. `context` is the model's, in tokens."""
+    memory = RankMemory(spec)
+    sizes = _step_sizes(spec, memory.role, prompt, answer)
+    trained = sum(model.trained for model in memory.models)
+    policy = memory.models[0]
+    share = policy.width / spec.producers.parallelism.tensor  # of each number's bytes, on one accelerator
+    token_bytes = 2 * policy.shape.layers * policy.shape.keys * share
+    arguments = spec.rollout.engine_args
+    asked_cache = arguments.get("kv_cache_memory_bytes") or token_bytes * (arguments.get("max_batch_tokens") or 0)
+    return Demand(
+        state={
+            TrainerState.WEIGHTS: 4 * trained,
+            TrainerState.MOMENTS: 0 if spec.training.offload else 8 * trained,
+            TrainerState.FROZEN: sum(model.width * model.frozen for model in memory.models),
+            TrainerState.PUBLISHED: policy.published,
+        },
+        training=memory.room_for(memory.plan(None, sizes), sizes),
+        engine_weights=policy.shape.parameters * share,
+        reward_weights=_reward_weights(spec),
+        step_cache=token_bytes * _groups_per_engine(spec) * (prompt + spec.rollout.samples_per_prompt * answer),
+        episode_cache=token_bytes * min(spec.rollout.max_episode_tokens or context, context),
+        reserved=reserved_bytes(spec, "cuda"),
+        usable_share=VLLM_SHARE,
+        takes_share=engine == "vllm",
+        asked_share=float(arguments["gpu_memory_utilization"]) if "gpu_memory_utilization" in arguments else None,
+        asked_cache=float(asked_cache),
+    )
 
 
 def _frozen(pods: Role, weights: int) -> Estimate:
@@ -200,10 +236,22 @@ def needs(plan: Plan, local: bool) -> list[Need]:
     found = []
     for role, estimate in estimates.items():
         room = _accelerator_bytes(spec, role, estimate.pods, local) if estimate.pods.gpus else None
-        if room and role in TRAINER_ROLES:
+        if room and role == CONSUMER and spec.producers.colocate:
+            estimates[role] = _colocated_rank(plan, *lengths, room)
+        elif room and role in TRAINER_ROLES:
             estimates[role] = estimate_rank(spec, *lengths, role, room)
         found.append(Need(role, estimates[role], room, list(_warnings(plan, role, estimates, room, local))))
     return found
+
+
+def _colocated_rank(plan: Plan, prompt: int, answer: int, room: int) -> Estimate:
+    """A consumer rank, with the sleeping engine on its accelerator and what it offloads on its host."""
+    demand = colocated_demand(plan.spec, prompt, answer, plan.context_length, plan.engine)
+    residency = choose_residency(plan.spec, demand, room)
+    engine = residency.beside_trainer(demand)
+    rank = estimate_rank(plan.spec, prompt, answer, CONSUMER, round(room - engine))
+    offloaded = sum(demand.state[part] for part in residency.offloaded)
+    return replace(rank, device=rank.device | {"engine": engine}, host=rank.host | {"offloaded": offloaded})
 
 
 def warn_of_memory(plan: Plan, local: bool) -> None:
