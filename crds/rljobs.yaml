@@ -1928,6 +1928,17 @@ spec:
                     description: CPU offload of the optimiser's state, to host memory. It frees 8 bytes a parameter on the
                       accelerators.
                     type: boolean
+                  weightDelta:
+                    default: device
+                    description: 'How a rank finds each weight version''s delta. `device` compares with the last published
+                      weights, which stay on the accelerator: 2 bytes a parameter of its shard in bfloat16. `offload` keeps
+                      those in host memory and brings them over for the comparison. `host` copies the weights to the host
+                      and compares them there, which is much slower.'
+                    enum:
+                    - device
+                    - offload
+                    - host
+                    type: string
                   seed:
                     default: 0
                     description: Seeds the order of the data and all sampling.

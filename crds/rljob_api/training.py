@@ -6,6 +6,8 @@ from pydantic import Field
 
 from rljob_api.section import Section, rule
 
+WeightDelta = Literal["device", "offload", "host"]
+
 
 class Schedule(Section):
     """The learning-rate schedule: how the rate changes over the run."""
@@ -61,6 +63,10 @@ class Training(Section):
     installed and passes the start-up check."""
     offload: bool = False
     """CPU offload of the optimiser's state, to host memory. It frees 8 bytes a parameter on the accelerators."""
+    weight_delta: WeightDelta = "device"
+    """How a rank finds each weight version's delta. `device` compares with the last published weights, which stay on
+    the accelerator: 2 bytes a parameter of its shard in bfloat16. `offload` keeps those in host memory and brings them
+    over for the comparison. `host` copies the weights to the host and compares them there, which is much slower."""
     seed: int = Field(0, ge=0)
     """Seeds the order of the data and all sampling."""
 

@@ -37,11 +37,12 @@ def test_the_state_is_what_the_manual_says(tiny_model):
     def state(**sections):
         return estimate_rank(large(tiny_model, **{"consumers": {"gpus": 8}} | sections), 100, 100).sharded * 8 / 8.03e9
 
-    assert state() == pytest.approx(16, rel=0.01)
-    assert state(training={"offload": True}) == pytest.approx(8, rel=0.01)
-    assert state(algorithm={"kl": {"coefficient": 0.1}}) == pytest.approx(18, rel=0.01)
-    assert state(algorithm={"kl": {"coefficient": 0.1}}, reference={"role": {}}) == pytest.approx(16, rel=0.01)
-    assert state(lora={}, algorithm={"kl": {"coefficient": 0.1}}) == pytest.approx(2.08, rel=0.01)
+    assert state() == pytest.approx(18, rel=0.01)
+    assert state(training={"weightDelta": "offload"}) == pytest.approx(16, rel=0.01)
+    assert state(training={"offload": True}) == pytest.approx(10, rel=0.01)
+    assert state(algorithm={"kl": {"coefficient": 0.1}}) == pytest.approx(20, rel=0.01)
+    assert state(algorithm={"kl": {"coefficient": 0.1}}, reference={"role": {}}) == pytest.approx(18, rel=0.01)
+    assert state(lora={}, algorithm={"kl": {"coefficient": 0.1}}) == pytest.approx(2.1, rel=0.01)
 
 
 def test_each_remedy_lowers_the_activations(tiny_model):

@@ -25,7 +25,9 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 from PIL import Image
+from torch.distributed.tensor.debug import CommDebugMode
 from transformers import AutoProcessor
+from transformers.core_model_loading import Interleave, WeightConverter
 
 from rljob import usercode
 from rljob.consumer.checkpoint import SavedShards
@@ -40,8 +42,10 @@ from rljob.driver.train_step import train_step
 from rljob.models import attention
 from rljob.stats.summary import Stats
 from rljob.weights.format import box_at
+from rljob.weights.sender import WeightSender
 from rljob_api.roles import CONSUMER, VISION
 from support.episodes import episode_of, node_of, train_here
+from support.weight_versions import put_copy
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FAMILIES = ["llama", "qwen2", "qwen3", "qwen3_moe", "mistral", "mixtral", "idefics3", "llava", "clip"]
@@ -281,6 +285,23 @@ def weights(trainer):
         covered[shard.name][box] += 1
     assert all((each == 1).all() for each in covered.values())
     return tensors if trainer.dims.rank == 0 else {}
+
+
+def publish(trainer, version):
+    """This rank's shard of a version, with chunks for handles, and the number of collectives that it took."""
+    if version == 0:
+        trainer.sender = WeightSender(put_copy)
+    with CommDebugMode() as collectives:
+        sending = trainer.sender.capture(version, trainer.weights())
+    return sending.result(), collectives.get_total_counts()
+
+
+def publish_interleaved(trainer):
+    """The notices and the first version of a trainer that takes its checkpoint's `up_proj` to have interleaved rows."""
+    rule = WeightConverter("up_proj.weight", "up_proj.weight", [Interleave(dim=0)])
+    with mock.patch("rljob.models.conversion.get_model_conversion_mapping", return_value=[rule]):
+        trainer = Trainer(trainer.spec, trainer.dims.device)
+    return trainer.notices, publish(trainer, 0)
 
 
 def notices(trainer):

@@ -13,7 +13,8 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from rljob.core.episode import Group, Prompt, SamplingParams
 from rljob.producer.engines.base import Request
-from rljob.weights.format import StoredShard
+from rljob.weights.checksum import checksum
+from rljob.weights.format import StoredShard, bits_of
 from rljob.weights.sender import WeightSender
 from support.episodes import episode_of, train_here
 from support.tiny import make_spec
@@ -29,6 +30,19 @@ def put_copy(chunk):
 def whole_shards(tensors):
     """What a rank publishes that holds each of these tensors whole."""
     return [StoredShard(name, tuple(each.shape), (0,) * each.ndim, each, each.dtype) for name, each in tensors.items()]
+
+
+def rebuilt(chunks):
+    """The tensors that these chunks lead to, by plain indexing. Every slice's base and checksum must be right."""
+    tensors = {}
+    for each in (each for chunk in chunks for each in chunk.slices):
+        if each.name not in tensors:
+            tensors[each.name] = torch.zeros(each.shape, dtype=getattr(torch, each.dtype))
+        box = tensors[each.name][each.box]
+        assert each.gaps is None or each.base == int(checksum(box, each.offset))
+        bits_of(tensors[each.name]).view(-1).numpy()[each.positions()] = each.values
+        assert each.checksum == int(checksum(box, each.offset))
+    return tensors
 
 
 class Policy:

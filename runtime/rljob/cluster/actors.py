@@ -411,7 +411,7 @@ class ConsumerActor(Worker):
         if shards and compiles(config.spec, config.accelerated):
             load_compile_cache(shards)
         self._trainer = Trainer(config.spec, self._device, config.role)
-        self._sender = WeightSender(ray.put)
+        self._sender = WeightSender(ray.put, mode=config.spec.training.weight_delta)
         if shards:
             self._trainer.load(shards)
-        return self._trainer.notices
+        return self._trainer.notices + self._sender.check(self._device)

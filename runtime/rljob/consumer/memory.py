@@ -76,10 +76,10 @@ class ModelMemory:
             self.trained = self.layers * shape.adapter / role.shards
         elif named.is_trained:
             self.trained, self.frozen = self.frozen, 0.0
-        self.published = 0.0  # the bytes of the last version, which the weight sender compares the next with
+        self.published = 0.0  # the bytes of this rank's shard of a weight version, which replicas divide
         if named.name == POLICY:
             self.frozen += shape.tower
-            self.published = self.trained * (4 if named.model.lora else self.width)
+            self.published = self.trained * (4 if named.model.lora else self.width) / split.replicate
 
     def gathered(self, plan: MemoryPlan) -> float:
         """The bytes of the whole weights and gradients that FSDP holds."""
@@ -131,11 +131,9 @@ class RankMemory:
         """What the device holds under any plan. The optimiser's part includes the gradients' shards."""
         trained = sum(model.trained for model in self.models)
         frozen = sum(model.width * model.frozen for model in self.models)
-        return {
-            "weights": 4 * trained + frozen,
-            "optimiser": (4 if self._training.offload else 12) * trained,
-            "published": sum(model.published for model in self.models),
-        }
+        published = sum(model.published for model in self.models) if self._training.weight_delta == "device" else 0
+        optimiser = (4 if self._training.offload else 12) * trained
+        return {"weights": 4 * trained + frozen, "optimiser": optimiser, "published": published}
 
     def passes(self, plan: MemoryPlan, sizes: StepSizes) -> Bytes:
         """What the largest of the models' passes adds to the state."""

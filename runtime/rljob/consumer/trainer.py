@@ -27,7 +27,7 @@ from rljob.consumer.parallel.dims import ParallelDims, local_shard
 from rljob.consumer.parallel.pipeline import LossFunction
 from rljob.consumer.passes import PassRunner
 from rljob.consumer.profiling import StepProfiler
-from rljob.consumer.publish import published_shards
+from rljob.consumer.publish import gathered_names, published_shards
 from rljob.consumer.self_check import check_compiled, packing_unsupported_reason
 from rljob.consumer.vision import ImageEncoder
 from rljob.core.batching import ForwardResult, Pack, RankBatch, microbatch_tokens
@@ -92,6 +92,11 @@ class Trainer:
             return model
         if self.dims.tensor > 1 and hasattr(model.config, "num_experts_per_tok"):
             self.notices.append("Tensor parallelism does not divide experts. Without it, they take less memory.")
+        if named.name == POLICY and (names := gathered_names(model)):
+            self.notices.append(
+                f"Each weight update gathers {len(names)} tensors such as {names[0]}, which is slower: "
+                "the checkpoint stores them in an order that a shard does not keep."
+            )
         if reason := packing_unsupported_reason(model):
             self.packed = False
             self.notices.append(

@@ -70,6 +70,8 @@ class StoredView(NamedTuple):
 
     def part_in(self, shard: Tensor, offset: tuple[int, ...]) -> tuple[tuple[int, ...], Tensor] | None:
         """What a shard of the model's tensor holds of this one: its offset here, and a view. None if that is empty."""
+        if not shard.numel():
+            return None
         sizes = dict(zip(self.dims, self.shape, strict=True))
         firsts = list(map(max, self.start, offset))
         for dim, first in enumerate(firsts):

@@ -65,7 +65,7 @@ class Estimate:
     @property
     def sharded(self) -> int:
         """The part that shrinks in proportion as data-parallel ranks are added."""
-        return round(self.parts.get("weights", 0) + self.parts.get("optimiser", 0))
+        return round(sum(self.parts.get(use, 0) for use in ("weights", "optimiser", "published")))
 
 
 def estimate_roles(spec: Spec, prompt: int, answer: int, engine: str) -> dict[str, Estimate]:
@@ -91,7 +91,8 @@ def estimate_rank(spec: Spec, prompt: int, answer: int, name: str = CONSUMER, ro
     device, host = _runtime(role)
     device |= memory.state | memory.passes(memory.plan(room, sizes), sizes)
     for model in memory.models:
-        copies = 12 * model.trained + model.published  # a checkpoint is written from one, and a version sent from one
+        # A checkpoint is written from a copy, and a version from another. The last one may be kept here too.
+        copies = 12 * model.trained + (1 if spec.training.weight_delta == "device" else 2) * model.published
         host = _summed(host, {"copies": copies, "versions": _versions(model.width) * model.published})
         if spec.training.offload:
             host = _summed(host, {"optimiser": 8 * model.trained})
@@ -163,7 +164,7 @@ def colocated_demand(spec: Spec, prompt: int, answer: int, context: int, engine:
             TrainerState.WEIGHTS: 4 * trained,
             TrainerState.MOMENTS: 0 if spec.training.offload else 8 * trained,
             TrainerState.FROZEN: sum(model.width * model.frozen for model in memory.models),
-            TrainerState.PUBLISHED: policy.published,
+            TrainerState.PUBLISHED: memory.state["published"],
         },
         training=memory.room_for(memory.plan(None, sizes), sizes),
         engine_weights=policy.shape.parameters * share,

@@ -48,6 +48,7 @@ class StoredShard(NamedTuple):
     offset: Index
     values: Tensor  # the box. It may be a view of the master weights, with any strides
     dtype: torch.dtype  # in which it is published
+    is_frozen: bool = False  # True if it never changes, as with a vision tower
 
 
 @dataclass(frozen=True)

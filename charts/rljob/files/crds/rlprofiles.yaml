@@ -1885,6 +1885,17 @@ spec:
                     description: CPU offload of the optimiser's state, to host memory. It frees 8 bytes a parameter on the
                       accelerators.
                     type: boolean
+                  weightDelta:
+                    default: device
+                    description: 'How a rank finds each weight version''s delta. `device` compares with the last published
+                      weights, which stay on the accelerator: 2 bytes a parameter of its shard in bfloat16. `offload` keeps
+                      those in host memory and brings them over for the comparison. `host` copies the weights to the host
+                      and compares them there, which is much slower.'
+                    enum:
+                    - device
+                    - offload
+                    - host
+                    type: string
                   seed:
                     default: 0
                     description: Seeds the order of the data and all sampling.
@@ -1907,6 +1918,7 @@ spec:
                     maxGradNorm: 1.0
                     weightDecay: 0.0
                   offload: false
+                  weightDelta: device
                   seed: 0
               evaluation:
                 description: 'For the recommended job: when and how `data.eval` is scored. The sweep evaluates nothing.'
