@@ -32,10 +32,8 @@ def renamed(text, example): return len(text) + example["n"]
 def by_name(completion, *, stop_reason, tokens, messages, answer, scale): return scale * len(tokens)
 def everything(completion, **rest): return len(rest)
 def with_args(completion, args): return args["any"]
-def for_another_library(completions, **rest): ...
 def with_target(completion, target): ...
 def swapped(row, text): ...
-def for_verl(solution_str=None, ground_truth=None, **rest): ...
 def with_default(completion, target=None): ...
 def with_gold(completion, gold_answers=None): ...
 def twice(gold, completion): ...
@@ -109,11 +107,9 @@ async def test_a_function_gets_what_it_asks_for():
     [
         (python("by_name"), "asks for `scale`"),
         (python("act", args={"scale": 1}), r"args\.scale is not a setting"),
-        (python("for_another_library"), "asks for `completions`"),
         (python("with_target"), r"asks for `target`.*score\(completion, answer\)"),
         (python("swapped"), "asks for `text`"),
         (python("twice"), "asks for `gold`"),
-        (python("for_verl"), "asks for `solution_str`"),
         (python("with_default"), "asks for `target`"),
         (python("with_gold"), "asks for `gold_answers`"),
         (python("os"), "not a function"),
@@ -256,7 +252,7 @@ def hang(completion):
     time.sleep(100)
 '''
 usercode.install(types.SimpleNamespace(files={"mine.py": hang}), None)
-asyncio.run(Pool(prepare, ("mine:hang", {}, "")).call({"completion": ""}, timeout=100))
+asyncio.run(Pool(prepare, ("mine:hang", {}, "")).call([{"completion": ""}], False, timeout=100))
 """
     with subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE, text=True) as parent:
         worker, template, folder, weight = parent.stderr.readline().split()

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import itertools
 import json
 import logging
 import os
@@ -21,8 +22,8 @@ from rljob.errors import GroupFailed, UserError
 from rljob.models.chat import Chat
 from rljob.models.reward_model import RewardModel, resolve_reward_models
 from rljob.redaction import remember_secrets
-from rljob.rewards.checks import asks_for, check_rewards
-from rljob.rewards.scorer import ENVIRONMENT_PART, Scorer
+from rljob.rewards.checks import check_rewards, reads_tokens
+from rljob.rewards.scorer import ENVIRONMENT_PART, Scorer, Scoring
 from rljob.sandbox import Sandbox
 from rljob.stats.summary import Stats
 from rljob_api.data import Source
@@ -42,6 +43,12 @@ class _Completion(NamedTuple):
     source: str
     inputs: dict[str, Any]
     from_environment: float | None
+
+    @property
+    def group(self) -> tuple[Any, ...]:
+        """What is the same for all lines of a group."""
+        inputs = self.inputs
+        return self.source, inputs["step"], inputs["messages"][: -len(inputs["replies"])], inputs["answer"]
 
 
 def score_rows(manifest: Path, rows: Path, overrides: Sequence[str]) -> None:
@@ -64,7 +71,7 @@ def _completions(spec: Spec, path: Path) -> Iterator[_Completion]:
     shapes: dict[str, RowShape] = {}
     for name, source in sources:
         shapes.setdefault(name, RowShape(spec, source, "the source", name, needs_prompt=False))
-    chat = Chat(spec.model) if asks_for(spec, "tokens") else None
+    chat = Chat(spec.model) if reads_tokens(spec) else None
     opened = functools.cache(functools.partial(_opened_reasoning, spec))
     file = Source.model_construct(path=os.path.abspath(path))
     for place, number, row in read_rows(file, "ROWS", {"completion"}, []):
@@ -111,8 +118,12 @@ def _completion(
     messages = line.get("messages")
     if not (isinstance(messages, list) and messages and look_up(line, "messages.-1.role") == "assistant"):
         messages = [*shape.messages(row), {"role": "assistant", "content": text}]
+    asked = min(len(shape.messages(row)), len(messages) - 1)
+    first = next(index for index in range(asked, len(messages)) if look_up(messages[index], "role") == "assistant")
     inputs = {
         "completion": text,
+        "replies": messages[first:] if first < len(messages) - 1 else [{"role": "assistant", "content": text}],
+        "step": max(0, logged["step"] - 1) if isinstance(logged.get("step"), int) else 0,
         "row": row,
         "answer": shape.answer(row),
         "messages": messages,
@@ -139,23 +150,46 @@ async def _print_scores(spec: Spec, completions: list[_Completion]) -> list[dict
     models = _reward_models(spec)
     scorer = Scorer(spec, Sandbox(spec.sandbox), Stats(), {index: model.score for index, model in models.items()})
 
-    async def result(completion: _Completion) -> dict[str, Any]:
+    waiting = deque(list(group) for _, group in itertools.groupby(completions, lambda each: each.group))
+    running: deque[asyncio.Task[list[dict[str, Any]]]] = deque()
+    places = asyncio.Semaphore(_AT_A_TIME)
+    results = []
+    try:
+        while waiting or running:
+            while waiting and len(running) < _AT_A_TIME:
+                running.append(asyncio.create_task(_score_group(scorer, waiting.popleft(), places)))
+            for result in await running.popleft():
+                results.append(result)
+                print(json.dumps(result), flush=True)
+    finally:
+        await asyncio.gather(scorer.close(), *(model.close() for model in models.values()))
+    return results
+
+
+async def _score_group(scorer: Scorer, group: list[_Completion], places: asyncio.Semaphore) -> list[dict[str, Any]]:
+    """A line to print for each. One that fails alone leaves the others to be scored."""
+
+    async def begin(completion: _Completion) -> Scoring | GroupFailed:
         try:
-            score = await scorer.score(completion.source, completion.inputs, completion.from_environment)
+            async with places:
+                return await scorer.begin(completion.source, completion.inputs, completion.from_environment)
+        except GroupFailed as error:
+            return error
+
+    def line(scoring: Scoring | GroupFailed) -> dict[str, Any]:
+        try:
+            if isinstance(scoring, GroupFailed):
+                raise scoring
+            score = scorer.weigh(scoring)
         except GroupFailed as error:
             return {"reward": None, "error": str(error)}
         notes = {"reward_notes": score.notes} if score.notes else {}
         return {"reward": score.reward, "reward_parts": score.parts, **notes}
 
-    waiting = deque(completions)
-    running: deque[asyncio.Task[dict[str, Any]]] = deque()
-    results = []
+    begun = await asyncio.gather(*map(begin, group))
     try:
-        while waiting or running:
-            while waiting and len(running) < _AT_A_TIME:
-                running.append(asyncio.create_task(result(waiting.popleft())))
-            results.append(await running.popleft())
-            print(json.dumps(results[-1]), flush=True)
-    finally:
-        await asyncio.gather(scorer.close(), *(model.close() for model in models.values()))
-    return results
+        if scorings := [each for each in begun if isinstance(each, Scoring)]:
+            await scorer.compare(scorings)
+    except GroupFailed as error:
+        return [line(error) for _ in group]
+    return [line(each) for each in begun]

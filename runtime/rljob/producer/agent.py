@@ -61,9 +61,16 @@ class AgentLoop:
         # The model is also shown the row's own tools. Nothing runs them, so a call of one is a turn like any other.
         running = {tool["function"]["name"] for tool in tools}
         self._inert_tools = [tool for tool in prompt.tools or () if tool["function"]["name"] not in running]
+        self._prompt_messages = len(self.messages)
         self._turns = 0
         self._calls = 0
         self._errors = 0
+
+    @property
+    def replies(self) -> list[Message]:
+        """The messages after the prompt. A lone reply is spelt as `completion` is."""
+        replies = self.messages[self._prompt_messages :]
+        return [replies[0] | {"content": self.completion}] if self._turns == 1 else replies
 
     async def run(self) -> StopReason:
         """Takes turns until the episode ends, and returns why it did."""
@@ -101,6 +108,7 @@ class AgentLoop:
         if all(message["role"] == "system" for message in self.messages):
             raise GroupFailed("the row has no prompt, and the environment's reset returned none")
         self.messages = with_image_marks(self.messages, len(self._session.group.image_tokens))
+        self._prompt_messages = len(self.messages)
 
     async def _converse(self, reply: Reply, environment: EnvironmentClient | None) -> StopReason:
         while True:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rljob.core.episode import IMAGE_MARK, Episode, Group, Prompt, Task
+from rljob.core.episode import IMAGE_MARK, Episode, Group, Node, Prompt, StopReason, Task
 from rljob.core.images import image_size, read_image
 from rljob.errors import GroupFailed, UserError
 from rljob.models.chat import Chat
@@ -20,7 +20,7 @@ from rljob.producer.agent import AgentLoop, RunningAgent, start_agents
 from rljob.producer.engines.base import Engine, ImageSet
 from rljob.producer.session import GroupContext, Session, shared_length
 from rljob.redaction import remember_secrets
-from rljob.rewards.scorer import RewardModelClient, Scorer
+from rljob.rewards.scorer import RewardModelClient, Scorer, Scoring
 from rljob.sandbox import Sandbox
 from rljob.stats.summary import Stats
 from rljob.stats.tracker import PREFIX as USERS_PREFIX
@@ -99,15 +99,21 @@ class Producer:
         if task.prompt.images:
             context.images, context.image_tokens = await asyncio.to_thread(self._read_images, task.prompt)
         sessions = [Session(context, index, own) for index, own in enumerate(stats)]
-        episodes = await all_or_none(self._episode(agent, tools, task.prompt, session) for session in sessions)
+        scorings = await all_or_none(self._episode(agent, tools, task.prompt, session) for session in sessions)
+        stats_to.set(stats[0])
+        if scorings[0].waiting_for:
+            with stats[0].phase("score"):
+                await self._scorer.compare(scorings)
         prompt = self._shared_prompt([session.opening() for session in sessions])
-        for episode, session in zip(episodes, sessions, strict=True):
-            episode.nodes = session.nodes(len(prompt))
+        episodes = [
+            self._scored(scoring, session.nodes(len(prompt)))
+            for scoring, session in zip(scorings, sessions, strict=True)
+        ]
         files = tuple(context.images.files) if context.images else ()
         return Group(replace(task.prompt, images=()), np.array(prompt, np.int32), episodes, images=files)
 
-    async def _episode(self, agent: RunningAgent, tools: list[Schema], prompt: Prompt, session: Session) -> Episode:
-        """Runs and scores an episode. It gets its nodes once the group's prompt is known."""
+    async def _episode(self, agent: RunningAgent, tools: list[Schema], prompt: Prompt, session: Session) -> Scoring:
+        """Runs an episode, and calls the rewards that need no other."""
         stats_to.set(session.stats)  # each episode is a task, with a context of its own
         loop = AgentLoop(agent, tools, prompt, session)
         stop_reason = await loop.run()
@@ -116,13 +122,21 @@ class Producer:
             "row": prompt.fields,
             "answer": prompt.answer,
             "messages": loop.messages,
+            "replies": loop.replies,
+            "step": session.newest_version(),
             "tokens": session.sampled_tokens(),
             "stop_reason": stop_reason.value,
         }
         with session.stats.phase("score"):
-            score = await self._scorer.score(prompt.source, inputs, loop.environment_reward)
+            return await self._scorer.begin(prompt.source, inputs, loop.environment_reward)
+
+    def _scored(self, scoring: Scoring, nodes: list[Node]) -> Episode:
+        score = self._scorer.weigh(scoring)
+        inputs = scoring.inputs
+        stop_reason = StopReason(inputs["stop_reason"])
+        messages = inputs["messages"]
         return Episode(
-            [], stop_reason, loop.messages, score.reward, score.parts, loop.completion, score.notes, score.is_correct
+            nodes, stop_reason, messages, score.reward, score.parts, inputs["completion"], score.notes, score.is_correct
         )
 
     def _shared_prompt(self, openings: list[list[int]]) -> list[int]:

@@ -169,6 +169,10 @@ class Session:
         """Those of all replies, in order."""
         return [token for span in self._spans for token in span.tokens[span.given :]]
 
+    def newest_version(self) -> int:
+        """The step of the newest weights that sampled a token."""
+        return max(int(span.columns[VERSIONS].max(initial=0)) for span in self._spans)
+
     def _longest_prefix(self, messages: list[Message], tools: list[Schema], continuing: bool) -> _Turn | None:
         """The turn that the messages go on from. Of replies with the same text, it is the latest."""
         repeated: set[_Turn | None] = {None}

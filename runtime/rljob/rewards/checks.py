@@ -40,7 +40,7 @@ def check_rewards(spec: Spec) -> None:
             raise UserError(f"{field}.name is {reward.name!r}, which names an environment's own reward. Pick another.")
         if unknown := [name for name in reward.sources or [] if name not in sources]:
             raise UserError(f"{field}.sources: no source is named {unknown[0]!r}. They are {', '.join(sources)}.")
-        _asked_for(reward, field)
+        _loaded(reward, field)
         arguments = arguments_of(reward, field)
         if reward.type == "http":
             for name, value in arguments["headers"].items():
@@ -50,19 +50,18 @@ def check_rewards(spec: Spec) -> None:
             raise UserError(f"rewards: none scores the source {source!r}. Add it to a reward's `sources`.")
 
 
-def asks_for(spec: Spec, name: str) -> bool:
-    """Whether any of the user's functions takes this input."""
-    return any(name in _asked_for(reward, f"rewards[{index}]") for index, reward in enumerate(spec.rewards))
+def reads_tokens(spec: Spec) -> bool:
+    """Whether any of the user's functions takes the sampled tokens."""
+    loaded = filter(None, (_loaded(reward, f"rewards[{index}]") for index, reward in enumerate(spec.rewards)))
+    return any(each.style == "trl" or "tokens" in (*each.positional, *each.named) for each in loaded)
 
 
-def _asked_for(reward: Reward, field: str) -> list[str]:
-    """The parameters of the user's function, if there is one. Raises UserError unless it can be called."""
+def _loaded(reward: Reward, field: str) -> functions.RewardFunction | None:
+    """The user's function, if there is one. Raises UserError unless it can be called."""
     if not reward.function:
-        return []
+        return None
     check_import(reward.function, f"{field}.function")
-    function = usercode.load(reward.function, f"{field}.function")
-    positional, named = functions.parameters(function, reward.function, reward.args, field)
-    return positional + named
+    return functions.load(reward.function, reward.args, field)
 
 
 def answer_check(spec: Spec, source: str) -> Callable[[Any], str | None]:
@@ -129,7 +128,7 @@ async def _try_all(spec: Spec, prompts: Mapping[str, Prompt], encode: Encode, as
         scorer = Scorer(alone, Sandbox(spec.sandbox), Stats())
         try:
             for source in filter(reward.applies_to, prompts):
-                if not (failure := await _failure(scorer, name, prompts[source], encode)):
+                if not (failure := await _failure(scorer, prompts[source], encode, spec.rollout.samples_per_prompt)):
                     continue
                 message = f"rewards[{index}], tried on row {prompts[source].row} of {source}: {failure}"
                 lacks_accelerator = spec.engine_pods.gpus and re.search("cuda|nvidia", failure, re.IGNORECASE)
@@ -141,22 +140,26 @@ async def _try_all(spec: Spec, prompts: Mapping[str, Prompt], encode: Encode, as
             await scorer.close()
 
 
-async def _failure(scorer: Scorer, name: str, prompt: Prompt, encode: Encode) -> str | None:
+async def _failure(scorer: Scorer, prompt: Prompt, encode: Encode, group_size: int) -> str | None:
     """The first error, if every call fails. A reward may well reject a completion that is not in its format."""
     answer = str(prompt.answer[0] if isinstance(prompt.answer, list) and prompt.answer else prompt.answer)[:1000]
     marked = f"<think>\nSo.\n</think>\n<answer>{answer}</answer>\n\\boxed{{{answer}}}\nAnswer: {answer}\n#### {answer}"
     errors = []
     for completion in (f"The answer is {answer}.", answer, marked, "1"):
+        reply = {"role": "assistant", "content": completion}
         inputs = {
             "completion": completion,
             "row": prompt.fields,
             "answer": prompt.answer,
-            "messages": [*prompt.messages, {"role": "assistant", "content": completion}],
+            "messages": [*prompt.messages, reply],
+            "replies": [reply],
+            "step": 0,
             "tokens": encode(completion),
             "stop_reason": "end",
         }
         try:
-            await scorer.call(name, inputs)
+            scoring = await scorer.begin(prompt.source, inputs)
+            await scorer.compare([scoring] * group_size)
         except GroupFailed as error:
             errors.append(str(error).rstrip("."))
             if "timed out" in errors[-1] or "ConnectionError" in errors[-1]:  # another text would fare no better

@@ -3,16 +3,16 @@
 import asyncio
 import functools
 import re
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rljob.core.episode import Message
 from rljob.errors import GroupFailed
 from rljob.processes.pool import CallFailed, Pool, all_or_none, stats_to
 from rljob.redaction import redact
 from rljob.rewards import code, functions, text
-from rljob.rewards.functions import LARGEST_REWARD, RewardResult, as_result
+from rljob.rewards.functions import LARGEST_REWARD, RewardInputs, RewardResult, as_result
 from rljob.rewards.settings import arguments_of
 from rljob.sandbox import Sandbox, SandboxFailed
 from rljob.stats.summary import Stats
@@ -22,13 +22,10 @@ from rljob_api.rewards import Reward, reward_names
 
 ENVIRONMENT_PART = "environment"
 
-RewardInputs = dict[str, Any]
-"""What a reward may ask for about one episode, by name: all of `functions.INPUTS` but `args`."""
-
 RewardModelClient = Callable[[list[Message]], Awaitable[tuple[float, bool]]]
 """A reward model, wherever it lives. It gives a score and whether it had to cut the text, or raises GroupFailed."""
 
-_Function = Callable[[RewardInputs], Awaitable[RewardResult]]
+_Function = Callable[[list[RewardInputs], bool], Awaitable[list[RewardResult] | None]]  # as `functions.prepare` makes
 
 _CALL_SECONDS = 60
 _MOST_CALLS = 1024
@@ -56,6 +53,19 @@ class Score:
     is_correct: bool | None  # None where the reward that judges correctness skipped the episode
 
 
+@dataclass(frozen=True)
+class Scoring:
+    """An episode whose rewards are being called."""
+
+    inputs: RewardInputs
+    from_environment: float | None
+    results: dict[str, RewardResult | None]  # by reward; None until one that takes the whole group has been called
+
+    @property
+    def waiting_for(self) -> list[str]:
+        return [name for name, result in self.results.items() if result is None]
+
+
 class _Evidence(NamedTuple):
     """The signs that a reward judges correctness, the strongest first."""
 
@@ -81,16 +91,40 @@ class Scorer:
         self._rewards = dict(zip(reward_names(spec.rewards), spec.rewards, strict=True))
         self._filtered_by = spec.algorithm.filter.reward if spec.algorithm.filter else None
         self._pools: list[Pool] = []
+        self._group_rewards: set[str] = set()  # found by calling, since only their own processes import them
         self._functions = {
             name: self._function(name, reward, f"rewards[{index}]", (reward_models or {}).get(index))
             for index, (name, reward) in enumerate(self._rewards.items())
         }
 
     async def score(self, source: str, inputs: RewardInputs, from_environment: float | None = None) -> Score:
-        """Calls the rewards that apply to the source, and weighs them. Raises GroupFailed."""
+        """Scores an episode that is a group of its own. Raises GroupFailed, as do the three stages below."""
+        scoring = await self.begin(source, inputs, from_environment)
+        await self.compare([scoring])
+        return self.weigh(scoring)
+
+    async def begin(self, source: str, inputs: RewardInputs, from_environment: float | None = None) -> Scoring:
+        """Calls the source's rewards that score an episode alone, which need not wait for the rest of its group."""
+        inputs = inputs | {"source": source}
         names = [name for name, reward in self._rewards.items() if reward.applies_to(source)]
-        returned = await all_or_none(self.call(name, inputs) for name in names)
-        results = dict(zip(names, returned, strict=True))
+        returned = await all_or_none(self._call(name, [inputs], is_whole_group=False) for name in names)
+        results = {name: each[0] if each else None for name, each in zip(names, returned, strict=True)}
+        return Scoring(inputs, from_environment, results)
+
+    async def compare(self, group: Sequence[Scoring]) -> None:
+        """Calls the rewards that take a whole group."""
+        names = group[0].waiting_for
+        episodes = [each.inputs for each in group]
+        returned = await all_or_none(self._call(name, episodes, is_whole_group=True) for name in names)
+        for name, results in zip(names, returned, strict=True):
+            for scoring, result in zip(group, results or [], strict=True):
+                scoring.results[name] = result
+
+    def weigh(self, scoring: Scoring) -> Score:
+        """The weighted sum of an episode's rewards, once all have been called."""
+        assert not scoring.waiting_for
+        results = {name: result for name, result in scoring.results.items() if result}
+        from_environment = scoring.from_environment
         total = from_environment or 0.0
         parts: dict[str, float] = {}
         for name, result in results.items():
@@ -122,21 +156,28 @@ class Scorer:
         said = "; ".join(f"{name!r} gave None{note}" for name, note in notes.items())
         raise GroupFailed(f"no reward scored the episode: {said or 'none applies to its source'}")
 
-    async def call(self, name: str, inputs: RewardInputs) -> RewardResult:
-        """One reward alone. Raises GroupFailed."""
+    async def _call(self, name: str, episodes: list[RewardInputs], is_whole_group: bool) -> list[RewardResult] | None:
+        """One reward alone. None if it needs the whole group, and this is not."""
+        if name in self._group_rewards and not is_whole_group:
+            return None
         try:
-            result = await self._functions[name](inputs)
+            results = await self._functions[name](episodes, is_whole_group)
         except (CallFailed, GroupFailed, SandboxFailed, ValueError) as error:
             self._stats.total(f"reward_errors/{name}", 1)
             raise GroupFailed(f"reward {name!r} failed: {redact(str(error))}") from None
-        return replace(result, notes={part: note and redact(note) for part, note in result.notes.items()})
+        if results is None:
+            self._group_rewards.add(name)
+            return None
+        return [
+            replace(each, notes={part: note and redact(note) for part, note in each.notes.items()}) for each in results
+        ]
 
     def _function(self, name: str, reward: Reward, field: str, reward_model: RewardModelClient | None) -> _Function:
         args = arguments_of(reward, field)
         seconds = reward.timeout_seconds
         places = asyncio.Semaphore(reward.concurrency or _MOST_CALLS)
 
-        async def compare(inputs: RewardInputs) -> RewardResult:
+        async def match(inputs: RewardInputs) -> RewardResult:
             return as_result(text.exact(inputs["completion"], inputs["answer"], **args))
 
         async def test(inputs: RewardInputs) -> RewardResult:
@@ -157,11 +198,11 @@ class Scorer:
             return as_result(score)
 
         if reward.type == "model":
-            return ask_model
+            return _for_each(ask_model)
         if reward.type == "code":
-            return test
+            return _for_each(test)
         if reward.type == "exact" and args["pattern"] is None:  # only a pattern could take for ever
-            return compare
+            return _for_each(match)
         setup = reward.function or _IN_PROCESSES[reward.type], args, field
         pool = Pool(functions.prepare, setup, reward.concurrency, bytes_of(reward.memory_limit))
         self._pools.append(pool)
@@ -196,3 +237,10 @@ class Scorer:
             found.append((evidence, from_environment))
         ranked = sorted(found or of_style, key=lambda candidate: candidate[0], reverse=True)
         return next((score >= 1 for _, score in ranked if score is not None), None)
+
+
+def _for_each(function: Callable[[RewardInputs], Awaitable[RewardResult]]) -> _Function:
+    async def call(episodes: list[RewardInputs], is_whole_group: bool) -> list[RewardResult]:
+        return [await function(inputs) for inputs in episodes]
+
+    return call
