@@ -58,7 +58,6 @@ class Segments:
         return _Varlen(key_places, bounds[0].clone(), bounds[1].clone(), max(self.lengths), max(key_lengths))
 
 
-@torch.compiler.disable  # or each tree would be compiled
 def tree_attention(
     module: torch.nn.Module,
     query: Tensor,  # [1, heads, tokens, width], like key and value
@@ -71,8 +70,26 @@ def tree_attention(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """An attention function for transformers. Returns [1, tokens, heads, width], and no weights."""
-    segments.unsupported_reason = segments.unsupported_reason or _unsupported_reason(module, attention_mask, options)
-    query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))  # [tokens, heads, width]
+    # The graph before attention ends here. In the kernel's own layout, its gradients need no copy on their way back.
+    query, key, value = (states.squeeze(0).transpose(0, 1).contiguous() for states in (query, key, value))
+    return _attend(module, query, key, value, attention_mask, segments, scaling, options).unsqueeze(0), None
+
+
+AttentionInterface.register(TREE_ATTENTION, tree_attention)
+
+
+@torch.compiler.disable  # or each tree would be compiled
+def _attend(
+    module: torch.nn.Module,
+    query: Tensor,  # [tokens, heads, width], like key, value and the result
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    segments: Segments,
+    scaling: float | None,
+    options: dict[str, Any],
+) -> Tensor:
+    segments.unsupported_reason = segments.unsupported_reason or _unsupported_reason(module, mask, options)
     if segments.ranks:  # from this rank's shard of the row with all heads, to the whole row with some heads
         key, value = (_repeat_heads(states, segments.ranks.size()) for states in (key, value))
         query, key, value = (_all_to_all(states, segments.ranks, scatter=1, gather=0) for states in (query, key, value))
@@ -80,10 +97,7 @@ def tree_attention(
     output = attend(query, key, value, segments, scaling, options.get("sliding_window"))
     if segments.ranks:
         output = _all_to_all(output, segments.ranks, scatter=0, gather=1)
-    return output.unsqueeze(0), None
-
-
-AttentionInterface.register(TREE_ATTENTION, tree_attention)
+    return output
 
 
 class KernelSample:
