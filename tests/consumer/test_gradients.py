@@ -208,3 +208,11 @@ def test_one_ranks_compiler_fails_in_mid_run(model, tmp_path):
     """Its collectives must still meet those of the rank that runs compiled."""
     sections = {"consumers": layout(tensor=2), "training": {"activationCheckpointing": True}}
     check(model("llama"), tmp_path, before=[(fail_from_now_on,)], lora={"rank": 2}, **sections)
+
+
+@pytest.mark.slow
+def test_sharded_layers_that_differ_do_not_share_a_graph(model, tmp_path):
+    """One layer has a window and the other has none, and the reference has no adapter."""
+    sections = {"algorithm": {"kl": {"coefficient": 0.5}}, "training": {"learningRate": 3e-3}, "consumers": layout(2)}
+    _, told = check(model("qwen2"), tmp_path, steps=2, before=[(compile_with, "eager")], lora={"rank": 2}, **sections)
+    assert told == []
