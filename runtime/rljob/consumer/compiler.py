@@ -26,6 +26,7 @@ _DYNAMO = {
     "suppress_errors": True,  # code that cannot be traced runs as it is
     "nested_graph_breaks": True,  # one graph before attention and one after, and not two more for its module
     "specialize_float": True,
+    "skip_fsdp_guards": False,  # or a sharded layer's settings, such as its heads' width, would be variables
     "accumulated_recompile_limit": 2**16,  # which counts all of a process's models, and a sweep builds many
 }
 _INDUCTOR = {

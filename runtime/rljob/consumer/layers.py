@@ -28,3 +28,10 @@ class LayerForward:
         if self.is_recomputed and torch.is_grad_enabled():
             return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
         return forward(*args, **kwargs)
+
+
+def keep_experts_uncompiled(lm: nn.Module) -> None:
+    """Has a mixture's experts run between the graphs. The gradient of their product can be traced only in bfloat16."""
+    for name, module in lm.named_modules():
+        if name.endswith(".experts"):
+            module.forward = torch.compiler.disable(module.forward)

@@ -75,12 +75,12 @@ def _compiling_unsupported_reason(model: ShardedModel, budget: int) -> str | Non
     episodes = min(budget, _COMPILED_SAMPLE) * model.dims.sequence // _EPISODE_TOKENS
     batch = Microbatch(_sample(model.config.vocab_size, max(2, episodes)), model.dims)
     with _on_trial(model):
-        plain = _run_every_pass(model, batch)
-        model.compiler = compiler
         try:
+            plain = _run_every_pass(model, batch)
+            model.compiler = compiler
             compiled = _run_every_pass(model, batch)
         except Exception as error:
-            return f"its compiled code fails ({_recovered(model, error)})"
+            return f"the check of it fails ({_recovered(model, error)})"
     compiler.is_checked = True
     if failure := _first_reason(model, compiler.failure):
         return f"the compiler fails ({failure})"

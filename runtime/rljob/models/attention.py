@@ -53,8 +53,8 @@ class Segments:
         places = torch.arange(sum(self.lengths)).split(self.lengths)
         keys = [torch.cat([places[part] for part in self.context(index)]) for index in range(len(places))]
         key_lengths = [len(each) for each in keys]
-        bounds = torch.tensor([[0, *self.lengths], [0, *key_lengths]]).cumsum(1).to(self.device, torch.int32)
-        key_places = torch.cat(keys).to(self.device)
+        bounds = torch.tensor([[0, *self.lengths], [0, *key_lengths]]).cumsum(1, dtype=torch.int32)
+        key_places, bounds = (each.to(self.device, non_blocking=True) for each in (torch.cat(keys), bounds))
         return _Varlen(key_places, bounds[0].clone(), bounds[1].clone(), max(self.lengths), max(key_lengths))
 
 

@@ -1,6 +1,8 @@
 """Divides a model that has no weights yet among the ranks."""
 
-from rljob.consumer.layers import LayerForward
+import torch
+
+from rljob.consumer.layers import LayerForward, keep_experts_uncompiled
 from rljob.consumer.model import ShardedModel
 from rljob.consumer.parallel.fsdp import apply_fsdp
 from rljob.consumer.parallel.pipeline import keep_own_stage
@@ -15,6 +17,8 @@ def parallelize(model: ShardedModel) -> None:
         keep_own_stage(model.lm, dims)
     if dims.tensor > 1:
         split_linear_layers(model.lm, dims.mesh["tensor"])
+    if model.compiler and model.dtype != torch.bfloat16:
+        keep_experts_uncompiled(model.lm)
     layers = layers_of(model.lm)
     model.layer_forwards = [LayerForward(layer) for layer in layers]
     apply_fsdp(model, layers)
