@@ -1141,8 +1141,8 @@ spec:
                           returns. 0.95 if left out.'
                     type: object
                   loss:
-                    description: The policy loss, which is decoupled PPO. The clip, and so its fields, need `training.updatesPerStep`
-                      above 1.
+                    description: The policy loss, which is decoupled PPO. The clip, and so its fields, need several updates
+                      in a step.
                     properties:
                       type:
                         enum:
@@ -1186,7 +1186,76 @@ spec:
                         minimum: 1
                         type: number
                         description: 'Truncated importance sampling (TIS): the cap on the weight that corrects an off-policy
-                          token. 2 if left out.'
+                          token. If left out it is 2, or `tokenMask.high`.'
+                      importanceLevel:
+                        enum:
+                        - token
+                        - sequence
+                        - none
+                        type: string
+                        description: Whether the importance weight is each `token`'s own, which is the default, their product
+                          over the `sequence`, or `none`. The masks apply in any case.
+                      tokenMask:
+                        description: 'A token mask, as in IcePop: no policy loss where the importance weight, before its cap,
+                          leaves a band.'
+                        properties:
+                          low:
+                            default: 0.5
+                            description: The least weight that is kept.
+                            exclusiveMaximum: true
+                            minimum: 0
+                            type: number
+                            maximum: 1
+                          high:
+                            default: 5.0
+                            description: The greatest weight that is kept.
+                            exclusiveMinimum: true
+                            type: number
+                            minimum: 1
+                        type: object
+                      sequenceMask:
+                        description: 'A sequence mask, or rejection sampling: no policy loss for an episode that the engine
+                          sampled too differently.'
+                        properties:
+                          statistic:
+                            default: geometricMean
+                            description: What is made of its tokens' importance weights w. `k3` is the mean of w - 1 - log
+                              w.
+                            enum:
+                            - geometricMean
+                            - product
+                            - k3
+                            type: string
+                          low:
+                            default: 0.0
+                            description: The least value that is kept.
+                            exclusiveMaximum: true
+                            minimum: 0
+                            type: number
+                            maximum: 1
+                          high:
+                            description: The greatest value that is kept, such as 1.001 for the geometric mean, or 0.01 for
+                              `k3`.
+                            exclusiveMinimum: true
+                            type: number
+                            minimum: 0
+                        required:
+                        - high
+                        type: object
+                        x-kubernetes-validations:
+                        - message: 'this would mask episodes with no mismatch: high must be over 1, or for k3, low must be
+                            0'
+                          rule: 'self.statistic == ''k3'' ? self.low == 0.0 : self.high > 1.0'
+                      offPolicyMask:
+                        exclusiveMinimum: true
+                        type: number
+                        description: 'Off-policy sequence masking: no policy loss at a negative advantage, in an episode whose
+                          tokens the policy now finds less likely than the engine did, by more than this many nats on average.'
+                        minimum: 0
+                      maskCutOff:
+                        type: boolean
+                        description: 'Overlong filtering: leaves episodes that were cut off out of the loss, but not out of
+                          the baseline.'
                       entropyBonus:
                         minimum: 0
                         type: number
@@ -1234,6 +1303,13 @@ spec:
                       below:
                         type: number
                         description: Keeps instead the groups whose mean reward is below this. With `above`, both must hold.
+                      retireAbove:
+                        exclusiveMinimum: true
+                        maximum: 1
+                        type: number
+                        description: 'Retires a prompt whose group reaches this accuracy: it is not handed out in later epochs.
+                          By itself it drops no group.'
+                        minimum: 0
                     type: object
                     x-kubernetes-validations:
                     - message: above must be less than below, or no group could pass
@@ -1536,8 +1612,8 @@ spec:
                     type: integer
                   valueClip:
                     default: 0.2
-                    description: 'Value clipping: how far a value is pushed in one step. It acts only with `training.updatesPerStep`
-                      above 1.'
+                    description: 'Value clipping: how far a value is pushed in one step. It acts only with several updates
+                      in a step.'
                     exclusiveMinimum: true
                     type: number
                     minimum: 0
@@ -1796,6 +1872,12 @@ spec:
                     description: 'Mini-batches in a step: its groups are divided into this many, with an optimiser update
                       after each. If left out it is 1, or 4 for `dapo`, `gspo` and `cispo`, whose clips act only from a step''s
                       second update on.'
+                  passesPerStep:
+                    maximum: 1024
+                    minimum: 1
+                    type: integer
+                    description: 'PPO epochs: how many times a step goes through its mini-batches, in the same order. 1 if
+                      left out.'
                   learningRate:
                     default: 1.0e-06
                     description: The peak learning rate.
@@ -1817,7 +1899,15 @@ spec:
                         description: 'Learning-rate warm-up: steps over which the rate first rises from zero.'
                         minimum: 0
                         type: integer
+                      warmupRatio:
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                        description: The warm-up as a share of the run's steps, rounded up, in place of `warmupSteps`.
                     type: object
+                    x-kubernetes-validations:
+                    - message: set warmupSteps or warmupRatio, not both
+                      rule: self.warmupSteps == 0 || !has(self.warmupRatio)
                     default:
                       type: constant
                       warmupSteps: 0
@@ -2921,8 +3011,8 @@ spec:
                                 Carlo returns. 0.95 if left out.'
                           type: object
                         loss:
-                          description: The policy loss, which is decoupled PPO. The clip, and so its fields, need `training.updatesPerStep`
-                            above 1.
+                          description: The policy loss, which is decoupled PPO. The clip, and so its fields, need several
+                            updates in a step.
                           properties:
                             type:
                               enum:
@@ -2966,7 +3056,77 @@ spec:
                               minimum: 1
                               type: number
                               description: 'Truncated importance sampling (TIS): the cap on the weight that corrects an off-policy
-                                token. 2 if left out.'
+                                token. If left out it is 2, or `tokenMask.high`.'
+                            importanceLevel:
+                              enum:
+                              - token
+                              - sequence
+                              - none
+                              type: string
+                              description: Whether the importance weight is each `token`'s own, which is the default, their
+                                product over the `sequence`, or `none`. The masks apply in any case.
+                            tokenMask:
+                              description: 'A token mask, as in IcePop: no policy loss where the importance weight, before
+                                its cap, leaves a band.'
+                              properties:
+                                low:
+                                  default: 0.5
+                                  description: The least weight that is kept.
+                                  exclusiveMaximum: true
+                                  minimum: 0
+                                  type: number
+                                  maximum: 1
+                                high:
+                                  default: 5.0
+                                  description: The greatest weight that is kept.
+                                  exclusiveMinimum: true
+                                  type: number
+                                  minimum: 1
+                              type: object
+                            sequenceMask:
+                              description: 'A sequence mask, or rejection sampling: no policy loss for an episode that the
+                                engine sampled too differently.'
+                              properties:
+                                statistic:
+                                  default: geometricMean
+                                  description: What is made of its tokens' importance weights w. `k3` is the mean of w - 1
+                                    - log w.
+                                  enum:
+                                  - geometricMean
+                                  - product
+                                  - k3
+                                  type: string
+                                low:
+                                  default: 0.0
+                                  description: The least value that is kept.
+                                  exclusiveMaximum: true
+                                  minimum: 0
+                                  type: number
+                                  maximum: 1
+                                high:
+                                  description: The greatest value that is kept, such as 1.001 for the geometric mean, or 0.01
+                                    for `k3`.
+                                  exclusiveMinimum: true
+                                  type: number
+                                  minimum: 0
+                              required:
+                              - high
+                              type: object
+                              x-kubernetes-validations:
+                              - message: 'this would mask episodes with no mismatch: high must be over 1, or for k3, low must
+                                  be 0'
+                                rule: 'self.statistic == ''k3'' ? self.low == 0.0 : self.high > 1.0'
+                            offPolicyMask:
+                              exclusiveMinimum: true
+                              type: number
+                              description: 'Off-policy sequence masking: no policy loss at a negative advantage, in an episode
+                                whose tokens the policy now finds less likely than the engine did, by more than this many
+                                nats on average.'
+                              minimum: 0
+                            maskCutOff:
+                              type: boolean
+                              description: 'Overlong filtering: leaves episodes that were cut off out of the loss, but not
+                                out of the baseline.'
                             entropyBonus:
                               minimum: 0
                               type: number
@@ -3016,6 +3176,13 @@ spec:
                               type: number
                               description: Keeps instead the groups whose mean reward is below this. With `above`, both must
                                 hold.
+                            retireAbove:
+                              exclusiveMinimum: true
+                              maximum: 1
+                              type: number
+                              description: 'Retires a prompt whose group reaches this accuracy: it is not handed out in later
+                                epochs. By itself it drops no group.'
+                              minimum: 0
                           type: object
                           x-kubernetes-validations:
                           - message: above must be less than below, or no group could pass

@@ -6,12 +6,13 @@ from pydantic import Field
 
 from rljob_api.model import Model
 from rljob_api.roles import Consumers, Role
-from rljob_api.section import Section, rule
+from rljob_api.section import Section, is_unset, rule
 
 Preset = Literal["grpo", "dapo", "drgrpo", "gspo", "cispo", "rloo", "reinforce++", "ppo"]
 AdvantageType = Literal["grpo", "drgrpo", "rloo", "reinforce", "gae"]
 LossType = Literal["ppo", "gspo", "cispo"]
 Normalization = Literal["token", "episode", "group", "constant"]
+ImportanceLevel = Literal["token", "sequence", "none"]
 KLPlacement = Literal["loss", "reward"]
 KLEstimator = Literal["k1", "k2", "k3"]
 
@@ -32,8 +33,36 @@ class Advantage(Section):
     """GAE's lambda: 0 gives one-step TD errors, which trust the critic, and 1 Monte Carlo returns. 0.95 if left out."""
 
 
+class TokenMask(Section):
+    """A token mask, as in IcePop: no policy loss where the importance weight, before its cap, leaves a band."""
+
+    low: float = Field(0.5, ge=0, lt=1)
+    """The least weight that is kept."""
+    high: float = Field(5.0, gt=1)
+    """The greatest weight that is kept."""
+
+
+class SequenceMask(Section):
+    """A sequence mask, or rejection sampling: no policy loss for an episode that the engine sampled too differently."""
+
+    statistic: Literal["geometricMean", "product", "k3"] = "geometricMean"
+    """What is made of its tokens' importance weights w. `k3` is the mean of w - 1 - log w."""
+    low: float = Field(0.0, ge=0, lt=1)
+    """The least value that is kept."""
+    high: float = Field(gt=0)
+    """The greatest value that is kept, such as 1.001 for the geometric mean, or 0.01 for `k3`."""
+
+    @rule(
+        "this would mask episodes with no mismatch: high must be over 1, or for k3, low must be 0",
+        cel="self.statistic == 'k3' ? self.low == 0.0 : self.high > 1.0",
+        broken_by={"high": 0.5},
+    )
+    def keeps_a_match(self) -> bool:
+        return self.low == 0 if self.statistic == "k3" else self.high > 1
+
+
 class Loss(Section):
-    """The policy loss, which is decoupled PPO. The clip, and so its fields, need `training.updatesPerStep` above 1."""
+    """The policy loss, which is decoupled PPO. The clip, and so its fields, need several updates in a step."""
 
     type: LossType | None = None
     """The surrogate. `ppo` clips each token's ratio and `gspo` each episode's. `cispo` keeps clipped gradients."""
@@ -49,7 +78,18 @@ class Loss(Section):
     """Loss aggregation, or what counts equally: each `token`, each `episode` or each `group`. `constant` divides the
     sum over tokens by the number of episodes times `rollout.maxNewTokens`."""
     importance_cap: float | None = Field(None, ge=1)
-    """Truncated importance sampling (TIS): the cap on the weight that corrects an off-policy token. 2 if left out."""
+    """Truncated importance sampling (TIS): the cap on the weight that corrects an off-policy token. If left out
+    it is 2, or `tokenMask.high`."""
+    importance_level: ImportanceLevel | None = Field(None, exclude_if=is_unset)
+    """Whether the importance weight is each `token`'s own, which is the default, their product over the `sequence`, or
+    `none`. The masks apply in any case."""
+    token_mask: TokenMask | None = Field(None, exclude_if=is_unset)
+    sequence_mask: SequenceMask | None = Field(None, exclude_if=is_unset)
+    off_policy_mask: float | None = Field(None, gt=0, exclude_if=is_unset)
+    """Off-policy sequence masking: no policy loss at a negative advantage, in an episode whose tokens the policy now
+    finds less likely than the engine did, by more than this many nats on average."""
+    mask_cut_off: bool | None = Field(None, exclude_if=is_unset)
+    """Overlong filtering: leaves episodes that were cut off out of the loss, but not out of the baseline."""
     entropy_bonus: float | None = Field(None, ge=0)
     """The entropy coefficient: this multiple of the policy's entropy is subtracted from the loss."""
 
@@ -76,6 +116,9 @@ class Filter(Section):
     """Keeps instead the groups whose mean reward is above this."""
     below: float | None = None
     """Keeps instead the groups whose mean reward is below this. With `above`, both must hold."""
+    retire_above: float | None = Field(None, gt=0, le=1, exclude_if=is_unset)
+    """Retires a prompt whose group reaches this accuracy: it is not handed out in later epochs. By itself it drops no
+    group."""
 
     @rule(
         "above must be less than below, or no group could pass",
@@ -126,7 +169,7 @@ class Critic(Section):
     warmup_steps: int = Field(0, ge=0)
     """Critic warm-up: steps at the start in which only the critic learns."""
     value_clip: float = Field(0.2, gt=0)
-    """Value clipping: how far a value is pushed in one step. It acts only with `training.updatesPerStep` above 1."""
+    """Value clipping: how far a value is pushed in one step. It acts only with several updates in a step."""
     role: Consumers | None = None
     """Pods of its own. It lives in the consumers' processes if left out."""
 

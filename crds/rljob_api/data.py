@@ -7,16 +7,11 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from rljob_api.agent import Agent
-from rljob_api.section import Section, rule
+from rljob_api.section import Section, is_unset, rule
 
 SEED_ROWS = 10_000
 NAME_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_./-]*$"
 _LOGIN = re.compile(r"\A(?:[^/@]*@)+|\A[^/:@]*:(?!\d+/)[^@]*@")  # a password may hold a slash
-
-
-def _is_unset(value: Any) -> bool:
-    """Whether to leave a field out of dumps, so that it changes no digest by which a sweep knows its results."""
-    return value is None or value is False
 
 
 class Source(Section):
@@ -46,7 +41,7 @@ class Source(Section):
     """Replaces `data.answerField` for this source."""
     images_field: str | None = None
     """Replaces `data.imagesField` for this source. An empty text gives it no images."""
-    tools_field: str | None = Field(None, exclude_if=_is_unset)
+    tools_field: str | None = Field(None, exclude_if=is_unset)
     """Replaces `data.toolsField` for this source."""
     system_prompt: str | None = None
     """Replaces `data.systemPrompt` for this source."""
@@ -76,7 +71,7 @@ class Data(Section):
     images_field: str | None = None
     """The column that holds an image or a list of images, for a vision-language model: paths that start at the data
     file's folder, URLs, data URIs or bytes. A dotted path reaches into nested columns."""
-    tools_field: str | None = Field(None, exclude_if=_is_unset)
+    tools_field: str | None = Field(None, exclude_if=is_unset)
     """The column that holds a row's tool schemas, which the model is shown. If left out, it is `tools`, where that
     holds schemas. An empty text shows none."""
     system_prompt: str | None = None
@@ -89,7 +84,7 @@ class Data(Section):
     """Longer rows are dropped and counted. The tokens of images count too."""
     shuffle: bool = True
     """Shuffles the rows: takes each epoch in a new order."""
-    keep_eval_prompts: bool = Field(False, exclude_if=_is_unset)
+    keep_eval_prompts: bool = Field(False, exclude_if=is_unset)
     """Trains on held-out rows too: those whose prompts are in `eval`, and a folder's files such as `heldout.jsonl`."""
 
     @model_validator(mode="after")

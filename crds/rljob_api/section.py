@@ -75,3 +75,8 @@ class Record(Section):
     """What a program writes, and not a user. Its reader may be older than its writer, and ignores new fields."""
 
     model_config = ConfigDict(extra="ignore", validate_by_name=True)
+
+
+def is_unset(value: Any) -> bool:
+    """Whether to leave a field out of dumps, so that it changes no digest by which a sweep knows its results."""
+    return value is None or value is False

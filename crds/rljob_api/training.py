@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rljob_api.section import Section, rule
+from rljob_api.section import Section, is_unset, rule
 
 WeightDelta = Literal["device", "offload", "host"]
 
@@ -16,6 +16,16 @@ class Schedule(Section):
     """The decay. `linear` and `cosine` fall towards zero at the last step."""
     warmup_steps: int = Field(0, ge=0)
     """Learning-rate warm-up: steps over which the rate first rises from zero."""
+    warmup_ratio: float | None = Field(None, ge=0, le=1, exclude_if=is_unset)
+    """The warm-up as a share of the run's steps, rounded up, in place of `warmupSteps`."""
+
+    @rule(
+        "set warmupSteps or warmupRatio, not both",
+        cel="self.warmupSteps == 0 || !has(self.warmupRatio)",
+        broken_by={"warmupSteps": 5, "warmupRatio": 0.1},
+    )
+    def has_one_warmup(self) -> bool:
+        return not self.warmup_steps or self.warmup_ratio is None
 
 
 class Optimizer(Section):
@@ -41,6 +51,8 @@ class Training(Section):
     updates_per_step: int | None = Field(None, ge=1)
     """Mini-batches in a step: its groups are divided into this many, with an optimiser update after each. If left out
     it is 1, or 4 for `dapo`, `gspo` and `cispo`, whose clips act only from a step's second update on."""
+    passes_per_step: int | None = Field(None, ge=1, le=1024, exclude_if=is_unset)
+    """PPO epochs: how many times a step goes through its mini-batches, in the same order. 1 if left out."""
     learning_rate: float = Field(1e-6, ge=0)
     """The peak learning rate."""
     schedule: Schedule = Field(default_factory=Schedule)

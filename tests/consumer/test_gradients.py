@@ -5,6 +5,7 @@ In every group that `check` makes, one episode is a tree of depth three.
 
 import pytest
 
+from rljob.core.episode import StopReason
 from support.compiling import compile_with, fail_from_now_on
 from support.oracle import Oracle
 from support.ranks import (
@@ -35,6 +36,9 @@ def check(folder, tmp_path, *, steps=1, groups=4, before=(), lora=None, training
     spec = make_spec(folder, rollout={"temperature": 0.7, "maxNewTokens": 10}, training=training, **sections)
     spec = with_model(spec, lora=lora)
     batches = [with_trees(make_groups(seed, groups)) for seed in range(steps)]
+    for group in batches[0]:  # all of one group, and one episode of each other
+        for episode in group.episodes[: 4 if group.prompt.row == 2 else 1]:
+            episode.stop_reason = StopReason.MAX_NEW_TOKENS
     actions = [(train, batch, step) for step, batch in enumerate(batches, 1)]
     *_, stats, _, told = run(spec, *before, *actions, (save, tmp_path), (notices,))
     oracle = Oracle(spec)
@@ -129,6 +133,44 @@ def test_presets_with_several_updates(model, tmp_path, preset):
     stats, _ = check(model("llama"), tmp_path, steps=2, algorithm={"name": preset}, training={"updatesPerStep": 2})
     assert (stats["clip_fraction"] > 0) == (preset == "gspo")  # only its range is narrow enough
     assert ("kl/avg" in stats) == (preset in ("rloo", "reinforce++", "ppo"))
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        {"tokenMask": {"low": 0.6, "high": 3}},
+        {"sequenceMask": {"low": 0.6, "high": 1.3}, "importanceLevel": "none"},
+        {"sequenceMask": {"statistic": "product", "high": 3}, "importanceLevel": "sequence", "importanceCap": 2.5},
+        {"sequenceMask": {"statistic": "k3", "high": 0.5}},
+        {"offPolicyMask": 0.01},
+    ],
+    ids=str,
+)
+def test_mismatch_corrections(model, tmp_path, loss):
+    stats, _ = check(model("llama"), tmp_path, algorithm={"loss": loss})
+    assert 0.02 < stats["masked_fraction"] < 0.9
+
+
+@pytest.mark.parametrize("normalization", ["token", "group"])
+def test_episodes_that_were_cut_off_can_stay_out_of_the_loss(model, tmp_path, normalization):
+    check(model("llama"), tmp_path, algorithm={"loss": {"maskCutOff": True, "normalization": normalization}})
+
+
+def test_a_step_whose_episodes_are_all_left_out_changes_nothing(model):
+    groups = make_groups()
+    for episode in (episode for group in groups for episode in group.episodes):
+        episode.stop_reason = StopReason.MAX_EPISODE_TOKENS
+    spec = make_spec(model("llama"), algorithm={"name": "ppo", "loss": {"maskCutOff": True}})
+    before, stats, after = run(spec, (weights,), (train, groups), (weights,))
+    assert merged(stats)["grad_norm"] == 0
+    assert_same(together(before), together(after))
+
+
+@pytest.mark.parametrize(("preset", "updates"), [("gspo", 1), ("ppo", 2)])
+def test_several_passes(model, tmp_path, preset, updates):
+    training = {"passesPerStep": 2, "updatesPerStep": updates}
+    stats, _ = check(model("llama"), tmp_path, algorithm={"name": preset}, training=training)
+    assert (stats["clip_fraction"] > 0) == (preset == "gspo")
 
 
 def test_kl_in_the_loss_and_entropy_bonus(model, tmp_path):

@@ -96,7 +96,7 @@ def test_policy_losses(recipe, ratios, signs, gradients, clipped):
 
 def test_importance_weights_are_truncated_and_never_infinite():
     old, engine = torch.tensor([-1.0, -1.0, -2.0, -1.0]), torch.tensor([-1.0, -1.5, -1.0, -500.0])
-    weights = objective.importance_weights(objective.Tokens(old, old, engine, old, old, old), cap=2)
+    weights = objective.importance_weights(objective.Tokens(old, old, engine, old, old, old), LossRecipe())
     assert weights.tolist() == pytest.approx([1, math.exp(0.5), math.exp(-1), 2])
 
 
@@ -189,3 +189,8 @@ def test_a_mistake_in_a_users_part_names_the_field(monkeypatch, part, function, 
             advantages([0, 1], function="own:part")
         else:
             objective.surrogate_loss(tokens([1.0], [1]), LossRecipe(function="own:part"))
+
+
+def test_a_warm_up_can_be_a_share_of_the_steps():
+    factors = [schedule_factor(Schedule(warmupRatio=0.07), step, 100) for step in (1, 7, 8)]
+    assert factors == pytest.approx([1 / 7, 1, 1])

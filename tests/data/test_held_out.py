@@ -135,7 +135,7 @@ def test_a_run_that_began_with_them_keeps_its_order_and_skips_them(held_out, cur
     data = load(sums(*range(10)), sums(*held_out), begun_with=before.fingerprint)
     assert data.train.fingerprint == before.fingerprint and "skipped from here on" in data.notices[-1]
     unsettled = sorted(position for position in unsettled if position < cursor)
-    ledger, handed = Ledger(LedgerState(cursor, tuple(unsettled)), 30, data.train.skips), []
+    ledger, handed = Ledger(LedgerState(cursor, tuple(unsettled)), 30, data.train), []
     while ledger.available:
         position = ledger.hand_out()
         handed.append(data.train.prompt(position))

@@ -194,6 +194,34 @@ async def test_filtered_groups_are_replaced_and_reported_and_the_last_step_of_an
     assert is_finished(plan, RunFolder(str(tmp_path)))
 
 
+@pytest.mark.parametrize("preset", ["grpo", "dapo"])
+async def test_a_solved_prompt_is_retired_and_stays_so_after_a_resume(tmp_path, preset):
+    async def score(task, producer):
+        return (1,) if task.prompt.row in (0, 4, 9) else (0, 1)
+
+    algorithm = {"name": preset, "filter": {"retireAbove": 0.75}}
+    for epochs in (1, 3):
+        plan = job(None, training={"epochs": epochs}, rollout={"maxStaleness": 0}, algorithm=algorithm)
+        await run(plan, tmp_path, Cluster(score=score))
+    ledger = lines(tmp_path, "ledger.jsonl")
+    solved = [line for line in ledger if line["row"] in (0, 4, 9)]
+    outcome = "filtered" if preset == "dapo" else "trained"
+    assert [(line["epoch"], line["outcome"], line["retired"]) for line in solved] == [(0, outcome, True)] * 3
+    assert len(ledger) == 3 + 7 * 3 and sum("retired" in line for line in ledger) == 3
+    assert is_finished(plan, RunFolder(str(tmp_path)))
+
+
+async def test_a_run_ends_once_every_prompt_is_retired(tmp_path, caplog):
+    plan = job(100, rollout={"maxStaleness": 0}, algorithm={"filter": {"retireAbove": 0.5}})
+    await run(plan, tmp_path)
+    assert sorted(line["row"] for line in lines(tmp_path, "ledger.jsonl")) == list(range(10))
+    assert sum(line["prompts/retired"] for line in lines(tmp_path, "metrics.jsonl")) == 10
+    assert "retired every prompt" in caplog.text
+    before = lines(tmp_path, "metrics.jsonl")
+    await run(plan, tmp_path)
+    assert lines(tmp_path, "metrics.jsonl") == before and (tmp_path / "model").is_dir()
+
+
 async def test_a_slow_evaluation_holds_up_no_checkpoint_and_its_result_outlives_the_attempt(tmp_path):
     release = asyncio.Event()
 

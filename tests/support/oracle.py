@@ -44,19 +44,37 @@ class Oracle:
     def step(self, groups):
         self.reward_range = np.ptp([episode.reward for group in groups for episode in group.episodes])
         with torch.no_grad():
-            rows = [[self._row(group, episode) for episode in group.episodes] for group in groups]
+            rows = [[self._row(group, episode) for episode in self._in_loss(group)] for group in groups]
         everything = [row for group in rows for row in group]
         if self.recipe.advantage.whiten:
             pooled = torch.cat([row["advantages"] for row in everything])
             for row in everything:
                 row["advantages"] = (row["advantages"] - pooled.mean()) / pooled.std()
         parts = np.array_split(np.arange(len(rows)), self.recipe.updates)
-        updates = [self._update([rows[index] for index in part]) for part in parts]
+        updates = [self._update([rows[index] for index in part if rows[index]]) for part in parts * self.recipe.passes]
         return {name: statistics.mean(update[name] for update in updates) for name in updates[0]} | {
             "entropy/avg": torch.cat([row["entropy"] for row in everything]).mean().item(),
             "logprob_gap/avg": torch.cat([(row["old"] - row["engine"]).abs() for row in everything]).mean().item(),
             "tokens/trained": sum(len(row["old"]) for row in everything),
         }
+
+    def _in_loss(self, group):
+        masks = self.recipe.loss.mask_cut_off
+        return [each for each in group.episodes if not (masks and each.stop_reason.startswith("max_new"))]
+
+    def _correction(self, row, logprobs):
+        settings, weights = self.recipe.loss, (row["old"] - row["engine"]).exp()
+        correction = {"token": weights, "sequence": weights.prod().expand_as(weights)}.get(settings.importance_level)
+        correction = torch.ones_like(weights) if correction is None else correction.clamp(max=settings.importance_cap)
+        if band := settings.token_mask:
+            correction = correction * (band.low <= weights) * (weights <= band.high)
+        if band := settings.sequence_mask:
+            values = {"product": weights.prod(), "geometricMean": weights.prod() ** (1 / len(weights))}
+            value = values.get(band.statistic, (weights - 1 - weights.log()).mean())
+            correction = correction * (band.low <= value <= band.high)
+        if settings.off_policy_mask and (row["engine"] - logprobs).mean() > settings.off_policy_mask:
+            correction = correction * (row["advantages"] >= 0)
+        return correction
 
     def _row(self, group, episode):
         """One plain row for each node: the prompt, the node's ancestors and itself. Only its own tokens are scored."""
@@ -155,9 +173,9 @@ class Oracle:
     def _policy_loss(self, row):
         settings, advantages = self.recipe.loss, row["advantages"]
         logprobs, entropy, routers = self._scores(self.policy, row)
-        row["entropy"] = entropy.detach()
+        row.setdefault("entropy", entropy.detach())
         ratio = (logprobs - row["old"]).mean().exp() if settings.type == "gspo" else (logprobs - row["old"]).exp()
-        weight = (row["old"] - row["engine"]).exp().clamp(max=settings.importance_cap)
+        weight = self._correction(row, logprobs)
         if settings.type == "gspo":  # the paper's token-level form
             ratio = ratio.detach() * logprobs.exp() / logprobs.exp().detach()
         clipped = ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high)

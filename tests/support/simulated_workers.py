@@ -52,6 +52,14 @@ class Rows:
     def prompt(self, position):
         return prompt_at(position, self.count)
 
+    @property
+    def trainable(self):
+        return len(self)
+
+    def row_at(self, position):
+        prompt = self.prompt(position)
+        return prompt.source, prompt.row
+
     def skips(self, position):
         return False
 

@@ -24,6 +24,7 @@ from rljob.core.roles import OLD_LOGPROBS, OLD_VALUES, REFERENCE_LOGPROBS
 from rljob.errors import UserError
 from rljob.stats.summary import Stats
 from rljob.stats.tracker import collect
+from rljob_api.algorithm import SequenceMask, TokenMask
 
 
 @dataclass(frozen=True)
@@ -37,17 +38,20 @@ class Tokens:
     entropy: Tensor  # with gradient
     episode: Tensor  # which of the micro-batch's episodes the token belongs to, from 0, in order
 
+    def episode_sum(self, values: Tensor) -> Tensor:
+        """For each token, the sum of `values` over its episode."""
+        return torch.zeros_like(values).index_add(0, self.episode, values).index_select(0, self.episode)
+
     def episode_mean(self, values: Tensor) -> Tensor:
         """For each token, the mean of `values` over its episode."""
-        counts = torch.bincount(self.episode)
-        sums = values.new_zeros(len(counts)).index_add(0, self.episode, values)
-        return (sums / counts).index_select(0, self.episode)
+        return self.episode_sum(values) / self.episode_sum(torch.ones_like(values))
 
 
 class Objective:
     """One step's losses on one rank. Each method returns a micro-batch's term of its mini-batch's loss."""
 
     def __init__(self, recipe: Recipe, kl_coefficient: float, updates: int, dims: ParallelDims, stats: Stats) -> None:
+        self.is_later_pass = False  # over tokens that the stats have counted already
         self._recipe = recipe
         self._kl_coefficient = kl_coefficient
         self._updates = updates
@@ -68,8 +72,12 @@ class Objective:
 
         with collect(self._logged):
             surrogate, clipped = surrogate_loss(tokens, recipe.loss)
-        importance = importance_weights(tokens, recipe.loss.importance_cap)
+        importance = importance_weights(tokens, recipe.loss)
         per_token = surrogate * importance
+        if recipe.loss.masks_mismatch:
+            masked = mismatch_mask(tokens, recipe.loss)
+            per_token = per_token.masked_fill(masked, 0)
+            self._logged.average("masked_fraction", masked)
         if recipe.loss.entropy_bonus:
             per_token = per_token - recipe.loss.entropy_bonus * output.entropy
         if recipe.has_kl_reward:  # it is in the advantages already
@@ -81,12 +89,14 @@ class Objective:
         loss = (per_token * batch.weights).sum()
 
         self._logged.total("loss", loss / self._updates)
+        self._logged.average("clip_fraction", clipped)
+        if self.is_later_pass:
+            return router_loss + loss
         self._logged.total("tokens/trained", len(old))
         self._logged.spread("advantage", tokens.advantages)
         self._logged.spread("entropy", output.entropy)
         self._logged.spread("logprob_gap", (old - tokens.engine_logprobs).abs())
         self._logged.spread("importance_weight", importance)
-        self._logged.average("clip_fraction", clipped)
         return router_loss + loss
 
     def critic_loss(self, batch: Microbatch, output: ModelOutput, clip: float) -> Tensor:
@@ -130,9 +140,38 @@ def surrogate_loss(tokens: Tokens, recipe: LossRecipe) -> tuple[Tensor, Tensor]:
     return loss, loss != unclipped
 
 
-def importance_weights(tokens: Tokens, cap: float) -> Tensor:
+def importance_weights(tokens: Tokens, recipe: LossRecipe) -> Tensor:
     """Truncated importance sampling, from the engine's policy to that of the step's start."""
-    return (tokens.old_logprobs - tokens.engine_logprobs).exp().clamp(max=cap)
+    log_weights = tokens.old_logprobs - tokens.engine_logprobs
+    if recipe.importance_level == "none":
+        return torch.ones_like(log_weights)
+    if recipe.importance_level == "sequence":
+        log_weights = tokens.episode_sum(log_weights)
+    return log_weights.exp().clamp(max=recipe.importance_cap)
+
+
+@torch.no_grad()
+def mismatch_mask(tokens: Tokens, recipe: LossRecipe) -> Tensor:
+    """True where a token is so far off-policy that its surrogate is dropped. It still counts in the normalisation."""
+    log_weights = tokens.old_logprobs - tokens.engine_logprobs
+    masked = torch.zeros_like(log_weights, dtype=torch.bool)
+    if recipe.token_mask:
+        masked |= _is_outside(log_weights.exp(), recipe.token_mask)
+    if recipe.sequence_mask:
+        statistics = {
+            "geometricMean": lambda: tokens.episode_mean(log_weights).exp(),
+            "product": lambda: tokens.episode_sum(log_weights).exp(),
+            "k3": lambda: tokens.episode_mean(log_weights.expm1() - log_weights).clamp(min=0),
+        }
+        masked |= _is_outside(statistics[recipe.sequence_mask.statistic](), recipe.sequence_mask)
+    if recipe.off_policy_mask:
+        drift = tokens.episode_mean(tokens.engine_logprobs - tokens.logprobs)
+        masked |= (tokens.advantages < 0) & (drift > recipe.off_policy_mask)
+    return masked
+
+
+def _is_outside(values: Tensor, band: TokenMask | SequenceMask) -> Tensor:
+    return (values < band.low) | (values > band.high)
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:

@@ -15,9 +15,11 @@ from rljob_api.training import Schedule, Training
 
 def schedule_factor(schedule: Schedule, step: int, total_steps: int) -> float:
     """The share of the peak learning rate at a step, which counts from 1. No step has a rate of zero."""
-    if step <= schedule.warmup_steps:
-        return step / schedule.warmup_steps
-    progress = min(1.0, (step - 1 - schedule.warmup_steps) / max(1, total_steps - schedule.warmup_steps))
+    # Rounded first, since 0.07 * 100 is a little over 7.
+    warmup = schedule.warmup_steps or math.ceil(round((schedule.warmup_ratio or 0) * total_steps, 6))
+    if step <= warmup:
+        return step / warmup
+    progress = min(1.0, (step - 1 - warmup) / max(1, total_steps - warmup))
     return {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[schedule.type]
 
 

@@ -119,8 +119,8 @@ class Trainer:
         parts = [self._collate(packs, batch) for packs in (first, list(chain(*later)))]
         columns: defaultdict[int, Columns] = defaultdict(dict)
         for named in self._named:
-            # The first update's own pass gives the policy's column, unless the advantages need it.
-            skips_first = named.name == POLICY and not self._recipe.has_kl_reward
+            # The first update's own pass gives the policy's column, unless the advantages or a later pass need it.
+            skips_first = named.name == POLICY and not self._recipe.has_kl_reward and self._recipe.passes == 1
             model = self.models[named.name]
             with self._profiler.phase("inference"), adapter_off(model.lm) if named.is_policy_base else nullcontext():
                 results = [(part, self.runner.forward(model, part)) for part in (parts[1:] if skips_first else parts)]
@@ -132,10 +132,10 @@ class Trainer:
         return ForwardResult(dict(columns), self._kl_coefficient, stats)
 
     def train(self, batch: RankBatch) -> Stats:
-        """Updates each trained model, once for each mini-batch."""
+        """Updates each trained model, once for each mini-batch in each pass."""
         profiler = self._profiler or StepProfiler(self.role, self.dims, batch.trace)
         updates, unlearned_packs = self._begin(batch)
-        minibatches = [self._collate(packs, batch) for packs in updates]
+        minibatches = [self._collate(packs, batch) for packs in updates] * self._recipe.passes
         unlearned = self._collate(unlearned_packs, batch)
         objective = Objective(self._recipe, self._kl_coefficient, len(minibatches), self.dims, profiler.stats)
         factor = schedule_factor(self.spec.training.schedule, batch.step, batch.total_steps)
@@ -146,10 +146,13 @@ class Trainer:
             if batch.step > named.warmup_steps:
                 rate = named.learning_rate * factor
                 self._report_only(named.name, unlearned, loss_of, profiler)
-                norms = [self._update(named.name, each, loss_of, rate, profiler) for each in minibatches]
+                norms = []
+                for index, each in enumerate(minibatches):
+                    objective.is_later_pass = index >= len(updates)
+                    norms.append(self._update(named.name, each, loss_of, rate, profiler))
             else:
                 rate = 0.0
-                for each in (unlearned, *minibatches):
+                for each in (unlearned, *minibatches[: len(updates)]):
                     self._report_only(named.name, each, loss_of, profiler)
                 norms = [0.0]
             if named.name == POLICY:

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rljob.core.advantages import ADVANTAGES
-from rljob.core.episode import LOSS_MASK, ROOT, VERSIONS, Columns, Group, Node
+from rljob.core.episode import CUT_OFF, LOSS_MASK, ROOT, VERSIONS, Columns, Group, Node
 from rljob.core.recipe import recipe_of
 from rljob.stats.summary import Stats
 from rljob_api.algorithm import Normalization
@@ -129,20 +129,26 @@ def split_minibatches(
     numbers = count()
     minibatches = []
     for indices in np.array_split(np.arange(len(groups)), min(recipe.updates, len(groups))):
-        lengths = [np.array([episode.length for episode in groups[index].episodes]) for index in indices]
+        lengths = [_trained_lengths(groups[index], recipe.loss.mask_cut_off) for index in indices]
         all_weights = _loss_weights(lengths, recipe.loss.normalization, spec.rollout.max_new_tokens)
         trees = []
-        for index, weights in zip(indices, all_weights, strict=True):
+        for index, counts, weights in zip(indices, lengths, all_weights, strict=True):
             group = groups[index]
+            rows = zip(group.episodes, counts, advantages[index].tolist(), weights.tolist(), strict=True)
             trajectories = [
                 Trajectory(next(numbers), _pruned(each.nodes), each.length, {ADVANTAGES: own, LOSS_WEIGHTS: weight}, {})
-                for each, own, weight in zip(group.episodes, advantages[index].tolist(), weights.tolist(), strict=True)
-                if each.length
+                for each, length, own, weight in rows
+                if length
             ]
             if trajectories:
                 trees.append(PrefixTree(group.prompt_tokens, trajectories, embeddings.get(index)))
         minibatches.append(trees)
     return minibatches
+
+
+def _trained_lengths(group: Group, mask_cut_off: bool) -> NDArray[np.int64]:
+    """The tokens that each episode has in the loss: [episodes]."""
+    return np.array([0 if mask_cut_off and each.stop_reason in CUT_OFF else each.length for each in group.episodes])
 
 
 def _loss_weights(
@@ -155,10 +161,11 @@ def _loss_weights(
     everything = np.concatenate(lengths)
     tokens = everything.sum()
     episodes = np.count_nonzero(everything)
+    groups = sum(counts.any() for counts in lengths)
     divisors = {
         "token": lambda counts: tokens,
         "episode": lambda counts: episodes * counts,
-        "group": lambda counts: len(lengths) * counts.sum(),
+        "group": lambda counts: groups * counts.sum(),
         "constant": lambda counts: episodes * max_new_tokens,
     }
     return [np.ones(len(counts)) / np.maximum(divisors[normalization](counts), 1) for counts in lengths]

@@ -34,7 +34,16 @@ class LossRecipe:
     dual_clip: float | None = None
     normalization: api.Normalization = "episode"
     importance_cap: float = 2.0
+    importance_level: api.ImportanceLevel = "token"
+    token_mask: api.TokenMask | None = None
+    sequence_mask: api.SequenceMask | None = None
+    off_policy_mask: float | None = None
+    mask_cut_off: bool = False
     entropy_bonus: float = 0.0
+
+    @property
+    def masks_mismatch(self) -> bool:
+        return bool(self.token_mask or self.sequence_mask or self.off_policy_mask)
 
 
 @dataclass(frozen=True)
@@ -56,7 +65,14 @@ class Recipe:
     kl: KLRecipe = KLRecipe()
     filter: api.Filter | None = None
     length_penalty: api.LengthPenalty | None = None  # with no factor, it follows the rewards' scale
-    updates: int = 1  # of the weights in one step
+    updates: int = 1  # of the weights in one pass over a step's groups
+    passes: int = 1
+    retire_above: float | None = None
+
+    @property
+    def updates_once(self) -> bool:
+        """Whether every probability ratio is 1, so that no clip acts."""
+        return self.updates * self.passes == 1
 
     @property
     def has_reference(self) -> bool:
@@ -104,11 +120,17 @@ def recipe_of(spec: Spec) -> Recipe:
     """The job's algorithm."""
     algorithm = spec.algorithm
     preset = PRESETS[algorithm.name]
+    loss = _overrides(algorithm.loss)
+    if algorithm.loss and algorithm.loss.token_mask:  # within its band, a token has its whole weight
+        loss.setdefault("importance_cap", algorithm.loss.token_mask.high)
+    only_retires = algorithm.filter and _overrides(algorithm.filter).keys() == {"retire_above"}
     recipe = Recipe(
         advantage=replace(preset.advantage, **_overrides(algorithm.advantage)),
-        loss=replace(preset.loss, **_overrides(algorithm.loss)),
+        loss=replace(preset.loss, **loss),
         kl=replace(preset.kl, **_overrides(algorithm.kl)),
-        filter=algorithm.filter or preset.filter,
+        filter=preset.filter if only_retires else algorithm.filter or preset.filter,
+        passes=spec.training.passes_per_step or 1,
+        retire_above=algorithm.filter.retire_above if algorithm.filter else None,
     )
     penalty = algorithm.length_penalty or preset.length_penalty
     if penalty and penalty.factor is None and not preset.length_penalty:
@@ -119,7 +141,7 @@ def recipe_of(spec: Spec) -> Recipe:
 
 
 def _overrides(section: Section | None) -> dict[str, Any]:
-    return section.model_dump(by_alias=False, exclude_none=True) if section else {}
+    return {name: value for name, value in section or () if value is not None}
 
 
 def check_recipe(spec: Spec) -> None:
@@ -139,14 +161,18 @@ def check_recipe(spec: Spec) -> None:
         (loss.type and loss.function, "algorithm.loss has both type and function. Remove one."),
         (clip and loss.function, f"{clip} does not apply to algorithm.loss.function. Clip in the function instead."),
         (
-            recipe.updates == 1 and recipe.loss.type != "ppo" and not loss.function,
+            recipe.updates_once and recipe.loss.type != "ppo" and not loss.function,
             f"The {recipe.loss.type} loss (algorithm.{'loss.type' if loss.type else 'name'}) has grpo's gradient "
             f"{one_update}. {more_updates}, or use grpo.",
         ),
-        (recipe.updates == 1 and clip, f"{clip} does nothing {one_update}. {more_updates}, or remove it."),
+        (recipe.updates_once and clip, f"{clip} does nothing {one_update}. {more_updates}, or remove it."),
         (
-            recipe.updates == 1 and spec.critic and spec.critic.value_clip != api.Critic().value_clip,
+            recipe.updates_once and spec.critic and spec.critic.value_clip != api.Critic().value_clip,
             f"critic.valueClip does nothing with one update a step. {more_updates}, or remove it.",
+        ),
+        (
+            loss.importance_cap and loss.importance_level == "none",
+            "algorithm.loss.importanceCap does nothing with importanceLevel: none. Remove one.",
         ),
         (
             loss.dual_clip and recipe.loss.type == "cispo",

@@ -85,6 +85,16 @@ class Mixture:
         which, index, _ = self._locate(position)
         return index in self.sources[which].held_out
 
+    def row_at(self, position: int) -> tuple[str, int]:
+        """The source's name and the row's number, without reading the prompt."""
+        which, index, _ = self._locate(position)
+        return self.sources[which].name, self.sources[which].rows[index]
+
+    @property
+    def trainable(self) -> int:
+        """How many rows are not held out."""
+        return sum(len(source) - len(source.held_out) for source in self.sources)
+
     def in_file_order(self) -> Iterator[Prompt]:
         return itertools.chain(*self.sources)
 

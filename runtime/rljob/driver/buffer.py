@@ -6,6 +6,7 @@ that would break the invariant waits for the groups that are due.
 """
 
 import heapq
+import logging
 import math
 from collections import Counter
 from collections.abc import Callable
@@ -17,12 +18,16 @@ import numpy as np
 
 from rljob.core.episode import Group, Prompt, SamplingParams, Task
 from rljob.core.recipe import recipe_of
+from rljob.data.mixture import Mixture
 from rljob.driver.failures import Causes
 from rljob.errors import GroupFailed, UserError
 from rljob_api.algorithm import Filter
 from rljob_api.job import Spec
 
+log = logging.getLogger(__name__)
+
 Outcome = Literal["trained", "filtered", "failed"]
+RowId = tuple[str, int]  # a source, and a row of it
 TRIES = 3  # at one prompt, before it is given up
 
 
@@ -34,6 +39,10 @@ class LedgerEntry:
     source: str
     row: int
     outcome: Outcome
+    retired: bool = False
+
+    def fields(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if value is not False}
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,7 @@ class LedgerState:
 
     cursor: int = 0
     unsettled: tuple[int, ...] = ()
+    retired: frozenset[RowId] = frozenset()  # which are passed over from then on
 
     @property
     def settled(self) -> int:
@@ -51,12 +61,14 @@ class LedgerState:
 class Ledger:
     """Hands out each prompt until it is settled. A prompt is known by its position in the rows, epoch after epoch."""
 
-    def __init__(self, state: LedgerState, end: int | None, skips: Callable[[int], bool] = lambda _: False) -> None:
-        """`end` is the first position that the run does not reach. Those that `skips` tells are never handed out."""
+    def __init__(self, state: LedgerState, end: int | None, order: Mixture | None = None) -> None:
+        """`end` is the first position that the run does not reach. `order` tells which to pass over."""
         self._end = end
-        self._skips = skips
+        self._order = order
+        self._retired = state.retired
+        self._newly_retired: set[RowId] = set()  # since the last `freeze`, so that most steps copy nothing
         self._cursor = state.cursor
-        self._unsettled = {position for position in state.unsettled if not skips(position)}
+        self._unsettled = {position for position in state.unsettled if not self._skips(position)}
         self._returned = sorted(self._unsettled)  # a heap
         self._entries: list[LedgerEntry] = []
         self._advance_past_skipped()
@@ -78,17 +90,37 @@ class Ledger:
     def hand_back(self, position: int) -> None:
         heapq.heappush(self._returned, position)
 
-    def settle(self, position: int, prompt: Prompt, outcome: Outcome) -> None:
+    def settle(self, position: int, prompt: Prompt, outcome: Outcome, retire: bool = False) -> None:
         self._unsettled.remove(position)
-        self._entries.append(LedgerEntry(prompt.epoch, prompt.source, prompt.row, outcome))
+        retire = retire and not self._is_retired((prompt.source, prompt.row))
+        self._entries.append(LedgerEntry(prompt.epoch, prompt.source, prompt.row, outcome, retire))
+        if retire:
+            self._newly_retired.add((prompt.source, prompt.row))
+            self._advance_past_skipped()
 
     def freeze(self) -> tuple[list[LedgerEntry], LedgerState]:
         """What was settled since the last call, and the state from which a resume goes on."""
         entries = self._entries
         self._entries = []
-        return entries, LedgerState(self._cursor, tuple(sorted(self._unsettled)))
+        if self._newly_retired:
+            self._retired |= self._newly_retired
+            self._newly_retired.clear()
+        return entries, LedgerState(self._cursor, tuple(sorted(self._unsettled)), self._retired)
+
+    def _is_retired(self, row: RowId) -> bool:
+        return row in self._retired or row in self._newly_retired
+
+    def _skips(self, position: int) -> bool:
+        if not self._order:
+            return False
+        has_retired = bool(self._retired or self._newly_retired)
+        return self._order.skips(position) or (has_retired and self._is_retired(self._order.row_at(position)))
 
     def _advance_past_skipped(self) -> None:
+        retired = len(self._retired) + len(self._newly_retired)
+        if retired and self._order and retired >= self._order.trainable and self._end != self._cursor:
+            log.warning("algorithm.filter.retireAbove has retired every prompt, so the run ends early.")
+            self._end = self._cursor
         while (self._end is None or self._cursor < self._end) and self._skips(self._cursor):
             self._cursor += 1
 
@@ -144,6 +176,14 @@ def passes(group: Group, rule: Filter | None) -> bool:
     return (rule.above is None or mean > rule.above) and (rule.below is None or mean < rule.below)
 
 
+def is_solved(group: Group, accuracy: float | None) -> bool:
+    """Whether a group reaches that accuracy, among its episodes that were judged."""
+    if accuracy is None:
+        return False
+    verdicts = [episode.is_correct for episode in group.episodes if episode.is_correct is not None]
+    return bool(verdicts) and sum(verdicts) / len(verdicts) >= accuracy
+
+
 class Buffer:
     """The rollout buffer, with admission control. It lives within a generation, and knows a version by its step."""
 
@@ -156,6 +196,7 @@ class Buffer:
         self._size = spec.training.prompts_per_step
         self._bound = spec.staleness_bound
         self._filter = recipe_of(spec).filter
+        self._retire_above = recipe_of(spec).retire_above
         self._ready: dict[int, tuple[int, Group]] = {}  # position: due version, group
         self._due: Counter[int] = Counter()  # running and ready groups, by due version
         self._filtered: list[Group] = []
@@ -195,7 +236,7 @@ class Buffer:
             self._unusable.clear()
             self._causes = Causes()
         else:
-            self.ledger.settle(ticket.position, ticket.task.prompt, "filtered")
+            self.ledger.settle(ticket.position, ticket.task.prompt, "filtered", is_solved(group, self._retire_above))
             self._filtered.append(group)
             self._unusable["filtered"] += 1
 
@@ -225,7 +266,7 @@ class Buffer:
         groups = []
         for position in sorted(chosen):
             groups.append(self._ready.pop(position)[1])
-            self.ledger.settle(position, groups[-1].prompt, "trained")
+            self.ledger.settle(position, groups[-1].prompt, "trained", is_solved(groups[-1], self._retire_above))
         filtered = self._filtered
         self._filtered = []
         return TrainingStep(self.version, self.total_steps, groups, filtered, *self.ledger.freeze())
@@ -262,7 +303,7 @@ class Buffer:
             causes = "; ".join(self._causes.lines(most=5))
             raise kind(f"{failed} prompts in a row failed {TRIES} times each. The causes: {causes}")
         if filtered >= max(200, 10 * self._size) or (nothing_trained and filtered):
-            bounds = self._filter.model_dump(exclude_none=True, exclude={"reward"}) if self._filter else {}
+            bounds = self._filter.model_dump(exclude_none=True, include={"above", "below"}) if self._filter else {}
             limits = " and ".join(f"{side} {bound:g}" for side, bound in bounds.items())
             why = f"their mean reward was not {limits}" if bounds else "the episodes of each had equal rewards"
             raise UserError(

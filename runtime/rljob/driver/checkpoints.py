@@ -14,6 +14,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from typing import ParamSpec
 
 from rljob.driver.buffer import LedgerEntry, LedgerState, TrainingStep
@@ -94,7 +95,8 @@ def read_checkpoint(root: Folder, step: int, damaged: dict[str, str]) -> Checkpo
         sizes = folder.sizes()
         cut = [name for name, size in manifest["files"].items() if sizes.get(name) != size]
         if not cut:
-            return Checkpoint(step, LedgerState(manifest["cursor"], tuple(manifest["unsettled"])), folder)
+            retired = frozenset((source, row) for source, rows in manifest.get("retired", {}).items() for row in rows)
+            return Checkpoint(step, LedgerState(manifest["cursor"], tuple(manifest["unsettled"]), retired), folder)
         cause = f"{cut[0]} is missing or cut off"
     except (ValueError, KeyError, TypeError):
         cause = f"{MANIFEST} is damaged"
@@ -144,6 +146,9 @@ def commit(run: RunFolder, draft: Checkpoint) -> None:
         "unsettled": draft.ledger_state.unsettled,
         "files": draft.folder.sizes(),
     }
+    if draft.ledger_state.retired:
+        by_source = groupby(sorted(draft.ledger_state.retired), lambda each: each[0])
+        manifest["retired"] = {source: [row for _, row in rows] for source, rows in by_source}
     run.fence()
     run.root.write(f"checkpoints/step-{draft.step}/{MANIFEST}", json.dumps(versioned(manifest), indent=2).encode())
     run.damaged.pop(draft.home.url, None)

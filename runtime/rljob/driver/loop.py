@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
+from rljob.core.recipe import recipe_of
 from rljob.driver import resuming
 from rljob.driver.autoscaler import Autoscaler
 from rljob.driver.buffer import Buffer, Ledger, LedgerState, TrainingStep
@@ -162,7 +163,10 @@ async def train_generation(
 ) -> None:
     """The inner lifetime: builds all that training changes, from a checkpoint if any, and trains to the end."""
     spec = plan.spec
-    ledger = Ledger(start.ledger_state if start else LedgerState(), plan.last_position, plan.data.train.skips)
+    ledger_state = start.ledger_state if start else LedgerState()
+    if recipe_of(spec).retire_above is None:  # taking the field away brings the prompts back
+        ledger_state = replace(ledger_state, retired=frozenset())
+    ledger = Ledger(ledger_state, plan.last_position, plan.data.train)
     buffer = Buffer(spec, plan.data.train.prompt, ledger, step_of(start))
     stats = Stats()
     take_over = partial(resuming.take_over, run, start)

@@ -77,7 +77,7 @@ class Logs:
 
     def add_step(self, step: int, values: dict[str, float] | None, entries: Sequence[LedgerEntry]) -> None:
         lines = {
-            LEDGER: b"".join(_line({"step": step, **vars(entry)}) for entry in entries),
+            LEDGER: b"".join(_line({"step": step, **entry.fields()}) for entry in entries),
             METRICS: b"" if values is None else _line({"step": step, **_nan_as_null(values)}),
         }
         with self._lock:
@@ -261,6 +261,8 @@ def step_stats(step: TrainingStep, spec: Spec) -> Stats:
     stats.spread("staleness", [step.number - 1 - min(group.versions) for group in step.groups])
     for outcome in get_args(Outcome):
         stats.total(f"groups/{outcome}", sum(entry.outcome == outcome for entry in step.entries))
+    if retired := sum(entry.retired for entry in step.entries):
+        stats.total("prompts/retired", retired)
     return stats
 
 

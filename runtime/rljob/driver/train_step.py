@@ -63,7 +63,9 @@ async def train_step(
     )
 
     kl_coefficient = 0.0
-    if len(models) > 1 or len(batches[CONSUMER][0].minibatches) > 1:  # a lone policy's only update needs no column
+    if (
+        len(models) > 1 or len(batches[CONSUMER][0].minibatches) * recipe.passes > 1
+    ):  # a lone policy's only update needs no column
         results = await asyncio.gather(*(trainers[role].forward(own) for role, own in batches.items()))
         kl_coefficient = results[0][0].kl_coefficient
         for result in (result for own in results for result in own):

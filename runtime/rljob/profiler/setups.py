@@ -41,7 +41,13 @@ _SHARED: dict[str, Any] = {
 }
 _GENERATING: dict[str, Any] = _SHARED | dict.fromkeys(("rollout", "rewards", "agent", "producers"), True)
 _TRAINING: dict[str, Any] = _SHARED | dict.fromkeys(("algorithm", "consumers", *MODEL_SECTIONS), True)
-_TRAINING["training"] = {"updates_per_step", "max_tokens_per_microbatch", "activation_checkpointing", "offload"}
+_TRAINING["training"] = {
+    "updates_per_step",
+    "passes_per_step",
+    "max_tokens_per_microbatch",
+    "activation_checkpointing",
+    "offload",
+}
 
 
 @dataclass(frozen=True)
