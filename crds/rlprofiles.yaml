@@ -502,6 +502,42 @@ spec:
                                 is not recognised.
                               x-kubernetes-preserve-unknown-fields: true
                           type: object
+                        evaluation:
+                          description: 'For an evaluation set: settings that replace those of `spec.evaluation`.'
+                          properties:
+                            samplesPerPrompt:
+                              maximum: 4096
+                              minimum: 1
+                              type: integer
+                              description: Replaces `evaluation.samplesPerPrompt` for this set.
+                            temperature:
+                              minimum: 0
+                              type: number
+                              description: Replaces `evaluation.temperature` for this set.
+                            topP:
+                              exclusiveMinimum: true
+                              maximum: 1
+                              type: number
+                              description: Replaces `evaluation.topP` for this set. 1 turns it off.
+                              minimum: 0
+                            topK:
+                              minimum: 0
+                              type: integer
+                              description: Replaces `evaluation.topK` for this set. 0 turns it off.
+                            maxNewTokens:
+                              minimum: 1
+                              type: integer
+                              description: Replaces `evaluation.maxNewTokens` for this set.
+                            maxEpisodeTokens:
+                              minimum: 2
+                              type: integer
+                              description: Replaces `evaluation.maxEpisodeTokens` for this set.
+                            groupBy:
+                              maxLength: 128
+                              pattern: ^[^/=\x00-\x1f]*$
+                              type: string
+                              description: Replaces `evaluation.groupBy` for this set. An empty text turns it off.
+                          type: object
                       type: object
                       x-kubernetes-validations:
                       - message: set path or rows, not both
@@ -686,6 +722,42 @@ spec:
                               description: A transformers response template that finds tool calls, for a model whose format
                                 is not recognised.
                               x-kubernetes-preserve-unknown-fields: true
+                          type: object
+                        evaluation:
+                          description: 'For an evaluation set: settings that replace those of `spec.evaluation`.'
+                          properties:
+                            samplesPerPrompt:
+                              maximum: 4096
+                              minimum: 1
+                              type: integer
+                              description: Replaces `evaluation.samplesPerPrompt` for this set.
+                            temperature:
+                              minimum: 0
+                              type: number
+                              description: Replaces `evaluation.temperature` for this set.
+                            topP:
+                              exclusiveMinimum: true
+                              maximum: 1
+                              type: number
+                              description: Replaces `evaluation.topP` for this set. 1 turns it off.
+                              minimum: 0
+                            topK:
+                              minimum: 0
+                              type: integer
+                              description: Replaces `evaluation.topK` for this set. 0 turns it off.
+                            maxNewTokens:
+                              minimum: 1
+                              type: integer
+                              description: Replaces `evaluation.maxNewTokens` for this set.
+                            maxEpisodeTokens:
+                              minimum: 2
+                              type: integer
+                              description: Replaces `evaluation.maxEpisodeTokens` for this set.
+                            groupBy:
+                              maxLength: 128
+                              pattern: ^[^/=\x00-\x1f]*$
+                              type: string
+                              description: Replaces `evaluation.groupBy` for this set. An empty text turns it off.
                           type: object
                       type: object
                       x-kubernetes-validations:
@@ -2017,6 +2089,11 @@ spec:
                     minimum: 1
                     type: integer
                     description: Also evaluates after every this many steps.
+                  beforeTraining:
+                    default: true
+                    description: Also evaluates before the first step, which is the baseline that later results are compared
+                      with.
+                    type: boolean
                   samplesPerPrompt:
                     default: 1
                     description: Episodes for each evaluation prompt. With several, pass@k is reported too.
@@ -2028,6 +2105,33 @@ spec:
                     description: The sampling temperature. 0 is greedy.
                     minimum: 0
                     type: number
+                  topP:
+                    exclusiveMinimum: true
+                    maximum: 1
+                    type: number
+                    description: 'Top-p (nucleus) sampling: samples from the likeliest tokens that together have this probability.'
+                    minimum: 0
+                  topK:
+                    minimum: 0
+                    type: integer
+                    description: 'Top-k sampling: samples from this many of the likeliest tokens. It acts before `topP`, and
+                      0 turns it off.'
+                  maxNewTokens:
+                    minimum: 1
+                    type: integer
+                    description: 'The maximum response length: the most tokens of one turn. `rollout.maxNewTokens` if left
+                      out.'
+                  maxEpisodeTokens:
+                    minimum: 2
+                    type: integer
+                    description: The most tokens of an episode, with its prompt and observations. If left out it is `rollout.maxEpisodeTokens`,
+                      plus what `maxNewTokens` has over the rollouts'.
+                  groupBy:
+                    maxLength: 128
+                    pattern: ^[^/=\x00-\x1f]*$
+                    type: string
+                    description: A column, such as `data_source`, for each of whose values the scores are also reported. It
+                      may have 64 values in a set. A dotted path reaches into nested columns.
                 type: object
                 default:
                   samplesPerPrompt: 1
@@ -2933,6 +3037,42 @@ spec:
                                   description: A transformers response template that finds tool calls, for a model whose format
                                     is not recognised.
                                   x-kubernetes-preserve-unknown-fields: true
+                              type: object
+                            evaluation:
+                              description: 'For an evaluation set: settings that replace those of `spec.evaluation`.'
+                              properties:
+                                samplesPerPrompt:
+                                  maximum: 4096
+                                  minimum: 1
+                                  type: integer
+                                  description: Replaces `evaluation.samplesPerPrompt` for this set.
+                                temperature:
+                                  minimum: 0
+                                  type: number
+                                  description: Replaces `evaluation.temperature` for this set.
+                                topP:
+                                  exclusiveMinimum: true
+                                  maximum: 1
+                                  type: number
+                                  description: Replaces `evaluation.topP` for this set. 1 turns it off.
+                                  minimum: 0
+                                topK:
+                                  minimum: 0
+                                  type: integer
+                                  description: Replaces `evaluation.topK` for this set. 0 turns it off.
+                                maxNewTokens:
+                                  minimum: 1
+                                  type: integer
+                                  description: Replaces `evaluation.maxNewTokens` for this set.
+                                maxEpisodeTokens:
+                                  minimum: 2
+                                  type: integer
+                                  description: Replaces `evaluation.maxEpisodeTokens` for this set.
+                                groupBy:
+                                  maxLength: 128
+                                  pattern: ^[^/=\x00-\x1f]*$
+                                  type: string
+                                  description: Replaces `evaluation.groupBy` for this set. An empty text turns it off.
                               type: object
                           type: object
                           x-kubernetes-validations:

@@ -7,6 +7,7 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from rljob_api.agent import Agent
+from rljob_api.rollout import SetEvaluation
 from rljob_api.section import Section, is_unset, rule
 
 SEED_ROWS = 10_000
@@ -51,6 +52,8 @@ class Source(Section):
     """Replaces `data.transform` for this source."""
     agent: Agent | None = None
     """Replaces `spec.agent` for this source. `{}` gives it none."""
+    evaluation: SetEvaluation | None = Field(None, exclude_if=is_unset)
+    """For an evaluation set: settings that replace those of `spec.evaluation`."""
 
     @rule("set path or rows, not both", cel="has(self.path) != has(self.rows)", broken_by={"path": "a.csv", "rows": []})
     def has_one_origin(self) -> bool:
@@ -100,11 +103,18 @@ class Data(Section):
                 raise ValueError(f"two sources named {source.name!r} have different agents. Give each its own name.")
         if any(source.weight for source in self.eval):
             raise ValueError("an evaluation set has a weight, but each is scored whole and alone. Remove it.")
+        if any(source.evaluation for source in self.train):
+            raise ValueError("a source in train has evaluation settings, which only a set in eval takes. Remove them.")
         return self
 
     @property
     def train_sources(self) -> list[Source]:
         return self.train or [Source.model_construct(rows=[{"seed": seed} for seed in range(SEED_ROWS)])]
+
+    @property
+    def eval_sets(self) -> dict[str, Source]:
+        """The sources in `eval`, by name."""
+        return dict(zip(self.source_names[len(self.train) or 1 :], self.eval, strict=True))
 
     def agents(self, default: Agent) -> dict[str, Agent]:
         """Each source's agent, by the source's name."""

@@ -126,6 +126,27 @@ class Spec(Lifecycle):
             return self.rollout.max_staleness
         return 0 if self.producers.colocate else 1
 
+    def evaluation_of(self, name: str) -> Evaluation:
+        """The settings of the evaluation set with this name."""
+        own = {name: source.evaluation for name, source in self.data.eval_sets.items()}
+        return self.evaluation.for_set(own.get(name), self.rollout)
+
+    @property
+    def episode_limits(self) -> dict[str, int | None]:
+        """The most tokens of an episode in training and in evaluations, by field. None is the model's context."""
+        limits = {"rollout.maxEpisodeTokens": self.rollout.max_episode_tokens}
+        for index, source in enumerate(self.data.eval):
+            own = source.evaluation
+            owner = f"data.eval[{index}]." if own and (own.max_episode_tokens or own.max_new_tokens) else ""
+            tokens = self.evaluation.for_set(own, self.rollout).max_episode_tokens
+            if tokens != self.rollout.max_episode_tokens:
+                limits[f"{owner}evaluation.maxEpisodeTokens"] = tokens
+        return limits
+
+    def longest_episode(self, context: int) -> int:
+        """The tokens that an engine must have room for, for a model with this context."""
+        return min(context, max(tokens or context for tokens in self.episode_limits.values()))
+
     @property
     def engine_pods(self) -> Role:
         """The pods that the producers' engines are in."""

@@ -18,6 +18,7 @@ from rljob_api.errors import UserError
 from rljob_api.job import RLJob
 from rljob_api.profile import RLProfile
 from rljob_api.roles import MODEL_SECTIONS
+from rljob_api.rollout import SetEvaluation
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _PATH_PART = r"""\[\d+\]|\["[^"]+"\]|\['[^']+'\]|[^.\[\]]+"""
 _MISTAKES_SHOWN = 8
 _MAY_BE_SECRET = {"env", "headers", "url", "command"}  # fields whose values an error does not quote
-_OTHER_SAMPLING = ("topp", "topk", "minp", "repetitionpenalty", "presencepenalty", "frequencypenalty")
+_OTHER_SAMPLING = ("minp", "repetitionpenalty", "presencepenalty", "frequencypenalty")
 
 
 def load_job(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> RLJob:
@@ -202,7 +203,8 @@ def _homes(name: Key, section: type[BaseModel] | None, path: str) -> Iterator[st
     for key, inner in _fields(section).items():
         if key == name:
             yield f"{path}.{key}"
-        yield from _homes(name, inner, f"{path}.{key}")
+        if inner is not SetEvaluation:  # which only repeats fields of `spec.evaluation`
+            yield from _homes(name, inner, f"{path}.{key}")
 
 
 def _describe(root: type[BaseModel], error: ErrorDetails) -> str:
@@ -214,7 +216,7 @@ def _describe(root: type[BaseModel], error: ErrorDetails) -> str:
         if location == ("spec", "sweep"):
             return "spec.sweep is a field of an RLProfile. Write `kind: RLProfile`, or remove it."
         if _plain(location[-1]) in _OTHER_SAMPLING:
-            return f"{field} is not a field: sampling takes a temperature, and no top-p, top-k or penalty. Remove it."
+            return f"{field} is not a field: sampling takes no min-p and no penalty. Remove it."
         homes = _homes(location[-1], _fields(root).get("spec"), "spec")
         guess = _closest_field(root, location) or " or ".join(homes)
         if guess:

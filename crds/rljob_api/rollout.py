@@ -1,10 +1,12 @@
 """`spec.rollout` and `spec.evaluation`."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
-from rljob_api.section import Section
+from rljob_api.section import Section, is_unset
+
+_COLUMN_PATTERN = r"^[^/=\x00-\x1f]*$"  # it stands in stats' keys, between a slash and an equals sign
 
 
 class Rollout(Section):
@@ -31,12 +33,55 @@ class Rollout(Section):
     """Arguments for the engine, such as vLLM's `gpu_memory_utilization`."""
 
 
+class SetEvaluation(Section):
+    """One set's own settings. Each replaces that of `spec.evaluation`."""
+
+    samples_per_prompt: int | None = Field(None, ge=1, le=4096)
+    """Replaces `evaluation.samplesPerPrompt` for this set."""
+    temperature: float | None = Field(None, ge=0)
+    """Replaces `evaluation.temperature` for this set."""
+    top_p: float | None = Field(None, gt=0, le=1)
+    """Replaces `evaluation.topP` for this set. 1 turns it off."""
+    top_k: int | None = Field(None, ge=0)
+    """Replaces `evaluation.topK` for this set. 0 turns it off."""
+    max_new_tokens: int | None = Field(None, ge=1)
+    """Replaces `evaluation.maxNewTokens` for this set."""
+    max_episode_tokens: int | None = Field(None, ge=2)
+    """Replaces `evaluation.maxEpisodeTokens` for this set."""
+    group_by: str | None = Field(None, max_length=128, pattern=_COLUMN_PATTERN)
+    """Replaces `evaluation.groupBy` for this set. An empty text turns it off."""
+
+
 class Evaluation(Section):
-    """When and how `data.eval` is scored. It always runs before the first step and after the last."""
+    """When and how `data.eval` is scored. It always runs after the last step."""
 
     every_steps: int | None = Field(None, ge=1)
     """Also evaluates after every this many steps."""
+    before_training: bool = Field(True, exclude_if=bool)
+    """Also evaluates before the first step, which is the baseline that later results are compared with."""
     samples_per_prompt: int = Field(1, ge=1, le=4096)
     """Episodes for each evaluation prompt. With several, pass@k is reported too."""
     temperature: float = Field(0.0, ge=0)
     """The sampling temperature. 0 is greedy."""
+    top_p: float | None = Field(None, gt=0, le=1, exclude_if=is_unset)
+    """Top-p (nucleus) sampling: samples from the likeliest tokens that together have this probability."""
+    top_k: int | None = Field(None, ge=0, exclude_if=is_unset)
+    """Top-k sampling: samples from this many of the likeliest tokens. It acts before `topP`, and 0 turns it off."""
+    max_new_tokens: int | None = Field(None, ge=1, exclude_if=is_unset)
+    """The maximum response length: the most tokens of one turn. `rollout.maxNewTokens` if left out."""
+    max_episode_tokens: int | None = Field(None, ge=2, exclude_if=is_unset)
+    """The most tokens of an episode, with its prompt and observations. If left out it is `rollout.maxEpisodeTokens`,
+    plus what `maxNewTokens` has over the rollouts'."""
+    group_by: str | None = Field(None, max_length=128, pattern=_COLUMN_PATTERN, exclude_if=is_unset)
+    """A column, such as `data_source`, for each of whose values the scores are also reported. It may have 64 values
+    in a set. A dotted path reaches into nested columns."""
+
+    def for_set(self, own: SetEvaluation | None, rollout: Rollout) -> Self:
+        """The settings of one set, with the lengths that it takes from the rollouts filled in."""
+        given = {name: value for name, value in own or () if value is not None}
+        settings = self.model_copy(update=given)
+        turn = settings.max_new_tokens or rollout.max_new_tokens
+        episode = settings.max_episode_tokens
+        if not episode and rollout.max_episode_tokens:
+            episode = rollout.max_episode_tokens + max(0, turn - rollout.max_new_tokens)
+        return settings.model_copy(update={"max_new_tokens": turn, "max_episode_tokens": episode})

@@ -9,7 +9,7 @@ import pytest
 from rljob.core.episode import ROOT, Episode, Group, SamplingParams, StopReason, Task
 from rljob.core.recipe import PRESETS
 from rljob.driver.buffer import passes
-from rljob.driver.metrics import evaluation_stats
+from rljob.driver.eval_results import evaluation_stats
 from support.episodes import node_of
 from support.simulated_workers import group_of, prompt_at
 

@@ -191,7 +191,7 @@ class World:
 
 
 def test_any_schedule_keeps_the_bound_ends_and_settles_each_prompt_once(monkeypatch):
-    monkeypatch.setattr("rljob.driver.evaluation.evaluation_stats", lambda group: Stats())  # slow, and unread
+    monkeypatch.setattr("rljob.driver.eval_results.evaluation_stats", lambda group: Stats())  # slow, and unread
     completed = 0
     for seed in range(2000):
         world = World(seed)

@@ -108,8 +108,9 @@ def test_a_path_in_an_override_may_start_at_the_current_folder(path, tmp_path, m
     ("override", "message"),
     [
         ("training.learning_rate=1", r"yaml: spec.training.learning_rate is not a field. Did you mean learningRate\?$"),
-        ("rollout.topP=0.9", "topP is not a field: sampling takes a temperature"),
-        ("evaluation.top_k=5", "top_k is not a field: sampling takes a temperature"),
+        ("rollout.minP=0.1", "minP is not a field: sampling takes no min-p"),
+        ("evaluation.top_k=5", "top_k is not a field. Did you mean topK"),
+        ("rollout.groupBy=a", "Did you mean spec.evaluation.groupBy"),
         ("rollout.topN=5", "The fields here are"),
         ("rollout.promptsPerStep=1", "Did you mean spec.training.promptsPerStep"),
         ("model={nmae: x}", r"yaml: spec.model.nmae is not a field. Did you mean name\?$"),

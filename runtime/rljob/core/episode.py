@@ -51,6 +51,8 @@ class SamplingParams:
     max_new_tokens: int
     temperature: float  # 0 is greedy
     stop: Sequence[str] = ()
+    top_p: float = 1.0  # of what `top_k` leaves
+    top_k: int = 0  # 0 leaves every token
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class Task:
     samples: int
     sampling: SamplingParams
     seed: int
+    max_episode_tokens: int | None = None  # in place of `rollout.maxEpisodeTokens`
 
 
 def with_image_marks(messages: list[Message], images: int) -> list[Message]:

@@ -76,10 +76,7 @@ def load_data(
     `begun_with` is the data's fingerprint in the run that this job goes on with, if there is one.
     """
     data = spec.data
-    longest_prompt = min(longest_prompt, (spec.rollout.max_episode_tokens or longest_prompt + 1) - 1)
-    limit = min(data.max_prompt_tokens or longest_prompt, longest_prompt)
-    why = "data.maxPromptTokens" if limit < longest_prompt else "an episode has no room for more"
-    loader = _Loader(spec, Lengths(count_tokens), limit, why, tool_tokens or {}, answer_check, images)
+    loader = _Loader(spec, Lengths(count_tokens), longest_prompt, tool_tokens or {}, answer_check, images)
     names = iter(data.source_names)
     train = [loader.load(source, f"data.train[{i}]", next(names)) for i, source in enumerate(data.train_sources)]
     fingerprint = loader.digest.hexdigest()
@@ -161,8 +158,7 @@ class _Loader:
 
     spec: Spec
     lengths: Lengths
-    limit: int  # of a prompt's tokens
-    limit_name: str
+    longest_prompt: int  # that the model's context has room for
     tool_tokens: Mapping[str, int]
     answer_check: AnswerCheck | None
     image_tokens: Callable[[Size], int] | None
@@ -175,7 +171,8 @@ class _Loader:
         shape = RowShape(self.spec, source, field, name)
         prompts = Prompts(name, shape)
         self.digest.update(f"source {source.weight}".encode())
-        room = self.limit - self.tool_tokens.get(name, 0)
+        limit, limit_name = self._limit(name, is_evaluated=field.startswith("data.eval"))
+        room = limit - self.tool_tokens.get(name, 0)
         rows = self._checked_rows(prompts, room)
         too_long = 0
         while batch := list(itertools.islice(rows, _BATCH)):
@@ -190,7 +187,7 @@ class _Loader:
                 prompts.append(row.row, row.pickled)
                 self.digest.update(row.content)
         self.notices += [f"{name}: {notice}" for notice in sorted(shape.notices)]
-        over = f"over {self.limit:,} tokens ({self.limit_name})"
+        over = f"over {limit:,} tokens ({limit_name})"
         if not prompts:
             cause = f"every prompt is {over}. Raise the limit or shorten them" if too_long else "it has no rows"
             raise UserError(f"{field} ({redact(source.path or name)}): {cause}.")
@@ -222,6 +219,13 @@ class _Loader:
             )
         else:
             self.notices.append(f"{name}: left out {share}. To train on them too, set data.keepEvalPrompts: true.")
+
+    def _limit(self, name: str, is_evaluated: bool) -> tuple[int, str]:
+        """The most tokens of a source's prompts, and why."""
+        settings = self.spec.evaluation_of(name) if is_evaluated else self.spec.rollout
+        room = min(self.longest_prompt, (settings.max_episode_tokens or self.longest_prompt + 1) - 1)
+        limit = min(self.spec.data.max_prompt_tokens or room, room)
+        return limit, "data.maxPromptTokens" if limit < room else "an episode has no room for more"
 
     def _added_by_images(self, batch: list[_Checked], spool: Spool) -> list[int]:
         """The tokens that each row's images add, found by opening them. Each one's mark is counted already."""

@@ -288,6 +288,14 @@ def look_up(row: Row, path: str) -> Any:
     return value
 
 
+def column_of(row: Row, path: str, setting: str) -> Any:
+    """The value at a dotted path, which `setting` names and the row must have."""
+    value = look_up(row, path)
+    if value is _ABSENT:
+        raise _no_column(row, path, setting)
+    return value
+
+
 def _no_column(row: Row, path: str, setting: str) -> UserError:
     columns = [str(column)[:60] for column in row][:30]
     close = difflib.get_close_matches(path, columns, n=1)

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from rljob.core.episode import Group, Prompt, SamplingParams, Task
 from rljob.driver.buffer import TRIES, Ticket, task_seed
 from rljob.driver.dispatcher import Dispatcher
-from rljob.driver.metrics import Logs, evaluation_stats
+from rljob.driver.eval_results import SetResults
+from rljob.driver.metrics import Logs
 from rljob.driver.status import Monitor
 from rljob.stats.catalogue import set_scores
-from rljob.stats.summary import Stats
 from rljob_api.job import Spec
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,8 @@ class Evaluation:
 
     def __init__(self, spec: Spec, sets: Mapping[str, Sequence[Prompt]], version: int) -> None:
         self.version = version
-        self.stats = Stats()
+        self._settings = {name: spec.evaluation_of(name) for name in sets}
+        self.results = {name: SetResults(name, settings.group_by) for name, settings in self._settings.items()}
         self.last_error: Exception | None = None
         self.samples: dict[int, Group] = {}  # the first few groups of each set, by position, for `episodes/`
         self._spec = spec
@@ -39,6 +40,10 @@ class Evaluation:
     def finished(self) -> bool:
         return not self._waiting and not self.running
 
+    def values(self) -> dict[str, float]:
+        """Its keys for `metrics.jsonl`."""
+        return {key: value for results in self.results.values() for key, value in results.values().items()}
+
     def room(self, version: int) -> int:
         return len(self._waiting) if version == self.version else 0
 
@@ -46,10 +51,17 @@ class Evaluation:
         position = self._waiting.popleft()
         self.running += 1
         name, index = self._rows[position]
-        settings = self._spec.evaluation
+        settings = self._settings[name]
+        rollout = self._spec.rollout
         seed = task_seed(self._spec.training.seed, position, self._failures[position], 1)
-        sampling = SamplingParams(self._spec.rollout.max_new_tokens, settings.temperature, self._spec.rollout.stop)
-        task = Task(self._sets[name][index], settings.samples_per_prompt, sampling, seed)
+        sampling = SamplingParams(
+            settings.max_new_tokens or rollout.max_new_tokens,
+            settings.temperature,
+            rollout.stop,
+            top_p=settings.top_p or 1.0,
+            top_k=settings.top_k or 0,
+        )
+        task = Task(self._sets[name][index], settings.samples_per_prompt, sampling, seed, settings.max_episode_tokens)
         return Ticket(position, task, version)
 
     def accept(self, ticket: Ticket, group: Group) -> None:
@@ -57,7 +69,7 @@ class Evaluation:
             raise RuntimeError(f"The evaluation of version {self.version} was given tokens of another.")
         self.running -= 1
         name, index = self._rows[ticket.position]
-        self.stats.merge(evaluation_stats(group), prefix=f"eval/{name}/")
+        self.results[name].add(ticket.task.prompt, group)
         if index * len(group.episodes) < self._spec.tracking.episodes.limit:
             self.samples[ticket.position] = group
 
@@ -68,7 +80,7 @@ class Evaluation:
         if self._failures[ticket.position] < TRIES:
             self._waiting.append(ticket.position)
         else:
-            self.stats.total(f"eval/{self._rows[ticket.position][0]}/groups/failed", 1)
+            self.results[self._rows[ticket.position][0]].add_failure(ticket.task.prompt)
 
 
 @dataclass
@@ -86,7 +98,8 @@ class Evaluator:
 
     def is_due(self, step: int) -> bool:
         every = self.spec.evaluation.every_steps
-        return bool(self.sets) and (step == 0 or bool(every and step % every == 0))
+        is_wanted = self.spec.evaluation.before_training if step == 0 else bool(every and step % every == 0)
+        return bool(self.sets) and is_wanted
 
     def start_if_due(self, step: int) -> None:
         if self.is_due(step):
@@ -123,11 +136,12 @@ class Evaluator:
     async def _record(self, evaluation: Evaluation) -> None:
         with self.logs.timeline.span("evaluate"):
             await self.dispatcher.wait_for_evaluation()
-        self.logs.timeline.merge(evaluation.stats.spans)
+        for results in evaluation.results.values():
+            self.logs.timeline.merge(results.stats.spans)
         if not evaluation.finished:
             return
         step = evaluation.version
-        values = evaluation.stats.flatten()
+        values = evaluation.values()
         await asyncio.to_thread(self.logs.amend, step, values)
         groups = [(evaluation.samples[position], "evaluated") for position in sorted(evaluation.samples)]
         await asyncio.to_thread(self.logs.add_episodes, f"eval-step-{step}", step, groups, None)

@@ -252,7 +252,7 @@ async def evaluate(plan: Plan, cluster: Cluster, monitor: Monitor) -> dict[str, 
         dispatcher.start_evaluation(evaluation)
         await dispatcher.wait_for_evaluation()
         dispatcher.check()
-    values = evaluation.stats.flatten()
+    values = evaluation.values()
     for name in plan.data.eval:
         if f"eval/{name}/reward/avg" not in values:
             raise UserError(f"Every prompt of {name} failed. The last cause: {evaluation.last_error}")

@@ -8,7 +8,7 @@ import math
 import tempfile
 import threading
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -253,7 +253,7 @@ def step_values(stats: Stats) -> dict[str, float]:
 def step_stats(step: TrainingStep, spec: Spec) -> Stats:
     """The stats of a step's groups, the filtered ones included."""
     groups = [*step.groups, *step.filtered]
-    stats = _episode_stats(groups)
+    stats = episode_stats(groups)
     if len(spec.data.train) > 1:
         for group in groups:
             stats.spread(f"source/{group.prompt.source}/reward", [episode.reward for episode in group.episodes])
@@ -266,7 +266,7 @@ def step_stats(step: TrainingStep, spec: Spec) -> Stats:
     return stats
 
 
-def _episode_stats(groups: Sequence[Group]) -> Stats:
+def episode_stats(groups: Sequence[Group]) -> Stats:
     stats = Stats()
     episodes = [episode for group in groups for episode in group.episodes]
     lengths = [episode.length for episode in episodes]
@@ -287,18 +287,6 @@ def _episode_stats(groups: Sequence[Group]) -> Stats:
         stats.average(f"stop/{reason}", [episode.stop_reason == reason for episode in episodes])
     for group in groups:
         stats.merge(group.stats)
-    return stats
-
-
-def evaluation_stats(group: Group) -> Stats:
-    """The stats of one evaluated prompt, with the unbiased estimate of pass@k."""
-    stats = _episode_stats([group])
-    stats.total("groups/failed", 0)
-    samples = len(group.episodes)
-    verdicts = Counter(episode.is_correct for episode in group.episodes)
-    if samples > 1 and not verdicts[None]:
-        for k in {samples, *(2**power for power in range(samples.bit_length()))}:
-            stats.average(f"pass@{k}", 1 - math.comb(verdicts[False], k) / math.comb(samples, k))
     return stats
 
 

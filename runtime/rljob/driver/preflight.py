@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from rljob import usercode
 from rljob.data.dataset import Datasets, load_data
 from rljob.driver.changes import Provenance
+from rljob.driver.eval_results import check_group_by
 from rljob.driver.run_folder import RunFolder
 from rljob.errors import UserError
 from rljob.models.chat import Chat
@@ -85,6 +86,7 @@ def preflight(spec: Spec, code_folder: str | None, run: RunFolder | None = None)
         )
     for notice in data.notices:
         log.warning("%s", notice)
+    _check_evaluations(spec, data, context)
     provenance = Provenance()
     if run:
         modules = user_sources(spec, code_folder, imported=sys.modules.keys() - loaded_before)
@@ -154,6 +156,19 @@ def _check_filter(spec: Spec) -> None:
     if spec.rewards and not any(reward.type in ("python", "http") for reward in spec.rewards):
         raise UserError(f"algorithm.filter.reward is {part!r}, but the rewards are {', '.join(names)}. Name one.")
     log.warning("algorithm.filter.reward: no reward is named %r. Groups without such a part are all kept.", part)
+
+
+def _check_evaluations(spec: Spec, data: Datasets, context: int) -> None:
+    for index, (name, source) in enumerate(spec.data.eval_sets.items()):
+        settings = spec.evaluation_of(name)
+        if settings.group_by:
+            own = f"data.eval[{index}].evaluation.groupBy"
+            setting = own if source.evaluation and source.evaluation.group_by else "evaluation.groupBy"
+            check_group_by(data.eval[name], settings.group_by, setting, own)
+        if not settings.temperature and ((settings.top_p or 1) < 1 or settings.top_k):
+            log.warning("%s is evaluated greedily, so topP and topK change nothing. Set evaluation.temperature.", name)
+        if (settings.max_new_tokens or 0) >= max(context, spec.rollout.max_new_tokens + 1):
+            log.warning("%s: episodes end at the model's context of %d tokens, before maxNewTokens.", name, context)
 
 
 def _pin_revisions(spec: Spec, record: dict | None) -> Spec:

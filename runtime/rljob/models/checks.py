@@ -51,11 +51,12 @@ def exact_context(spec: Spec) -> int:
         return tokens
     rollout = spec.rollout
     reason = f"{cause}, whose log-probabilities past {tokens:,} tokens depend on what shares a batch"
-    remedy = f"Set rollout.maxEpisodeTokens to at most {tokens}."
+    for field, length in spec.episode_limits.items():
+        if length and length > tokens:
+            raise UserError(f"{field} is {length}, but {reason}. Set {field} to at most {tokens}.")
     if rollout.max_episode_tokens:
-        if rollout.max_episode_tokens > tokens:
-            raise UserError(f"rollout.maxEpisodeTokens is {rollout.max_episode_tokens}, but {reason}. {remedy}")
         return tokens
+    remedy = f"Set rollout.maxEpisodeTokens to at most {tokens}."
     asked = {"rollout.maxNewTokens": rollout.max_new_tokens, "data.maxPromptTokens": spec.data.max_prompt_tokens}
     for field, length in asked.items():
         if length and length >= tokens:

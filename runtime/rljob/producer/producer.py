@@ -44,7 +44,8 @@ class Producer:
         """`remote_models` are the reward models that live elsewhere, by index. The others are loaded onto `device`."""
         remember_secrets(spec.model_dump())
         self._engine = engine
-        self._max_tokens = min(spec.rollout.max_episode_tokens or context_length, context_length)
+        self._context_length = context_length
+        self._max_tokens = spec.rollout.max_episode_tokens or context_length
         self._unreported = Stats()  # goes out with the next group that succeeds
         # What users' code recorded in groups that failed. By source, which keeps evaluation apart from training.
         self._leftovers: defaultdict[str, Stats] = defaultdict(Stats)
@@ -95,7 +96,8 @@ class Producer:
         # A prompt that came from no source, as in a benchmark, gets the first source's agent.
         agent = self._agents.get(task.prompt.source) or next(iter(self._agents.values()))
         tools = await agent.toolbox.schemas()
-        context = GroupContext(self._engine, self._chat, task.sampling, task.seed, self._max_tokens)
+        max_tokens = min(task.max_episode_tokens or self._max_tokens, self._context_length)
+        context = GroupContext(self._engine, self._chat, task.sampling, task.seed, max_tokens)
         if task.prompt.images:
             context.images, context.image_tokens = await asyncio.to_thread(self._read_images, task.prompt)
         sessions = [Session(context, index, own) for index, own in enumerate(stats)]

@@ -170,7 +170,7 @@ def colocated_demand(spec: Spec, prompt: int, answer: int, context: int, engine:
         engine_weights=policy.shape.parameters * share,
         reward_weights=_reward_weights(spec),
         step_cache=token_bytes * _groups_per_engine(spec) * (prompt + spec.rollout.samples_per_prompt * answer),
-        episode_cache=token_bytes * min(spec.rollout.max_episode_tokens or context, context),
+        episode_cache=token_bytes * spec.longest_episode(context),
         reserved=reserved_bytes(spec, "cuda"),
         usable_share=VLLM_SHARE,
         takes_share=engine == "vllm",

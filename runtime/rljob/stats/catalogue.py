@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
+_LABEL_PATTERNS = {"k": r"\d+", "column": "[^/=]+"}  # any other label may be any text
 _OF_EVERY_SET = ("eval_reward_avg", "eval_groups_failed")
 
 
@@ -24,7 +25,8 @@ class Stat:
 
     @cached_property
     def pattern(self) -> re.Pattern[str]:
-        return re.compile(re.sub(r"\{(\w+)\}", r"(?P<\1>.*?)", self.key), re.DOTALL)
+        groups = {label: f"(?P<{label}>{_LABEL_PATTERNS.get(label, '.*?')})" for label in self.labels}
+        return re.compile(self.key.format_map(groups), re.DOTALL)
 
     def expanded(self) -> Iterator["Stat"]:
         if not self.key.endswith("/*"):
@@ -121,6 +123,13 @@ _TIME = [
     Stat("idle/{role}", "idle_ratio", "share", "time/consumer_idle or time/producer_idle over time/step."),
 ]
 _PASS = Stat("pass@{k}", "pass_ratio", "share", "pass@k: the chance that one of k = 1, 2, 4… samples is right.")
+_SCORES = [
+    Stat("prompts", "prompts", "prompts", "Prompts that were scored."),
+    Stat("reward/stderr", "reward_stderr", "", "The standard error of reward/avg, over prompts."),
+    Stat("accuracy/stderr", "accuracy_stderr", "", "The standard error of accuracy, over prompts."),
+    _PASS,
+    Stat("pass@{k}/stderr", "pass_stderr", "", "The standard error of pass@k, over prompts."),
+]
 # fmt: on
 
 
@@ -128,13 +137,20 @@ def _evaluated(stat: Stat) -> Stat:
     return replace(stat, key="eval/{set}/" + stat.key, metric=f"eval_{stat.metric}")
 
 
+def _by_column(stat: Stat) -> Stat:
+    return replace(stat, key="eval/{set}/{column}={value}/" + stat.key, metric=f"eval_by_{stat.metric}")
+
+
+_MEANS = [each for stat in _EPISODES for each in stat.expanded() if each.key in ("reward/avg", "accuracy")]
+_FAILED = [stat for stat in _EPISODES if stat.key == "groups/failed"]
 SECTIONS = {
     "Episodes": _EPISODES,
     "Groups": _GROUPS,
     "Training": _TRAINING,
     "Work and cost": _WORK,
     "Time": _TIME,
-    "Evaluation": [_evaluated(_PASS), _evaluated(_MEMORY)],
+    "Evaluation": [*map(_evaluated, _SCORES), _evaluated(_MEMORY)],
+    "Evaluation by a column": [*map(_by_column, [*_MEANS, *_SCORES, *_FAILED])],
 }
 _LISTED = [*(stat for stats in SECTIONS.values() for stat in stats), *map(_evaluated, _EPISODES)]
 STATS = [each for stat in _LISTED for each in stat.expanded()]
@@ -158,16 +174,21 @@ class SetScore:
     reward: float | None  # None if every prompt failed
     scored: int  # prompts
     failed: int
+    stderr: float | None = None  # of the reward; None with one prompt, and in runs of rljob 0.1.0
 
     def __str__(self) -> str:
         if self.reward is None:
             return f"none (all {self.failed:,} prompts failed)"
         left_out = f" ({self.failed:,} of {self.scored + self.failed:,} prompts failed and are left out)"
-        return f"{self.reward:.3f}{left_out if self.failed else ''}"
+        stderr = "" if self.stderr is None else f" ± {self.stderr:.3f}"
+        return f"{self.reward:.3f}{stderr}{left_out if self.failed else ''}"
 
 
 def set_scores(lines: Iterable[Mapping[str, Any]], samples_per_prompt: int) -> dict[str, list[SetScore]]:
-    """Each set's evaluations in these lines of `metrics.jsonl`, in their order."""
+    """Each set's evaluations in these lines of `metrics.jsonl`, in their order.
+
+    `samples_per_prompt` is for lines of rljob 0.1.0, which counted episodes and not prompts.
+    """
     scores: dict[str, list[SetScore]] = {}
     for line in lines:
         known = filter(None, (look_up(key) for key in line if key.startswith("eval/")))
@@ -175,6 +196,8 @@ def set_scores(lines: Iterable[Mapping[str, Any]], samples_per_prompt: int) -> d
             episodes = line.get(f"eval/{name}/episodes") or 0
             failed = line.get(f"eval/{name}/groups/failed") or 0
             reward = line.get(f"eval/{name}/reward/avg")
-            score = SetScore(line["step"], reward, round(episodes / samples_per_prompt), round(failed))
+            prompts = line.get(f"eval/{name}/prompts") or episodes / samples_per_prompt
+            stderr = line.get(f"eval/{name}/reward/stderr")
+            score = SetScore(line["step"], reward, round(prompts), round(failed), stderr)
             scores.setdefault(name, []).append(score)
     return scores

@@ -52,7 +52,7 @@ class Completion:
     """The sampled tokens, with the end-of-sequence token or the tokens of the stop text."""
 
     tokens: list[int]
-    logprobs: list[float]  # after temperature
+    logprobs: list[float]  # after temperature, top-k and top-p
     versions: list[int]
     stop_reason: StopReason
 

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from rljob.core.episode import StopReason
+from rljob.core.episode import SamplingParams, StopReason
 from rljob.errors import UserError
 from rljob.models.families import SCORE_OPTIONS, other_layer_types, sees_images
 from rljob.producer.engines.base import ImageSet, Limits, Request
@@ -323,8 +323,7 @@ class Batch:
 
     def _extend(self, logits: Tensor) -> None:
         rows = self._running
-        temperatures = [row.request.sampling.temperature for row in rows]
-        picks = sample(logits, temperatures, [row.random.random() for row in rows])
+        picks = sample(logits, [row.request.sampling for row in rows], [row.random.random() for row in rows])
         for row, token, logprob in zip(rows, *picks, strict=True):
             row.tokens.append(token)
             row.logprobs.append(logprob)
@@ -332,14 +331,32 @@ class Batch:
             row.stop_reason = self._limits.stop_reason(row.request, row.tokens)
 
 
-def sample(logits: Tensor, temperatures: Sequence[float], draws: Sequence[float]) -> tuple[list[int], list[float]]:
+def sample(logits: Tensor, settings: Sequence[SamplingParams], draws: Sequence[float]) -> tuple[list[int], list[float]]:
     """A token and its log-probability for each row of `logits` [rows, vocabulary], by the row's own uniform draw."""
+    temperatures = [each.temperature for each in settings]
     temperature = torch.tensor(temperatures, device=logits.device)[:, None]
     greedy = temperature == 0
     logprobs = (logits.float() / temperature.masked_fill(greedy, 1)).log_softmax(-1)
+    for row, each in enumerate(settings):
+        if each.temperature and (each.top_k or each.top_p < 1):
+            logprobs[row] = truncated(logprobs[row], each.top_k, each.top_p)
     cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)  # float32 would round rare tokens away
     points = cumulative.new_tensor(draws)[:, None] * cumulative[:, -1:]
     tokens = torch.searchsorted(cumulative, points, right=True).clamp_(max=logits.shape[1] - 1)
     if 0 in temperatures:
         tokens = torch.where(greedy, logits.argmax(-1, keepdim=True), tokens)
     return tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist()
+
+
+def truncated(logprobs: Tensor, top_k: int, top_p: float) -> Tensor:
+    """The log-probabilities [vocabulary] under top-k and then top-p: normalised over the kept tokens, else -inf.
+
+    As in vLLM, top-k keeps the ties of its last token, and top-p keeps the token with which the sum reaches it.
+    """
+    if 0 < top_k < len(logprobs):
+        logprobs = logprobs.masked_fill(logprobs < logprobs.topk(top_k).values[-1], -torch.inf).log_softmax(-1)
+    if top_p < 1:
+        probabilities, order = logprobs.double().exp().sort(descending=True, stable=True)
+        is_beyond = probabilities.cumsum(-1) - probabilities >= top_p
+        logprobs = logprobs.masked_fill(is_beyond.scatter(-1, order, is_beyond), -torch.inf).log_softmax(-1)
+    return logprobs

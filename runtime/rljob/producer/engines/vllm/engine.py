@@ -175,6 +175,8 @@ class VllmEngine(Engine):
         parameters = vllm.SamplingParams(
             max_tokens=max_tokens,
             temperature=request.sampling.temperature,
+            top_p=request.sampling.top_p,
+            top_k=min(request.sampling.top_k, self._limits.vocabulary),
             seed=request.seed % 2**63,
             logprobs=0,
             flat_logprobs=True,

@@ -59,7 +59,7 @@ _CPU_ENV = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # the cores are shared with the trainer
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # a single worker then runs inside the core's process
 }
-_ACCELERATOR_ENV = {"VLLM_USE_FLASHINFER_SAMPLER": "0"}  # it is only for top-p and top-k, and has to be compiled
+_ACCELERATOR_ENV = {"VLLM_USE_FLASHINFER_SAMPLER": "0"}  # it has to be compiled, and takes no request's seed
 _DEFAULTS = {"max_model_len": -1, "use_tqdm_on_load": False, "tokenizer_mode": "hf"}  # -1: as much as fits
 _CPU_DEFAULTS = {"enforce_eager": True, "kv_cache_memory_bytes": VLLM_CPU_CACHE_BYTES, "block_size": 32}
 
@@ -71,19 +71,23 @@ def check_vllm_arguments(spec: Spec) -> None:
             f"rollout.temperature is {spec.rollout.temperature}, but vLLM would sample at {_VLLM_MIN_TEMPERATURE} "
             "and disagree with the trainer. Raise it."
         )
-    for field, section in (("rollout", spec.rollout), ("evaluation", spec.evaluation)):
-        if section.temperature > _VLLM_MAX_TEMPERATURE:
+    temperatures = {"rollout": spec.rollout.temperature, "evaluation": spec.evaluation.temperature}
+    for index, source in enumerate(spec.data.eval):
+        if source.evaluation and source.evaluation.temperature:
+            temperatures[f"data.eval[{index}].evaluation"] = source.evaluation.temperature
+    for field, temperature in temperatures.items():
+        if temperature > _VLLM_MAX_TEMPERATURE:
             raise UserError(
-                f"{field}.temperature is {section.temperature}, but vLLM takes at most {_VLLM_MAX_TEMPERATURE}. "
+                f"{field}.temperature is {temperature}, but vLLM takes at most {_VLLM_MAX_TEMPERATURE}. "
                 "Lower it, or set rollout.engine to transformers."
             )
     length = spec.rollout.engine_args.get("max_model_len")
-    episode = spec.rollout.max_episode_tokens
-    if isinstance(length, int) and length > 0 and not (episode and episode <= length):
-        raise UserError(
-            f"rollout.engineArgs.max_model_len is {length}, so a longer prompt or conversation would fail its group. "
-            f"Set rollout.maxEpisodeTokens to at most {length}, which ends episodes there."
-        )
+    for field, episode in spec.episode_limits.items():
+        if isinstance(length, int) and length > 0 and not (episode and episode <= length):
+            raise UserError(
+                f"rollout.engineArgs.max_model_len is {length}, so a longer prompt or conversation would fail its "
+                f"group. Set {field} to at most {length}, which ends episodes there."
+            )
     known = internals.argument_names() if spec.rollout.engine_args else []
     for name in spec.rollout.engine_args:
         for reason, patterns in _VLLM_REFUSED.items():
@@ -120,11 +124,11 @@ def ignored_by_vllm(spec: Spec, tensors: str) -> UserError:
 
 def check_room(spec: Spec, fitted: int, context: int) -> None:
     """Reports that vLLM has shortened the context to what its cache holds, which it says only in a log that is off."""
-    asked = spec.rollout.max_episode_tokens
     holds = f"vLLM has room for episodes of only {fitted:,} tokens"
-    if asked and fitted < min(asked, context):
-        raise UserError(f"rollout.maxEpisodeTokens is {asked}, but {holds}. Lower it, or give the engine more memory.")
-    if not asked and fitted < context:
+    for field, asked in spec.episode_limits.items():
+        if asked and fitted < min(asked, context):
+            raise UserError(f"{field} is {asked}, but {holds}. Lower it, or give the engine more memory.")
+    if not spec.rollout.max_episode_tokens and fitted < context:
         log.warning("%s. Set rollout.maxEpisodeTokens to that or less, or longer ones will fail their groups.", holds)
 
 
@@ -177,7 +181,7 @@ def _arguments(spec: Spec, device: "torch.device") -> dict[str, Any]:
     config = load_config(spec.model)
     if uses_longrope(config):  # vLLM gives every token the short factors or the long ones, by this length
         context = within_rope_limit(config, config.get_text_config().max_position_embeddings)
-        defaults["max_model_len"] = min(context, spec.rollout.max_episode_tokens or context)
+        defaults["max_model_len"] = spec.longest_episode(context)
     if sees_images(config):
         # With its cache of processed images on, vLLM renders only references, which are good for one request.
         defaults |= {"mm_processor_kwargs": spec.model.image_processor_args, "mm_processor_cache_gb": 0}
