@@ -14,8 +14,9 @@ from rljob.models.checks import check_trainable
 from rljob.models.resolve import resolve_model
 from rljob.producer.engines import start_engine
 from rljob.producer.engines.base import Request
-from rljob.weights.receiver import LoraReceiver, StagingBuffer, read_staged
+from rljob.weights.receiver import LoraReceiver
 from rljob.weights.sender import WeightSender
+from rljob.weights.staging import StagingBuffer, read_staged
 from support.ranks import (
     assert_close,
     assert_same,

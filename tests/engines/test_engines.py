@@ -16,12 +16,11 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from rljob.core.episode import SamplingParams, StopReason
 from rljob.errors import GroupFailed, ProducerCrashed, UserError, WorkerLost
-from rljob.producer.engines import start_engine
 from rljob.producer.engines.base import Request
 from rljob.producer.engines.vllm.internals import core_process, record_errors, recorded_errors
-from rljob.weights.receiver import read_staged
 from rljob.weights.sender import WeightSender
 from support.tiny import make_spec, write_model
+from support.vllm_weights import differing, start_open
 from support.weight_versions import Policy, gaps_to_trainer, put_copy
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -45,7 +44,7 @@ async def started(request, folder, missing):
     """The engine, and the first thing that it sampled."""
     if not find_spec(request.param):
         missing("vLLM", "run `make install`")
-    engine = await start_engine(make_spec(folder, rollout={"engine": request.param}), torch.device("cpu"))
+    engine = await start_open(make_spec(folder, rollout={"engine": request.param}))
     yield engine, await engine.generate(Request(PROMPT, SamplingParams(12, 0.7), seed=0))
     await engine.close()
 
@@ -71,12 +70,11 @@ async def publish(engine, policy, **options):
     await engine.update(policy.version + 1, policy.step(**options))
 
 
-def holds(engine, policy):
-    """Whether the engine's weights are the policy's, bit for bit. vLLM's own are packed, so this reads their source."""
-    if hasattr(engine, "staging"):
-        held = dict(read_staged(engine.staging.memory, engine.staging.tensors))
-    else:
-        held = dict(engine.model.named_parameters())
+async def holds(engine, policy):
+    """Whether the engine's weights are the policy's, bit for bit."""
+    if hasattr(engine, "llm"):
+        return not await differing(engine, policy)
+    held = dict(engine.model.named_parameters())
     return all(torch.equal(held[name], tensor) for name, tensor in policy.weights().items())
 
 
@@ -122,12 +120,14 @@ async def test_50_differences_end_at_the_published_weights_and_so_does_a_catch_u
         chain = chain + chunks
     request = Request(PROMPT, SamplingParams(8, 0.7), seed=0)
     followed = await engine.generate(request)
-    assert holds(engine, policy) and policy.gap(request, followed) < 1e-4
+    assert await holds(engine, policy) and policy.gap(request, followed) < 1e-4
+    if hasattr(engine, "llm"):  # the CPU's kernels repack the matrices, which are therefore reloaded
+        assert engine.weights.patched == {name for name in policy.weights() if "norm" in name}
 
     await engine.update(2, chain[:1])  # back to an older version
-    assert set((await engine.generate(request)).versions) == {2} and not holds(engine, policy)
+    assert set((await engine.generate(request)).versions) == {2} and not await holds(engine, policy)
     await engine.update(policy.version, chain)
-    assert holds(engine, policy) and await engine.generate(request) == followed
+    assert await holds(engine, policy) and await engine.generate(request) == followed
 
 
 async def test_a_running_request_goes_on_under_new_weights_and_each_token_keeps_its_version(engine, policy):
@@ -225,7 +225,7 @@ async def test_an_engine_wakes_with_its_weights_and_takes_a_difference(engine, p
         await engine.generate(request)
     await engine.wake()
     await publish(engine, policy, share=0.02)
-    assert holds(engine, policy)
+    assert await holds(engine, policy)
     assert policy.gap(request, await engine.generate(request)) < 1e-4
 
 

@@ -46,11 +46,18 @@ USES = {
     "is_dead": {f"{LLM}.generate": "except EngineDeadError", "vllm.v1.engine.exceptions": "class EngineDeadError"},
     "render_images": {"vllm.renderers:BaseRenderer.process_for_engine_async": "arrival_time"},
     "with_images": {"vllm.inputs.engine": "mm_placeholders:", "vllm.multimodal.inputs:PlaceholderRange": "offset: int"},
+    "lora_ranks": {"vllm.config.lora": "MaxLoRARanks = Literal["},
+    "lora_request": {
+        "vllm.lora.request:LoRARequest": "load_inplace: bool",
+        "vllm.lora.worker_manager:LRUCacheWorkerLoRAManager.add_adapter": "or lora_request.load_inplace",
+    },
+    "pin": {"vllm.v1.kv_offload.cpu.host_register:host_register": "(ptr: int, num_bytes: int) -> bool"},
     "allow_chunked_prefill_on_cpu": {f"{RUNNER}._bookkeeping_sync": "self.input_batch.generators"},
     "reload_workarounds": {
         f"{WORKER}.reload_weights": "self.model_runner.reload_weights(",
         f"{RUNNER}.reload_weights": "self.reset_encoder_cache()",
         "vllm.model_executor.model_loader.reload.layerwise": "logger.warning(",
+        "vllm.model_executor.model_loader.reload.inplace": "logger.warning(",
         EXPERTS: "self.moe_kernel is",
         f"{LAYERS}.vocab_parallel_embedding:ParallelLMHead": "def tie_weights",
         f"{LAYERS}.vocab_parallel_embedding:UnquantizedEmbeddingMethod": "def process_weights_after_loading",
@@ -100,6 +107,7 @@ def test_the_other_modules_keep_to_vllms_public_parts():
     imported |= {alias.name for node in parsed("engine") if isinstance(node, ast.Import) for alias in node.names}
     assert {name for name in imported if name.startswith("vllm")} <= {"vllm", "vllm.inputs", "vllm.sampling_params"}
     assert attributes("engine", "vllm") <= set(vllm.__all__)
-    assert attributes("engine", "self.llm") <= {*dir(EngineClient), *EngineClient.__annotations__}
-    own = {"read", "_names", "_staging"}
-    assert attributes("worker", "self") - own == {"device", "reload_weights"}
+    used = attributes("engine", "self.llm") | attributes("weights", "self.llm") | attributes("adapter", "llm")
+    assert used <= {*dir(EngineClient), *EngineClient.__annotations__}
+    own = {"_weights", "_model", "_reload", "_boxes", "_staging", "_staged", "_placements"}
+    assert attributes("worker", "self") - own == {"device", "rank", "get_model", "reload_weights"}

@@ -11,8 +11,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rljob.weights.receiver import Receiver, StagingBuffer, read_staged
+from rljob.weights.receiver import Receiver
 from rljob.weights.sender import MAX_DELTAS, WeightSender
+from rljob.weights.staging import StagingBuffer, read_staged
 from rljob.weights.store import Version, WeightStore
 from support.weight_versions import put_copy, whole_shards
 

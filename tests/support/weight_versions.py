@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
 from rljob.core.episode import Group, Prompt, SamplingParams
+from rljob.models.lora import LoraLinear, add_adapter
 from rljob.producer.engines.base import Request
 from rljob.weights.checksum import checksum
 from rljob.weights.format import StoredShard, bits_of
@@ -76,6 +77,29 @@ class Policy:
         logprobs = self.logprobs(request.tokens, completion.tokens, request.sampling.temperature)
         chosen = logprobs.gather(1, torch.tensor(completion.tokens)[:, None])[:, 0]
         return (chosen - torch.tensor(completion.logprobs)).abs().max().item()
+
+
+class LoraPolicy(Policy):
+    """The same with an adapter, in the trainer's own layers. It starts at zero."""
+
+    def __init__(self, model):
+        super().__init__(model.name)
+        add_adapter(self.model, model.lora)
+        for layer in self.model.modules():
+            if isinstance(layer, LoraLinear):
+                for factor in (layer.lora_A, layer.lora_B):
+                    factor.weight = torch.nn.Parameter(torch.zeros(factor.weight.shape), requires_grad=False)
+
+    def weights(self):
+        return {name: tensor for name, tensor in self.model.named_parameters() if ".lora_" in name}
+
+    def step(self, share=1.0, only=""):
+        """Moves that share of the elements, in the tensors whose names contain `only`."""
+        self.version += 1
+        torch.manual_seed(self.version)
+        for name, tensor in self.weights().items():
+            tensor += 0.05 * torch.randn_like(tensor) * (torch.rand_like(tensor) < share) * (only in name)
+        return self.publisher.capture(self.version, whole_shards(self.weights())).result().handles
 
 
 async def gaps_to_trainer(engine, folder):

@@ -25,6 +25,7 @@ _NO_EFFECT = re.compile(
     r"|(\w+|rewards\.\d+)\.role|tracking|checkpoint\.(?!resumeFrom)\w+|libraries"
     r"|training\.(maxTokensPerMicrobatch|activationCheckpointing|syncEveryMicrobatch|offload)|code\.configMap"
     r"|training\.(compile|flashAttention|weightDelta)"
+    r"|rollout\.(patchWeights|mergeLora|discardWeights)"
     r"|(rewards|.*\.tools)\.\d+\.concurrency"
     r"|data\.train\.\d+\.(path|subset|split|encoding)|data\.eval\.\d+\.encoding"  # the rows themselves are compared
     r")(\..+)?"

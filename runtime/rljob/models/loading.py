@@ -155,11 +155,14 @@ class ModelFiles:
         names = [name for name in self._sources if name in self.parameters and name not in self.towers]
         return {key: self._files[key] for name in names for key, _ in self._sources[name]}
 
-    def frozen_keys(self) -> dict[str, str]:
-        """The file of each stored tensor that training never changes: buffers, towers and extras."""
-        names = [name for name in self._sources if name not in self.parameters or name in self.towers]
-        keys = [key for name in names for key, _ in self._sources[name]]
-        return {key: self._files[key] for key in (*keys, *self.extras)}
+    def keys_besides(self, held: Container[str]) -> dict[str, str]:
+        """The file of each stored tensor of the model but these. A tied tensor is there once."""
+        keys = (key for parts in self._sources.values() for key, _ in parts)
+        return {key: self._files[key] for key in keys if key not in held}
+
+    def extra_keys(self) -> dict[str, str]:
+        """The file of each of `extras`."""
+        return {key: self._files[key] for key in self.extras}
 
     def read_stored(self, keys: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
         """Tensors under the checkpoint's names, as they are in its files."""

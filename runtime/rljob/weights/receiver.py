@@ -1,27 +1,19 @@
-"""An engine's end of a weight update.
-
-A `Receiver` verifies a version's chunks and gives the slices to apply, with a LoRA adapter merged in. The transformers
-engine writes them into its model, with a `ParameterWriter`. vLLM's workers reload them from a `StagingBuffer`.
-"""
+"""An engine's end of a weight update: verifies a version's chunks, and gives the slices to apply."""
 
 import math
-import mmap
-import os
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 
-import numpy as np
 import torch
+from torch import Tensor
 
-from rljob.models.conversion import to_checkpoint
 from rljob.models.loading import ModelFiles, empty_model, named_tensors
 from rljob.models.lora import add_adapter, merged, saved_adapter
 from rljob.models.resolve import compute_dtype
-from rljob.weights.format import Chunk, SliceKey, TensorSlice
+from rljob.weights.checksum import add_checksums
+from rljob.weights.format import Chunk, SliceKey, TensorSlice, bits_of
+from rljob.weights.placement import Placement
 from rljob_api.model import Model
-
-StagedTensors = dict[str, tuple[int, Sequence[int], str]]  # name -> offset in bytes, shape, dtype
 
 
 class Receiver:
@@ -29,6 +21,7 @@ class Receiver:
 
     def __init__(self, shapes: Mapping[str, tuple[int, ...]], required: Iterable[str]) -> None:
         """Takes every tensor that the model has, and the names of those that each version must hold."""
+        self.checksums: dict[str, int] = {}  # the trainer's, of the whole tensors that the last slices lead to
         self._shapes = shapes
         self._required = set(required)
         self._checksums: dict[SliceKey, int] = {}
@@ -54,11 +47,16 @@ class Receiver:
                 chains.setdefault(each.key, []).append(each)
                 self._checksums[each.key] = each.checksum
                 reached[each.key] = chunk.version
-        self._require_all(version, [key for key in reached if reached[key] == version])
+        keys = [key for key in reached if reached[key] == version]
+        self._require_all(version, keys)
         slices = [each for key in sorted(chains) for each in chains[key]]
         for each in slices:
             if each.compute_digest() != each.digest:
                 raise ValueError(f"{each.name} does not match its checksum")
+        parts = defaultdict(list)
+        for name, offset in keys:
+            parts[name].append(self._checksums[name, offset])
+        self.checksums = {name: add_checksums(each) for name, each in parts.items()}
         return slices
 
     def _require_all(self, version: int, keys: Iterable[SliceKey]) -> None:
@@ -71,40 +69,46 @@ class Receiver:
 
 
 class LoraReceiver(Receiver):
-    """Receives versions of a LoRA adapter, and gives the base model's tensors with the adapter merged in."""
+    """Receives versions of a LoRA adapter, to be served as it is or merged into the base model's tensors."""
 
     def __init__(self, model: Model, device: torch.device) -> None:
         assert model.lora
-        self._lora = model.lora
+        self.lora = model.lora
         self._device = device
         self._dtype = compute_dtype(model, device.type)
         lm = empty_model(model, self._dtype)
-        self._files = ModelFiles(model, lm)
+        self.files = ModelFiles(model, lm)
         self._due = set(named_tensors(lm))  # an engine's first update must bring every tensor
         shapes = add_adapter(lm, model.lora)
-        self._adapter = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
+        self.adapted = {name.replace(".lora_A.", ".") for name in shapes} & self._due  # the base model's weights
+        self.adapter = {name: torch.zeros(shape, dtype=torch.float32) for name, shape in shapes.items()}
         if model.lora.path:
-            self._adapter = {name: each.contiguous().numpy().copy() for name, each in saved_adapter(model).items()}
+            self.adapter = {name: each.contiguous().clone() for name, each in saved_adapter(model).items()}
         super().__init__(shapes, shapes)
 
     def initial_slices(self) -> list[TensorSlice]:
-        return self._merge() if self._lora.path else []
+        return self.merge(self.adapter) if self.lora.path else []
 
     def receive(self, version: int, chunks: Sequence[Chunk]) -> list[TensorSlice]:
-        for each in super().receive(version, chunks):
-            self._adapter[each.name].reshape(-1).view(np.int32)[each.positions()] = each.values
-        return self._merge()
+        return self.merge(self.receive_adapter(version, chunks))
 
-    def _merge(self) -> list[TensorSlice]:
-        adapter = {name: torch.from_numpy(values).to(self._device) for name, values in self._adapter.items()}
+    def receive_adapter(self, version: int, chunks: Sequence[Chunk]) -> dict[str, Tensor]:
+        for each in super().receive(version, chunks):
+            Placement((0, 0), self.adapter[each.name]).write(each)
+        self.checksums = {}  # the trainer has none of merged tensors
+        return self.adapter
+
+    def merge(self, adapter: Mapping[str, Tensor]) -> list[TensorSlice]:
+        """Snapshots of the base model's tensors with an adapter added: of all at first, then of the adapted ones."""
+        on_device = {name: values.to(self._device) for name, values in adapter.items()}
         slices = []
-        for name, tensor in merged(self._files, self._due, adapter, self._lora.scale, self._dtype):
-            for key, stored in self._files.as_stored(name, tensor).items():
-                bits = stored.reshape(-1).view(getattr(torch, f"int{8 * stored.element_size()}")).numpy()
+        for name, tensor in merged(self.files, self._due, on_device, self.lora.scale, self._dtype):
+            for key, stored in self.files.as_stored(name, tensor).items():
                 shape = tuple(stored.shape)
                 dtype = str(stored.dtype).removeprefix("torch.")
+                bits = bits_of(stored.view(-1)).numpy()
                 slices.append(TensorSlice(key, shape, dtype, (0,) * len(shape), shape, bits))
-        self._due = {name.replace(".lora_A.", ".") for name in adapter}
+        self._due = self.adapted
         return slices
 
 
@@ -118,87 +122,3 @@ def make_receiver(model: Model, device: torch.device) -> Receiver:
     stored = {name: files.as_stored(name, tensor.to("meta")) for name, tensor in named_tensors(empty).items()}
     shapes = {key: tuple(tensor.shape) for tensors in stored.values() for key, tensor in tensors.items()}
     return Receiver(shapes, (key for name in files.parameters for key in stored[name]))
-
-
-class ParameterWriter:
-    """Writes slices into a transformers model, whose parameters may be named and fused unlike its checkpoint."""
-
-    def __init__(self, model: Any) -> None:
-        # By the checkpoint's name: a flat view of a parameter, and each element's index in it if they are permuted.
-        self._views: dict[str, torch.Tensor] = {}
-        self._indices: dict[str, torch.Tensor] = {}
-        for name, tensor in model.state_dict(keep_vars=True).items():
-            tensor.data = tensor.data.contiguous()
-            self._locate(model, name, tensor.data)
-
-    def write(self, slices: Sequence[TensorSlice]) -> None:
-        for each in slices:
-            view = self._views[each.name]
-            positions: Any = each.positions()
-            if not isinstance(positions, slice):
-                positions = torch.from_numpy(positions).to(view.device)
-            if each.name in self._indices:
-                positions = self._indices[each.name][positions]
-            # from_numpy would warn that the array is read-only.
-            view[positions] = torch.from_dlpack(each.values).view(getattr(torch, each.dtype)).to(view)
-
-    def _locate(self, model: Any, name: str, tensor: torch.Tensor) -> None:
-        """Converts the elements' indices as saving the model would convert the elements."""
-        flat = tensor.view(-1)
-        stand_in = tensor.to("meta")
-        (key, saved), *others = to_checkpoint(model, name, stand_in).items()
-        if saved is stand_in and not others:
-            self._views[key] = flat
-            return
-        numbered = torch.arange(len(flat), device=tensor.device).view(tensor.shape)
-        for key, saved in to_checkpoint(model, name, numbered).items():
-            indices = saved.flatten()
-            if (indices.diff() == 1).all():
-                self._views[key] = flat[indices[0] : indices[-1] + 1]
-            else:
-                self._views[key] = flat
-                self._indices[key] = indices
-
-
-class StagingBuffer:
-    """A copy of the whole model on the host, which other processes map from `path`.
-
-    vLLM can also patch its parameters sparsely, but only where they keep the checkpoint's layout. Its CPU kernels,
-    several of its expert kernels and quantisation all rearrange them. Reloading whole tensors is right in every case.
-    """
-
-    def __init__(self) -> None:
-        # A file with no name vanishes with its last user, and does not count against /dev/shm's size.
-        self._file = open(os.memfd_create("rljob-weights"), "r+b")  # noqa: SIM115
-        self.path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
-        self.memory: mmap.mmap | None = None
-        self.tensors: StagedTensors = {}
-
-    def write(self, slices: Sequence[TensorSlice]) -> None:
-        """Applies the slices. The first that come must make up every tensor."""
-        for each in slices:
-            if self.memory is None:
-                self.memory = self._allocate(slices)
-            offset, shape, _ = self.tensors[each.name]
-            np.frombuffer(self.memory, each.values.dtype, math.prod(shape), offset)[each.positions()] = each.values
-
-    def close(self) -> None:
-        self._file.close()
-        self.memory = None
-
-    def _allocate(self, slices: Sequence[TensorSlice]) -> mmap.mmap:
-        size = 0
-        for each in slices:
-            if each.name not in self.tensors:
-                self.tensors[each.name] = size, each.shape, each.dtype
-                size += math.prod(each.shape) * each.values.itemsize
-                size += -size % 64
-        self._file.truncate(size)
-        return mmap.mmap(self._file.fileno(), size)
-
-
-def read_staged(memory: mmap.mmap, tensors: StagedTensors) -> Iterator[tuple[str, torch.Tensor]]:
-    """A staging buffer's tensors, as views of its memory."""
-    for name, (offset, shape, dtype) in tensors.items():
-        flat = torch.frombuffer(memory, dtype=getattr(torch, dtype), count=math.prod(shape), offset=offset)
-        yield name, flat.view(tuple(shape))

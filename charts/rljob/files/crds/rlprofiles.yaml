@@ -1912,6 +1912,20 @@ spec:
                     description: Arguments for the engine, such as vLLM's `gpu_memory_utilization`.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
+                  patchWeights:
+                    default: true
+                    description: 'Sparse weight updates: the engine writes only the elements that changed, wherever its layout
+                      allows. If false, it reloads the whole model at each update.'
+                    type: boolean
+                  mergeLora:
+                    type: boolean
+                    description: Whether the engine merges `model.lora` into its weights at each update, instead of serving
+                      it as an adapter. If left out, vLLM serves it on accelerators, and it is merged elsewhere.
+                  discardWeights:
+                    default: true
+                    description: Whether a colocated engine that must free its weights discards them, and loads the next version
+                      as it wakes. If false, it copies them to the host and back.
+                    type: boolean
                 type: object
                 default:
                   engine: auto
@@ -1921,6 +1935,8 @@ spec:
                   stop: []
                   timeoutSeconds: 3600.0
                   engineArgs: {}
+                  patchWeights: true
+                  discardWeights: true
               training:
                 description: The optimiser, and the length of the recommended job.
                 properties:

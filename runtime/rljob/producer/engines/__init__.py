@@ -55,6 +55,11 @@ def engine_name(spec: Spec) -> Literal["vllm", "transformers"]:
             f"producers.parallelism.tensor is {tensor}, but the transformers engine runs on one device. "
             "Set it to 1, or set rollout.engine to vllm."
         )
+    if spec.model.lora and spec.rollout.merge_lora is False:
+        raise UserError(
+            "rollout.mergeLora is false, but the transformers engine always merges an adapter. "
+            "Remove it, or set rollout.engine to vllm."
+        )
     transformers_arguments(spec)
     return "transformers"
 

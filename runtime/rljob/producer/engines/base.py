@@ -6,7 +6,7 @@ Importing this imports neither torch nor transformers.
 import asyncio
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Callable, Collection, Coroutine, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,6 +26,10 @@ T = TypeVar("T")
 CPU_CACHE_BYTES = 2 << 30  # the most that the transformers engine's KV cache takes on a CPU
 _OFFLOADED_TRAINER_BYTES = 4 << 30  # its context, kernels and buffers for collectives, which grow in the first step
 _PRODUCER_BYTES = 2 << 30  # its context, and a reward model's batch or a layer being merged
+PATCH_FAILED = (
+    "After an update in place, %s did not match the trainer's checksum. "
+    "The engine reloads its weights instead, now and from here on."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -207,6 +211,12 @@ class OncePerGroup(Generic[T]):
         except Exception:
             self._tasks.pop(images, None)  # the error's traceback would keep the images alive
             raise
+
+
+def some_of(tensors: Collection[str]) -> str:
+    """Tensors' names, for a message."""
+    others = f" and {len(tensors) - 1} more tensors" if len(tensors) > 1 else ""
+    return f"{min(tensors)}{others}"
 
 
 def reserved_bytes(spec: Spec, device_type: str) -> int:

@@ -24,8 +24,9 @@ from rljob.producer.engines.base import (
     reserved_bytes,
 )
 from rljob.producer.engines.transformers.decoder import Batch, Row, make_decoder
+from rljob.producer.engines.transformers.weights import ModelWeights
 from rljob.weights.format import Chunk, TensorSlice
-from rljob.weights.receiver import ParameterWriter, make_receiver
+from rljob.weights.receiver import make_receiver
 from rljob_api.job import Spec
 
 log = logging.getLogger(__name__)
@@ -51,9 +52,9 @@ class TransformersEngine(Engine):
         )
         self.model.to(device).requires_grad_(False)
         self._device = device
-        self._writer = ParameterWriter(self.model)
+        self.weights = ModelWeights(self.model, device, spec.rollout)
         self._receiver = make_receiver(spec.model, device)
-        self._writer.write(self._receiver.initial_slices())
+        self.weights.write(self._receiver.initial_slices(), {})
         pack_linear_layers(self.model)
         self._limits = Limits(spec.model)
         with torch.inference_mode():
@@ -76,6 +77,8 @@ class TransformersEngine(Engine):
     async def generate(self, request: Request) -> Completion:
         self._require_awake()
         row = Row(request, self._limits.max_length(request))
+        if self.weights.is_discarded:
+            await asyncio.shield(self._restore())  # a cancelled request must not leave it half done
         if request.images:
             row.features = await self._features(request.images)
             self._limits.check_placeholders(request, len(row.features))
@@ -109,17 +112,20 @@ class TransformersEngine(Engine):
         if self._runner:  # rows that were cancelled hold their cache for one more step
             await self._runner
         if not keep_weights:
-            del self._writer  # its views would keep the accelerator's copy alive
-            await self._on_thread(self.model.to, "cpu")
+            await self._on_thread(self.weights.discard)
         if self._device.type != "cpu":
             await self._on_thread(torch.accelerator.empty_cache)
 
     async def _onload(self) -> None:
-        self._writer = await self._on_thread(lambda: ParameterWriter(self.model.to(self._device)))
+        """Leaves discarded weights to the next update, which replaces them, or to the next request."""
+
+    async def _restore(self) -> None:
+        with self._all_or_fail("waking"):
+            await self._on_thread(self.weights.restore)
 
     def _swap(self, version: int, slices: Sequence[TensorSlice]) -> None:
         """Writes a version, between two steps. A row's cache serves that row alone, so there is none to clear."""
-        self._writer.write(slices)
+        self.weights.write(slices, self._receiver.checksums)
         pack_linear_layers(self.model)
         self._batch.version = version
 

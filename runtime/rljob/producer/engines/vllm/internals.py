@@ -16,7 +16,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from rljob.errors import UserError
 from rljob.redaction import redact
@@ -159,6 +159,27 @@ def with_images(tokens: list[int], rendered: dict[str, Any], placeholder: int) -
     return rendered | {"prompt_token_ids": tokens, "mm_placeholders": {"image": spans}}
 
 
+def lora_ranks() -> tuple[int, ...]:
+    """The ranks that vLLM can make room for. A lower one is padded."""
+    from vllm.config.lora import MaxLoRARanks
+
+    return get_args(MaxLoRARanks)
+
+
+def lora_request(folder: str, replaces: bool) -> Any:
+    """Names the one adapter. With `replaces`, a worker reads the folder again, although it has that adapter."""
+    from vllm.lora.request import LoRARequest
+
+    return LoRARequest("policy", 1, folder, load_inplace=replaces)
+
+
+def pin(memory: Any) -> None:
+    """Pins a host tensor's memory where the platform can. vLLM warns if that fails, and copies are then slower."""
+    from vllm.v1.kv_offload.cpu.host_register import host_register
+
+    host_register(memory.data_ptr(), memory.nbytes)
+
+
 def allow_chunked_prefill_on_cpu(worker: Any) -> None:
     """Keeps vLLM from winding a request's generator back after a chunk of a prompt, which a CPU's refuses."""
     runner = worker.model_runner
@@ -182,17 +203,20 @@ def reload_workarounds(worker: Any) -> Iterator[None]:
     from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
     from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-    # At each update it would warn of layers with nothing to load. The receiver has seen that all is there.
-    logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").setLevel(logging.ERROR)
+    # At each update it would warn of layers with nothing to load: those that are patched, or have no weights.
+    logging.getLogger("vllm.model_executor.model_loader.reload").setLevel(logging.ERROR)
     # The CPU's kernels compute with packed weights, and a reload forgets to pack two kinds of layer again.
     layers = list(worker.get_model().modules()) if worker.device.type == "cpu" else []
-    for layer in layers:
-        if isinstance(getattr(layer, "quant_method", None), UnquantizedFusedMoEMethod):
-            layer.quant_method.moe_kernel = None  # experts are packed only when their kernel is built
+    methods = [getattr(layer, "quant_method", None) for layer in layers]
+    kernels = {method: method.moe_kernel for method in methods if isinstance(method, UnquantizedFusedMoEMethod)}
+    for method in kernels:
+        method.moe_kernel = None  # experts are packed only when their kernel is built
     # A reload would drop images' features behind the scheduler's back. They stay right, as the encoder is frozen.
     worker.model_runner.reset_encoder_cache = lambda: None
     yield
     del worker.model_runner.reset_encoder_cache
+    for method, kernel in kernels.items():
+        method.moe_kernel = method.moe_kernel or kernel  # if its experts were not among the tensors
     for layer in layers:
         if isinstance(layer, ParallelLMHead):  # which a reload skips if it is tied
             layer.quant_method.process_weights_after_loading(layer)

@@ -29,6 +29,7 @@ _VLLM_MIN_TEMPERATURE = 0.01
 _VLLM_MAX_TEMPERATURE = 2
 VLLM_SHARE = 0.9  # of an accelerator's memory
 VLLM_CPU_CACHE_BYTES = 1 << 30
+WORKER_EXTENSION = f"{__package__}.worker.WorkerExtension"
 _LEAST_SHARE = 0.1
 _VLLM_REFUSED = {
     "it would break the tokens or log-probabilities that training relies on": (
@@ -132,7 +133,9 @@ def check_room(spec: Spec, fitted: int, context: int) -> None:
         log.warning("%s. Set rollout.maxEpisodeTokens to that or less, or longer ones will fail their groups.", holds)
 
 
-def launch(spec: Spec, device: "torch.device", folder: str, watchdog_env: dict[str, str]) -> Any:
+def launch(
+    spec: Spec, device: "torch.device", adapter_args: dict[str, Any], folder: str, watchdog_env: dict[str, str]
+) -> Any:
     """Starts vLLM, and returns its `AsyncLLM` once it is up. `folder` is for its processes' sockets and errors."""
     import torch
 
@@ -150,7 +153,7 @@ def launch(spec: Spec, device: "torch.device", folder: str, watchdog_env: dict[s
     else:
         env |= _ACCELERATOR_ENV
     with _environment(env):
-        return internals.start(_arguments(spec, device), device.type, folder)
+        return internals.start(adapter_args | _arguments(spec, device), device.type, folder)
 
 
 @contextmanager
@@ -198,7 +201,7 @@ def _arguments(spec: Spec, device: "torch.device") -> dict[str, Any]:
         distributed_executor_backend="mp" if tensor > 1 else "uni",  # inside an actor it could choose Ray
         logprobs_mode="processed_logprobs",  # after temperature
         generation_config="vllm",  # the model's own could bring top-p, top-k or penalties
-        worker_extension_cls=f"{__package__}.worker.WorkerExtension",
+        worker_extension_cls=WORKER_EXTENSION,
     )
 
 
