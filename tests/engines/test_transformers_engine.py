@@ -8,9 +8,9 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from rljob.core.episode import SamplingParams
-from rljob.errors import GroupFailed, UserError, WorkerLost
+from rljob.errors import GroupFailed, ProducerCrashed, UserError, WorkerLost
 from rljob.models.resolve import resolve_model
-from rljob.producer.engines import start_engine
+from rljob.producer.engines import engine_name, start_engine
 from rljob.producer.engines.base import Request
 from rljob.producer.engines.transformers.decoder import sample
 from rljob_api.model import Model
@@ -38,8 +38,9 @@ PLAIN = {
 async def start(tiny_model):
     engines = []
 
-    async def start(folder=tiny_model, device="cpu", dtype="float32", **arguments):
-        spec = make_spec(model=str(folder), rollout={"engine": "transformers", "engineArgs": arguments})
+    async def start(folder=tiny_model, device="cpu", dtype="float32", rollout=(), **arguments):
+        rollout = dict(rollout, engine="transformers", engineArgs=arguments)
+        spec = make_spec(model=str(folder), rollout=rollout)
         spec = spec.model_copy(update={"model": spec.model.model_copy(update={"dtype": dtype})})
         engines.append(await start_engine(spec, torch.device(device)))
         return engines[-1]
@@ -85,6 +86,42 @@ async def test_each_family_matches_its_own_forward_pass_through_updates(family, 
 async def test_the_trainers_names_reach_fused_experts(family, start, tmp_path):
     folder = write_model(tmp_path, family, **BATCHED[family])
     assert max(await gaps_to_trainer(await start(folder), folder)) < 1e-3
+
+
+@pytest.mark.parametrize("rollout", [{}, {"patchWeights": False}, {"discardWeights": False}])
+async def test_weights_that_left_the_device_come_back_at_the_newest_version(start, tmp_path, rollout):
+    folder = write_model(tmp_path, "gpt_oss", **PLAIN["gpt_oss"])
+    engine, policy = await start(folder, rollout=rollout), Policy(folder)
+    for version in range(1, 6):
+        if version > 1:
+            await engine.sleep()
+            await engine.wake()
+        if version % 2:  # the update then finds the weights on the device
+            request = Request([1, 2, 3], SamplingParams(2, 0.7), seed=0)
+            assert policy.gap(request, await engine.generate(request)) < 1e-4
+        await engine.update(version, policy.step(share=0.1))
+        assert all(map(torch.equal, engine.model.parameters(), policy.model.parameters()))
+
+
+async def test_a_patch_that_fails_its_checksum_is_reloaded_or_ends_the_engine(start, tiny_model, caplog):
+    with_copy, without, policy = await start(), await start(), Policy(tiny_model)
+    await with_copy.sleep()
+    await with_copy.wake()
+    snapshot, delta = policy.step(), policy.step(share=0.001)
+    for engine in (with_copy, without):
+        await engine.update(1, snapshot)
+        engine.model.model.norm.weight.data[1:] += 1
+    await with_copy.update(2, delta)
+    assert "model.norm.weight did not match the trainer's checksum. The engine reloads" in caplog.text
+    assert all(map(torch.equal, with_copy.model.parameters(), policy.model.parameters()))
+    with pytest.raises(ProducerCrashed, match=r"model\.norm\.weight did not match"):
+        await without.update(2, delta)
+
+
+async def test_it_refuses_to_serve_an_adapter_unmerged():
+    spec = make_spec(rollout={"engine": "transformers", "mergeLora": False})
+    with pytest.raises(UserError, match=r"rollout\.mergeLora is false"):
+        engine_name(spec.model_copy(update={"model": Model(name="unused", lora={})}))
 
 
 async def test_a_model_without_a_standard_cache_is_refused(start, tmp_path):

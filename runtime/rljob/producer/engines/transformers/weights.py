@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rljob.models.loading import named_tensors
+from rljob.models.offload import host_buffers
 from rljob.producer.engines.base import PATCH_FAILED, some_of
 from rljob.weights.format import TensorSlice
 from rljob.weights.placement import ParameterWriter
@@ -53,8 +54,7 @@ class ModelWeights:
         """Frees the device's memory."""
         tensors = list(named_tensors(self._model).values())
         if not self._copies:
-            is_pinned = self._device.type != "cpu"
-            self._copies = [torch.empty_like(each, device="cpu", pin_memory=is_pinned).copy_(each) for each in tensors]
+            self._copies = list(map(Tensor.copy_, host_buffers(tensors, self._device), tensors))
         for tensor, copy in zip(tensors, self._copies, strict=True):
             tensor.data = copy
         self._copy_writer = self._copy_writer or ParameterWriter(self._model)

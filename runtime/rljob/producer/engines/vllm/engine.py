@@ -211,7 +211,7 @@ class VllmEngine(Engine):
         """Takes the model's files as an update, after discarding the weights if it may. The model must be the same."""
         discards = spec.producers.colocate and self._may_discard
         with self._all_or_fail("the trial of a weight update"):
-            before = await self._call(self._probe())
+            before = await self._call(self._probe()) if discards or self.weights.may_patch else torch.empty(0)
             if discards:
                 await self._call(self.llm.sleep(level=2))
                 await self._call(self.llm.wake_up())

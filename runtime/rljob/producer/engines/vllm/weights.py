@@ -29,7 +29,7 @@ class VllmWeights:
         self.is_discarded = False  # the workers have lost their weights in a sleep
         self._files = files
         self._ranks = ranks
-        self._may_patch = may_patch
+        self.may_patch = may_patch
         self._layouts: list[WorkerLayout] = []
         self._checksums: Mapping[str, int] = {}
         self._mailbox = Mailbox()
@@ -44,9 +44,9 @@ class VllmWeights:
         Where patching is allowed, they reload the trained tensors halved, and then take the true ones as they take an
         update. So if a patch misses anything that a reload reaches, the model is no longer what it was.
         """
-        halved = list(trained) if self._may_patch else []
+        halved = list(trained) if self.may_patch else []
         self._layouts = await self.llm.collective_rpc("trace_reload", args=(files, halved))
-        if self._may_patch:
+        if self.may_patch:
             self.patched = patchable(self._layouts, files.keys())
             order = Order(self.staging.path, {})
             order.files = {name: file for name, file in files.items() if name not in self.patched}
@@ -55,7 +55,7 @@ class VllmWeights:
         return files.keys() - {name for layout in self._layouts for name in layout["read"]}
 
     def stop_patching(self) -> None:
-        self._may_patch = False
+        self.may_patch = False
         self.patched = set()
 
     async def stage(self, slices: Sequence[TensorSlice], checksums: Mapping[str, int]) -> None:
