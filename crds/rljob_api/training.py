@@ -60,7 +60,7 @@ class Training(Section):
     max_tokens_per_microbatch: int | None = Field(None, ge=1)
     """The micro-batch size: tokens that a rank computes at once. Gradients are accumulated, so it changes only memory
     and speed. A longer episode goes alone. If left out it is 1024 on CPUs, and on accelerators 16384, or less where
-    that is faster than recomputing."""
+    that is faster than recomputing. Running out of memory lowers it in either case."""
     activation_checkpointing: bool | None = None
     """Gradient checkpointing: recomputes each layer in the backward pass. If left out, only as many layers are
     recomputed as memory requires."""
@@ -73,6 +73,9 @@ class Training(Section):
     flash_attention: int | None = Field(None, ge=2, le=4)
     """The trainer's version of FlashAttention. 2 comes with torch. If left out, 3 or else 4 is used where it is
     installed and passes the start-up check."""
+    prefetch: bool = True
+    """Packs the next step's micro-batches, and sends them to the ranks, while this step trains. It needs a
+    `rollout.maxStaleness` above 0, and does not change what a step trains on."""
     offload: bool = False
     """CPU offload of the optimiser's state, to host memory. It frees 8 bytes a parameter on the accelerators."""
     weight_delta: WeightDelta = "device"

@@ -4,7 +4,8 @@ import re
 
 from rljob_api.errors import UserError as UserError
 
-_OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|can't allocate memory", re.IGNORECASE)
+_OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|can't allocate memory|bad_alloc", re.IGNORECASE)
+_ONEDNN_OUT_OF_MEMORY = "could not create a primitive"  # for want of a page to compile it into
 
 
 class DamagedCheckpoint(UserError):
@@ -39,6 +40,14 @@ class ProducerCrashed(WorkerLost):
     """A producer was ended by an error in it or its engine, as opposed to being taken away."""
 
 
+class RanksOutOfStep(WorkerLost):
+    """A rank ran out of memory while others wait for it. New ranks can go on from a checkpoint, with a leaner plan."""
+
+    def __init__(self, message: object, rooms: dict[str, float] | None = None) -> None:
+        super().__init__(message, out_of_memory=True)
+        self.rooms = rooms or {}  # by role: the bytes that the new ranks are to plan for
+
+
 class Interrupted(BaseException):
     """The run was asked to stop, and can be resumed. Like KeyboardInterrupt, it is no `Exception`."""
 
@@ -50,6 +59,11 @@ class Superseded(Exception):
 def quotes_out_of_memory(text: str) -> bool:
     """Whether an error from another process has the words of Python, torch or CUDA for it. Its type may be lost."""
     return bool(_OUT_OF_MEMORY.search(text))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an allocation has failed. Only on an accelerator does torch have a type for that."""
+    return quotes_out_of_memory(f"{type(error).__name__}: {error}") or str(error) == _ONEDNN_OUT_OF_MEMORY
 
 
 def first_line(error: BaseException) -> str:

@@ -29,7 +29,7 @@ def consumer_batches(groups, spec):
     return batches[CONSUMER], stats
 
 
-class _OwnRank:
+class OwnRank:
     def __init__(self, trainer):
         self._trainer = trainer
 
@@ -46,6 +46,6 @@ class _OwnRank:
 
 async def train_here(trainer, groups, step, total_steps):
     """The driver's step, which every rank runs for itself. Only rank 0's stats include the driver's."""
-    rank = _OwnRank(trainer)
+    rank = OwnRank(trainer)
     stats = await train_step(groups, trainer.spec, {CONSUMER: rank}, None, step, total_steps)
     return rank.stats if trainer.dims.rank else stats

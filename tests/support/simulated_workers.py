@@ -131,6 +131,9 @@ class Consumers(Mortal):
     def turn(self):
         return self.cluster.turn()
 
+    async def hold(self, batches):
+        await asyncio.sleep(0)
+
     async def forward(self, batches):
         return [ForwardResult({}, 0.0, Stats()) for _ in batches]
 

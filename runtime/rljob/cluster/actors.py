@@ -27,7 +27,7 @@ from ray.exceptions import RayError, RayTaskError, UnserializableException
 from rljob import usercode
 from rljob.cluster.placement import DeviceInfo
 from rljob.cluster.ray_internals import visible_devices_variable
-from rljob.core.batching import ForwardResult, RankBatch, compiles
+from rljob.core.batching import Batch, ForwardResult, RankBatch, compiles
 from rljob.core.colocation import Demand, Residency, TrainerState
 from rljob.core.episode import Group, Message, Task
 from rljob.cpu_tuning import malloc_inherited, trim_now_and_then
@@ -52,7 +52,8 @@ W = TypeVar("W", bound="Worker", covariant=True)
 
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 MEMORY_REMEDY = (
-    "For a consumer, lower training.maxTokensPerMicrobatch, set training.activationCheckpointing or add ranks. "
+    "For a consumer, add ranks or sequence parallelism, set training.offload, or leave out "
+    "training.activationCheckpointing and syncEveryMicrobatch. "
     "For a producer, see rollout.engineArgs."
 )
 _COLOUR = re.compile(r"\x1b\[\d+m")
@@ -318,10 +319,13 @@ class ConsumerActor(Worker):
         await self._run(self._join, config, rank, rendezvous)
         return await self._run(self._load, config, shards)
 
-    async def forward(self, batch: RankBatch) -> ForwardResult:
+    async def hold(self, batch: RankBatch) -> None:
+        self._trainer.hold(batch)  # not on the trainer's thread, which is busy with the step before
+
+    async def forward(self, batch: Batch) -> ForwardResult:
         return await self._compute(self._trainer.forward, batch)
 
-    async def train(self, batch: RankBatch) -> Stats:
+    async def train(self, batch: Batch) -> Stats:
         return await self._compute(self._trainer.train, batch)
 
     async def encode(self, prompts: Sequence[Sequence[bytes]]) -> list[NDArray]:

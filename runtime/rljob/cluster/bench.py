@@ -111,6 +111,13 @@ class MeasuredRank(Gauged, ConsumerActor):
         else:
             super()._join(config, rank, rendezvous)
 
+    def _load(self, config: WorkerConfig, shards: str | None) -> list[str]:
+        notices = super()._load(config, shards)
+        runner = self._trainer.runner
+        runner.may_retry = False  # or another setup would be timed than the one that is reported
+        runner.room = runner.room and min(runner.room, self._gauge.capacity)
+        return notices
+
 
 class EngineGroup(RankGroup[MeasuredProducer]):
     """Engines of any size on the pods that they have in the job, which are marked for the job's own size."""

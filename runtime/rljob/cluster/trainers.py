@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rljob.cluster.actors import ConsumerActor, EncoderActor, Handle, P, T, W, Worker, WorkerConfig
 from rljob.cluster.placement import Placement, Slot, colocated_slots
-from rljob.core.batching import ForwardResult, RankBatch
+from rljob.core.batching import Batch, ForwardResult, RankBatch
 from rljob.core.colocation import Residency, choose_residency
 from rljob.core.roles import learning_roles, trainer_roles
 from rljob.driver.status import waiting_for
@@ -150,10 +150,13 @@ class RayTrainers(RankGroup[ConsumerActor]):
         notices = await self._gather("load the model", starts)
         return notices[0]
 
-    async def forward(self, batches: Sequence[RankBatch]) -> list[ForwardResult]:
+    async def hold(self, batches: Sequence[RankBatch]) -> None:
+        await self.scatter("receive the next step's batch", ConsumerActor.hold, batches)
+
+    async def forward(self, batches: Sequence[Batch]) -> list[ForwardResult]:
         return await self.scatter("run a step's forward passes", ConsumerActor.forward, batches)
 
-    async def train(self, batches: Sequence[RankBatch]) -> list[Stats]:
+    async def train(self, batches: Sequence[Batch]) -> list[Stats]:
         return await self.scatter("train a step", ConsumerActor.train, batches)
 
     async def publish(self, version: int) -> Awaitable[list[WeightShard]]:

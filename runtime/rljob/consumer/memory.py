@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 
-from rljob.core.batching import StepSizes, microbatch_tokens
+from rljob.core.batching import StepSizes, compiles, microbatch_tokens
 from rljob.core.roles import POLICY, NamedModel, loaded_models, trainer_roles
 from rljob.models.shape import Shape, number_bytes
 from rljob_api.job import Spec
@@ -59,11 +59,12 @@ def plan_memory(spec: Spec, room: float | None, sizes: StepSizes | None = None, 
 class ModelMemory:
     """What one model takes of one rank's device."""
 
-    def __init__(self, named: NamedModel, role: Consumers) -> None:
+    def __init__(self, named: NamedModel, role: Consumers, is_compiled: bool) -> None:
         self.named = named
         self.shape = shape = Shape.of(named.model)
         self.width = number_bytes(named.model, role)
         self._role = role
+        self._is_compiled = is_compiled
         split = role.parallelism
         self.layers = math.ceil(shape.layers / split.pipeline)
         # These are numbers of parameters. The first three are whole, and the others are FSDP's shards.
@@ -81,37 +82,60 @@ class ModelMemory:
             self.frozen += shape.tower
             self.published = self.trained * (4 if named.model.lora else self.width) / split.replicate
 
-    def gathered(self, plan: MemoryPlan) -> float:
+    def passes(self, plan: MemoryPlan, sizes: StepSizes) -> Bytes:
+        """What the step's largest micro-batch adds to the state."""
+        tokens = min(sizes.largest, max(plan.microbatch_tokens, sizes.longest))
+        activations = self._activations(plan, tokens, sizes.keys_per_token)
+        return {"gathered": self._gathered(plan, activations), "activations": activations}
+
+    def _gathered(self, plan: MemoryPlan, activations: float) -> float:
         """The bytes of the whole weights and gradients that FSDP holds."""
-        shards = self._role.shards
-        if shards == 1 and (self.width == 4 or not self.trained):  # nothing to shard or to cast
+        role = self._role
+        if role.shards == 1 and (self.width == 4 or not self.trained):  # nothing to shard or to cast
             return 0
         total = self.width * (self._stage if plan.keeps_weights else self._ends + 2 * self._layer)
         if self.named.is_trained and not self.named.model.lora:  # a whole gradient is reduced in float32
-            total += (self.width + 4) * max(self._ends, self._layer)
+            of_layers = self.width * self.shape.embedding + (self.width + 8) * self._layer
+            of_ends: float = (self.width + 4) * self._ends
+            if role.gpus and role.parallelism.pipeline == 1:  # they come last, in the activations' place
+                of_ends -= activations
+            total += max(of_layers, of_ends)
         if plan.keeps_gradients:  # each gives way to its shard
-            total += 4 * self.trained * (shards - 1)
-        if shards > 1 and not self._role.gpus:  # measured: malloc keeps about two of each layer's buffers
+            total += 4 * self.trained * (role.shards - 1)
+        if role.shards > 1 and not role.gpus:  # measured: malloc keeps about two of each layer's buffers
             total += 2 * self.width * self._stage
         return total
 
-    def activations(self, plan: MemoryPlan, tokens: float, keys_per_token: float) -> float:
+    def _activations(self, plan: MemoryPlan, tokens: float, keys_per_token: float) -> float:
         """The bytes of one micro-batch on its way through the model."""
         from rljob.models.logprobs import chunk_logits
 
         shape = self.shape
         split = self._role.parallelism
-        norms = 2 * shape.hidden * (4 + 2 * self.width)
-        divided = self.width * (3 * shape.queries + shape.mlp + 2 * keys_per_token * shape.keys)
-        layer = tokens * (norms + divided / split.tensor)
+        layer = tokens * self.layer_bytes(keys_per_token)
+        recomputed = min(plan.recomputed_layers, self.layers)
         total = layer
         if self.named.is_trained:  # the first stage has a micro-batch in flight for each stage
-            recomputed = min(plan.recomputed_layers, self.layers)
             inputs = tokens * shape.hidden * self.width
             total += split.pipeline * (recomputed * inputs + (self.layers - recomputed) * layer)
-        if not self.named.has_value_head:
-            total += 8 * min(tokens / split.tensor * shape.vocabulary, chunk_logits(self._role.gpus > 0))
-        return total
+        if self.named.has_value_head:
+            return total
+        logits = tokens / split.tensor * shape.vocabulary
+        chunk = min(logits, chunk_logits(self._role.gpus > 0))
+        if not self._is_compiled:
+            return total + 8 * chunk
+        # Only the last stage has logits, and it has fewer layers' activations by a stage's.
+        keeps_logits = self.named.is_trained and recomputed < self.layers and split.pipeline == 1
+        return total + self.width * (chunk + (logits if keeps_logits else chunk))
+
+    def layer_bytes(self, keys_per_token: float) -> float:
+        """What one layer keeps of one token for the backward pass."""
+        shape = self.shape
+        # Compiled code keeps no float32 input of a norm, and computes the activation function again.
+        norms = 2 * shape.hidden * (2 * self.width + (0 if self._is_compiled else 4))
+        mlp = shape.fused_mlp if self._is_compiled else shape.mlp
+        divided = self.width * (3 * shape.queries + mlp + 2 * keys_per_token * shape.keys)
+        return norms + divided / self._role.parallelism.tensor
 
 
 class RankMemory:
@@ -119,12 +143,14 @@ class RankMemory:
 
     def __init__(self, spec: Spec, role: str = CONSUMER) -> None:
         self.role = trainer_roles(spec)[role]
+        self.syncs_every_microbatch = spec.training.sync_every_microbatch  # None leaves it to the plan
+        self.is_compiled = compiles(spec, self.role.gpus > 0)
         self._named = loaded_models(spec, role)
         self._training = spec.training
 
     @cached_property
     def models(self) -> list[ModelMemory]:
-        return [ModelMemory(named, self.role) for named in self._named]
+        return [ModelMemory(named, self.role, self.is_compiled) for named in self._named]
 
     @cached_property
     def state(self) -> Bytes:
@@ -137,12 +163,7 @@ class RankMemory:
 
     def passes(self, plan: MemoryPlan, sizes: StepSizes) -> Bytes:
         """What the largest of the models' passes adds to the state."""
-        tokens = _largest(plan, sizes)
-        each = [
-            {"gathered": model.gathered(plan), "activations": model.activations(plan, tokens, sizes.keys_per_token)}
-            for model in self.models
-        ]
-        return max(each, key=lambda parts: sum(parts.values()))
+        return max((model.passes(plan, sizes) for model in self.models), key=lambda parts: sum(parts.values()))
 
     def room_for(self, plan: MemoryPlan, sizes: StepSizes) -> float:
         """The least room in which a plan is taken to fit."""
@@ -158,7 +179,7 @@ class RankMemory:
         if room is None:
             asked = self._training.activation_checkpointing
             recomputes = self.role.gpus > 0 if asked is None else asked
-            keeps = self._training.sync_every_microbatch is False
+            keeps = self.syncs_every_microbatch is False
             return MemoryPlan(sizes.budget, self._layers if recomputes else 0, keeps, keeps)
         may_shrink = has_run_out or self._training.max_tokens_per_microbatch is None
         rooms = {plan: self.room_for(plan, sizes) for plan in self._candidates(sizes, may_shrink)}
@@ -182,7 +203,7 @@ class RankMemory:
             budgets.append(budgets[-1] // 2)
         recomputes = self._training.activation_checkpointing
         counts = range(self._layers + 1) if recomputes is None else [self._layers if recomputes else 0]
-        syncs = self._training.sync_every_microbatch
+        syncs = self.syncs_every_microbatch
         keeps = [False, True] if syncs is None and self.role.gpus else [syncs is False]
         for budget, count, keeps_weights, keeps_gradients in product(budgets, counts, keeps, keeps):
             yield MemoryPlan(budget, count, keeps_weights, keeps_gradients)
@@ -200,8 +221,3 @@ class RankMemory:
         recomputed = plan.recomputed_layers / max(1, self._layers)
         # By the plan's own size, as only the micro-batches of the longest episodes are larger.
         return overhead / max(1, min(plan.microbatch_tokens, sizes.largest)) + _RECOMPUTE_TIME * recomputed
-
-
-def _largest(plan: MemoryPlan, sizes: StepSizes) -> float:
-    """The tokens of the step's largest micro-batch under a plan."""
-    return min(sizes.largest, max(plan.microbatch_tokens, sizes.longest))

@@ -14,6 +14,7 @@ from rljob.consumer.parallel.dims import ParallelDims
 from rljob.core.batching import LOSS_WEIGHTS, Pack, PrefixTree, Trajectory, pack, trajectories_in
 from rljob.core.episode import LOSS_MASK, ROOT, Node, paths
 from rljob.models.attention import Segments
+from rljob.models.transfer import to_device
 
 _FILLER = PrefixTree(np.zeros(1, np.int32), [])
 
@@ -29,9 +30,6 @@ class Microbatch:
     """
 
     def __init__(self, trees: Pack, dims: ParallelDims, packed: bool = True) -> None:
-        def tensor(values: NDArray) -> Tensor:
-            return torch.from_numpy(values).to(dims.device)
-
         layout = _Layout()
         if packed or not trees:
             for tree in trees or [_FILLER]:
@@ -45,8 +43,6 @@ class Microbatch:
         self._prompts = layout.prompts
 
         self.rows = layout.rows
-        self.tokens = tensor(_joined(layout.tokens)[self._shard])  # [tokens]
-        self.positions = tensor(_joined(layout.positions)[self._shard])  # [tokens]
         lengths = [len(tokens) for tokens in layout.tokens]
         self.segments = Segments(lengths, layout.parents, dims.device, dims.sequence_group) if packed else None
         self.size = layout.size if trees and not packed else sum(tree.size for tree in trees)  # over all shards
@@ -56,16 +52,29 @@ class Microbatch:
         nodes = [node for trajectory in trajectories for node in trajectory.nodes]
         self._indices = [trajectory.index for trajectory in trajectories]
         self.counts = [trajectory.length for trajectory in trajectories]  # of each episode's trained tokens
-        self.episode = tensor(np.repeat(np.arange(len(trajectories)), self.counts))  # [trained], from 0
-        self.targets = tensor(_joined([node.tokens[node.columns[LOSS_MASK]] for node in nodes]))  # [trained]
         columns = [trajectory.all_columns() for trajectory in trajectories] or [{LOSS_WEIGHTS: np.zeros(0, np.float32)}]
-        self.columns = {name: tensor(np.concatenate([each[name] for each in columns])) for name in columns[0]}
-        self.weights = self.columns[LOSS_WEIGHTS]  # [trained], like every column
-
         sources = _joined(layout.sources)
         local = np.flatnonzero(self._in_shard(sources))
-        self.local = tensor(local)  # [local]: indices into `trained`
-        self.local_sources = tensor(sources[local] - start)  # [local]: the indices into `tokens` that predict them
+        (
+            self.tokens,  # [tokens]
+            self.positions,  # [tokens]
+            self.episode,  # [trained], from 0
+            self.targets,  # [trained]
+            self.local,  # [local]: indices into `trained`
+            self.local_sources,  # [local]: the indices into `tokens` that predict them
+            *values,
+        ) = to_device(
+            dims.device,
+            _joined(layout.tokens)[self._shard],
+            _joined(layout.positions)[self._shard],
+            np.repeat(np.arange(len(trajectories)), self.counts),
+            _joined([node.tokens[node.columns[LOSS_MASK]] for node in nodes]),
+            local,
+            sources[local] - start,
+            *(np.concatenate([each[name] for each in columns]) for name in columns[0]),
+        )
+        self.columns = dict(zip(columns[0], values, strict=True))
+        self.weights = self.columns[LOSS_WEIGHTS]  # [trained], like every column
 
     def images(self, placeholder: int) -> Iterator[tuple[Tensor, Tensor]]:
         """For each prompt with images: its placeholders' indices into `tokens`, and their embeddings [n, hidden]."""
@@ -76,10 +85,9 @@ class Microbatch:
             if len(places) != len(tree.image_embeddings):
                 raise ValueError(f"{len(tree.image_embeddings)} image embeddings for {len(places)} placeholders")
             here = self._in_shard(places)
-            embeddings = torch.from_numpy(tree.image_embeddings[here]).to(self.tokens.device)
-            if embeddings.dtype == torch.int16:
-                embeddings = embeddings.view(torch.bfloat16)
-            yield torch.from_numpy(places[here] - self._shard.start).to(self.tokens.device), embeddings
+            shifted = places[here] - self._shard.start
+            indices, embeddings = to_device(self.tokens.device, shifted, tree.image_embeddings[here])
+            yield indices, embeddings.view(torch.bfloat16) if embeddings.dtype == torch.int16 else embeddings
 
     def by_trajectory(self, values: Tensor) -> dict[int, NDArray]:
         """Splits [trained, ...] values into each trajectory's, by its index."""
@@ -105,7 +113,7 @@ class Microbatches(Sequence[Microbatch]):
         self._packs = packs
         if not packed:
             alone = [[replace(tree, trajectories=[each])] for tree in chain(*packs) for each in tree.trajectories]
-            self._packs = _padded(alone, dims.most(len(alone)))
+            self._packs = _padded(alone, max(dims.all_gather(len(alone))))
 
     def __len__(self) -> int:
         return len(self._packs)
@@ -122,7 +130,7 @@ class Microbatches(Sequence[Microbatch]):
         trees = list(chain(*self._packs))
         tokens = budget * self._dims.sequence
         (fewest,) = pack(trees, 1, tokens)
-        count = max(len(self._packs), self._dims.most(len(fewest)))
+        count = max(len(self._packs), *self._dims.all_gather(len(fewest)))
         (even,) = pack(trees, 1, tokens, at_least=count)  # ranks wait for each other, so each should fill them all
         self._packs = _padded(even if len(even) <= count else fewest, count)
         self._budget = budget

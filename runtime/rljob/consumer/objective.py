@@ -21,7 +21,7 @@ from rljob.core.advantages import ADVANTAGES, MAX_LOG_RATIO, RETURNS, kl_estimat
 from rljob.core.episode import ENGINE_LOGPROBS
 from rljob.core.recipe import LossRecipe, Recipe
 from rljob.core.roles import OLD_LOGPROBS, OLD_VALUES, REFERENCE_LOGPROBS
-from rljob.errors import UserError
+from rljob.errors import UserError, is_out_of_memory
 from rljob.stats.summary import Stats
 from rljob.stats.tracker import collect
 from rljob_api.algorithm import SequenceMask, TokenMask
@@ -185,9 +185,9 @@ def _users_loss(tokens: Tokens, reference: str) -> Tensor:
     function = usercode.load(reference, field)
     try:
         loss = function(tokens)
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         raise UserError(f"{field}: {reference} failed: {usercode.describe(error)}") from None
     if not isinstance(loss, Tensor) or loss.shape != tokens.logprobs.shape:
         returned = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__

@@ -17,6 +17,7 @@ from torch import Tensor
 from rljob.consumer.microbatch import Microbatch
 from rljob.consumer.model import ModelOutput, ShardedModel
 from rljob.consumer.parallel.dims import local_shard
+from rljob.consumer.parallel.fsdp import deferred_sync, discard_passes
 from rljob.consumer.parallel.pipeline import accumulate_gradients, forward_only
 from rljob.core.batching import LOSS_WEIGHTS, Pack, PrefixTree, Trajectory
 from rljob.core.episode import LOSS_MASK, ROOT, Node
@@ -56,6 +57,19 @@ def packing_unsupported_reason(model: ShardedModel) -> str | None:
         except Exception as error:
             return f"it fails there ({_recovered(model, error)})"
     return _first_reason(model, batch.segments.unsupported_reason) or _difference(model, plain, packed, "there")
+
+
+def deferring_unsupported_reason(model: ShardedModel, packed: bool) -> str | None:
+    """Why FSDP must gather and reduce for every micro-batch, or None. One layer is tried, as all might not fit."""
+    batches = [Microbatch([tree], model.dims, packed) for tree in _sample(model.config.vocab_size, episodes=3)]
+    with _on_trial(model):
+        plain = _run(model, *batches)
+        try:
+            with deferred_sync(model, keeps_weights=True, keeps_gradients=True, most=1):
+                deferred = _run(model, *batches)
+        except Exception as error:
+            return f"it fails otherwise ({_recovered(model, error)})"
+    return _difference(model, plain, deferred, "otherwise")
 
 
 def check_compiled(model: ShardedModel, packed: bool, budget: int) -> list[str]:
@@ -114,7 +128,7 @@ def _recovered(model: ShardedModel, error: Exception) -> str:
     """Recovers from an error in a fast path, which the same code has raised on every rank. Returns its text."""
     if model.dims.stages > 1:  # the other stages are waiting for this one
         raise error
-    model.end_passes()
+    discard_passes(model)
     return first_line(error)
 
 
@@ -145,16 +159,16 @@ def _run_every_pass(model: ShardedModel, batch: Microbatch) -> _Trial:
     return trial
 
 
-def _run(model: ShardedModel, batch: Microbatch) -> _Trial:
+def _run(model: ShardedModel, *batches: Microbatch) -> _Trial:
     if not model.is_trained:
-        return _Trial(_compared(*forward_only(model, [batch])), {})
+        return _Trial([each for output in forward_only(model, batches) for each in _compared(output)], {})
     outputs = []
 
     def loss_of(batch: Microbatch, output: ModelOutput) -> Tensor:
         outputs.extend(_compared(output))
         return output.scores.sum() + output.entropy.sum()
 
-    accumulate_gradients(model, [batch], loss_of)
+    accumulate_gradients(model, batches, loss_of)
     gradients = {}
     for name, parameter in model.trained_parameters().items():
         assert parameter.grad is not None

@@ -30,7 +30,7 @@ from rljob.consumer.profiling import StepProfiler
 from rljob.consumer.publish import gathered_names, published_shards
 from rljob.consumer.self_check import check_compiled, packing_unsupported_reason
 from rljob.consumer.vision import ImageEncoder
-from rljob.core.batching import ForwardResult, Pack, RankBatch, microbatch_tokens
+from rljob.core.batching import Batch, ForwardResult, HeldBatch, Pack, RankBatch, microbatch_tokens
 from rljob.core.colocation import TrainerState
 from rljob.core.episode import Columns
 from rljob.core.recipe import recipe_of
@@ -61,6 +61,7 @@ class Trainer:
         self._recipe = recipe_of(spec)
         self._kl_scale = 1.0  # what an adaptive coefficient has been multiplied by so far
         self._profiler: StepProfiler | None = None  # of the step under way
+        self._held: dict[int, RankBatch] = {}  # by step
         self._writer = ShardWriter(device)
         self._offload = CpuOffload(device)
 
@@ -76,6 +77,7 @@ class Trainer:
         distinct = list(dict.fromkeys(self.models.values()))
         self.notices += choose_flash_attention(distinct, spec.training.flash_attention, self.packed and not encodes)
         for model in distinct:
+            self.notices += self.runner.check_deferred_sync(model, self.packed)
             self.notices += check_compiled(model, self.packed, microbatch_tokens(spec, trainer_roles(spec)[role]))
 
     @property
@@ -112,8 +114,15 @@ class Trainer:
         self.onload()
         return self._encoder.encode(prompts)
 
-    def forward(self, batch: RankBatch) -> ForwardResult:
+    def hold(self, batch: RankBatch) -> None:
+        """Keeps a later step's batch. Another thread may call this while a step trains."""
+        self._held[batch.step] = batch
+
+    def forward(self, sent: Batch) -> ForwardResult:
         """Each model's column, under the weights from before the step's first update."""
+        batch = self._take(sent)
+        if self.optimizers:
+            self.hold(batch)
         self._profiler = StepProfiler(self.role, self.dims, batch.trace)
         (first, *later), _ = self._begin(batch)
         parts = [self._collate(packs, batch) for packs in (first, list(chain(*later)))]
@@ -131,13 +140,14 @@ class Trainer:
         stats = Stats() if self.optimizers else self._finish(self._profiler)  # otherwise `train` follows, and reports
         return ForwardResult(dict(columns), self._kl_coefficient, stats)
 
-    def train(self, batch: RankBatch) -> Stats:
+    def train(self, sent: Batch) -> Stats:
         """Updates each trained model, once for each mini-batch in each pass."""
+        batch = self._take(sent)
         profiler = self._profiler or StepProfiler(self.role, self.dims, batch.trace)
         updates, unlearned_packs = self._begin(batch)
         minibatches = [self._collate(packs, batch) for packs in updates] * self._recipe.passes
         unlearned = self._collate(unlearned_packs, batch)
-        objective = Objective(self._recipe, self._kl_coefficient, len(minibatches), self.dims, profiler.stats)
+        objective = Objective(self._recipe, self._kl_coefficient, len(minibatches), self.dims, self.runner.loss_stats)
         factor = schedule_factor(self.spec.training.schedule, batch.step, batch.total_steps)
         for named in self._named:
             if named.learning_rate is None:
@@ -168,6 +178,12 @@ class Trainer:
         self.runner.forward(self.policy, self._collate(list(chain(*updates, unlearned)), batch))
         self.policy.passes.clear()
 
+    def _take(self, sent: Batch) -> RankBatch:
+        if isinstance(sent, HeldBatch):
+            return sent.applied_to(self._held.pop(sent.step))
+        self._held.pop(sent.step, None)
+        return sent
+
     def _begin(self, batch: RankBatch) -> tuple[list[list[Pack]], list[Pack]]:
         """Makes the device ready. Returns the packs of each update, and those from which nothing can be learnt."""
         self.onload()
@@ -194,6 +210,7 @@ class Trainer:
             outputs = self.runner.forward(self.models[name], batches)
             for batch, output in zip(batches, outputs, strict=True):
                 loss_of(batch, output)
+        profiler.stats.merge(self.runner.loss_stats.take())
 
     def _update(
         self, name: str, batches: Microbatches, loss_of: LossFunction, rate: float, profiler: StepProfiler
@@ -204,6 +221,7 @@ class Trainer:
         with profiler.phase("backward"):
             self.runner.backward(model, batches, loss_of)
             norm = optimizer.gradient_norm()
+        profiler.stats.merge(self.runner.loss_stats.take())
         profiler.inspect(model)
         with profiler.phase("optimizer"):
             if math.isfinite(norm):
@@ -231,6 +249,9 @@ class Trainer:
 
     def _finish(self, profiler: StepProfiler) -> Stats:
         self._profiler = None
+        retries = self.runner.take_retries()
+        if self.dims.rank == 0:
+            profiler.stats.total("memory/retries", retries)
         return profiler.finish(set(self.models.values()))
 
     # Between steps.

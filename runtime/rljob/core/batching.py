@@ -119,6 +119,29 @@ class RankBatch:
     total_steps: int
     sizes: StepSizes
     trace: Trace | None = None
+    room: float | None = None  # the bytes to plan for, if the role's ranks of an earlier attempt ran out of memory
+
+    @property
+    def trajectories(self) -> list[Trajectory]:
+        packs = [trees for each in self.minibatches for trees in each.trainable + each.forward_only]
+        return trajectories_in(tree for trees in packs for tree in trees)
+
+
+@dataclass(frozen=True)
+class HeldBatch:
+    """Stands for the `RankBatch` of a step that its rank was sent before, and has only what is new since."""
+
+    step: int
+    total_steps: int
+    columns: dict[int, Columns]  # by a trajectory's index
+
+    def applied_to(self, batch: RankBatch) -> RankBatch:
+        for trajectory in batch.trajectories:
+            trajectory.columns = self.columns.get(trajectory.index, {})
+        return replace(batch, total_steps=self.total_steps)
+
+
+Batch = RankBatch | HeldBatch
 
 
 def split_minibatches(

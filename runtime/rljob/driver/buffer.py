@@ -190,7 +190,7 @@ class Buffer:
     def __init__(self, spec: Spec, prompt_at: Callable[[int], Prompt], ledger: Ledger, version: int) -> None:
         self.version = version  # the one that the next step trains
         self.ledger = ledger
-        self.running = 0
+        self._running: dict[int, int] = {}  # position: due version
         self._spec = spec
         self._prompt_at = prompt_at
         self._size = spec.training.prompts_per_step
@@ -209,6 +209,10 @@ class Buffer:
     def finished(self) -> bool:
         return self._steps_left <= 0 or (self._drained and not self._ready)
 
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
     def room(self, version: int) -> int:
         room = min(self.ledger.available, self._steps_left * self._size - self._due.total())
         due = version + self._bound
@@ -220,7 +224,7 @@ class Buffer:
         position = self.ledger.hand_out()
         seed = task_seed(self._spec.training.seed, position, self._failures[position])
         task = training_task(self._spec, self._prompt_at(position), seed)
-        self.running += 1
+        self._running[position] = version + self._bound
         self._due[version + self._bound] += 1
         return Ticket(position, task, version)
 
@@ -255,13 +259,10 @@ class Buffer:
     def take_step(self) -> TrainingStep | None:
         """The next step, if it can be made now. Raises once it is clear that nothing usable will come."""
         self._check_starvation()
-        if self.finished or (len(self._ready) < self._size and not self._drained):
+        chosen = self._choose()
+        if not chosen:
             return None
-        chosen = sorted(self._ready, key=lambda position: (self._ready[position][0], position))[: self._size]
-        left = self._due - Counter(self._ready[position][0] for position in chosen)
-        if left[self.version] or min(self._slack(left, self.version + 1)) < 0:
-            return None
-        self._due = left
+        self._due -= Counter(self._ready[position][0] for position in chosen)
         self.version += 1
         groups = []
         for position in sorted(chosen):
@@ -270,6 +271,14 @@ class Buffer:
         filtered = self._filtered
         self._filtered = []
         return TrainingStep(self.version, self.total_steps, groups, filtered, *self.ledger.freeze())
+
+    def upcoming(self) -> list[Group]:
+        """The groups that `take_step` would take now, unless a running group would displace one of them."""
+        chosen = self._choose()
+        running = [(due, position) for position, due in self._running.items()]
+        if not chosen or (running and min(running) < (self._ready[chosen[-1]][0], chosen[-1])):
+            return []
+        return [self._ready[position][1] for position in sorted(chosen)]
 
     @property
     def total_steps(self) -> int:
@@ -285,12 +294,20 @@ class Buffer:
     def _drained(self) -> bool:
         return not self.running and not self.ledger.available
 
+    def _choose(self) -> list[int]:
+        """The positions of the next step's groups, the most urgent first, or none if it cannot be made now."""
+        if self.finished or (len(self._ready) < self._size and not self._drained):
+            return []
+        chosen = sorted(self._ready, key=lambda position: (self._ready[position][0], position))[: self._size]
+        left = self._due - Counter(self._ready[position][0] for position in chosen)
+        return [] if left[self.version] or min(self._slack(left, self.version + 1)) < 0 else chosen
+
     def _slack(self, due: Counter[int], first: int) -> list[int]:
         """For each version from `first` on: the places in the steps up to it, less the groups due by then."""
         return list(accumulate(self._size - due[version] for version in range(first, first + self._bound + 1)))
 
     def _release(self, ticket: Ticket) -> None:
-        self.running -= 1
+        del self._running[ticket.position]
         self._due[ticket.version + self._bound] -= 1
 
     def _check_starvation(self) -> None:

@@ -24,7 +24,7 @@ _NO_EFFECT = re.compile(
     rf"({_LIFECYCLE}|producers|consumers|driver|head|nodePools|storage|scheduling|image|env|envFrom|podTemplate"
     r"|(\w+|rewards\.\d+)\.role|tracking|checkpoint\.(?!resumeFrom)\w+|libraries"
     r"|training\.(maxTokensPerMicrobatch|activationCheckpointing|syncEveryMicrobatch|offload)|code\.configMap"
-    r"|training\.(compile|flashAttention|weightDelta)"
+    r"|training\.(compile|flashAttention|prefetch|weightDelta)"
     r"|rollout\.(patchWeights|mergeLora|discardWeights)"
     r"|(rewards|.*\.tools)\.\d+\.concurrency"
     r"|data\.train\.\d+\.(path|subset|split|encoding)|data\.eval\.\d+\.encoding"  # the rows themselves are compared

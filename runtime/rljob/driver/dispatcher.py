@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence, Set
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
+from rljob.core.episode import Group
 from rljob.driver.buffer import Buffer, LedgerEntry, LedgerState, Ticket, TrainingStep
 from rljob.driver.failures import CRASHES, FailureLog, ProducerHealth
 from rljob.driver.protocols import ProducerHandle
@@ -252,6 +253,11 @@ class Rollouts:
                     self.dispatcher.notify()  # the buffer has room again
                     return step
                 await self.dispatcher.news.wait()
+
+    async def upcoming(self) -> Sequence[Group]:
+        while not (groups := self.buffer.upcoming()):
+            await self.dispatcher.news.wait()
+        return groups
 
     def settle(self) -> tuple[list[LedgerEntry], LedgerState]:
         return self.buffer.ledger.freeze()

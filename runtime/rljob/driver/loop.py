@@ -24,12 +24,13 @@ from rljob.driver.checkpoints import Checkpoint, Checkpointer, latest_checkpoint
 from rljob.driver.dispatcher import Dispatcher
 from rljob.driver.evaluation import Evaluation, Evaluator
 from rljob.driver.metrics import Logs, Recorder
+from rljob.driver.prefetch import Prefetcher
 from rljob.driver.preflight import Plan
 from rljob.driver.protocols import Cluster, Consumers, StepSource
 from rljob.driver.run_folder import RunFolder
 from rljob.driver.status import Monitor, has_evaluation
-from rljob.driver.train_step import train_step
-from rljob.errors import DamagedCheckpoint, Interrupted, ProducerCrashed, UserError, WorkerLost
+from rljob.driver.train_step import train_packed
+from rljob.errors import DamagedCheckpoint, Interrupted, ProducerCrashed, RanksOutOfStep, UserError, WorkerLost
 from rljob.processes import GC_THRESHOLD
 from rljob.stats.summary import Stats
 from rljob.stats.timeline import Timeline
@@ -46,9 +47,9 @@ class Loop:
     """Trains the steps of a source. It alone decides the order in which the parts below are called."""
 
     spec: Spec
-    run_url: str
     source: StepSource
     consumers: Consumers
+    prefetcher: Prefetcher
     recorder: Recorder
     autoscaler: Autoscaler
     evaluator: Evaluator
@@ -112,10 +113,9 @@ class Loop:
         self.stats.total("time/handover", began - asked + time.monotonic() - ended)
 
     async def _train(self, step: TrainingStep) -> None:
-        trainers = self.consumers.trainers
-        encoders = self.consumers.encoders
         with self.stats.phase("train"):
-            stats = await train_step(step.groups, self.spec, trainers, encoders, step.number, step.total, self.run_url)
+            packed = await self.prefetcher.packed(step)
+            stats = await train_packed(packed, self.spec, self.consumers.trainers, step.total)
         self.stats.merge(stats)
         await self.checkpointer.trained(step)
 
@@ -184,9 +184,9 @@ async def train_generation(
                 checkpointer = Checkpointer(plan, run, start, consumers, logs, monitor, stats, tasks, stop, take_over)
                 loop = Loop(
                     spec=spec,
-                    run_url=run.root.url,
                     source=source,
                     consumers=consumers,
+                    prefetcher=Prefetcher(spec, run.root.url, plan.rooms, source, consumers, tasks),
                     recorder=Recorder(spec, dispatcher, logs, monitor, stats),
                     autoscaler=Autoscaler(spec, dispatcher, monitor),
                     evaluator=Evaluator(spec, plan.data.eval, evaluated, dispatcher, logs, monitor, tasks),
@@ -203,7 +203,7 @@ async def train_generation(
 async def train(
     plan: Plan, run: RunFolder, cluster: Cluster, monitor: Monitor, stop: asyncio.Event, retries: int
 ) -> None:
-    """Runs a job, with a new attempt after the loss of a consumer, or when a checkpoint proves damaged.
+    """Runs a job, with a new attempt when a consumer is lost or out of memory, or a checkpoint proves damaged.
 
     `retries` limits the attempts that committed no checkpoint. With 0, any loss is left to whoever started us.
     """
@@ -215,6 +215,11 @@ async def train(
             return await _attempt(plan, run, cluster, monitor, stop)
         except DamagedCheckpoint:
             pass
+        except RanksOutOfStep as error:  # it cannot go on for ever, since each plan is leaner than the last
+            if stop.is_set():
+                raise Interrupted from error
+            log.warning("%s", error)
+            plan = replace(plan, rooms=plan.rooms | error.rooms)
         except WorkerLost as error:
             if stop.is_set():
                 raise Interrupted from error

@@ -44,6 +44,7 @@ class Plan:
     data: Datasets
     data_seed: int
     provenance: Provenance = field(default_factory=Provenance)  # empty unless there is a run folder to keep it
+    rooms: dict[str, float] = field(default_factory=dict)  # by role: the bytes to plan for, once it has run out
 
     @property
     def last_position(self) -> int | None:

@@ -19,6 +19,9 @@ class StepSource(Protocol):
     async def next_step(self) -> TrainingStep | None:
         """Waits for the next step. None when the run has no more."""
 
+    async def upcoming(self) -> Sequence[Group]:
+        """Waits until the next step's groups can be foreseen, if ever. It takes none, and they may yet change."""
+
     def settle(self) -> tuple[list[LedgerEntry], LedgerState]:
         """The prompts that were filtered or failed after the last step, and the ledger's final state."""
 

@@ -19,7 +19,10 @@ class Work(Protocol):
     """Prompts to hand out: a buffer's or an evaluation's. Within one generation, it knows a version by its step."""
 
     version: int  # that is trained next, or evaluated
-    running: int  # tickets that are out
+
+    @property
+    def running(self) -> int:
+        """The tickets that are out."""
 
     @property
     def finished(self) -> bool: ...

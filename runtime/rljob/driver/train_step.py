@@ -5,6 +5,7 @@ Each model turns the batch into a column, the columns become advantages, and eac
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -12,7 +13,9 @@ from numpy.typing import NDArray
 
 from rljob.core.advantages import ADVANTAGES, assign_token_advantages, episode_advantages
 from rljob.core.batching import (
+    Batch,
     ForwardResult,
+    HeldBatch,
     RankBatch,
     Trace,
     Trajectory,
@@ -31,9 +34,12 @@ from rljob_api.roles import CONSUMER, VISION
 class TrainerGroup(Protocol):
     """The ranks of one role, each with a `Trainer`. A call takes a batch for each rank, and has a result for each."""
 
-    async def forward(self, batches: Sequence[RankBatch]) -> list[ForwardResult]: ...
+    async def hold(self, batches: Sequence[RankBatch]) -> None:
+        """Has the ranks keep a later step's batches. It needs no collective, and so may overlap any other call."""
 
-    async def train(self, batches: Sequence[RankBatch]) -> list[Stats]: ...
+    async def forward(self, batches: Sequence[Batch]) -> list[ForwardResult]: ...
+
+    async def train(self, batches: Sequence[Batch]) -> list[Stats]: ...
 
 
 class ImageEncoders(Protocol):
@@ -41,6 +47,27 @@ class ImageEncoders(Protocol):
 
     async def encode(self, prompts: Sequence[Sequence[Sequence[bytes]]]) -> list[list[NDArray]]:
         """Takes the image files of each prompt of each rank, and returns the embeddings of each prompt of each."""
+
+
+@dataclass
+class PackedStep:
+    """A step's groups as each role's batches, which hold the same trajectories."""
+
+    trajectories: list[Trajectory]  # in the order of their indices
+    batches: dict[str, list[RankBatch]]
+    stats: Stats
+    is_held: bool = False  # whether the ranks have their batches
+
+    def for_ranks(self, role: str, total_steps: int) -> Sequence[Batch]:
+        """What the role's ranks have yet to be sent."""
+        batches = self.batches[role]
+        if not self.is_held:
+            return batches
+        held = {}  # equal ones stay one object
+        for key, batch in {id(batch): batch for batch in batches}.items():
+            columns = {each.index: each.columns for each in batch.trajectories if each.columns}
+            held[key] = HeldBatch(batch.step, total_steps, columns)
+        return [held[id(batch)] for batch in batches]
 
 
 async def train_step(
@@ -53,30 +80,53 @@ async def train_step(
     run_url: str | None = None,
 ) -> Stats:
     """Trains on a step's groups. `trainers` are by role."""
+    packed = await pack_step(groups, spec, encoders, step, total_steps, run_url, rooms={})
+    return await train_packed(packed, spec, trainers, total_steps)
+
+
+async def pack_step(
+    groups: Sequence[Group],
+    spec: Spec,
+    encoders: ImageEncoders | None,
+    step: int,
+    total_steps: int,
+    run_url: str | None,
+    rooms: Mapping[str, float],
+) -> PackedStep:
+    """Does all of a step that needs no trained weights. `rooms` are for the roles that have run out of memory."""
     stats = Stats()
-    recipe = recipe_of(spec)
-    models = models_of(spec).values()
     embeddings = await _encode_images(groups, spec, encoders, stats)
     trace = _trace(spec, step, run_url)
     trajectories, batches = await asyncio.to_thread(
         plan_step, groups, spec, embeddings, step, total_steps, trace, stats
     )
+    for role, room in rooms.items():
+        limited = {id(batch): replace(batch, room=room) for batch in batches[role]}
+        batches[role] = [limited[id(batch)] for batch in batches[role]]
+    return PackedStep(trajectories, batches, stats)
 
+
+async def train_packed(packed: PackedStep, spec: Spec, trainers: Mapping[str, TrainerGroup], total_steps: int) -> Stats:
+    """Runs the models' forward passes, turns their columns into advantages, and has each trained model learn."""
+    stats = packed.stats
+    recipe = recipe_of(spec)
     kl_coefficient = 0.0
-    if (
-        len(models) > 1 or len(batches[CONSUMER][0].minibatches) * recipe.passes > 1
-    ):  # a lone policy's only update needs no column
-        results = await asyncio.gather(*(trainers[role].forward(own) for role, own in batches.items()))
+    has_several_updates = len(packed.batches[CONSUMER][0].minibatches) * recipe.passes > 1
+    if len(models_of(spec)) > 1 or has_several_updates:  # a lone policy's only update needs no column
+        passes = [trainers[role].forward(packed.for_ranks(role, total_steps)) for role in packed.batches]
+        results = await asyncio.gather(*passes)
+        packed.is_held = True
         kl_coefficient = results[0][0].kl_coefficient
         for result in (result for own in results for result in own):
             stats.merge(result.stats)
             for index, columns in result.columns.items():
-                trajectories[index].columns |= columns
+                packed.trajectories[index].columns |= columns
 
     if recipe.assigns_credit or recipe.advantage.whiten:
-        await asyncio.to_thread(_assign_advantages, trajectories, recipe, kl_coefficient)
+        await asyncio.to_thread(_assign_advantages, packed.trajectories, recipe, kl_coefficient)
 
-    for own in await asyncio.gather(*(trainers[role].train(batches[role]) for role in learning_roles(spec))):
+    updates = [trainers[role].train(packed.for_ranks(role, total_steps)) for role in learning_roles(spec)]
+    for own in await asyncio.gather(*updates):
         for rank_stats in own:
             stats.merge(rank_stats)
     return stats

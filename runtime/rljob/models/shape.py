@@ -24,6 +24,7 @@ class Shape:
     vocabulary: int
     tied: bool
     mlp: int  # the numbers that a token's way through one MLP keeps
+    fused_mlp: int  # and those that it keeps when it is compiled
     divided: int  # a layer's parameters that tensor parallelism divides
     experts: int  # and those that it does not
     active: int  # a layer's parameters that one token meets
@@ -50,6 +51,7 @@ class Shape:
         targets = [name.rpartition(".")[2] for name in (model.lora and model.lora.target_modules) or ()]
         adapted = [sum(size) for name, size in linears.items() if not targets or f"{name}_proj" in targets]
         divided = sum(map(math.prod, linears.values()))
+        active_units = units * (experts_per_token(config) if experts else 1)
         expert = len(mlp) * hidden * units
         return cls(
             layers=stated(text, "num_hidden_layers", "n_layers"),
@@ -58,7 +60,8 @@ class Shape:
             keys=keys,
             vocabulary=stated(text, "vocab_size"),
             tied=bool(getattr(config, "tie_word_embeddings", False)),
-            mlp=(4 if gated else 2) * units * (experts_per_token(config) if experts else 1),
+            mlp=(4 if gated else 2) * active_units,
+            fused_mlp=(3 if gated else 2) * active_units,
             divided=divided,
             experts=experts * expert,
             active=divided + (experts_per_token(config) * expert if experts else 0),

@@ -96,6 +96,7 @@ _WORK = [
     Stat("tokens/packed", "tokens_packed", "tokens", "Tokens through the policy, after prefix sharing."),
     Stat("images/encoded", "images_encoded", "images", "Images that the vision encoder took for training."),
     Stat("microbatches", "microbatches", "", "Micro-batches of each data-parallel copy of the model."),
+    Stat("memory/retries", "memory_retries", "", "How often passes ran out of memory, and ran again with less."),
     Stat("throughput/generated", "generated_tokens_per_second", "tokens/s", "tokens/generated over time/step."),
     Stat("throughput/packed", "packed_tokens_per_second", "tokens/s", "tokens/packed over time/train."),
     Stat("flops/step", "flops_step", "FLOP", "The consumers' arithmetic, estimated from the model's shape."),

@@ -2038,7 +2038,8 @@ spec:
                     type: integer
                     description: 'The micro-batch size: tokens that a rank computes at once. Gradients are accumulated, so
                       it changes only memory and speed. A longer episode goes alone. If left out it is 1024 on CPUs, and on
-                      accelerators 16384, or less where that is faster than recomputing.'
+                      accelerators 16384, or less where that is faster than recomputing. Running out of memory lowers it in
+                      either case.'
                   activationCheckpointing:
                     type: boolean
                     description: 'Gradient checkpointing: recomputes each layer in the backward pass. If left out, only as
@@ -2058,6 +2059,11 @@ spec:
                     type: integer
                     description: The trainer's version of FlashAttention. 2 comes with torch. If left out, 3 or else 4 is
                       used where it is installed and passes the start-up check.
+                  prefetch:
+                    default: true
+                    description: Packs the next step's micro-batches, and sends them to the ranks, while this step trains.
+                      It needs a `rollout.maxStaleness` above 0, and does not change what a step trains on.
+                    type: boolean
                   offload:
                     default: false
                     description: CPU offload of the optimiser's state, to host memory. It frees 8 bytes a parameter on the
@@ -2095,6 +2101,7 @@ spec:
                     - 0.999
                     maxGradNorm: 1.0
                     weightDecay: 0.0
+                  prefetch: true
                   offload: false
                   weightDelta: device
                   seed: 0

@@ -48,17 +48,16 @@ class ParallelDims:
             dist.all_reduce(torch.zeros(1, device=device), group=self.mesh.get_group("pipeline"))
 
     def all_reduce(self, *numbers: float | Tensor, op: Any = dist.ReduceOp.SUM) -> list[float]:
-        """Each number, reduced over all ranks."""
-        values = torch.tensor([float(number) for number in numbers], dtype=torch.float64, device=self.device)
+        """Each number, reduced over all ranks. It waits for the device once."""
+        zero = torch.zeros((), dtype=torch.float64, device=self.device)
+        values = torch.stack([zero + number for number in numbers])
         dist.all_reduce(values, op)
         return values.tolist()
 
-    def most(self, number: int) -> int:
-        """The largest of all ranks' numbers. It goes between the hosts, and waits for no device."""
-        return number if dist.get_world_size() == 1 else max(self.all_gather(number))
-
     def all_gather(self, value: Any) -> list[Any]:
-        """Every rank's Python object, in their order."""
+        """Every rank's Python object, in their order. It goes between the hosts, and waits for no device."""
+        if dist.get_world_size() == 1:
+            return [value]
         values = [None] * dist.get_world_size()
         dist.all_gather_object(values, value)
         return values

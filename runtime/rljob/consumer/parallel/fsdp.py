@@ -1,12 +1,16 @@
-"""FSDP: sharding a model, and gathering and reducing once an update. Only this module uses FSDP's private parts."""
+"""FSDP: sharding a model, gathering and reducing once an update, and going on after a pass has failed.
 
-from collections.abc import Iterator
+Only this module uses FSDP's private parts.
+"""
+
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather, DefaultReduceScatter
 
 from rljob.consumer.model import ShardedModel
 
@@ -24,19 +28,26 @@ def apply_fsdp(model: ShardedModel, layers: list[nn.Module]) -> None:
 
 
 @contextmanager
-def deferred_sync(model: ShardedModel, keeps_weights: bool, keeps_gradients: bool) -> Iterator[None]:
-    """Leaves weights gathered, or gradients unreduced in float32, from pass to pass until `sync_next_backward`."""
-    _set_keeping(model, keeps_weights, keeps_gradients)
+def deferred_sync(
+    model: ShardedModel, keeps_weights: bool, keeps_gradients: bool, most: int | None = None
+) -> Iterator[None]:
+    """Leaves weights gathered, or gradients unreduced in float32, from pass to pass until `sync_next_backward`.
+
+    With `most`, only that many layers do so.
+    """
+    for module in _sharded_modules(model)[::-1][:most]:
+        _set_keeping(module, keeps_weights, keeps_gradients)
     try:
         yield
     finally:
-        _set_keeping(model, False, False)
+        for module in _sharded_modules(model):
+            _set_keeping(module, False, False)
 
 
 def sync_next_backward(model: ShardedModel) -> None:
     """Has the next backward pass reduce all that has been accumulated, layer by layer, and free the whole weights."""
-    _set_keeping(model, False, False)
     for module in _sharded_modules(model):
+        _set_keeping(module, False, False)
         trained = [each for each in _fsdp_parameters(module) if each.sharded_param.requires_grad]
         missing = [each for each in trained if each.unsharded_accumulated_grad is None]
         # FSDP reduces a layer's gradients in one dtype, and that of a parameter unused so far would be bfloat16.
@@ -44,12 +55,75 @@ def sync_next_backward(model: ShardedModel) -> None:
             each.unsharded_accumulated_grad = torch.zeros_like(each.unsharded_param, dtype=torch.float32)
 
 
-def _set_keeping(model: ShardedModel, weights: bool, gradients: bool) -> None:
+def discard_passes(model: ShardedModel) -> None:
+    """Frees all that unfinished passes have left, and every gradient."""
+    model.end_passes()
+    model.zero_grad()
     for module in _sharded_modules(model):
-        if module is not model:  # whose own weights are needed again at once
-            module.set_reshard_after_forward(not weights, recurse=False)
-        module.set_reshard_after_backward(not weights, recurse=False)
-        module.set_requires_gradient_sync(not gradients, recurse=False)
+        for each in _fsdp_parameters(module):  # FSDP's own reset leaves these, and would add the next pass's to them
+            each.unsharded_accumulated_grad = None
+            if _has_run(each):
+                each.unsharded_param.grad = None
+
+
+class CollectiveCounter:
+    """Counts a model's all-gathers and reduce-scatters, so that a rank whose pass has failed can make the rest.
+
+    Their order and sizes do not depend on the tokens. So the rank starts over on empty micro-batches, and leaves out
+    as many collectives as it has made already. The other ranks notice nothing.
+    """
+
+    def __init__(self, model: ShardedModel) -> None:
+        self.is_exact = True  # unless a collective itself has failed
+        self._made = 0
+        self._to_skip = 0
+        for module in _sharded_modules(model):
+            module.set_custom_all_gather(_CountedAllGather(self))
+            module.set_custom_reduce_scatter(_CountedReduceScatter(self))
+
+    def rewind(self) -> None:
+        """Leaves out as many of the next collectives as have been made."""
+        self._to_skip = self._made
+
+    def make(self, collective: Callable[..., Any], output: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self._to_skip:
+            self._to_skip -= 1
+            output.zero_()
+            return None
+        self.is_exact = False
+        work = collective(output, *args, **kwargs)
+        self.is_exact = True
+        self._made += 1
+        return work
+
+
+class _CountedAllGather(DefaultAllGather):
+    def __init__(self, counter: CollectiveCounter) -> None:
+        self._counter = counter
+
+    def __call__(self, output_tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return self._counter.make(super().__call__, output_tensor, *args, **kwargs)
+
+
+class _CountedReduceScatter(DefaultReduceScatter):
+    def __init__(self, counter: CollectiveCounter) -> None:
+        self._counter = counter
+
+    def __call__(self, output_tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return self._counter.make(super().__call__, output_tensor, *args, **kwargs)
+
+
+def _set_keeping(module: FSDPModule, weights: bool, gradients: bool) -> None:
+    if not isinstance(module, ShardedModel):  # whose own weights are needed again at once
+        module.set_reshard_after_forward(not weights, recurse=False)
+    module.set_reshard_after_backward(not weights, recurse=False)
+    # FSDP fails to accumulate in a layer that has never run, as one for images does not on text.
+    accumulates = gradients and all(map(_has_run, _fsdp_parameters(module)))
+    module.set_requires_gradient_sync(not accumulates, recurse=False)
+
+
+def _has_run(fsdp_parameter: Any) -> bool:
+    return hasattr(fsdp_parameter, "_unsharded_param")
 
 
 def _sharded_modules(model: ShardedModel) -> list[FSDPModule]:

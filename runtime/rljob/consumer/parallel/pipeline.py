@@ -64,7 +64,13 @@ def forward_only(model: ShardedModel, batches: Sequence[Microbatch]) -> list[Mod
 
 
 def accumulate_gradients(model: ShardedModel, batches: Sequence[Microbatch], loss_of: LossFunction) -> None:
-    """Computes the gradient of the micro-batches' summed losses, on the 1F1B schedule. A collective.
+    """Computes the gradient of the micro-batches' summed losses. A collective."""
+    forward_backward(model, batches, loss_of)
+    reduce_gradients(model)
+
+
+def forward_backward(model: ShardedModel, batches: Sequence[Microbatch], loss_of: LossFunction) -> None:
+    """Runs the micro-batches on the 1F1B schedule, which leaves the gradients for `reduce_gradients`. A collective.
 
     A stage warms up with one forward pass for each later stage. It then alternates one forward and one backward pass,
     so it never holds more activations than that.
@@ -97,4 +103,3 @@ def accumulate_gradients(model: ShardedModel, batches: Sequence[Microbatch], los
         loss.backward()
         input_gradient = None if inputs is None else inputs.grad
     dims.send_recv(dims.stage - 1, input_gradient)
-    reduce_gradients(model)
