@@ -8,11 +8,11 @@ import pytest
 from rljob.cluster.actors import allocator_settings
 from rljob.cluster.placement import DeviceInfo, colocated_slots
 from rljob.cluster.trainers import ColocationLock
-from rljob.core.colocation import NOTHING_RESIDENT
+from rljob.core.colocation import NOTHING_RESIDENT, Residency
 from rljob.driver.loop import train
 from rljob.driver.run_folder import RunFolder
 from rljob.driver.status import Monitor
-from rljob.errors import WorkerLost
+from rljob.errors import RanksOutOfStep, WorkerFailed, WorkerLost
 from support.runs import Command, read_log, write_job
 from support.simulated_workers import Cluster, plan_of
 from support.tiny import make_spec
@@ -62,6 +62,22 @@ async def test_a_producer_starts_only_in_its_turn_and_the_consumers_wait_for_it(
     lock.residency = NOTHING_RESIDENT
     await lock.pause_producers()
     assert producer.state == "discarded"
+
+
+@pytest.mark.parametrize(
+    ("out_of_memory", "residency", "raised"),
+    [(True, Residency(), RanksOutOfStep), (True, NOTHING_RESIDENT, WorkerFailed), (False, Residency(), WorkerFailed)],
+)
+async def test_running_out_of_memory_beside_the_engines_weights_asks_for_a_new_attempt(
+    out_of_memory, residency, raised
+):
+    lock = ColocationLock(is_accelerated=True)
+    lock.producers.add(ColocatedEngine())
+    lock.residency = residency
+    with pytest.raises(raised):
+        async with lock.training():
+            raise WorkerFailed("no", out_of_memory)
+    assert lock.was_crowded == (raised is RanksOutOfStep)
 
 
 async def test_no_group_is_out_in_the_consumers_turn(tmp_path):

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import math
 import pickle
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Iterable, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager, closing, nullcontext, suppress
@@ -224,7 +225,10 @@ class RayCluster:
 
     @asynccontextmanager
     async def producers(self, alone: bool = False) -> AsyncIterator[AsyncIterator[Sequence[ProducerHandle]]]:
-        self._lock = ColocationLock() if self._job.spec.producers.colocate and not alone else None
+        demand = self._job.demand
+        if demand and self._lock and self._lock.was_crowded:  # in the last attempt
+            self._job = replace(self._job, demand=replace(demand, training=math.inf))
+        self._lock = ColocationLock(bool(demand)) if self._job.spec.producers.colocate and not alone else None
         self._nodes = await asyncio.to_thread(self.placement.chosen_nodes)
         self._consumers = asyncio.Queue()
         async with (

@@ -18,7 +18,7 @@ from rljob.core.batching import Batch, ForwardResult, RankBatch
 from rljob.core.colocation import Residency, choose_residency
 from rljob.core.roles import learning_roles, trainer_roles
 from rljob.driver.status import waiting_for
-from rljob.errors import WorkerLost
+from rljob.errors import RanksOutOfStep, WorkerFailed, WorkerLost
 from rljob.stats.summary import Stats
 from rljob.weights.format import WeightShard
 from rljob_api.roles import CONSUMER, VISION
@@ -209,13 +209,13 @@ class RayConsumers:
 
     @asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:
-        if self._lock:
-            await self._lock.pause_producers()
+        if not self._lock:
+            yield
+            return
+        async with self._lock.training():
             await self._policy_ranks.each("onload", ConsumerActor.onload)  # before the first turn there are no ranks
-        yield
-        if self._lock:
+            yield
             await self._policy_ranks.each("offload", ConsumerActor.offload, self._lock.residency.offloaded)
-            await self._lock.resume_producers()
 
     async def publish(self, version: int) -> Awaitable[list[WeightShard]]:
         return await self._policy_ranks.publish(version)
@@ -275,7 +275,9 @@ class ColocationLock:
     out while a step trains.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_accelerated: bool = False) -> None:
+        self.was_crowded = False  # the engines' weights left the consumers too little memory
+        self._is_accelerated = is_accelerated
         self.producers: set[ColocatedEngine] = set()  # those that are up
         self.residency = Residency()  # the consumers choose it, before the producers' first turn
         self._open = asyncio.Event()  # it is the producers' turn
@@ -296,6 +298,23 @@ class ColocationLock:
             self._users -= 1
             if not self._users:
                 self._quiet.set()
+
+    @asynccontextmanager
+    async def training(self) -> AsyncIterator[None]:
+        """The consumers' turn. If they run out of memory beside the engines' weights, it asks for a new attempt."""
+        await self.pause_producers()
+        try:
+            yield
+        except WorkerFailed as error:
+            could_free_more = self._is_accelerated and self.producers and self.residency.keeps_engine_weights
+            if not (error.out_of_memory and could_free_more):
+                raise
+            self.was_crowded = True
+            raise RanksOutOfStep(
+                "A consumer ran out of memory beside the engine's weights. New ranks go on from the last checkpoint, "
+                "and the engines now free their weights for each step."
+            ) from error
+        await self.resume_producers()
 
     async def pause_producers(self) -> None:
         self._open.clear()
