@@ -95,7 +95,9 @@ def drawing(curves: dict[str, list[float]]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=[*PRESETS, "lora"])
+    parser.add_argument(
+        "names", nargs="*", default=[*(name for name in PRESETS if name not in ("distill", "sft")), "lora"]
+    )
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--svg", type=Path, help="where to draw the curves")
     options = parser.parse_args()

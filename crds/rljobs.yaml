@@ -141,6 +141,7 @@ spec:
             && self.spec.algorithm == oldSelf.spec.algorithm : !(has(oldSelf.spec.algorithm))) && (has(self.spec.reference)
             ? has(oldSelf.spec.reference) && self.spec.reference == oldSelf.spec.reference : !(has(oldSelf.spec.reference)))
             && (has(self.spec.critic) ? has(oldSelf.spec.critic) && self.spec.critic == oldSelf.spec.critic : !(has(oldSelf.spec.critic)))
+            && (has(self.spec.teacher) ? has(oldSelf.spec.teacher) && self.spec.teacher == oldSelf.spec.teacher : !(has(oldSelf.spec.teacher)))
             && (has(self.spec.visionEncoder) ? has(oldSelf.spec.visionEncoder) && self.spec.visionEncoder == oldSelf.spec.visionEncoder
             : !(has(oldSelf.spec.visionEncoder))) && (has(self.spec.rollout) ? has(oldSelf.spec.rollout) && self.spec.rollout
             == oldSelf.spec.rollout : !(has(oldSelf.spec.rollout))) && (has(self.spec.training) ? has(oldSelf.spec.training)
@@ -197,19 +198,20 @@ spec:
             !(has(oldSelf.spec.algorithm))) ? '''' : '' spec.algorithm'') + ((has(self.spec.reference) ? has(oldSelf.spec.reference)
             && self.spec.reference == oldSelf.spec.reference : !(has(oldSelf.spec.reference))) ? '''' : '' spec.reference'')
             + ((has(self.spec.critic) ? has(oldSelf.spec.critic) && self.spec.critic == oldSelf.spec.critic : !(has(oldSelf.spec.critic)))
-            ? '''' : '' spec.critic'') + ((has(self.spec.visionEncoder) ? has(oldSelf.spec.visionEncoder) && self.spec.visionEncoder
-            == oldSelf.spec.visionEncoder : !(has(oldSelf.spec.visionEncoder))) ? '''' : '' spec.visionEncoder'') + ((has(self.spec.rollout)
-            ? has(oldSelf.spec.rollout) && self.spec.rollout == oldSelf.spec.rollout : !(has(oldSelf.spec.rollout))) ? ''''
-            : '' spec.rollout'') + ((has(self.spec.training) ? has(oldSelf.spec.training) && self.spec.training == oldSelf.spec.training
-            : !(has(oldSelf.spec.training))) ? '''' : '' spec.training'') + ((has(self.spec.evaluation) ? has(oldSelf.spec.evaluation)
-            && self.spec.evaluation == oldSelf.spec.evaluation : !(has(oldSelf.spec.evaluation))) ? '''' : '' spec.evaluation'')
-            + ((has(self.spec.checkpoint) ? has(oldSelf.spec.checkpoint) && self.spec.checkpoint == oldSelf.spec.checkpoint
-            : !(has(oldSelf.spec.checkpoint))) ? '''' : '' spec.checkpoint'') + ((has(self.spec.tracking) ? has(oldSelf.spec.tracking)
-            && self.spec.tracking == oldSelf.spec.tracking : !(has(oldSelf.spec.tracking))) ? '''' : '' spec.tracking'') +
-            ((has(self.spec.producers) && has(self.spec.producers.pool) ? has(oldSelf.spec.producers) && has(oldSelf.spec.producers.pool)
-            && self.spec.producers.pool == oldSelf.spec.producers.pool : !(has(oldSelf.spec.producers) && has(oldSelf.spec.producers.pool)))
-            ? '''' : '' spec.producers.pool'') + ((has(self.spec.producers) && has(self.spec.producers.resources) ? has(oldSelf.spec.producers)
-            && has(oldSelf.spec.producers.resources) && self.spec.producers.resources == oldSelf.spec.producers.resources
+            ? '''' : '' spec.critic'') + ((has(self.spec.teacher) ? has(oldSelf.spec.teacher) && self.spec.teacher == oldSelf.spec.teacher
+            : !(has(oldSelf.spec.teacher))) ? '''' : '' spec.teacher'') + ((has(self.spec.visionEncoder) ? has(oldSelf.spec.visionEncoder)
+            && self.spec.visionEncoder == oldSelf.spec.visionEncoder : !(has(oldSelf.spec.visionEncoder))) ? '''' : '' spec.visionEncoder'')
+            + ((has(self.spec.rollout) ? has(oldSelf.spec.rollout) && self.spec.rollout == oldSelf.spec.rollout : !(has(oldSelf.spec.rollout)))
+            ? '''' : '' spec.rollout'') + ((has(self.spec.training) ? has(oldSelf.spec.training) && self.spec.training ==
+            oldSelf.spec.training : !(has(oldSelf.spec.training))) ? '''' : '' spec.training'') + ((has(self.spec.evaluation)
+            ? has(oldSelf.spec.evaluation) && self.spec.evaluation == oldSelf.spec.evaluation : !(has(oldSelf.spec.evaluation)))
+            ? '''' : '' spec.evaluation'') + ((has(self.spec.checkpoint) ? has(oldSelf.spec.checkpoint) && self.spec.checkpoint
+            == oldSelf.spec.checkpoint : !(has(oldSelf.spec.checkpoint))) ? '''' : '' spec.checkpoint'') + ((has(self.spec.tracking)
+            ? has(oldSelf.spec.tracking) && self.spec.tracking == oldSelf.spec.tracking : !(has(oldSelf.spec.tracking))) ?
+            '''' : '' spec.tracking'') + ((has(self.spec.producers) && has(self.spec.producers.pool) ? has(oldSelf.spec.producers)
+            && has(oldSelf.spec.producers.pool) && self.spec.producers.pool == oldSelf.spec.producers.pool : !(has(oldSelf.spec.producers)
+            && has(oldSelf.spec.producers.pool))) ? '''' : '' spec.producers.pool'') + ((has(self.spec.producers) && has(self.spec.producers.resources)
+            ? has(oldSelf.spec.producers) && has(oldSelf.spec.producers.resources) && self.spec.producers.resources == oldSelf.spec.producers.resources
             : !(has(oldSelf.spec.producers) && has(oldSelf.spec.producers.resources))) ? '''' : '' spec.producers.resources'')
             + ((has(self.spec.producers) && has(self.spec.producers.sharedMemory) ? has(oldSelf.spec.producers) && has(oldSelf.spec.producers.sharedMemory)
             && self.spec.producers.sharedMemory == oldSelf.spec.producers.sharedMemory : !(has(oldSelf.spec.producers) &&
@@ -1218,6 +1220,7 @@ spec:
                     - rloo
                     - reinforce++
                     - ppo
+                    - distill
                     type: string
                   advantage:
                     description: 'The advantage estimator: how much better than expected each sampled token turned out.'
@@ -1836,6 +1839,201 @@ spec:
                       rule: 'self.parallelism.replicate == 1 || (self.replicas * (self.gpus > 0 ? self.gpus : 1)) % (self.parallelism.tensor
                         * self.parallelism.pipeline * self.parallelism.sequence * self.parallelism.replicate) == 0'
                 type: object
+              teacher:
+                description: 'On-policy distillation: a frozen model that judges each sampled token. It adds to any algorithm''s
+                  advantages.'
+                properties:
+                  model:
+                    description: A model with the policy's tokenizer.
+                    properties:
+                      name:
+                        description: A hub id, or a folder that `from_pretrained` loads.
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                      revision:
+                        maxLength: 256
+                        type: string
+                        description: A branch, tag or commit on the hub.
+                      dtype:
+                        default: auto
+                        description: 'The compute precision of generation and training. `auto` is bfloat16 on a GPU and float32
+                          on a CPU. This is mixed precision: master weights are always float32.'
+                        enum:
+                        - auto
+                        - float32
+                        - bfloat16
+                        type: string
+                      trustRemoteCode:
+                        default: false
+                        description: Allows the model's own Python code to run.
+                        type: boolean
+                      chatTemplate:
+                        type: string
+                        description: A Jinja chat template, in place of the model's own. A reference or a critic reads the
+                          policy's tokens, and takes no other.
+                      chatTemplateArgs:
+                        default: {}
+                        description: Variables for the chat template, such as `enable_thinking`. A reference or a critic takes
+                          no others.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      configOverrides:
+                        default: {}
+                        description: Values that replace those in the model's `config.json`. Those for a part, such as `text_config`,
+                          are laid over the part's own.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      imageProcessorArgs:
+                        default: {}
+                        description: Values that replace the image processor's own, such as `size`, which decides how many
+                          tokens an image takes. Only the policy's apply.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      lora:
+                        description: 'LoRA: trains a low-rank adapter, and leaves the model''s own weights frozen.'
+                        properties:
+                          rank:
+                            default: 16
+                            description: The adapter's rank.
+                            maximum: 1024
+                            minimum: 1
+                            type: integer
+                          alpha:
+                            default: 32
+                            description: 'LoRA''s alpha: the adapter''s output is multiplied by this over the rank.'
+                            exclusiveMinimum: true
+                            type: number
+                            minimum: 0
+                          targetModules:
+                            items:
+                              type: string
+                            maxItems: 64
+                            minItems: 1
+                            type: array
+                            description: The linear layers to adapt, such as `q_proj`. All of those in the decoder's layers
+                              if left out.
+                          path:
+                            maxLength: 1024
+                            minLength: 1
+                            type: string
+                            description: 'A peft adapter to go on training: a folder or a hub id. Its own rank, alpha and
+                              target modules apply.'
+                        type: object
+                    required:
+                    - name
+                    type: object
+                  weight:
+                    default: 1.0
+                    description: A token's advantage gains this times the teacher's log-probability less the policy's.
+                    exclusiveMinimum: true
+                    type: number
+                    minimum: 0
+                  role:
+                    description: Pods of its own. It lives in the consumers' processes if left out.
+                    properties:
+                      pool:
+                        maxLength: 63
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                        type: string
+                        description: The name of a node pool, from `nodePools` or from the chart. Any node if left out.
+                      resources:
+                        description: CPU and memory of each pod. If left out, it requests 2 CPUs and 8Gi for each accelerator,
+                          or else 250m and 1Gi. Accelerators come from `gpus`.
+                        properties:
+                          requests:
+                            additionalProperties:
+                              maxLength: 32
+                              minimum: 0
+                              pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                              x-kubernetes-int-or-string: true
+                            default: {}
+                            description: 'What the scheduler sets aside, such as `cpu: 8` and `memory: 64Gi`.'
+                            type: object
+                          limits:
+                            additionalProperties:
+                              maxLength: 32
+                              minimum: 0
+                              pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                              x-kubernetes-int-or-string: true
+                            default: {}
+                            description: What the container may not exceed.
+                            type: object
+                        type: object
+                      sharedMemory:
+                        maxLength: 32
+                        minimum: 0
+                        pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                        x-kubernetes-int-or-string: true
+                        description: 'The size of `/dev/shm`, which holds Ray''s object store. If left out: half of the memory
+                          limit, or else 64Gi for each accelerator, or else 2Gi.'
+                      podTemplate:
+                        type: object
+                        description: A strategic merge patch for these pods, applied last. Our container is named `main`.
+                        x-kubernetes-preserve-unknown-fields: true
+                      replicas:
+                        default: 1
+                        description: How many pods.
+                        maximum: 4096
+                        minimum: 1
+                        type: integer
+                      gpus:
+                        default: 0
+                        description: Accelerators in each pod. With 0 the pod works on its CPUs.
+                        maximum: 64
+                        minimum: 0
+                        type: integer
+                      parallelism:
+                        description: 'Model parallelism: how one copy of the model is split. Data parallelism, with FSDP,
+                          takes the other ranks.'
+                        properties:
+                          tensor:
+                            default: 1
+                            description: 'Tensor parallelism (TP): the accelerators, or ranks on CPUs, that share each layer.'
+                            maximum: 64
+                            minimum: 1
+                            type: integer
+                          pipeline:
+                            default: 1
+                            description: 'Pipeline parallelism (PP), on a 1F1B schedule: the stages that the layers are divided
+                              into.'
+                            maximum: 64
+                            minimum: 1
+                            type: integer
+                          sequence:
+                            default: 1
+                            description: 'Ulysses sequence (context) parallelism: the ranks that share each micro-batch''s
+                              tokens.'
+                            maximum: 64
+                            minimum: 1
+                            type: integer
+                          replicate:
+                            default: 1
+                            description: 'Hybrid sharding (HSDP): the replicas of the sharded model. FSDP shards each over
+                              its own ranks, and replicas all-reduce their gradients once an update. With one for each pod
+                              of a stage, no weights travel between pods.'
+                            maximum: 4096
+                            minimum: 1
+                            type: integer
+                        type: object
+                        default:
+                          tensor: 1
+                          pipeline: 1
+                          sequence: 1
+                          replicate: 1
+                    type: object
+                    x-kubernetes-validations:
+                    - message: parallelism's tensor * pipeline * sequence must divide the ranks, which are replicas * gpus
+                        (or replicas)
+                      rule: '(self.replicas * (self.gpus > 0 ? self.gpus : 1)) % (self.parallelism.tensor * self.parallelism.pipeline
+                        * self.parallelism.sequence) == 0'
+                    - message: 'parallelism.replicate must divide the data-parallel ranks: all ranks / (tensor * pipeline
+                        * sequence)'
+                      rule: 'self.parallelism.replicate == 1 || (self.replicas * (self.gpus > 0 ? self.gpus : 1)) % (self.parallelism.tensor
+                        * self.parallelism.pipeline * self.parallelism.sequence * self.parallelism.replicate) == 0'
+                required:
+                - model
+                type: object
               visionEncoder:
                 description: 'The vision tower: the frozen part of a vision-language model, which turns images into embeddings.'
                 properties:
@@ -1911,9 +2109,9 @@ spec:
                   samplesPerPrompt:
                     default: 8
                     description: 'The group size: how many episodes are sampled for each prompt. Advantages compare them with
-                      each other.'
+                      each other, so it is at least 2 unless there is a `teacher`.'
                     maximum: 4096
-                    minimum: 2
+                    minimum: 1
                     type: integer
                   maxNewTokens:
                     default: 512
@@ -2815,9 +3013,11 @@ spec:
             - training
             type: object
             x-kubernetes-validations:
-            - message: a job needs data.train and rewards, unless it has an environment
-              rule: has(self.agent.environment) || size(self.data.train) > 0 && (size(self.rewards) > 0 || self.data.train.all(s,
-                has(s.agent) && has(s.agent.environment)))
+            - message: a job needs data.train and rewards, unless it has an environment. With a teacher it needs no rewards
+              rule: has(self.agent.environment) || size(self.data.train) > 0 && (size(self.rewards) > 0 || has(self.teacher)
+                || self.data.train.all(s, has(s.agent) && has(s.agent.environment)))
+            - message: rollout.samplesPerPrompt must be at least 2, unless there is a teacher
+              rule: self.rollout.samplesPerPrompt > 1 || has(self.teacher)
             - message: with producers.colocate, rollout.maxStaleness must be 0 and producers.parallelism.tensor must divide
                 consumers.gpus
               rule: '!self.producers.colocate || (!has(self.rollout.maxStaleness) || self.rollout.maxStaleness == 0) && (self.consumers.gpus

@@ -34,7 +34,7 @@ defaults:
   envFrom: []
   podTemplate: {}
   # pool, resources, sharedMemory and podTemplate for each of driver, head, producers and consumers.
-  # reference, critic, visionEncoder and rewards may have their own, and otherwise have the consumers'.
+  # reference, critic, teacher, visionEncoder and rewards may have their own, and otherwise have the consumers'.
   roles: {}
 
 networkPolicy:

@@ -8,7 +8,7 @@ from rljob_api.model import Model
 from rljob_api.roles import Consumers, Role
 from rljob_api.section import Section, is_unset, rule
 
-Preset = Literal["grpo", "dapo", "drgrpo", "gspo", "cispo", "rloo", "reinforce++", "ppo"]
+Preset = Literal["grpo", "dapo", "drgrpo", "gspo", "cispo", "rloo", "reinforce++", "ppo", "distill"]
 AdvantageType = Literal["grpo", "drgrpo", "rloo", "reinforce", "gae"]
 LossType = Literal["ppo", "gspo", "cispo"]
 Normalization = Literal["token", "episode", "group", "constant"]
@@ -170,6 +170,17 @@ class Critic(Section):
     """Critic warm-up: steps at the start in which only the critic learns."""
     value_clip: float = Field(0.2, gt=0)
     """Value clipping: how far a value is pushed in one step. It acts only with several updates in a step."""
+    role: Consumers | None = None
+    """Pods of its own. It lives in the consumers' processes if left out."""
+
+
+class Teacher(Section):
+    """On-policy distillation: a frozen model that judges each sampled token. It adds to any algorithm's advantages."""
+
+    model: Model
+    """A model with the policy's tokenizer."""
+    weight: float = Field(1.0, gt=0)
+    """A token's advantage gains this times the teacher's log-probability less the policy's."""
     role: Consumers | None = None
     """Pods of its own. It lives in the consumers' processes if left out."""
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from rljob_api.agent import Agent
-from rljob_api.algorithm import Algorithm, Critic, Reference, VisionEncoder
+from rljob_api.algorithm import Algorithm, Critic, Reference, Teacher, VisionEncoder
 from rljob_api.data import Data
 from rljob_api.driver import role_resource
 from rljob_api.lifecycle import Lifecycle
@@ -13,9 +13,20 @@ from rljob_api.model import Model
 from rljob_api.outputs import Checkpoint, Tracking
 from rljob_api.pods import EnvVar, NodePool, Pods, Scheduling, Storage
 from rljob_api.rewards import Code, Reward
-from rljob_api.roles import CONSUMER, CRITIC, PRODUCER, REFERENCE, VISION, Consumers, Producers, Role, reward_role
+from rljob_api.roles import (
+    CONSUMER,
+    CRITIC,
+    PRODUCER,
+    REFERENCE,
+    TEACHER,
+    VISION,
+    Consumers,
+    Producers,
+    Role,
+    reward_role,
+)
 from rljob_api.rollout import Evaluation, Rollout
-from rljob_api.section import Section, rule
+from rljob_api.section import Section, is_unset, rule
 from rljob_api.training import Training
 
 # What may change when. The longest path that leads to a field decides, and any other changes only while suspended.
@@ -61,6 +72,7 @@ class Spec(Lifecycle):
     algorithm: Algorithm = Field(default_factory=Algorithm)
     reference: Reference | None = None
     critic: Critic | None = None
+    teacher: Teacher | None = Field(None, exclude_if=is_unset)
     vision_encoder: VisionEncoder | None = None
     rollout: Rollout = Field(default_factory=Rollout)
     training: Training
@@ -91,14 +103,23 @@ class Spec(Lifecycle):
     """A strategic merge patch for every pod, applied before the role's own. Our container is named `main`."""
 
     @rule(
-        "a job needs data.train and rewards, unless it has an environment",
+        "a job needs data.train and rewards, unless it has an environment. With a teacher it needs no rewards",
         cel="has(self.agent.environment) || size(self.data.train) > 0 && "
-        "(size(self.rewards) > 0 || self.data.train.all(s, has(s.agent) && has(s.agent.environment)))",
+        "(size(self.rewards) > 0 || has(self.teacher) || "
+        "self.data.train.all(s, has(s.agent) && has(s.agent.environment)))",
         broken_by={"model": {"name": "org/model"}, "training": {"steps": 1}, "rewards": [{"type": "math"}]},
     )
     def has_something_to_learn(self) -> bool:
         is_scored = self.rewards or all(source.agent and source.agent.environment for source in self.data.train)
-        return bool(self.agent.environment or (self.data.train and is_scored))
+        return bool(self.agent.environment or (self.data.train and (is_scored or self.teacher)))
+
+    @rule(
+        "rollout.samplesPerPrompt must be at least 2, unless there is a teacher",
+        cel="self.rollout.samplesPerPrompt > 1 || has(self.teacher)",
+        broken_by=_MINIMAL_SPEC | {"rollout": {"samplesPerPrompt": 1}},
+    )
+    def can_compare_episodes(self) -> bool:
+        return self.rollout.samples_per_prompt > 1 or self.teacher is not None
 
     @rule(
         "with producers.colocate, rollout.maxStaleness must be 0 and producers.parallelism.tensor must divide "
@@ -164,6 +185,7 @@ class Spec(Lifecycle):
             CONSUMER: self.consumers,
             REFERENCE: self.reference.role if self.reference else None,
             CRITIC: self.critic.role if self.critic else None,
+            TEACHER: self.teacher.role if self.teacher else None,
             VISION: self.vision_encoder.role if self.vision_encoder else None,
         }
         roles |= {reward_role(index): reward.role for index, reward in enumerate(self.rewards)}

@@ -6,9 +6,14 @@ from rljob_api.pods import Pods
 from rljob_api.section import Section, rule
 
 # The roles that can have pods. A reward model's is `reward_role`.
-PRODUCER, CONSUMER, REFERENCE, CRITIC, VISION = "producer", "consumer", "reference", "critic", "vision"
+PRODUCER = "producer"
+CONSUMER = "consumer"
+REFERENCE = "reference"
+CRITIC = "critic"
+TEACHER = "teacher"
+VISION = "vision"
 
-MODEL_SECTIONS = (REFERENCE, CRITIC)
+MODEL_SECTIONS = (REFERENCE, CRITIC, TEACHER)
 """The spec's sections with a `model` that reads the policy's episodes, and a `role` of the section's name."""
 
 

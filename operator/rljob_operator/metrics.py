@@ -15,7 +15,7 @@ from rljob_operator.kube.objects import Observed
 from rljob_operator.policy.decide import Decision
 from rljob_operator.policy.job import Job
 
-_ROLES = ("Driver", "Head", "Consumer", "Reference", "Critic", "Vision", "Reward")
+_ROLES = ("Driver", "Head", "Consumer", "Reference", "Critic", "Teacher", "Vision", "Reward")
 # These start at 0, since `increase` misses the first count of a series that appears with it.
 _CAUSES = ["Preempted", "ClusterLost", "Stalled", "OOMKilled", "DiskLimitExceeded"]
 _CAUSES += [f"{role}{how}" for role in _ROLES for how in ("Lost", "Crashed")]

@@ -29,6 +29,7 @@ class Roles(Section):
     # Where one of these is left out, that role has the consumers'.
     reference: Pods | None = None
     critic: Pods | None = None
+    teacher: Pods | None = None
     vision_encoder: Pods | None = None
     rewards: Pods | None = None
 

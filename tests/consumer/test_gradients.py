@@ -173,6 +173,14 @@ def test_several_passes(model, tmp_path, preset, updates):
     assert (stats["clip_fraction"] > 0) == (preset == "gspo")
 
 
+@pytest.mark.parametrize(("preset", "updates", "split"), [("distill", 1, {}), ("reinforce++", 2, {"tensor": 2})])
+def test_a_teacher_adds_to_the_advantages(model, tmp_path, preset, updates, split):
+    teacher = {"model": {"name": model("qwen3", seed=1)}, "weight": 0.5}
+    sections = {"algorithm": {"name": preset}, "teacher": teacher, "consumers": layout(**split)}
+    stats, _ = check(model("llama"), tmp_path, training={"updatesPerStep": updates}, **sections)
+    assert stats["groups/no_advantage"] == 0 and stats["teacher_kl/max"] > 0.1
+
+
 def test_kl_in_the_loss_and_entropy_bonus(model, tmp_path):
     loss = {"entropyBonus": 0.3, "normalization": "group", "clipLow": 0.001, "clipHigh": 0.002}
     stats, _ = check(

@@ -74,3 +74,14 @@ def test_with_lora_a_reference_apart_is_the_base_model(model):
             stats.append([step(spec, workers, FIRST, number) for number in (1, 2)][1])
     assert_same_stats(*stats)
     assert stats[0]["kl/avg"] > 1e-3
+
+
+def test_a_teacher_apart_teaches_the_same(model):
+    stats = []
+    for role in (None, layout(2)):
+        teacher = {"model": {"name": model("qwen3", seed=1)}, "role": role}
+        spec = make_spec(model("llama"), algorithm={"name": "distill"}, teacher=teacher, training=TRAINING)
+        with all_roles(spec) as workers:
+            stats.append(step(spec, workers, FIRST, 1))
+    assert_same_stats(*stats)
+    assert stats[0]["teacher_kl/max"] > 0.1

@@ -19,6 +19,7 @@ class Oracle:
         self.spec, self.recipe = spec, recipe_of(spec)
         self.policy, self.critic = _load(spec.model.name), _load(spec.model.name).base_model
         self.reference = _load(((spec.reference and spec.reference.model) or spec.model).name)
+        self.teacher = _load(spec.teacher.model.name) if spec.teacher else None
         self.processor = AutoProcessor.from_pretrained(spec.model.name) if _sees(self.policy.config) else None
         self.value = torch.nn.Linear(self.policy.config.get_text_config().hidden_size, 1)
         for parameter in self.value.parameters():
@@ -50,6 +51,9 @@ class Oracle:
             pooled = torch.cat([row["advantages"] for row in everything])
             for row in everything:
                 row["advantages"] = (row["advantages"] - pooled.mean()) / pooled.std()
+        for row in everything if self.teacher else ():
+            with torch.no_grad():
+                row["advantages"] -= self.spec.teacher.weight * (row["old"] - self._scores(self.teacher, row)[0])
         parts = np.array_split(np.arange(len(rows)), self.recipe.updates)
         updates = [self._update([rows[index] for index in part if rows[index]]) for part in parts * self.recipe.passes]
         return {name: statistics.mean(update[name] for update in updates) for name in updates[0]} | {
@@ -108,6 +112,8 @@ class Oracle:
 
     def _outcome(self, group, episode):
         own, rewards = self._reward(episode), [self._reward(each) for each in group.episodes]
+        if len(rewards) == 1:
+            return own
         others = [self._reward(each) for each in group.episodes if each is not episode]
         return {
             "grpo": (own - statistics.mean(rewards)) / (statistics.stdev(rewards) + 1e-6),

@@ -25,7 +25,7 @@ spec:
     - name: {{ $name }}
       expression: >-
         [
-        {{- range $field := list "driver" "head" "producers" "consumers" "reference.role" "critic.role" "visionEncoder.role" }}
+        {{- range $field := list "driver" "head" "producers" "consumers" "reference.role" "critic.role" "teacher.role" "visionEncoder.role" }}
         ["{{ $field }}", string({{ $job }}.spec.?{{ $field }}.pool.orValue(""))],
         {{- end }}
         ] + {{ $job }}.spec.rewards.map(reward, ["rewards[*].role", string(reward.?role.pool.orValue(""))])

@@ -17,10 +17,10 @@ from rljob import usercode
 from rljob.consumer.microbatch import Microbatch
 from rljob.consumer.model import ModelOutput
 from rljob.consumer.parallel.dims import ParallelDims
-from rljob.core.advantages import ADVANTAGES, MAX_LOG_RATIO, RETURNS, kl_estimate
+from rljob.core.advantages import ADVANTAGES, MAX_LOG_RATIO, RETURNS, kl_estimate, with_teacher
 from rljob.core.episode import ENGINE_LOGPROBS
 from rljob.core.recipe import LossRecipe, Recipe
-from rljob.core.roles import OLD_LOGPROBS, OLD_VALUES, REFERENCE_LOGPROBS
+from rljob.core.roles import OLD_LOGPROBS, OLD_VALUES, REFERENCE_LOGPROBS, TEACHER_LOGPROBS
 from rljob.errors import UserError, is_out_of_memory
 from rljob.stats.summary import Stats
 from rljob.stats.tracker import collect
@@ -66,9 +66,11 @@ class Objective:
         recipe = self._recipe
         columns = batch.columns
         old = columns.get(OLD_LOGPROBS, output.scores.detach())  # a step's first update needs no pass before it
-        tokens = Tokens(
-            output.scores, old, columns[ENGINE_LOGPROBS], columns[ADVANTAGES], output.entropy, batch.episode
-        )
+        advantages = columns[ADVANTAGES]
+        if recipe.teacher_weight:
+            advantages = with_teacher(advantages, old, columns[TEACHER_LOGPROBS], recipe.teacher_weight)
+            self._logged.spread("teacher_kl", old - columns[TEACHER_LOGPROBS])
+        tokens = Tokens(output.scores, old, columns[ENGINE_LOGPROBS], advantages, output.entropy, batch.episode)
 
         with collect(self._logged):
             surrogate, clipped = surrogate_loss(tokens, recipe.loss)

@@ -5,6 +5,8 @@
 3. the KL penalty in the reward, the discount and GAE, which give each trained token its own;
 4. whitening, over the whole step.
 
+A teacher's term is added last, by `with_teacher`. The objective calls that, which spares the policy a forward pass.
+
 An episode's trained tokens are one trajectory, in the order in which they were sampled, however its tree branches.
 """
 
@@ -125,6 +127,11 @@ def _discounted_sums(terms: Floats, decay: float) -> Floats:
         sums[:-reach] += decay**reach * sums[reach:]
         reach *= 2
     return sums
+
+
+def with_teacher(advantages: Array, policy_logprobs: Array, teacher_logprobs: Array, weight: float) -> Array:
+    """On-policy distillation: with this advantage, the policy gradient descends the reverse KL at each token."""
+    return advantages + weight * (teacher_logprobs - policy_logprobs).clip(-MAX_LOG_RATIO, MAX_LOG_RATIO)
 
 
 def kl_estimate(log_ratio: Array, recipe: KLRecipe, expm1: Callable[[Any], Any] = np.expm1) -> Array:

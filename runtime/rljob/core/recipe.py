@@ -68,6 +68,7 @@ class Recipe:
     updates: int = 1  # of the weights in one pass over a step's groups
     passes: int = 1
     retire_above: float | None = None
+    teacher_weight: float = 0.0
 
     @property
     def updates_once(self) -> bool:
@@ -95,7 +96,7 @@ class Recipe:
     def learns_only_from_advantages(self) -> bool:
         """Whether an episode whose advantage is zero is sure to have no gradient."""
         others = self.has_reference, self.has_critic, self.advantage.whiten, self.loss.entropy_bonus, self.loss.function
-        return not any(others)
+        return not any(others) and not self.teacher_weight
 
 
 PRESETS: dict[api.Preset, Recipe] = {
@@ -113,6 +114,7 @@ PRESETS: dict[api.Preset, Recipe] = {
         AdvantageRecipe("reinforce", whiten=True), LossRecipe(normalization="token"), KLRecipe(0.01, "reward")
     ),
     "ppo": Recipe(AdvantageRecipe("gae", whiten=True), LossRecipe(normalization="token"), KLRecipe(0.02, "reward")),
+    "distill": Recipe(loss=LossRecipe(normalization="token")),
 }
 
 
@@ -120,6 +122,8 @@ def recipe_of(spec: Spec) -> Recipe:
     """The job's algorithm."""
     algorithm = spec.algorithm
     preset = PRESETS[algorithm.name]
+    if algorithm.name == "distill" and spec.rollout.samples_per_prompt == 1:  # a lone episode has no baseline
+        preset = replace(preset, advantage=AdvantageRecipe("reinforce"))
     loss = _overrides(algorithm.loss)
     if algorithm.loss and algorithm.loss.token_mask:  # within its band, a token has its whole weight
         loss.setdefault("importance_cap", algorithm.loss.token_mask.high)
@@ -129,6 +133,7 @@ def recipe_of(spec: Spec) -> Recipe:
         loss=replace(preset.loss, **loss),
         kl=replace(preset.kl, **_overrides(algorithm.kl)),
         filter=preset.filter if only_retires else algorithm.filter or preset.filter,
+        teacher_weight=spec.teacher.weight if spec.teacher else 0.0,
         passes=spec.training.passes_per_step or 1,
         retire_above=algorithm.filter.retire_above if algorithm.filter else None,
     )
@@ -156,7 +161,17 @@ def check_recipe(spec: Spec) -> None:
     clip = f"algorithm.loss.{clip_fields[0]}" if clip_fields else None
     one_update = "with one update a step, where every probability ratio is 1"
     more_updates = "Set training.updatesPerStep to 2 or more, and promptsPerStep to at least that"
+    compares = recipe.advantage.type in ("grpo", "drgrpo", "rloo") and not recipe.advantage.function
     mistakes = [
+        (
+            spec.algorithm.name == "distill" and not spec.teacher,
+            "algorithm.name is distill, but there is no teacher. Add teacher: {model: {name: ...}}.",
+        ),
+        (
+            spec.rollout.samples_per_prompt == 1 and compares,
+            f"rollout.samplesPerPrompt is 1, so the {recipe.advantage.type} advantage is always 0. Raise it, or set "
+            "algorithm.advantage.type to reinforce.",
+        ),
         (advantage.type and advantage.function, "algorithm.advantage has both type and function. Remove one."),
         (loss.type and loss.function, "algorithm.loss has both type and function. Remove one."),
         (clip and loss.function, f"{clip} does not apply to algorithm.loss.function. Clip in the function instead."),

@@ -6,7 +6,7 @@ from rljob.core.recipe import recipe_of
 from rljob_api.algorithm import Critic, Reference
 from rljob_api.job import Spec
 from rljob_api.model import Model
-from rljob_api.roles import CONSUMER, CRITIC, MODEL_SECTIONS, REFERENCE, Consumers
+from rljob_api.roles import CONSUMER, CRITIC, MODEL_SECTIONS, REFERENCE, TEACHER, Consumers
 
 POLICY = "policy"  # every other model is named like the role that can exist for it
 
@@ -15,6 +15,7 @@ TRAINER_ROLES = (CONSUMER, *MODEL_SECTIONS)  # those whose ranks each run a `Tra
 # The columns that the models' forward passes give, before a step's first update.
 OLD_LOGPROBS = "old_logprobs"
 REFERENCE_LOGPROBS = "reference_logprobs"
+TEACHER_LOGPROBS = "teacher_logprobs"
 OLD_VALUES = "old_values"
 
 
@@ -51,6 +52,9 @@ def models_of(spec: Spec) -> dict[str, NamedModel]:
         model = critic.model or spec.model
         role = CRITIC if critic.role else CONSUMER
         models.append(NamedModel(CRITIC, model, role, OLD_VALUES, critic.learning_rate, has_value_head=True))
+    if spec.teacher:
+        role = TEACHER if spec.teacher.role else CONSUMER
+        models.append(NamedModel(TEACHER, spec.teacher.model, role, TEACHER_LOGPROBS))
     return {each.name: each for each in models}
 
 

@@ -185,5 +185,5 @@ def _pin_revisions(spec: Spec, record: dict | None) -> Spec:
 
 
 def _models(fields: dict) -> list[dict]:
-    sections = [fields, *(fields[name] for name in MODEL_SECTIONS), *fields["rewards"]]
+    sections = [fields, *(fields.get(name) for name in MODEL_SECTIONS), *fields["rewards"]]
     return [section["model"] for section in sections if section and section["model"]]

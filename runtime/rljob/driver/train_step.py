@@ -145,7 +145,7 @@ def plan_step(
     advantages = episode_advantages(groups, recipe_of(spec), spec.rollout.max_new_tokens, stats)
     minibatches = split_minibatches(groups, advantages, embeddings, spec)
     trees = [tree for trees in minibatches for tree in trees]
-    stats.total("groups/no_advantage", [not tree.has_advantage for tree in trees])
+    stats.total("groups/no_advantage", [not tree.has_advantage and not spec.teacher for tree in trees])
     batches = {}
     for name, role in trainer_roles(spec).items():
         own_trace = trace if name in learning_roles(spec) else None  # other pods cannot write to the run folder

@@ -7,10 +7,10 @@ from rljob.core.recipe import check_recipe, recipe_of
 from rljob.core.roles import NamedModel, loaded_models, models_of, trainer_roles
 from rljob.errors import UserError
 from rljob.models.families import FAMILIES, context_length, family_of, rope_limit, sees_images
-from rljob.models.resolve import compute_dtype, load_config, resolve_model, within
+from rljob.models.resolve import compute_dtype, load_config, load_tokenizer, resolve_model, within
 from rljob_api.job import Spec
 from rljob_api.model import Model
-from rljob_api.roles import CONSUMER, MODEL_SECTIONS
+from rljob_api.roles import CONSUMER, MODEL_SECTIONS, TEACHER
 
 log = logging.getLogger(__name__)
 
@@ -27,12 +27,16 @@ def check_trainable(spec: Spec) -> Spec:
         raise UserError(f"visionEncoder is set, but {spec.model.name!r} is trained on text alone. Remove it.")
     if spec.reference and spec.reference.model and spec.reference.model.lora:
         raise UserError("reference.model.lora is set, but the reference is never trained. Remove it.")
+    if spec.teacher and spec.teacher.model.lora:
+        raise UserError("teacher.model.lora is set, but the teacher is never trained. Name a run's merged model/.")
     _check_adapter(spec.model)
     for name in MODEL_SECTIONS:
         section = getattr(spec, name)
         if section and section.model:
             model = _resolve_beside(name, section.model, spec.model)
             spec = spec.model_copy(update={name: section.model_copy(update={"model": model})})
+    if spec.teacher:
+        _check_same_tokens(spec.teacher.model, spec.model)
     for named in models_of(spec).values():
         _check_layout(spec, named)
     return spec
@@ -111,6 +115,23 @@ def _resolve_beside(name: str, model: Model, policy: Model) -> Model:
             f"model cannot read the result. Remove {name}.model."
         )
     return model
+
+
+def _check_same_tokens(teacher: Model, policy: Model) -> None:
+    """Each of the policy's ids must mean the same to the teacher, which may know further tokens."""
+    with within(TEACHER):
+        theirs = {id: token for token, id in load_tokenizer(teacher).get_vocab().items()}
+    differing = sorted(
+        (id, token) for token, id in load_tokenizer(policy).get_vocab().items() if theirs.get(id) != token
+    )
+    if differing:
+        id, token = differing[0]
+        meaning = repr(theirs[id]) if id in theirs else "unknown"
+        raise UserError(
+            f"teacher.model.name: the tokenizer of {teacher.name!r} differs from the policy's in {len(differing):,} "
+            f"tokens. Token {id} is {token!r} to the policy and {meaning} to the teacher. Name a teacher with the "
+            "policy's tokenizer, or train on its answers with sft."
+        )
 
 
 def _check_reads_tokens(name: str, model: Model, policy: Model) -> None:

@@ -89,6 +89,7 @@ CHARTS = {
         Chart("Gradient norm", "grad_norm"),
         Chart("Log-probability gap", "logprob_gap/avg"),
         Chart("KL from the reference", "kl/avg"),
+        Chart("KL from the teacher", "teacher_kl/avg"),
         Chart("Value loss", "critic/loss"),
         Chart("Why episodes stop", "stop/(.+)", ".0%"),
     ],

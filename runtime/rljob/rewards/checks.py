@@ -45,8 +45,13 @@ def check_rewards(spec: Spec) -> None:
         if reward.type == "http":
             for name, value in arguments["headers"].items():
                 usercode.with_environment(value, f"{field}.args.headers.{name}")
+    needing = sources[len(spec.data.train_sources) :] if spec.teacher else sources  # an evaluation always needs one
     for source, agent in spec.data.agents(spec.agent).items():
-        if not agent.environment and not any(reward.applies_to(source) for reward in spec.rewards):
+        if (
+            source in needing
+            and not agent.environment
+            and not any(reward.applies_to(source) for reward in spec.rewards)
+        ):
             raise UserError(f"rewards: none scores the source {source!r}. Add it to a reward's `sources`.")
 
 

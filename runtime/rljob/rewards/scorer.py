@@ -89,6 +89,7 @@ class Scorer:
         self._sandbox = sandbox
         self._stats = stats
         self._rewards = dict(zip(reward_names(spec.rewards), spec.rewards, strict=True))
+        self._has_teacher = spec.teacher is not None
         self._filtered_by = spec.algorithm.filter.reward if spec.algorithm.filter else None
         self._pools: list[Pool] = []
         self._group_rewards: set[str] = set()  # found by calling, since only their own processes import them
@@ -149,6 +150,8 @@ class Scorer:
 
     def _require_a_score(self, results: dict[str, RewardResult]) -> None:
         """A reward of weight 0 only reports, so it does not stand in for one that counts."""
+        if self._has_teacher and not results:
+            return
         counting = {name: result for name, result in results.items() if self._rewards[name].weight} or results
         if any(result.reward is not None for result in counting.values()):
             return

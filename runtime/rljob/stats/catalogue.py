@@ -82,6 +82,7 @@ _TRAINING = [
     Stat("importance_weight/*", "importance_weight", "", "The truncated importance sampling weight of a token."),
     Stat("kl/*", "kl", "nats", "A token's estimate of the KL divergence from the reference."),
     Stat("kl/coefficient", "kl_coefficient", "", "The weight of the KL term."),
+    Stat("teacher_kl/*", "teacher_kl", "nats", "A token's k1 estimate of the KL divergence from the teacher."),
     Stat("critic/loss", "critic_loss", "", "The value loss."),
     Stat("critic/grad_norm", "critic_grad_norm", "", "The norm of the critic's gradient, before clipping."),
     Stat("critic/skipped", "critic_skipped", "steps", "1 if an update of the critic had non-finite gradients."),

@@ -37,7 +37,9 @@ POLL_SECONDS = 1
 RETRY_SECONDS = (10, 600)  # at first and at most
 COMMAND = [sys.executable, "-P", "-m", __name__]  # -P, or a run's own `wandb/` could be taken for the package
 _RUN_LINK = "tracking.wandb: See"
-_CONFIG_SECTIONS = "model data rewards algorithm reference critic rollout training evaluation producers consumers"
+_CONFIG_SECTIONS = (
+    "model data rewards algorithm reference critic teacher rollout training evaluation producers consumers"
+)
 # Free-form fields, in which users put keys and passwords, and bulky ones.
 _NOT_CONFIG = {"args", "engineArgs", "chatTemplateArgs", "podTemplate", "agent", "rows", "chatTemplate"}
 
