@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from rljob.core.colocation import TrainerState
+from rljob.profiler.estimate import colocated_demand
 from support.compiling import graphs_over_lengths
 from support.oracle import Oracle
 from support.ranks import (
@@ -10,6 +12,7 @@ from support.ranks import (
     assert_close,
     assert_same,
     export,
+    keep_gpu,
     layout,
     lend_gpu,
     load,
@@ -71,6 +74,15 @@ def test_offloading_frees_the_gpu_and_training_goes_on(tmp_path, lora):
     assert left < held / 2 and left < 2**27
     assert_same(together(after), together(before))
     assert merged(stats)["grad_norm"] > 0 == merged(stats)["steps/skipped"]
+
+
+def test_a_trainer_that_stays_holds_little_more_than_its_estimate(tmp_path):
+    folder = write_model(tmp_path, hidden_size=1024, intermediate_size=8192)
+    spec = spec_for(folder, {}, algorithm={"name": "ppo"})
+    _, ((held, left, reserved),) = run(spec, (train, make_groups()), (keep_gpu,), device="cuda")
+    state = colocated_demand(spec, 8, 8, 64, "transformers").state
+    estimate = sum(state.values()) - state[TrainerState.PUBLISHED]  # which is the sender's
+    assert held == left == pytest.approx(estimate, abs=2**28) and reserved < 1.5 * left
 
 
 def test_images_and_traces(model, tmp_path):

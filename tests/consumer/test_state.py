@@ -71,6 +71,13 @@ def test_offloading_one_part_frees_that_part_and_changes_nothing(model, tmp_path
     assert (tmp_path / "a/rank-0.bin").read_bytes() == (tmp_path / "b/rank-0.bin").read_bytes()
 
 
+def test_the_last_published_weights_come_back_for_the_next_delta(model):
+    spec = with_model(make_spec(model("llama"), training={"learningRate": 1e-6}), dtype="bfloat16")
+    kept, moved = (run(spec, (ranks.publish_offloaded, FIRST, parts)) for parts in ([], [TrainerState.PUBLISHED]))
+    [[(is_snapshot, _)]] = moved
+    assert moved == kept and not is_snapshot
+
+
 def test_a_checkpoint_resumes_under_other_layouts(model, tmp_path):
     def spec(**split):
         return make_spec(model("qwen3"), consumers=layout(**split))

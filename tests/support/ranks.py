@@ -330,6 +330,24 @@ def lend_gpu(trainer):
     return before, torch.cuda.memory_allocated()
 
 
+def keep_gpu(trainer):
+    """Lends the GPU with all the state left on it. Returns the bytes of tensors before and after, and of the cache."""
+    before = torch.cuda.memory_allocated()
+    trainer.offload([])
+    return before, torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+
+
+def publish_offloaded(trainer, groups, parts):
+    """Publishes two versions, with these parts offloaded in between. Returns the second one's chunks, pickled."""
+    sender = WeightSender(pickle.dumps)
+    sender.capture(0, trainer.weights()).result()
+    trainer.offload(parts, sender.published)
+    assert all(bool(bits.untyped_storage().nbytes()) != (TrainerState.PUBLISHED in parts) for bits in sender.published)
+    train(trainer, groups)
+    version = sender.capture(1, trainer.weights()).result()
+    return version.is_snapshot, version.handles
+
+
 def failure(trainer, action, *arguments):
     """The error that an action raises."""
     try:
