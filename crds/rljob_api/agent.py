@@ -1,10 +1,12 @@
 """`spec.agent`: tools and environments."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from rljob_api.section import Section, rule
+from rljob_api.section import Section, is_unset, rule
+
+Truncation = Literal["left", "middle", "right"]  # the part that is cut away
 
 
 class Mcp(Section):
@@ -34,12 +36,16 @@ class Tool(Section):
     builtin: Literal["python"] | None = None
     """`python` runs the model's code in the sandbox."""
     function: str | None = None
-    """`module:function`: a typed function with a docstring, sync or async."""
+    """`module:function`: a typed function with a docstring, sync or async. Or `module:Class`: a tool of verl's."""
+    args: dict[str, Any] | None = Field(None, exclude_if=is_unset)
+    """What a class is made with: verl's `config` and `tool_schema`."""
     mcp: Mcp | None = None
     timeout_seconds: float | None = Field(None, gt=0)
     """The longest that one call may take. If left out, 5 of CPU time for the built-in tool and 60 for others."""
     max_output_characters: int = Field(4000, ge=1, le=1_000_000)
     """Longer output is truncated, and the model is told so."""
+    truncation: Truncation | None = Field(None, exclude_if=is_unset)
+    """Which part of a longer output is cut away. `right`, its end, if left out."""
     concurrency: int | None = Field(None, ge=1)
     """The most calls at a time in each producer. If left out, 256 for a sync function and 1,024 for others."""
 
@@ -50,6 +56,12 @@ class Tool(Section):
     )
     def is_one_kind(self) -> bool:
         return [self.builtin, self.function, self.mcp].count(None) == 2
+
+    @model_validator(mode="after")
+    def _check_args(self) -> Self:
+        if self.args is not None and not self.function:
+            raise ValueError("args are for a class that `function` names. Remove them.")
+        return self
 
 
 class Environment(Section):
@@ -71,6 +83,10 @@ class Agent(Section):
     environment: Environment | None = None
     max_turns: int = Field(8, ge=1)
     """The most turns of the model in an episode."""
+    max_response_tokens: int | None = Field(None, ge=1, exclude_if=is_unset)
+    """The multi-turn response length: the most tokens after the prompt, in all turns and observations together."""
+    max_calls_per_turn: int | None = Field(None, ge=1, le=16, exclude_if=is_unset)
+    """Runs only this many of a turn's tool calls, from the first. The others get no answer."""
     timeout_seconds: float | None = Field(None, gt=0)
     """Ends an episode after this long, though never during its first turn. It is then scored as it stands."""
     response_template: dict[str, Any] | None = None

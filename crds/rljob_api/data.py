@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-from rljob_api.agent import Agent
+from rljob_api.agent import Agent, Truncation
 from rljob_api.rollout import SetEvaluation
 from rljob_api.section import Section, is_unset, rule
 
@@ -85,6 +85,9 @@ class Data(Section):
     """`module:function`. It is given each row first, and returns a row, or None to leave it out."""
     max_prompt_tokens: int | None = Field(None, ge=1)
     """Longer rows are dropped and counted. The tokens of images count too."""
+    truncation: Truncation | None = Field(None, exclude_if=is_unset)
+    """Keeps longer rows, and cuts away this part of their tokens, the chat template's included. `left` keeps the end of
+    the prompt. It needs `maxPromptTokens`."""
     shuffle: bool = True
     """Shuffles the rows: takes each epoch in a new order."""
     keep_eval_prompts: bool = Field(False, exclude_if=is_unset)
@@ -101,6 +104,8 @@ class Data(Section):
         for source in self.eval:
             if source.name in agents and agents[source.name] != source.agent:
                 raise ValueError(f"two sources named {source.name!r} have different agents. Give each its own name.")
+        if self.truncation and not self.max_prompt_tokens:
+            raise ValueError("truncation needs maxPromptTokens, the length to cut to. Set it.")
         if any(source.weight for source in self.eval):
             raise ValueError("an evaluation set has a weight, but each is scored whole and alone. Remove it.")
         if any(source.evaluation for source in self.train):

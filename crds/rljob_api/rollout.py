@@ -15,8 +15,8 @@ class Rollout(Section):
     engine: Literal["auto", "vllm", "transformers"] = "auto"
     """The inference engine. `auto` is vLLM where it is installed and the producers have GPUs, or else transformers."""
     samples_per_prompt: int = Field(8, ge=1, le=4096)
-    """The group size: how many episodes are sampled for each prompt. Advantages compare them with each other, so it
-    is at least 2 unless there is a `teacher`."""
+    """The group size: how many episodes are sampled for each prompt. The `grpo`, `drgrpo` and `rloo` advantages
+    compare them with each other, and need at least 2."""
     max_new_tokens: int = Field(512, ge=1)
     """The maximum response length: the most tokens that the model may generate in one turn."""
     max_episode_tokens: int | None = Field(None, ge=2)

@@ -18,6 +18,8 @@ class Schedule(Section):
     """Learning-rate warm-up: steps over which the rate first rises from zero."""
     warmup_ratio: float | None = Field(None, ge=0, le=1, exclude_if=is_unset)
     """The warm-up as a share of the run's steps, rounded up, in place of `warmupSteps`."""
+    min_ratio: float | None = Field(None, ge=0, lt=1, exclude_if=is_unset)
+    """The minimum learning rate, as a share of the peak: a decay falls towards this, and not towards zero."""
 
     @rule(
         "set warmupSteps or warmupRatio, not both",
@@ -26,6 +28,14 @@ class Schedule(Section):
     )
     def has_one_warmup(self) -> bool:
         return not self.warmup_steps or self.warmup_ratio is None
+
+    @rule(
+        "minRatio needs a decay: set type to linear or cosine",
+        cel="!has(self.minRatio) || self.type != 'constant'",
+        broken_by={"minRatio": 0.1},
+    )
+    def decays_to_its_minimum(self) -> bool:
+        return self.min_ratio is None or self.type != "constant"
 
 
 class Optimizer(Section):

@@ -137,6 +137,16 @@ def test_a_preset_that_is_defined_by_its_clip_makes_several_updates(name, prompt
     assert recipe_of(spec).updates == updates
 
 
+def test_a_decay_falls_towards_its_minimum():
+    schedule = Schedule(type="cosine", warmupSteps=2, minRatio=0.2)
+    assert [schedule_factor(schedule, step, 5) for step in range(1, 7)] == pytest.approx([0.5, 1, 1, 0.8, 0.4, 0.2])
+
+
+@pytest.mark.parametrize("name", ["ppo", "reinforce++"])
+def test_one_sample_is_enough_where_the_baseline_is_not_the_groups(name):
+    check_recipe(make_spec(algorithm={"name": name}, rollout={"samplesPerPrompt": 1}))
+
+
 def test_an_override_changes_only_what_it_names():
     recipe = recipe_of(make_spec(algorithm={"name": "dapo", "loss": {"clipLow": 0}}))
     assert recipe.loss == LossRecipe(clip_low=0, clip_high=0.28, normalization="token")
@@ -153,6 +163,7 @@ def test_an_override_changes_only_what_it_names():
         ({"algorithm": {"kl": {"target": 0.1}}}, "needs a coefficient"),
         ({"algorithm": {"kl": {"coefficient": 0.1, "estimator": "k1"}}}, "zero on average"),
         ({"reference": {}}, "nothing uses it"),
+        ({"rollout": {"samplesPerPrompt": 1}, "algorithm": {"name": "ppo", "filter": {}}}, "drop every group"),
         ({"critic": {}}, "serve the gae advantage"),
         ({"algorithm": {"lengthPenalty": {"bufferTokens": 9}}}, "at most rollout.maxNewTokens"),
         ({"training": {"updatesPerStep": 3}}, "at most training.promptsPerStep"),

@@ -7,12 +7,15 @@ import pytest
 from rljob import usercode
 from rljob.errors import GroupFailed, UserError
 from rljob.rewards.checks import check_rewards
+from rljob.rewards.data_source import compute_score
 from rljob.rewards.scorer import Scorer
 from rljob.sandbox import Sandbox
 from rljob.stats.summary import Stats
 from support.tiny import make_spec
 
 MODULE = """
+import dataclasses
+
 def compute_score(data_source, solution_str, ground_truth, extra_info=None, bonus=0):
     seen = [data_source, solution_str, ground_truth, extra_info]
     return {"score": bonus - 1, "acc": solution_str == ground_truth, "pred": repr(seen)}
@@ -29,6 +32,18 @@ def rank(completions, **rest):
 async def echo(prompts, completions: list[str], level, trainer_state, log_extra, scale=1):
     log_extra("seen", [(prompt[-1]["content"], text) for prompt, text in zip(prompts, completions)])
     return [each * scale + trainer_state.global_step for each in level]
+
+@dataclasses.dataclass
+class Sample:
+    prompt: str
+    response: str
+    response_length: int
+    label: str
+    metadata: dict
+
+async def for_slime(args, sample, **rest):
+    assert isinstance(sample, Sample)
+    return {"score": args.scale * (sample.response == sample.label) + sample.tool_call_count, "pred": sample.prompt}
 
 def searches(completions, **rest): return ["a" in each for each in completions]
 def too_few(completions, **rest): return [1]
@@ -69,6 +84,44 @@ async def test_a_function_of_verl_gets_its_rows_columns():
     assert right.parts == {"compute_score": 2, "acc": 1, "with_defaults": 1, "other_name": 1}
     assert (wrong.reward, wrong.is_correct, right.is_correct) == (2, False, True)
     assert wrong.notes["compute_score"]["pred"] == "['aime', '8', '7', {'index': 3, 'num_turns': 2}]"
+
+
+async def test_a_function_of_slime_gets_a_sample():
+    right, wrong = await scores([python("for_slime", args={"scale": 2})], ["7", "8"], {"label": "7"})
+    assert (right.reward, wrong.reward, right.notes) == (2, 0, {"for_slime": {"pred": "Q"}})
+
+
+@pytest.mark.parametrize(
+    ("source", "truth", "text", "expected"),
+    [
+        ("openai/gsm8k", "1200", "#### 3 no, #### 1,200", 1),
+        ("openai/gsm8k", "72", "The answer is 72", 0),
+        ("openai/gsm8k", "72", "#### 72" + " " * 300, 0),
+        ("lighteval/MATH", r"\frac{1}{2}", r"\boxed{3} no, \boxed{\dfrac{1}{2}}", 1),
+        ("lighteval/MATH", "5", "Answer: 5", 0),
+        ("lighteval/MATH", "5", r"\boxed{5", 0),
+        ("math_dapo", "34", "So.\nanswer: $34$\n", 1),
+        ("aime2024", "34", r"Answer: \boxed{34}", 1),
+        ("math_dapo", "34", r"\boxed{34}", -1),
+        ("math_dapo", "34", "Answer: 33 or 34", -1),
+        ("hiyouga/geometry3k", "5", r"<think>Hm.</think>\boxed{4}", 0.1),
+        ("hiyouga/geometry3k", "5", r"\boxed{5}", 0.9),
+        ("numina_olympiads", "5", "The answer is 5.", 1),
+        ("searchR1_nq", {"target": ["x", "Keld Bridge"]}, "<answer>y</answer><answer> the keld bridge.</answer>", 1),
+        ("searchR1_nq", {"target": ["x"]}, "<answer>x</answer>" * 11, 0.25),
+        ("searchR1_nq", {"target": "Keld"}, "<answer>Keld bridge</answer>", 0),
+    ],
+)
+def test_the_default_reward_of_verl_goes_by_the_data_source(source, truth, text, expected):
+    assert compute_score(source, text, truth)["score"] == pytest.approx(expected)
+
+
+async def test_the_default_reward_of_verl_counts_accuracy_and_refuses_other_sources():
+    default = [python("rljob.rewards.data_source:compute_score")]
+    right, wrong = await scores(default, ["Answer: 7", "Answer: 8"], {"data_source": "math_dapo"}, "7")
+    assert [(each.reward, each.is_correct) for each in (right, wrong)] == [(1, True), (-1, False)]
+    with pytest.raises(ValueError, match="no default reward for the data_source 'taco'"):
+        compute_score("taco", "print(1)", "{}")
 
 
 async def test_a_function_of_trl_sees_its_whole_group():

@@ -20,7 +20,9 @@ def schedule_factor(schedule: Schedule, step: int, total_steps: int) -> float:
     if step <= warmup:
         return step / warmup
     progress = min(1.0, (step - 1 - warmup) / max(1, total_steps - warmup))
-    return {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[schedule.type]
+    decay = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[schedule.type]
+    floor = schedule.min_ratio or 0.0
+    return floor + (1 - floor) * decay
 
 
 class Optimizer:

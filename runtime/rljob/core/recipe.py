@@ -215,6 +215,14 @@ def check_recipe(spec: Spec) -> None:
             f"Make it at most rollout.maxNewTokens, which is {spec.rollout.max_new_tokens}.",
         ),
         (
+            spec.rollout.samples_per_prompt == 1
+            and recipe.filter
+            and recipe.filter.above is None
+            and recipe.filter.below is None,
+            "rollout.samplesPerPrompt is 1, so algorithm.filter would drop every group for its equal rewards. "
+            "Raise it, or remove the filter.",
+        ),
+        (
             recipe.updates > training.prompts_per_step,
             f"training.updatesPerStep is {recipe.updates}, and each update needs a group. "
             f"Make it at most training.promptsPerStep, which is {training.prompts_per_step}.",

@@ -175,13 +175,17 @@ class _Loader:
         room = limit - self.tool_tokens.get(name, 0)
         rows = self._checked_rows(prompts, room)
         too_long = 0
+        cut = 0
+        truncates = self.spec.data.truncation and self.spec.data.max_prompt_tokens == limit
         while batch := list(itertools.islice(rows, _BATCH)):
             lengths = iter(self.lengths.exactly([row.unsure for row in batch if row.unsure]))
             for row, added in zip(batch, self._added_by_images(batch, prompts.spool), strict=True):
                 length = next(lengths) if row.unsure else row.length
                 if length is not None and length + added > room:
-                    too_long += 1
-                    continue
+                    if row.images or not truncates:  # an image's tokens cannot be cut
+                        too_long += 1
+                        continue
+                    cut += 1
                 if row.origin.is_held_out:
                     prompts.held_out[len(prompts)] = f"the held-out file {row.origin.name}"
                 prompts.append(row.row, row.pickled)
@@ -191,6 +195,8 @@ class _Loader:
         if not prompts:
             cause = f"every prompt is {over}. Raise the limit or shorten them" if too_long else "it has no rows"
             raise UserError(f"{field} ({redact(source.path or name)}): {cause}.")
+        if cut:
+            self.notices.append(f"{name}: truncates {cut:,} of {len(prompts):,} prompts, which are {over}.")
         if too_long:
             total = too_long + len(prompts)
             self.notices.append(f"{name}: dropped {too_long:,} of {total:,} rows, with prompts {over}.")

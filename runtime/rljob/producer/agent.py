@@ -160,6 +160,7 @@ class AgentLoop:
             calls = tool_calls.parse(text, self._agent.response_template, self._tools)
         except MalformedCall as error:
             return error
+        calls = calls[: self._agent.spec.max_calls_per_turn]
         if len(calls) > MAX_CALLS_PER_TURN:
             return MalformedCall(f"make at most {MAX_CALLS_PER_TURN} tool calls at a time.")
         inert = {tool["function"]["name"] for tool in self._inert_tools}

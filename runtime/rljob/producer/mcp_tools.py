@@ -13,15 +13,17 @@ from rljob import usercode
 from rljob.errors import UserError
 from rljob.processes.lifetime import dying_with_parent
 from rljob.producer.function_tools import clipped
-from rljob_api.agent import Mcp
+from rljob_api.agent import Mcp, Tool
 
 
-def serve(server: Mcp, field: str, limit: int) -> Callable[..., Any]:
+def serve(spec: Tool, field: str) -> Callable[..., Any]:
     """The handler of calls: a function of a tool's name, arguments and row. With no name, it describes its tools."""
     try:
         import mcp
     except ImportError:
         raise UserError(f"{field}.mcp needs the MCP SDK. Install rljob's mcp extra.") from None
+    server = spec.mcp
+    assert server
     connection = _Connection(server, f"{field}.mcp")
 
     async def call(name: str | None, arguments: dict[str, Any], row: dict[str, Any]) -> Any:
@@ -37,8 +39,8 @@ def serve(server: Mcp, field: str, limit: int) -> Callable[..., Any]:
         texts = [getattr(part, "text", None) or f"[{part.type}]" for part in result.content]
         text = "\n".join(texts) or json.dumps(result.structured_content, ensure_ascii=False)
         if result.is_error:
-            raise UserError(clipped(text, limit))
-        return clipped(text, limit)
+            raise UserError(clipped(text, spec))
+        return clipped(text, spec)
 
     return call
 

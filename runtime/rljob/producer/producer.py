@@ -46,6 +46,8 @@ class Producer:
         self._engine = engine
         self._context_length = context_length
         self._max_tokens = spec.rollout.max_episode_tokens or context_length
+        side, length = spec.data.truncation, spec.data.max_prompt_tokens
+        self._truncation = (side, length) if side and length else None
         self._unreported = Stats()  # goes out with the next group that succeeds
         # What users' code recorded in groups that failed. By source, which keeps evaluation apart from training.
         self._leftovers: defaultdict[str, Stats] = defaultdict(Stats)
@@ -98,6 +100,8 @@ class Producer:
         tools = await agent.toolbox.schemas()
         max_tokens = min(task.max_episode_tokens or self._max_tokens, self._context_length)
         context = GroupContext(self._engine, self._chat, task.sampling, task.seed, max_tokens)
+        context.max_response_tokens = agent.spec.max_response_tokens
+        context.truncation = self._truncation
         if task.prompt.images:
             context.images, context.image_tokens = await asyncio.to_thread(self._read_images, task.prompt)
         sessions = [Session(context, index, own) for index, own in enumerate(stats)]

@@ -29,6 +29,7 @@ from rljob.models.chat import Chat
 from rljob.models.tool_calls import Schema
 from rljob.producer.engines.base import Completion, Engine, ImageSet, Request
 from rljob.stats.summary import Stats
+from rljob_api.agent import Truncation
 
 
 class ContextFull(GroupFailed):
@@ -46,12 +47,15 @@ class GroupContext:
     max_tokens: int  # of a request with its reply
     images: ImageSet | None = None
     image_tokens: Sequence[list[int]] = ()  # of each image
+    max_response_tokens: int | None = None  # after a conversation's prompt
+    truncation: tuple[Truncation, int] | None = None  # what a prompt loses, and the length that it keeps
     _rendered: tuple[list[Message], list[Schema], list[int]] | None = field(default=None, init=False)
 
     def prompt_tokens(self, messages: list[Message], tools: list[Schema]) -> list[int]:
         """A whole conversation's tokens. The last are kept, since a group's episodes mostly open alike."""
         if not self._rendered or self._rendered[:2] != (messages, tools):
-            self._rendered = messages, tools, self.chat.prompt_tokens(messages, tools, self.image_tokens)
+            tokens = self.chat.prompt_tokens(messages, tools, self.image_tokens)
+            self._rendered = messages, tools, _truncated(tokens, *self.truncation) if self.truncation else tokens
         return self._rendered[2]
 
 
@@ -112,6 +116,7 @@ class Session:
         self._index = index
         self.stats = stats
         self._calls = 0
+        self._prompt_length = 0  # of the first request
         self._turns: list[_Turn] = []
         self._spans: list[_Span] = []  # in the order sampled, and so each after its parent
         # A template may end a turn with ordinary text, such as "User:". The job's own stop texts come first.
@@ -187,7 +192,10 @@ class Session:
 
     async def _generate(self, context: list[int]) -> Completion:
         group = self.group
+        self._prompt_length = self._prompt_length or len(context)
         room = group.max_tokens - len(context)
+        if group.max_response_tokens:
+            room = min(room, self._prompt_length + group.max_response_tokens - len(context))
         if room <= 0:
             raise ContextFull(f"the prompt has {len(context):,} tokens, which leaves no room for an answer")
         sampling = replace(group.sampling, max_new_tokens=min(group.sampling.max_new_tokens, room))
@@ -267,6 +275,13 @@ def shared_length(first: list[int], second: list[int]) -> int:
     """The length of the longest common prefix."""
     differences = (place for place, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
     return next(differences, min(len(first), len(second)))
+
+
+def _truncated(tokens: list[int], side: Truncation, length: int) -> list[int]:
+    if len(tokens) <= length:
+        return tokens
+    head = {"left": 0, "middle": length // 2, "right": length}[side]
+    return tokens[:head] + tokens[len(tokens) - length + head :]
 
 
 def _path_tokens(span: _Span | None) -> list[int]:

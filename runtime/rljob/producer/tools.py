@@ -42,16 +42,16 @@ class _Interpreter:
         code = call.arguments.get("code")
         if not isinstance(code, str):
             raise ToolFailed("wrong arguments. code: the program is needed, as text")
-        limit = self._tool.max_output_characters
         seconds = self._tool.timeout_seconds or Program.seconds
         try:
             async with self._slots:
                 result = await self._sandbox.run(Program(code, seconds=seconds, show_last=True))
         except SandboxFailed as error:
             raise GroupFailed(str(error)) from None  # the model must not learn from our fault
-        output = function_tools.clipped(result.output.rstrip(), limit)
+        output = function_tools.clipped(result.output.rstrip(), self._tool)
         if result.error:
-            raise ToolFailed(function_tools.clipped(result.error, limit) + (f"\nOutput:\n{output}" if output else ""))
+            failure = function_tools.clipped(result.error, self._tool)
+            raise ToolFailed(failure + (f"\nOutput:\n{output}" if output else ""))
         return output
 
     async def close(self) -> None:
@@ -65,7 +65,7 @@ class _Hosted:
         self._tool = tool
         self._field = field
         serve = mcp_tools.serve if tool.mcp else function_tools.serve
-        self._pool = Pool(serve, (tool.mcp or tool.function, field, tool.max_output_characters), tool.concurrency)
+        self._pool = Pool(serve, (tool, field), tool.concurrency)
 
     async def describe(self) -> list[dict[str, Any]]:
         try:
@@ -78,7 +78,7 @@ class _Hosted:
             seconds = self._tool.timeout_seconds or _CALL_SECONDS
             return await self._pool.call(call.name, call.arguments, row, timeout=seconds)
         except CallFailed as error:
-            raise ToolFailed(function_tools.clipped(str(error), self._tool.max_output_characters)) from None
+            raise ToolFailed(function_tools.clipped(str(error), self._tool)) from None
 
     async def close(self) -> None:
         await self._pool.close()

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 from typing import Any, Literal
 
 from rljob import usercode
@@ -41,12 +42,14 @@ class RewardFunction:
     """A reward's function, and how it is called."""
 
     function: Callable[..., Any]
-    style: Literal["rljob", "verl", "trl"]
+    style: Literal["rljob", "verl", "trl", "slime"]
     args: dict[str, Any]
     positional: list[str]
     named: list[str]  # for TRL's style, the parameters that it declares
 
     def call(self, episode: RewardInputs) -> Any:
+        if self.style == "slime":
+            return self.function(SimpleNamespace(**self.args), peers.slime_sample(episode, self.function))
         if self.style == "verl":
             episode = peers.verl_inputs(episode, "ground_truth" in inspect.signature(self.function).parameters)
         inputs = episode | {"args": self.args} | self.args
@@ -74,7 +77,7 @@ def prepare(reference: str, args: dict[str, Any], field: str) -> Callable[..., A
     reward = load(reference, args, field)
     declared = inspect.signature(reward.function).parameters
     reads_the_answer = "answer" in declared or (reward.style != "rljob" and any(map(_names_an_answer, declared)))
-    reads_the_row = "row" in (*reward.positional, *reward.named)
+    reads_the_row = reward.style == "slime" or "row" in (*reward.positional, *reward.named)
 
     def call(episodes: list[RewardInputs], is_whole_group: bool) -> Any:
         if reward.style != "trl":
@@ -85,7 +88,7 @@ def prepare(reference: str, args: dict[str, Any], field: str) -> Callable[..., A
 
     def finish(returned: Any, episodes: list[RewardInputs], is_whole_group: bool) -> list[RewardResult] | None:
         if reward.style != "trl":
-            results = [as_result(returned, "score" if reward.style == "verl" else "reward")]
+            results = [as_result(returned, "reward" if reward.style == "rljob" else "score")]
         elif is_whole_group:
             results = _group_results(returned, [each["notes"] for each in episodes])
         else:
@@ -111,6 +114,8 @@ def load(reference: str, args: dict[str, Any], field: str) -> RewardFunction:
     signature = inspect.signature(function)
     variable = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
     names = [name for name, each in signature.parameters.items() if name not in args and each.kind not in variable]
+    if peers.is_for_slime(names):
+        return RewardFunction(function, "slime", args, [], [])
     if peers.is_for_trl(names):
         if not _takes_any_name(signature):
             _check_args(args, list(signature.parameters), names, field)

@@ -1,8 +1,8 @@
-"""Reward functions as verl and TRL call them: how to tell each, and what it is given."""
+"""Reward functions as verl, TRL and slime call them: how to tell each, and what it is given."""
 
 import inspect
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -25,6 +25,25 @@ def is_for_verl(names: Collection[str]) -> bool:
 def is_for_trl(names: Sequence[str]) -> bool:
     """Whether a function with these parameters scores a list of completions."""
     return "completion" not in names and ("completions" in names or bool({*names[:1]} & {*TRL_INPUTS}))
+
+
+def is_for_slime(names: Sequence[str]) -> bool:
+    """Whether a function with these parameters is what `--custom-rm-path` names."""
+    return list(names) == ["args", "sample"]
+
+
+def slime_sample(episode: dict[str, Any], function: Callable[..., Any]) -> Any:
+    """The episode as a `Sample`: of that class, if the function's module has one, since it may check."""
+    replies = episode["replies"]
+    sample = inspect.unwrap(function).__globals__.get("Sample", SimpleNamespace)(
+        prompt=_text(episode["messages"][: -len(replies)]),
+        response=_text(replies),
+        response_length=len(episode["tokens"]),
+        label=episode["row"].get("label") if episode["answer"] is None else episode["answer"],
+        metadata=episode["row"].get("metadata") or {},
+    )
+    sample.tool_call_count = sum(message["role"] == "tool" for message in replies)
+    return sample
 
 
 def verl_inputs(episode: dict[str, Any], needs_answer: bool) -> dict[str, Any]:

@@ -89,7 +89,9 @@ spec:
             ? has(oldSelf.spec.data) && has(oldSelf.spec.data.transform) && self.spec.data.transform == oldSelf.spec.data.transform
             : !(has(oldSelf.spec.data) && has(oldSelf.spec.data.transform))) && (has(self.spec.data) && has(self.spec.data.maxPromptTokens)
             ? has(oldSelf.spec.data) && has(oldSelf.spec.data.maxPromptTokens) && self.spec.data.maxPromptTokens == oldSelf.spec.data.maxPromptTokens
-            : !(has(oldSelf.spec.data) && has(oldSelf.spec.data.maxPromptTokens))) && (has(self.spec.data) && has(self.spec.data.shuffle)
+            : !(has(oldSelf.spec.data) && has(oldSelf.spec.data.maxPromptTokens))) && (has(self.spec.data) && has(self.spec.data.truncation)
+            ? has(oldSelf.spec.data) && has(oldSelf.spec.data.truncation) && self.spec.data.truncation == oldSelf.spec.data.truncation
+            : !(has(oldSelf.spec.data) && has(oldSelf.spec.data.truncation))) && (has(self.spec.data) && has(self.spec.data.shuffle)
             ? has(oldSelf.spec.data) && has(oldSelf.spec.data.shuffle) && self.spec.data.shuffle == oldSelf.spec.data.shuffle
             : !(has(oldSelf.spec.data) && has(oldSelf.spec.data.shuffle))) && (has(self.spec.storage) ? has(oldSelf.spec.storage)
             && self.spec.storage == oldSelf.spec.storage : !(has(oldSelf.spec.storage)))'
@@ -116,10 +118,12 @@ spec:
             && has(oldSelf.spec.data.transform))) ? '''' : '' spec.data.transform'') + ((has(self.spec.data) && has(self.spec.data.maxPromptTokens)
             ? has(oldSelf.spec.data) && has(oldSelf.spec.data.maxPromptTokens) && self.spec.data.maxPromptTokens == oldSelf.spec.data.maxPromptTokens
             : !(has(oldSelf.spec.data) && has(oldSelf.spec.data.maxPromptTokens))) ? '''' : '' spec.data.maxPromptTokens'')
-            + ((has(self.spec.data) && has(self.spec.data.shuffle) ? has(oldSelf.spec.data) && has(oldSelf.spec.data.shuffle)
-            && self.spec.data.shuffle == oldSelf.spec.data.shuffle : !(has(oldSelf.spec.data) && has(oldSelf.spec.data.shuffle)))
-            ? '''' : '' spec.data.shuffle'') + ((has(self.spec.storage) ? has(oldSelf.spec.storage) && self.spec.storage ==
-            oldSelf.spec.storage : !(has(oldSelf.spec.storage))) ? '''' : '' spec.storage'')'
+            + ((has(self.spec.data) && has(self.spec.data.truncation) ? has(oldSelf.spec.data) && has(oldSelf.spec.data.truncation)
+            && self.spec.data.truncation == oldSelf.spec.data.truncation : !(has(oldSelf.spec.data) && has(oldSelf.spec.data.truncation)))
+            ? '''' : '' spec.data.truncation'') + ((has(self.spec.data) && has(self.spec.data.shuffle) ? has(oldSelf.spec.data)
+            && has(oldSelf.spec.data.shuffle) && self.spec.data.shuffle == oldSelf.spec.data.shuffle : !(has(oldSelf.spec.data)
+            && has(oldSelf.spec.data.shuffle))) ? '''' : '' spec.data.shuffle'') + ((has(self.spec.storage) ? has(oldSelf.spec.storage)
+            && self.spec.storage == oldSelf.spec.storage : !(has(oldSelf.spec.storage))) ? '''' : '' spec.storage'')'
           fieldPath: .spec
           reason: FieldValueForbidden
         - rule: 'has(self.status) && (!has(oldSelf.status) || self.status != oldSelf.status) || oldSelf.spec.suspend || self.spec.suspend
@@ -451,7 +455,12 @@ spec:
                                     - python
                                   function:
                                     type: string
-                                    description: '`module:function`: a typed function with a docstring, sync or async.'
+                                    description: '`module:function`: a typed function with a docstring, sync or async. Or
+                                      `module:Class`: a tool of verl''s.'
+                                  args:
+                                    type: object
+                                    description: 'What a class is made with: verl''s `config` and `tool_schema`.'
+                                    x-kubernetes-preserve-unknown-fields: true
                                   mcp:
                                     description: A Model Context Protocol (MCP) server.
                                     properties:
@@ -498,6 +507,13 @@ spec:
                                     maximum: 1000000
                                     minimum: 1
                                     type: integer
+                                  truncation:
+                                    enum:
+                                    - left
+                                    - middle
+                                    - right
+                                    type: string
+                                    description: Which part of a longer output is cut away. `right`, its end, if left out.
                                   concurrency:
                                     minimum: 1
                                     type: integer
@@ -536,6 +552,16 @@ spec:
                               description: The most turns of the model in an episode.
                               minimum: 1
                               type: integer
+                            maxResponseTokens:
+                              minimum: 1
+                              type: integer
+                              description: 'The multi-turn response length: the most tokens after the prompt, in all turns
+                                and observations together.'
+                            maxCallsPerTurn:
+                              maximum: 16
+                              minimum: 1
+                              type: integer
+                              description: Runs only this many of a turn's tool calls, from the first. The others get no answer.
                             timeoutSeconds:
                               exclusiveMinimum: true
                               type: number
@@ -672,7 +698,12 @@ spec:
                                     - python
                                   function:
                                     type: string
-                                    description: '`module:function`: a typed function with a docstring, sync or async.'
+                                    description: '`module:function`: a typed function with a docstring, sync or async. Or
+                                      `module:Class`: a tool of verl''s.'
+                                  args:
+                                    type: object
+                                    description: 'What a class is made with: verl''s `config` and `tool_schema`.'
+                                    x-kubernetes-preserve-unknown-fields: true
                                   mcp:
                                     description: A Model Context Protocol (MCP) server.
                                     properties:
@@ -719,6 +750,13 @@ spec:
                                     maximum: 1000000
                                     minimum: 1
                                     type: integer
+                                  truncation:
+                                    enum:
+                                    - left
+                                    - middle
+                                    - right
+                                    type: string
+                                    description: Which part of a longer output is cut away. `right`, its end, if left out.
                                   concurrency:
                                     minimum: 1
                                     type: integer
@@ -757,6 +795,16 @@ spec:
                               description: The most turns of the model in an episode.
                               minimum: 1
                               type: integer
+                            maxResponseTokens:
+                              minimum: 1
+                              type: integer
+                              description: 'The multi-turn response length: the most tokens after the prompt, in all turns
+                                and observations together.'
+                            maxCallsPerTurn:
+                              maximum: 16
+                              minimum: 1
+                              type: integer
+                              description: Runs only this many of a turn's tool calls, from the first. The others get no answer.
                             timeoutSeconds:
                               exclusiveMinimum: true
                               type: number
@@ -842,6 +890,14 @@ spec:
                     minimum: 1
                     type: integer
                     description: Longer rows are dropped and counted. The tokens of images count too.
+                  truncation:
+                    enum:
+                    - left
+                    - middle
+                    - right
+                    type: string
+                    description: Keeps longer rows, and cuts away this part of their tokens, the chat template's included.
+                      `left` keeps the end of the prompt. It needs `maxPromptTokens`.
                   shuffle:
                     default: true
                     description: 'Shuffles the rows: takes each epoch in a new order.'
@@ -1085,7 +1141,12 @@ spec:
                           - python
                         function:
                           type: string
-                          description: '`module:function`: a typed function with a docstring, sync or async.'
+                          description: '`module:function`: a typed function with a docstring, sync or async. Or `module:Class`:
+                            a tool of verl''s.'
+                        args:
+                          type: object
+                          description: 'What a class is made with: verl''s `config` and `tool_schema`.'
+                          x-kubernetes-preserve-unknown-fields: true
                         mcp:
                           description: A Model Context Protocol (MCP) server.
                           properties:
@@ -1132,6 +1193,13 @@ spec:
                           maximum: 1000000
                           minimum: 1
                           type: integer
+                        truncation:
+                          enum:
+                          - left
+                          - middle
+                          - right
+                          type: string
+                          description: Which part of a longer output is cut away. `right`, its end, if left out.
                         concurrency:
                           minimum: 1
                           type: integer
@@ -1168,6 +1236,16 @@ spec:
                     description: The most turns of the model in an episode.
                     minimum: 1
                     type: integer
+                  maxResponseTokens:
+                    minimum: 1
+                    type: integer
+                    description: 'The multi-turn response length: the most tokens after the prompt, in all turns and observations
+                      together.'
+                  maxCallsPerTurn:
+                    maximum: 16
+                    minimum: 1
+                    type: integer
+                    description: Runs only this many of a turn's tool calls, from the first. The others get no answer.
                   timeoutSeconds:
                     exclusiveMinimum: true
                     type: number
@@ -2108,8 +2186,8 @@ spec:
                     type: string
                   samplesPerPrompt:
                     default: 8
-                    description: 'The group size: how many episodes are sampled for each prompt. Advantages compare them with
-                      each other, so it is at least 2 unless there is a `teacher`.'
+                    description: 'The group size: how many episodes are sampled for each prompt. The `grpo`, `drgrpo` and
+                      `rloo` advantages compare them with each other, and need at least 2.'
                     maximum: 4096
                     minimum: 1
                     type: integer
@@ -2233,10 +2311,19 @@ spec:
                         minimum: 0
                         type: number
                         description: The warm-up as a share of the run's steps, rounded up, in place of `warmupSteps`.
+                      minRatio:
+                        exclusiveMaximum: true
+                        minimum: 0
+                        type: number
+                        description: 'The minimum learning rate, as a share of the peak: a decay falls towards this, and not
+                          towards zero.'
+                        maximum: 1
                     type: object
                     x-kubernetes-validations:
                     - message: set warmupSteps or warmupRatio, not both
                       rule: self.warmupSteps == 0 || !has(self.warmupRatio)
+                    - message: 'minRatio needs a decay: set type to linear or cosine'
+                      rule: '!has(self.minRatio) || self.type != ''constant'''
                     default:
                       type: constant
                       warmupSteps: 0
