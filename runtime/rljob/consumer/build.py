@@ -20,6 +20,7 @@ from rljob.models.families import disable_cudnn_attention
 from rljob.models.loading import ModelFiles, empty_model, named_tensors, vision_parts
 from rljob.models.lora import add_adapter, initial_adapter, saved_adapter
 from rljob.models.resolve import compute_dtype, resolve_lora
+from rljob.models.shape import Shape
 from rljob_api.job import Spec
 
 
@@ -45,7 +46,7 @@ def build_model(named: NamedModel, spec: Spec, dims: ParallelDims) -> ShardedMod
         speed_up_linear_layers(lm)
 
     model = ShardedModel(replace(named, model=source), lm, files, dims, spec.rollout.temperature)
-    model.compiler = Compiler() if is_compiled else None
+    model.compiler = Compiler(is_lean=Shape.of(source, lm.config).compiles_lean) if is_compiled else None
     parallelize(model)
 
     own = named_tensors(lm)

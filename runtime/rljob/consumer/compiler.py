@@ -38,8 +38,13 @@ _INDUCTOR = {
 class Compiler:
     """Compiles one model's functions, each on its first call."""
 
-    def __init__(self, backend: str | Callable[..., Any] = "inductor") -> None:
+    def __init__(self, backend: str | Callable[..., Any] = "inductor", is_lean: bool = False) -> None:
+        """If it `is_lean`, norms' and activation functions' outputs are not kept: backward kernels write them again."""
         self._backend = backend
+        self._autograd = {
+            "force_non_lazy_backward_lowering": True,  # in the backward pass, a failure could not be undone
+            "ban_recompute_materialized_backward": not is_lean,
+        }
         self.failure: str | None = None  # why a graph could not be compiled
         self.is_checked = False  # by the start-up check, which reports the failures until then
         self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
@@ -57,14 +62,11 @@ class Compiler:
         return self._compiled[function]
 
     def _lower(self, graph: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        """Compiles a graph, and its backward graph at once: in the backward pass a failure could not be undone."""
+        """Compiles a graph and its backward graph, or returns it as it is."""
         import torch._inductor.config
 
         try:
-            with (
-                torch._inductor.config.patch(_INDUCTOR),
-                torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
-            ):
+            with torch._functorch.config.patch(self._autograd), torch._inductor.config.patch(_INDUCTOR):
                 return lookup_backend(self._backend)(graph, inputs)
         except (RestartAnalysis, SkipFrame):  # Dynamo's own control flow
             raise

@@ -134,6 +134,9 @@ class ModelMemory:
         # Compiled code keeps no float32 input of a norm, and computes the activation function again.
         norms = 2 * shape.hidden * (2 * self.width + (0 if self._is_compiled else 4))
         mlp = shape.fused_mlp if self._is_compiled else shape.mlp
+        if self._is_compiled and shape.compiles_lean:  # it keeps neither the norms' outputs nor the MLP's last input
+            norms //= 2
+            mlp -= shape.active_units
         divided = self.width * (3 * shape.queries + mlp + 2 * keys_per_token * shape.keys)
         return norms + divided / self._role.parallelism.tensor
 

@@ -25,6 +25,7 @@ class Shape:
     tied: bool
     mlp: int  # the numbers that a token's way through one MLP keeps
     fused_mlp: int  # and those that it keeps when it is compiled
+    active_units: int  # the width of the MLPs that a token goes through in one layer
     divided: int  # a layer's parameters that tensor parallelism divides
     experts: int  # and those that it does not
     active: int  # a layer's parameters that one token meets
@@ -62,12 +63,18 @@ class Shape:
             tied=bool(getattr(config, "tie_word_embeddings", False)),
             mlp=(4 if gated else 2) * active_units,
             fused_mlp=(3 if gated else 2) * active_units,
+            active_units=active_units,
             divided=divided,
             experts=experts * expert,
             active=divided + (experts_per_token(config) * expert if experts else 0),
             adapter=model.lora.rank * sum(adapted) if model.lora else 0,
             tower=12 * stated(vision, "num_hidden_layers", "depth") * stated(vision, "hidden_size") ** 2,
         )
+
+    @property
+    def compiles_lean(self) -> bool:
+        """Whether compiled layers give up about a quarter of their activations, for about 20 / hidden of their time."""
+        return self.hidden >= 2048
 
     @property
     def embedding(self) -> int:
