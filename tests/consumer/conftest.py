@@ -15,6 +15,8 @@ FAMILIES = {
     "mistral": ("mistral", {"sliding_window": 6, "num_key_value_heads": 1}),
     "qwen3_moe": ("qwen3_moe", {"num_experts": 4, "moe_intermediate_size": 16, **EXPERTS}),
     "mixtral": ("mixtral", {"num_local_experts": 4, **EXPERTS}),
+    # Every token goes to both experts, so that no rounding sends it to another.
+    "wide": ("mixtral", {"hidden_size": 2048, "initializer_range": 0.02, "num_local_experts": 2, **EXPERTS}),
     "granite": ("granite", {"logits_scaling": 4.0}),
     "gemma2": ("gemma2", {"attn_logit_softcapping": 0.5, "final_logit_softcapping": None}),
     "idefics3": ("idefics3", {}),

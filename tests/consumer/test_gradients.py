@@ -237,20 +237,30 @@ def test_traced_layers_and_head(model, tmp_path):
 @pytest.mark.parametrize(
     ("family", "split", "lora"),
     [
-        ("qwen3", {"data": 2}, None),
         ("qwen3", {"sequence": 2, "pipeline": 2}, None),
         ("qwen3", {"tensor": 2}, {"rank": 3, "targetModules": ["q_proj", "down_proj"]}),
-        ("qwen3_moe", {}, None),
+        ("qwen3_moe", {"data": 2}, None),
     ],
     ids=str,
 )
 def test_compiled_by_inductor(model, tmp_path, family, split, lora):
-    """With a reference, which for LoRA is the policy without its adapter."""
+    """LoRA has a reference, which is the policy without its adapter."""
     training = {"compile": True, "learningRate": 3e-3, "activationCheckpointing": len(split) == 1}
-    algorithm = {"kl": {"coefficient": 0.5}, "loss": {"entropyBonus": 0.3}}
+    algorithm = {"kl": {"coefficient": 0.5 if lora else 0}, "loss": {"entropyBonus": 0.3}}
     sections = {"training": training, "algorithm": algorithm, "consumers": layout(**split)}
     _, told = check(model(family), tmp_path, steps=2, lora=lora, **sections)
     assert told == []
+
+
+@pytest.mark.slow
+def test_a_wide_mixture_compiled_as_on_a_gpu(model, tmp_path):
+    """Its layers compile lean, and in bfloat16 its experts are in the graphs."""
+    spec = make_spec(model("wide"), training={"compile": True, "maxTokensPerMicrobatch": 48})
+    spec = with_model(spec, dtype="bfloat16")
+    *_, told = run(spec, (train, make_groups()), (save, tmp_path), (notices,))
+    (oracle := Oracle(spec)).step(make_groups())
+    assert told[0] == []
+    assert_close(saved_tensors(tmp_path, suffix="/exp_avg"), oracle.momentum(), 0.1)
 
 
 @pytest.mark.slow

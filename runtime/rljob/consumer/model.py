@@ -60,6 +60,7 @@ class ShardedModel(nn.Module):
             self.load_balancing_weight = getattr(self.config, "router_aux_loss_coef", None) or 0.0
         self.passes: list[Pass] = []  # since the profiler last took them
         self.layer_forwards: list[LayerForward] = []  # of this stage's layers, from `parallelize`
+        self.norm_forward: LayerForward | None = None  # of the final norm, where that is compiled
         self.compiler: Compiler | None = None
         self._own_attention = lm.config._attn_implementation
 
@@ -98,7 +99,7 @@ class ShardedModel(nn.Module):
         if self.lm.config._attn_implementation != attention:  # only around the start-up check
             self.lm.config._attn_implementation = attention
         is_compiled = batch.segments and len(batch.tokens) > 1  # plain rows are the reference
-        for forward in self.layer_forwards:
+        for forward in filter(None, [*self.layer_forwards, self.norm_forward]):
             forward.compiler = self.compiler if is_compiled else None
         return self(batch, received)
 
