@@ -65,7 +65,9 @@ spec:
             ? has(oldSelf.spec.data) && has(oldSelf.spec.data.promptField) && self.spec.data.promptField == oldSelf.spec.data.promptField
             : !(has(oldSelf.spec.data) && has(oldSelf.spec.data.promptField))) && (has(self.spec.data) && has(self.spec.data.answerField)
             ? has(oldSelf.spec.data) && has(oldSelf.spec.data.answerField) && self.spec.data.answerField == oldSelf.spec.data.answerField
-            : !(has(oldSelf.spec.data) && has(oldSelf.spec.data.answerField))) && (has(self.spec.data) && has(self.spec.data.imagesField)
+            : !(has(oldSelf.spec.data) && has(oldSelf.spec.data.answerField))) && (has(self.spec.data) && has(self.spec.data.completionField)
+            ? has(oldSelf.spec.data) && has(oldSelf.spec.data.completionField) && self.spec.data.completionField == oldSelf.spec.data.completionField
+            : !(has(oldSelf.spec.data) && has(oldSelf.spec.data.completionField))) && (has(self.spec.data) && has(self.spec.data.imagesField)
             ? has(oldSelf.spec.data) && has(oldSelf.spec.data.imagesField) && self.spec.data.imagesField == oldSelf.spec.data.imagesField
             : !(has(oldSelf.spec.data) && has(oldSelf.spec.data.imagesField))) && (has(self.spec.data) && has(self.spec.data.toolsField)
             ? has(oldSelf.spec.data) && has(oldSelf.spec.data.toolsField) && self.spec.data.toolsField == oldSelf.spec.data.toolsField
@@ -92,19 +94,22 @@ spec:
             && has(oldSelf.spec.data.promptField))) ? '''' : '' spec.data.promptField'') + ((has(self.spec.data) && has(self.spec.data.answerField)
             ? has(oldSelf.spec.data) && has(oldSelf.spec.data.answerField) && self.spec.data.answerField == oldSelf.spec.data.answerField
             : !(has(oldSelf.spec.data) && has(oldSelf.spec.data.answerField))) ? '''' : '' spec.data.answerField'') + ((has(self.spec.data)
-            && has(self.spec.data.imagesField) ? has(oldSelf.spec.data) && has(oldSelf.spec.data.imagesField) && self.spec.data.imagesField
-            == oldSelf.spec.data.imagesField : !(has(oldSelf.spec.data) && has(oldSelf.spec.data.imagesField))) ? '''' : ''
-            spec.data.imagesField'') + ((has(self.spec.data) && has(self.spec.data.toolsField) ? has(oldSelf.spec.data) &&
-            has(oldSelf.spec.data.toolsField) && self.spec.data.toolsField == oldSelf.spec.data.toolsField : !(has(oldSelf.spec.data)
-            && has(oldSelf.spec.data.toolsField))) ? '''' : '' spec.data.toolsField'') + ((has(self.spec.data) && has(self.spec.data.systemPrompt)
-            ? has(oldSelf.spec.data) && has(oldSelf.spec.data.systemPrompt) && self.spec.data.systemPrompt == oldSelf.spec.data.systemPrompt
-            : !(has(oldSelf.spec.data) && has(oldSelf.spec.data.systemPrompt))) ? '''' : '' spec.data.systemPrompt'') + ((has(self.spec.data)
-            && has(self.spec.data.promptTemplate) ? has(oldSelf.spec.data) && has(oldSelf.spec.data.promptTemplate) && self.spec.data.promptTemplate
-            == oldSelf.spec.data.promptTemplate : !(has(oldSelf.spec.data) && has(oldSelf.spec.data.promptTemplate))) ? ''''
-            : '' spec.data.promptTemplate'') + ((has(self.spec.data) && has(self.spec.data.transform) ? has(oldSelf.spec.data)
-            && has(oldSelf.spec.data.transform) && self.spec.data.transform == oldSelf.spec.data.transform : !(has(oldSelf.spec.data)
-            && has(oldSelf.spec.data.transform))) ? '''' : '' spec.data.transform'') + ((has(self.spec.data) && has(self.spec.data.maxPromptTokens)
-            ? has(oldSelf.spec.data) && has(oldSelf.spec.data.maxPromptTokens) && self.spec.data.maxPromptTokens == oldSelf.spec.data.maxPromptTokens
+            && has(self.spec.data.completionField) ? has(oldSelf.spec.data) && has(oldSelf.spec.data.completionField) && self.spec.data.completionField
+            == oldSelf.spec.data.completionField : !(has(oldSelf.spec.data) && has(oldSelf.spec.data.completionField))) ?
+            '''' : '' spec.data.completionField'') + ((has(self.spec.data) && has(self.spec.data.imagesField) ? has(oldSelf.spec.data)
+            && has(oldSelf.spec.data.imagesField) && self.spec.data.imagesField == oldSelf.spec.data.imagesField : !(has(oldSelf.spec.data)
+            && has(oldSelf.spec.data.imagesField))) ? '''' : '' spec.data.imagesField'') + ((has(self.spec.data) && has(self.spec.data.toolsField)
+            ? has(oldSelf.spec.data) && has(oldSelf.spec.data.toolsField) && self.spec.data.toolsField == oldSelf.spec.data.toolsField
+            : !(has(oldSelf.spec.data) && has(oldSelf.spec.data.toolsField))) ? '''' : '' spec.data.toolsField'') + ((has(self.spec.data)
+            && has(self.spec.data.systemPrompt) ? has(oldSelf.spec.data) && has(oldSelf.spec.data.systemPrompt) && self.spec.data.systemPrompt
+            == oldSelf.spec.data.systemPrompt : !(has(oldSelf.spec.data) && has(oldSelf.spec.data.systemPrompt))) ? '''' :
+            '' spec.data.systemPrompt'') + ((has(self.spec.data) && has(self.spec.data.promptTemplate) ? has(oldSelf.spec.data)
+            && has(oldSelf.spec.data.promptTemplate) && self.spec.data.promptTemplate == oldSelf.spec.data.promptTemplate
+            : !(has(oldSelf.spec.data) && has(oldSelf.spec.data.promptTemplate))) ? '''' : '' spec.data.promptTemplate'')
+            + ((has(self.spec.data) && has(self.spec.data.transform) ? has(oldSelf.spec.data) && has(oldSelf.spec.data.transform)
+            && self.spec.data.transform == oldSelf.spec.data.transform : !(has(oldSelf.spec.data) && has(oldSelf.spec.data.transform)))
+            ? '''' : '' spec.data.transform'') + ((has(self.spec.data) && has(self.spec.data.maxPromptTokens) ? has(oldSelf.spec.data)
+            && has(oldSelf.spec.data.maxPromptTokens) && self.spec.data.maxPromptTokens == oldSelf.spec.data.maxPromptTokens
             : !(has(oldSelf.spec.data) && has(oldSelf.spec.data.maxPromptTokens))) ? '''' : '' spec.data.maxPromptTokens'')
             + ((has(self.spec.data) && has(self.spec.data.truncation) ? has(oldSelf.spec.data) && has(oldSelf.spec.data.truncation)
             && self.spec.data.truncation == oldSelf.spec.data.truncation : !(has(oldSelf.spec.data) && has(oldSelf.spec.data.truncation)))
@@ -381,6 +386,9 @@ spec:
                         answerField:
                           type: string
                           description: Replaces `data.answerField` for this source.
+                        completionField:
+                          type: string
+                          description: Replaces `data.completionField` for this source.
                         imagesField:
                           type: string
                           description: Replaces `data.imagesField` for this source. An empty text gives it no images.
@@ -624,6 +632,9 @@ spec:
                         answerField:
                           type: string
                           description: Replaces `data.answerField` for this source.
+                        completionField:
+                          type: string
+                          description: Replaces `data.completionField` for this source.
                         imagesField:
                           type: string
                           description: Replaces `data.imagesField` for this source. An empty text gives it no images.
@@ -826,6 +837,10 @@ spec:
                     description: The column that holds the answer, or a list of right answers. A dotted path reaches into
                       nested columns.
                     type: string
+                  completionField:
+                    type: string
+                    description: 'For `sft`: the column that holds the reply to learn, as text or as messages. If left out,
+                      it is the assistant''s turns in the prompt, or else `completion`.'
                   imagesField:
                     type: string
                     description: 'The column that holds an image or a list of images, for a vision-language model: paths that
@@ -1245,7 +1260,8 @@ spec:
                 properties:
                   name:
                     default: grpo
-                    description: A preset. The other fields override its parts.
+                    description: A preset. The other fields override its parts. `sft` is supervised fine-tuning, on the data's
+                      own replies.
                     enum:
                     - grpo
                     - dapo
@@ -1256,6 +1272,7 @@ spec:
                     - reinforce++
                     - ppo
                     - distill
+                    - sft
                     type: string
                   advantage:
                     description: 'The advantage estimator: how much better than expected each sampled token turned out.'
@@ -3218,6 +3235,9 @@ spec:
                             answerField:
                               type: string
                               description: Replaces `data.answerField` for this source.
+                            completionField:
+                              type: string
+                              description: Replaces `data.completionField` for this source.
                             imagesField:
                               type: string
                               description: Replaces `data.imagesField` for this source. An empty text gives it no images.
@@ -3435,7 +3455,8 @@ spec:
                       properties:
                         name:
                           default: grpo
-                          description: A preset. The other fields override its parts.
+                          description: A preset. The other fields override its parts. `sft` is supervised fine-tuning, on
+                            the data's own replies.
                           enum:
                           - grpo
                           - dapo
@@ -3446,6 +3467,7 @@ spec:
                           - reinforce++
                           - ppo
                           - distill
+                          - sft
                           type: string
                         advantage:
                           description: 'The advantage estimator: how much better than expected each sampled token turned out.'
@@ -3834,11 +3856,11 @@ spec:
             - model
             type: object
             x-kubernetes-validations:
-            - message: a job needs data.train and rewards, unless it has an environment. With a teacher it needs no rewards
+            - message: a job needs data.train and rewards, unless it has an environment. sft and a teacher need no rewards
               rule: has(self.agent.environment) || size(self.data.train) > 0 && (size(self.rewards) > 0 || has(self.teacher)
-                || self.data.train.all(s, has(s.agent) && has(s.agent.environment)))
-            - message: rollout.samplesPerPrompt must be at least 2, unless there is a teacher
-              rule: self.rollout.samplesPerPrompt > 1 || has(self.teacher)
+                || self.algorithm.name == 'sft' || self.data.train.all(s, has(s.agent) && has(s.agent.environment)))
+            - message: rollout.samplesPerPrompt must be at least 2, but for sft or with a teacher
+              rule: self.rollout.samplesPerPrompt > 1 || has(self.teacher) || self.algorithm.name == 'sft'
             - message: with producers.colocate, rollout.maxStaleness must be 0 and producers.parallelism.tensor must divide
                 consumers.gpus
               rule: '!self.producers.colocate || (!has(self.rollout.maxStaleness) || self.rollout.maxStaleness == 0) && (self.consumers.gpus

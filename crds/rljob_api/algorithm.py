@@ -8,7 +8,7 @@ from rljob_api.model import Model
 from rljob_api.roles import Consumers, Role
 from rljob_api.section import Section, is_unset, rule
 
-Preset = Literal["grpo", "dapo", "drgrpo", "gspo", "cispo", "rloo", "reinforce++", "ppo", "distill"]
+Preset = Literal["grpo", "dapo", "drgrpo", "gspo", "cispo", "rloo", "reinforce++", "ppo", "distill", "sft"]
 AdvantageType = Literal["grpo", "drgrpo", "rloo", "reinforce", "gae"]
 LossType = Literal["ppo", "gspo", "cispo"]
 Normalization = Literal["token", "episode", "group", "constant"]
@@ -142,7 +142,7 @@ class Algorithm(Section):
     """The RL algorithm: how rewards become gradients."""
 
     name: Preset = "grpo"
-    """A preset. The other fields override its parts."""
+    """A preset. The other fields override its parts. `sft` is supervised fine-tuning, on the data's own replies."""
     advantage: Advantage | None = None
     loss: Loss | None = None
     kl: KL | None = None

@@ -40,6 +40,8 @@ class Source(Section):
     """Replaces `data.promptField` for this source."""
     answer_field: str | None = None
     """Replaces `data.answerField` for this source."""
+    completion_field: str | None = Field(None, exclude_if=is_unset)
+    """Replaces `data.completionField` for this source."""
     images_field: str | None = None
     """Replaces `data.imagesField` for this source. An empty text gives it no images."""
     tools_field: str | None = Field(None, exclude_if=is_unset)
@@ -71,6 +73,9 @@ class Data(Section):
     """The column that holds the prompt, as text or as messages. A dotted path reaches into nested columns."""
     answer_field: str = "answer"
     """The column that holds the answer, or a list of right answers. A dotted path reaches into nested columns."""
+    completion_field: str | None = Field(None, exclude_if=is_unset)
+    """For `sft`: the column that holds the reply to learn, as text or as messages. If left out, it is the assistant's
+    turns in the prompt, or else `completion`."""
     images_field: str | None = None
     """The column that holds an image or a list of images, for a vision-language model: paths that start at the data
     file's folder, URLs, data URIs or bytes. A dotted path reaches into nested columns."""

@@ -103,23 +103,23 @@ class Spec(Lifecycle):
     """A strategic merge patch for every pod, applied before the role's own. Our container is named `main`."""
 
     @rule(
-        "a job needs data.train and rewards, unless it has an environment. With a teacher it needs no rewards",
+        "a job needs data.train and rewards, unless it has an environment. sft and a teacher need no rewards",
         cel="has(self.agent.environment) || size(self.data.train) > 0 && "
-        "(size(self.rewards) > 0 || has(self.teacher) || "
+        "(size(self.rewards) > 0 || has(self.teacher) || self.algorithm.name == 'sft' || "
         "self.data.train.all(s, has(s.agent) && has(s.agent.environment)))",
         broken_by={"model": {"name": "org/model"}, "training": {"steps": 1}, "rewards": [{"type": "math"}]},
     )
     def has_something_to_learn(self) -> bool:
         is_scored = self.rewards or all(source.agent and source.agent.environment for source in self.data.train)
-        return bool(self.agent.environment or (self.data.train and (is_scored or self.teacher)))
+        return bool(self.agent.environment or (self.data.train and (is_scored or self.teacher or self.is_supervised)))
 
     @rule(
-        "rollout.samplesPerPrompt must be at least 2, unless there is a teacher",
-        cel="self.rollout.samplesPerPrompt > 1 || has(self.teacher)",
+        "rollout.samplesPerPrompt must be at least 2, but for sft or with a teacher",
+        cel="self.rollout.samplesPerPrompt > 1 || has(self.teacher) || self.algorithm.name == 'sft'",
         broken_by=_MINIMAL_SPEC | {"rollout": {"samplesPerPrompt": 1}},
     )
     def can_compare_episodes(self) -> bool:
-        return self.rollout.samples_per_prompt > 1 or self.teacher is not None
+        return self.rollout.samples_per_prompt > 1 or self.teacher is not None or self.is_supervised
 
     @rule(
         "with producers.colocate, rollout.maxStaleness must be 0 and producers.parallelism.tensor must divide "
@@ -140,6 +140,14 @@ class Spec(Lifecycle):
     )
     def can_autoscale(self) -> bool:
         return not (self.producers.autoscale and self.scheduling.queue)
+
+    @property
+    def is_supervised(self) -> bool:
+        return self.algorithm.name == "sft"
+
+    @property
+    def has_producers(self) -> bool:
+        return not self.is_supervised or bool(self.data.eval)
 
     @property
     def staleness_bound(self) -> int:
@@ -181,7 +189,7 @@ class Spec(Lifecycle):
     def worker_roles(self) -> dict[str, Role]:
         """The roles that have pods of their own, by name."""
         roles: dict[str, Role | None] = {
-            PRODUCER: None if self.producers.colocate else self.producers,
+            PRODUCER: self.producers if self.has_producers and not self.producers.colocate else None,
             CONSUMER: self.consumers,
             REFERENCE: self.reference.role if self.reference else None,
             CRITIC: self.critic.role if self.critic else None,

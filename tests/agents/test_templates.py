@@ -94,6 +94,22 @@ def test_every_template(name, family):
     between = chat.decode(chat.observation_tokens(user("Sure?"), chat.turn_end), special=True)
     assert "Sure?" in between
     assert not between.lstrip().startswith(chat.turn_end)
+    check_a_turn_to_learn(chat)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_8", "deepseek_r1_distill", "deepseekv4_1_flash", "llama3"])
+def test_reasoning_in_a_turn_to_learn_is_kept_once(name, family):
+    chat = Chat(family(name))
+    context, reply = chat.turn_tokens([*user("?"), {"role": "assistant", "content": "<think>So.</think>Yes."}], [], [])
+    assert "".join(chat.completion(reply, chat.opened_reasoning(context)).split()) == "<think>So.</think>Yes."
+
+
+def check_a_turn_to_learn(chat):
+    messages = [*user("One?"), {"role": "assistant", "content": "First."}, *user("Two?")]
+    context, reply = chat.turn_tokens([*messages, {"role": "assistant", "content": "Second."}], [], [])
+    assert context == chat.prompt_tokens(messages)
+    assert chat.completion(reply, chat.opened_reasoning(context)).strip().endswith("Second.")
+    assert reply[-1] in (chat.turn_end_token, chat.tokenizer.eos_token_id) and "Two?" not in chat.decode(reply)
 
 
 @pytest.mark.parametrize("special", [True, False])

@@ -49,7 +49,8 @@ def checked_data(spec, folder=None, context_length=4096):
     usercode.install(spec.code, folder)
     check_rewards(spec)
     chat = Chat(spec.model)
-    return load_data(spec, chat.count_tokens, context_length - 1, check_agents(spec, chat), images=chat.image_tokens)
+    tool_tokens = {source: shown.tokens for source, shown in check_agents(spec, chat).items()}
+    return load_data(spec, chat.count_tokens, context_length - 1, tool_tokens, images=chat.image_tokens)
 
 
 @contextlib.asynccontextmanager

@@ -1,6 +1,7 @@
 """The live progress line and the closing summary."""
 
 import json
+import math
 from datetime import timedelta
 from functools import partial
 
@@ -14,7 +15,7 @@ from rich.text import Text
 from rljob.driver.changes import breaks
 from rljob.driver.metrics import METRICS
 from rljob.driver.run_folder import RunFolder
-from rljob.driver.status import Monitor
+from rljob.driver.status import Monitor, headline
 from rljob.stats.catalogue import set_scores
 from rljob.stats.diagnosis import diagnose
 from rljob_api.driver import Diagnosis
@@ -49,14 +50,16 @@ def summary(name: str, run: RunFolder) -> str:
     """The closing summary of the whole run, whatever attempts it took."""
     lines = [json.loads(line) for line in run.root.read(METRICS).splitlines()]
     steps = [line for line in lines if line["step"]]
-    seconds, tokens = (sum(line[key] for line in steps) for key in ("time/step", "tokens/generated"))
-    rewards = [line["reward/avg"] for line in steps if line.get("reward/avg") is not None]
-    rows = {"reward": f"{rewards[0]:.3f} -> {rewards[-1]:.3f}"}
+    seconds, tokens = (sum(line.get(key, 0) for line in steps) for key in ("time/step", "tokens/generated"))
+    label, key = headline(run.spec)
+    curve = [line[key] for line in steps if line.get(key) is not None] or [math.nan]
+    rows = {label: f"{curve[0]:.3f} -> {curve[-1]:.3f}"}
     for set_name, scores in set_scores(lines, run.spec.evaluation.samples_per_prompt if run.spec else 1).items():
         rows[f"reward on {set_name}"] = f"{scores[0]} -> {scores[-1]}"
     if failed := sum(line.get("groups/failed") or 0 for line in steps):
         rows["given up"] = f"{failed:,.0f} training prompts, which failed at every try"
-    rows["generated"] = f"{tokens:,.0f} tokens, {tokens / seconds:,.0f} a second"
+    if tokens:
+        rows["generated"] = f"{tokens:,.0f} tokens, {tokens / seconds:,.0f} a second"
     if held := sum(value for line in steps for key, value in line.items() if key.startswith("accelerator_seconds/")):
         rows["accelerator-hours"] = f"{held / 3600:,.2f}"
     found = diagnose(steps, run.spec)

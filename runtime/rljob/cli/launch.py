@@ -108,6 +108,7 @@ def fitted(spec: S, available: int | None = None) -> S:
     if 0 < _gpus_asked(spec) <= available:
         return spec
     producing, consuming = (role.replicas * role.gpus for role in (spec.producers, spec.consumers))
+    producing = producing if spec.has_producers else 0
     colocate = spec.producers.colocate or bool(producing and consuming and available == 1)
     if not available or not (producing and consuming):
         producing = min(producing, available)
@@ -162,7 +163,7 @@ def connected(plan: "Plan", address: str | None, managed: bool) -> Iterator["Ray
         if asked and os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").total < 2**30:
             log.warning("/dev/shm has under 1 GiB, too little for Ray and NCCL. Start Docker with --ipc=host.")
         model_folder(plan.spec.model)  # downloaded here, where the user sees the progress
-        log.info("Starting Ray, and the %s engine", plan.engine)
+        log.info("Starting Ray%s", f", and the {plan.engine} engine" * plan.spec.has_producers)
     with embedded_ray(on_cpus=not asked) if address is None else joined_ray(address, patient=managed):
         from rljob.cluster.actors import WorkerConfig
         from rljob.cluster.placement import check_room

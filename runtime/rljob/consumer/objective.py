@@ -1,6 +1,7 @@
 """The whole objective. For one mini-batch, with sums over its trained tokens:
 
     policy:  sum(loss_weight * (importance * surrogate - entropy_bonus * entropy + kl_coefficient * kl)) + router loss
+    sft:     sum(loss_weight * -logprob) + router loss
     critic:  sum(loss_weight * clipped squared error / 2)
 
 This is decoupled PPO: the surrogate's clip holds the policy near the step's first weights, and a truncated importance
@@ -64,6 +65,8 @@ class Objective:
         if not self._has_tokens(batch):
             return router_loss + output.scores.sum() * 0
         recipe = self._recipe
+        if recipe.is_supervised:
+            return router_loss + self._cross_entropy(batch, output)
         columns = batch.columns
         old = columns.get(OLD_LOGPROBS, output.scores.detach())  # a step's first update needs no pass before it
         advantages = columns[ADVANTAGES]
@@ -108,6 +111,14 @@ class Objective:
         loss = (per_token * batch.weights).sum()
         self._logged.total("critic/loss", loss / self._updates)
         self._logged.spread("critic/value", batch.columns[OLD_VALUES])
+        return loss
+
+    def _cross_entropy(self, batch: Microbatch, output: ModelOutput) -> Tensor:
+        loss = -(output.scores * batch.weights).sum()
+        self._logged.total("loss", loss / self._updates)
+        if not self.is_later_pass:
+            self._logged.total("tokens/trained", len(output.scores))
+            self._logged.spread("entropy", output.entropy)
         return loss
 
     def _router_loss(self, output: ModelOutput, weight: float) -> Tensor:

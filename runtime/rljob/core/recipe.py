@@ -69,6 +69,7 @@ class Recipe:
     passes: int = 1
     retire_above: float | None = None
     teacher_weight: float = 0.0
+    is_supervised: bool = False  # the loss is the trained tokens' cross-entropy
 
     @property
     def updates_once(self) -> bool:
@@ -96,7 +97,7 @@ class Recipe:
     def learns_only_from_advantages(self) -> bool:
         """Whether an episode whose advantage is zero is sure to have no gradient."""
         others = self.has_reference, self.has_critic, self.advantage.whiten, self.loss.entropy_bonus, self.loss.function
-        return not any(others) and not self.teacher_weight
+        return not any(others) and not self.teacher_weight and not self.is_supervised
 
 
 PRESETS: dict[api.Preset, Recipe] = {
@@ -114,6 +115,7 @@ PRESETS: dict[api.Preset, Recipe] = {
         AdvantageRecipe("reinforce", whiten=True), LossRecipe(normalization="token"), KLRecipe(0.01, "reward")
     ),
     "ppo": Recipe(AdvantageRecipe("gae", whiten=True), LossRecipe(normalization="token"), KLRecipe(0.02, "reward")),
+    "sft": Recipe(AdvantageRecipe("reinforce"), LossRecipe(normalization="token")),
     "distill": Recipe(loss=LossRecipe(normalization="token")),
 }
 
@@ -134,6 +136,7 @@ def recipe_of(spec: Spec) -> Recipe:
         kl=replace(preset.kl, **_overrides(algorithm.kl)),
         filter=preset.filter if only_retires else algorithm.filter or preset.filter,
         teacher_weight=spec.teacher.weight if spec.teacher else 0.0,
+        is_supervised=spec.is_supervised,
         passes=spec.training.passes_per_step or 1,
         retire_above=algorithm.filter.retire_above if algorithm.filter else None,
     )
@@ -151,6 +154,7 @@ def _overrides(section: Section | None) -> dict[str, Any]:
 
 def check_recipe(spec: Spec) -> None:
     """Refuses settings that contradict each other or would do nothing."""
+    _check_supervised(spec)
     recipe = recipe_of(spec)
     training = spec.training
     advantage = spec.algorithm.advantage or api.Advantage()
@@ -231,3 +235,22 @@ def check_recipe(spec: Spec) -> None:
     for made, message in mistakes:
         if made:
             raise UserError(message)
+
+
+def _check_supervised(spec: Spec) -> None:
+    """Refuses what belongs to reinforcement learning in an `sft` job, and the other way round."""
+    if not spec.is_supervised:
+        if spec.data.completion_field or any(each.completion_field for each in spec.data.train + spec.data.eval):
+            raise UserError("data.completionField is for algorithm.name: sft. For a reward's answer, set answerField.")
+        return
+    parts = spec.algorithm.model_dump(exclude={"name": True, "loss": {"normalization"}}, exclude_none=True)
+    loss = parts.pop("loss", {})
+    idle = [f"algorithm.{name}" for name in (*parts, *(f"loss.{name}" for name in loss))]
+    idle += ["teacher"] * bool(spec.teacher)
+    idle += ["rollout.temperature"] * (spec.rollout.temperature != 1)
+    if idle:
+        raise UserError(f"{idle[0]} does not apply to sft, which learns the data's own replies. Remove it.")
+    if not spec.data.train:
+        raise UserError("sft needs data.train, with conversations to learn from.")
+    if spec.rewards and not spec.data.eval:
+        raise UserError("Under sft, rewards score only data.eval, and there is none. Remove them, or add a set.")

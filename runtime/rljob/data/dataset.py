@@ -252,7 +252,7 @@ class _Loader:
         name = prompts.name
         shape = prompts.shape
         found = read_rows(shape.source, shape.field, shape.columns, self.notices)
-        check = self.answer_check(self.spec, name) if self.answer_check else None
+        check = self.answer_check(self.spec, name) if self.answer_check and not shape.has_replies else None
         left_out = 0
         noticed = False
         has_images = False

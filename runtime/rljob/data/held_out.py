@@ -95,10 +95,14 @@ def _by_question(prompts: Prompts, indices: Sequence[int], reads_columns: bool) 
 
 
 def _wordings(prompts: Prompts, prompt: Prompt) -> set[_Words]:
-    shown = tuple([_plain(_text_of(message)) for message in prompt.messages if message["role"] != "system"])
+    messages = [message for message in prompt.messages if message["role"] != "system"]
+    texts = tuple([_plain(_text_of(message)) for message in messages])
+    wordings = {texts}
+    if prompts.shape.has_replies:  # a conversation to learn gives away the reply to each of its beginnings
+        wordings = {texts[:index] for index, message in enumerate(messages) if message["role"] == "assistant"}
     if values := prompts.shape.template_values(prompt.fields):
-        return {shown, (*shown[:-1], _plain(" ".join(values)))}
-    return {shown}
+        return wordings | {(*shown[:-1], _plain(" ".join(values))) for shown in wordings}
+    return wordings
 
 
 def _text_of(message: Message) -> str:

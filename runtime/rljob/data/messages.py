@@ -77,6 +77,18 @@ def usual_role(role: str) -> str:
     return _USUAL_ROLES.get(role.strip().lower(), role)
 
 
+def is_taught(message: Message) -> bool:
+    """Whether SFT trains on a message. As in OpenAI's format, a weight of 0 leaves one of the assistant's out."""
+    return usual_role(message["role"]) == "assistant" and message.get("weight", 1) != 0
+
+
+def without_last_reply(messages: list[Message]) -> list[Message]:
+    end = len(messages)
+    while end and usual_role(messages[end - 1]["role"]) == "assistant":
+        end -= 1
+    return messages[:end]
+
+
 def with_plain_calls(messages: list[Message], turns: list[Any]) -> list[Message]:
     """Messages whose tool calls have objects for arguments, as chat templates expect. `turns` are as the row has them.
 

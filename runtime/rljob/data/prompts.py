@@ -16,10 +16,12 @@ from rljob.data.messages import (
     checked_messages,
     is_image,
     is_sharegpt,
+    is_taught,
     tool_schemas,
     turns_in,
     usual_role,
     with_plain_calls,
+    without_last_reply,
 )
 from rljob.errors import UserError
 from rljob.processes.pool import check_import
@@ -28,6 +30,8 @@ from rljob_api.job import Spec
 
 _ABSENT: Any = object()
 _SHAREGPT_COLUMN = "conversations"
+_MESSAGES_COLUMN = "messages"
+_COMPLETION_COLUMN = "completion"
 _IMAGE_KEYS = ("image", "image_url", "url", "path")
 _BRACES = re.compile(r"\{\{|\{([^\W\d][\w. -]*)\}|[{}]")
 
@@ -40,7 +44,9 @@ class RowShape:
         self.source = source
         self.field = field
         self.agent = source.agent or spec.agent
-        self._answer_needed_by = _answer_needed_by(spec, name)
+        self._is_sft_job = spec.is_supervised
+        self.has_replies = spec.is_supervised and field.startswith("data.train")  # which are trained on
+        self._answer_needed_by = None if self.has_replies else _answer_needed_by(spec, name)
 
         def setting(key: str, alias: str) -> tuple[Any, str]:
             own = getattr(source, key)
@@ -48,6 +54,7 @@ class RowShape:
 
         self._prompt, self._prompt_setting = setting("prompt_field", "promptField")
         self._answer, self._answer_setting = setting("answer_field", "answerField")
+        self._completion, self._completion_setting = setting("completion_field", "completionField")
         self._images, self.images_setting = setting("images_field", "imagesField")
         self._tools, self._tools_setting = setting("tools_field", "toolsField")
         self._template, self._template_setting = setting("prompt_template", "promptTemplate")
@@ -58,7 +65,9 @@ class RowShape:
         self.transform = usercode.load(reference, self._transform_setting) if reference else None
         needs_prompt = needs_prompt and self.agent.environment is None
         self._needs_prompt = needs_prompt or self._prompt != "prompt" or bool(self._template)
-        self._answer_was_named = source.answer_field is not None or data.answer_field != "answer"
+        self._answer_was_named = source.answer_field is not None or (
+            data.answer_field != "answer" and not self.has_replies
+        )
         self._texts, self._placeholders = _split(self._template or "", self._template_setting)
         if self._template and not self._placeholders:
             raise UserError(f"{self._template_setting} uses no column. Write one in single braces, as in {{question}}.")
@@ -69,6 +78,7 @@ class RowShape:
     @property
     def columns(self) -> set[str]:
         paths = [self._prompt, self._answer, *self._placeholders, self._tools or "tools", *filter(None, [self._images])]
+        paths += [self._completion or _COMPLETION_COLUMN, _MESSAGES_COLUMN] if self._is_sft_job else []
         return {*paths, *(path.partition(".")[0] for path in paths)}
 
     def transformed(self, row: Row) -> Row | None:
@@ -100,13 +110,16 @@ class RowShape:
         if turns := turns_in(prompt):
             messages = self._conversation(turns, row)
             if self._template:
-                messages[-1]["content"] = self._filled(row, messages[-1]["content"])
+                question = self._question_in(messages)
+                question["content"] = self._filled(row, question["content"])
         elif self._template:
             messages = [{"role": "user", "content": self._filled(row, prompt)}]
         elif isinstance(prompt, str) and prompt.strip():
             messages = [{"role": "user", "content": prompt}]
         else:
             raise UserError(f"{self._prompt!r} is {prompt!r:.60}, but a prompt is text or a list of messages.")
+        if self.has_replies:
+            messages = self._with_replies(messages, row)
         if self.system_prompt:
             has_own = usual_role(messages[0]["role"]) == "system"
             return [{"role": "system", "content": self.system_prompt}, *messages[has_own:]]
@@ -126,7 +139,7 @@ class RowShape:
             return []
         prompt = self._prompt_in(row)
         if turns := turns_in(prompt):
-            prompt = self._conversation(turns, row)[-1]["content"]
+            prompt = self._question_in(self._conversation(turns, row))["content"]
         return [self._value(row, name, prompt) for name in sorted(set(self._placeholders))]
 
     def tools(self, row: Row) -> list[ToolSchema] | None:
@@ -178,6 +191,8 @@ class RowShape:
 
     def _prompt_in(self, row: Row) -> Any:
         prompt = look_up(row, self._prompt)
+        if prompt is _ABSENT and self._takes_sharegpt and self._is_sft_job and _MESSAGES_COLUMN in row:
+            return row[_MESSAGES_COLUMN]
         if prompt is _ABSENT and self._takes_sharegpt:
             dialogue = row.get(_SHAREGPT_COLUMN)
             return dialogue if is_sharegpt(turns_in(dialogue)) else prompt
@@ -186,7 +201,7 @@ class RowShape:
     def _conversation(self, turns: list[Any], row: Row) -> list[Message]:
         messages = checked_messages(turns)
         if is_sharegpt(turns):  # a whole dialogue, whose last reply is the model's to write
-            while messages and messages[-1]["role"] == "assistant":
+            while messages and messages[-1]["role"] == "assistant" and not self.has_replies:
                 self.notices.add("each ShareGPT dialogue is asked without its last reply.")
                 messages.pop()
             if not any(message["role"] == "user" for message in messages):
@@ -194,17 +209,47 @@ class RowShape:
             system = row.get("system")
             if isinstance(system, str) and system.strip() and messages[0]["role"] != "system":
                 messages.insert(0, {"role": "system", "content": system})
-        if usual_role(messages[-1]["role"]) == "assistant":
+        if self.has_replies or usual_role(messages[-1]["role"]) != "assistant":
+            return messages
+        if not self._is_sft_job or not without_last_reply(messages):
             raise UserError("the prompt ends with the assistant's message. Remove it, with data.transform.")
-        return messages
+        self.notices.add("each conversation is asked without its last reply.")
+        return without_last_reply(messages)
+
+    def _question_in(self, messages: list[Message]) -> Message:
+        """The message that the template rewrites: the last, or in a conversation to learn, the user's last."""
+        asked = [message for message in messages if usual_role(message["role"]) == "user"] if self.has_replies else []
+        return (asked or messages)[-1]
+
+    def _with_replies(self, messages: list[Message], row: Row) -> list[Message]:
+        """The whole conversation to learn. Where a column has the replies, those in the prompt are only examples."""
+        ends_with_reply = usual_role(messages[-1]["role"]) == "assistant"
+        reply = look_up(row, self._completion or _COMPLETION_COLUMN)
+        if self._completion and reply is _ABSENT:
+            raise _no_column(row, self._completion, self._completion_setting)
+        if self._completion or (reply is not _ABSENT and not ends_with_reply):
+            if is_blank(reply) or not isinstance(reply, str | list | int | float):
+                raise UserError(f"the reply is {reply!r:.60}, but should be text or messages. Fix or remove the row.")
+            replies = checked_messages(turns_in(reply) or [{"role": "assistant", "content": str(reply)}])
+            messages = [each | {"weight": 0} if is_taught(each) else each for each in messages] + replies
+        if odd := [each["weight"] for each in messages if each.get("weight", 1) not in (0, 1)]:
+            raise UserError(f"a message has the weight {odd[0]!r:.60}. Use 1 to train on it, and 0 not to.")
+        if not any(map(is_taught, messages)):
+            raise UserError(f"the row has no reply of the assistant's to learn. Set {self._completion_setting}.")
+        if is_taught(messages[0]):
+            raise UserError("the conversation begins with the assistant's message. Put a prompt before it.")
+        last = max(index for index, each in enumerate(messages) if is_taught(each))
+        return messages[: last + 1]
 
     def _last_reply(self, row: Row) -> Any:
-        """What ends a ShareGPT dialogue, which is its answer if the row has no other."""
+        """What ends a whole dialogue, which is its answer if the row has no other."""
         turns = turns_in(self._prompt_in(row))
-        if not turns or not is_sharegpt(turns) or checked_messages(turns[-1:])[0]["role"] != "assistant":
+        if not turns or self.has_replies or not (is_sharegpt(turns) or self._is_sft_job):
+            return _ABSENT
+        if usual_role(checked_messages(turns[-1:])[0]["role"]) != "assistant":
             return _ABSENT
         self.notices.add("there is no column 'answer', so the answer is each dialogue's last reply.")
-        return turns[-1].get("value")
+        return turns[-1].get("value") if is_sharegpt(turns) else checked_messages(turns[-1:])[0]["content"]
 
     def _value(self, row: Row, name: str, prompt: Any) -> str:
         is_prompt = name in ("prompt", self._prompt) and prompt is not _ABSENT

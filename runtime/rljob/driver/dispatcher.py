@@ -71,9 +71,9 @@ class Dispatcher:
             raise self._error
 
     @contextmanager
-    def rollouts(self, buffer: Buffer) -> Iterator["Rollouts"]:
+    def rollouts(self, buffer: Buffer, evaluate_only: bool = False) -> Iterator["Rollouts"]:
         """Fills one generation's buffer. At the end its groups are abandoned, and the producers wait for the next."""
-        self._scheduler.begin(buffer, self.weights.version_at(buffer.version))
+        self._scheduler.begin(None if evaluate_only else buffer, self.weights.version_at(buffer.version))
         self.notify()
         try:
             yield Rollouts(self, buffer)

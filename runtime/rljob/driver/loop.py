@@ -29,6 +29,7 @@ from rljob.driver.preflight import Plan
 from rljob.driver.protocols import Cluster, Consumers, StepSource
 from rljob.driver.run_folder import RunFolder
 from rljob.driver.status import Monitor, has_evaluation
+from rljob.driver.supervised import DatasetSteps
 from rljob.driver.train_step import train_packed
 from rljob.errors import DamagedCheckpoint, Interrupted, ProducerCrashed, RanksOutOfStep, UserError, WorkerLost
 from rljob.processes import GC_THRESHOLD
@@ -72,8 +73,9 @@ class Loop:
                 # Before the version is published, or producers could move past it and would have to go back.
                 self.evaluator.start_if_due(step.number)
                 # Before anything is written, so that producers load the version meanwhile.
-                with self.stats.phase("publish_wait"):
-                    await self.publisher.publish(step.number)
+                if self.spec.has_producers:
+                    with self.stats.phase("publish_wait"):
+                        await self.publisher.publish(step.number)
                 await self.checkpointer.export_if_due()
             # It needs no turn, so colocated producers generate meanwhile. The last step is saved below.
             if not self.source.finished:
@@ -90,7 +92,8 @@ class Loop:
             with self.timeline.span("start"):
                 for notice in await self.consumers.start(start.shards if start else None):
                     log.warning("%s", notice)
-            await self.publisher.publish(step_of(start))  # resumed producers wait for these weights
+            if self.spec.has_producers:
+                await self.publisher.publish(step_of(start))  # resumed producers wait for these weights
         self.monitor.update(stage="Training")
         self.recorder.start_clock()
 
@@ -148,7 +151,8 @@ async def run_producers(plan: Plan, cluster: Cluster, monitor: Monitor, alone: b
     is_repeatable = plan.engine == "transformers" and (alone or plan.spec.staleness_bound == 0)
     async with cluster.producers(alone) as arrivals, background_tasks() as tasks:
         dispatcher = Dispatcher(monitor, tasks, plan.spec.rollout.timeout_seconds, lockstep=is_repeatable)
-        tasks.create_task(dispatcher.serve(arrivals))
+        if plan.spec.has_producers:  # otherwise none is started, since nothing waits for its arrival
+            tasks.create_task(dispatcher.serve(arrivals))
         yield dispatcher
 
 
@@ -179,7 +183,8 @@ async def train_generation(
         evaluated = {line["step"] for line in history if has_evaluation(line)}
         del history  # that of a long run is large
         async with cluster.consumers() as consumers, background_tasks() as tasks:
-            with dispatcher.rollouts(buffer) as source:
+            with dispatcher.rollouts(buffer, evaluate_only=spec.is_supervised) as rollouts:
+                source: StepSource = DatasetSteps(buffer, plan.demonstrations) if plan.demonstrations else rollouts
                 tasks.create_task(consumers.watch())
                 checkpointer = Checkpointer(plan, run, start, consumers, logs, monitor, stats, tasks, stop, take_over)
                 loop = Loop(

@@ -253,12 +253,13 @@ def step_values(stats: Stats) -> dict[str, float]:
 def step_stats(step: TrainingStep, spec: Spec) -> Stats:
     """The stats of a step's groups, the filtered ones included."""
     groups = [*step.groups, *step.filtered]
-    stats = episode_stats(groups)
-    if len(spec.data.train) > 1:
-        for group in groups:
+    stats = _length_stats(groups) if spec.is_supervised else episode_stats(groups)
+    for group in groups if len(spec.data.train) > 1 else []:
+        stats.total(f"source/{group.prompt.source}/groups", 1)
+        if not spec.is_supervised:
             stats.spread(f"source/{group.prompt.source}/reward", [episode.reward for episode in group.episodes])
-            stats.total(f"source/{group.prompt.source}/groups", 1)
-    stats.spread("staleness", [step.number - 1 - min(group.versions) for group in step.groups])
+    if not spec.is_supervised:
+        stats.spread("staleness", [step.number - 1 - min(group.versions) for group in step.groups])
     for outcome in get_args(Outcome):
         stats.total(f"groups/{outcome}", sum(entry.outcome == outcome for entry in step.entries))
     if retired := sum(entry.retired for entry in step.entries):
@@ -266,15 +267,20 @@ def step_stats(step: TrainingStep, spec: Spec) -> Stats:
     return stats
 
 
-def episode_stats(groups: Sequence[Group]) -> Stats:
+def _length_stats(groups: Sequence[Group]) -> Stats:
     stats = Stats()
+    stats.spread("length", [episode.length for group in groups for episode in group.episodes])
+    stats.spread("prompt_length", [len(group.prompt_tokens) for group in groups])
+    stats.total("episodes", [len(group.episodes) for group in groups])
+    return stats
+
+
+def episode_stats(groups: Sequence[Group]) -> Stats:
+    stats = _length_stats(groups)
     episodes = [episode for group in groups for episode in group.episodes]
     lengths = [episode.length for episode in episodes]
     stats.spread("reward", [episode.reward for episode in episodes])
     stats.average("accuracy", [episode.is_correct for episode in episodes if episode.is_correct is not None])
-    stats.spread("length", lengths)
-    stats.spread("prompt_length", [len(group.prompt_tokens) for group in groups])
-    stats.total("episodes", len(episodes))
     stats.total("tokens/generated", lengths)
     stats.average("group_reward_std", [np.std([episode.reward for episode in group.episodes]) for group in groups])
     parts = defaultdict(list)

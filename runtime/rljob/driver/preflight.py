@@ -1,18 +1,20 @@
 """Finds the user's mistakes on a CPU, before any worker starts and without loading weights."""
 
 import logging
+import math
 import os
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rljob import usercode
 from rljob.data.dataset import Datasets, load_data
 from rljob.driver.changes import Provenance
 from rljob.driver.eval_results import check_group_by
 from rljob.driver.run_folder import RunFolder
+from rljob.driver.supervised import Demonstrations
 from rljob.errors import UserError
 from rljob.models.chat import Chat
 from rljob.models.checks import check_trainable, exact_context
@@ -28,9 +30,12 @@ from rljob.usercode import user_sources
 from rljob_api.driver import MANAGED_ENV
 from rljob_api.job import Spec
 from rljob_api.rewards import reward_names
-from rljob_api.roles import MODEL_SECTIONS
+from rljob_api.roles import MODEL_SECTIONS, Producers
+from rljob_api.rollout import Rollout
 
 log = logging.getLogger(__name__)
+
+_TRIED_ROWS = 200
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,7 @@ class Plan:
     data: Datasets
     data_seed: int
     provenance: Provenance = field(default_factory=Provenance)  # empty unless there is a run folder to keep it
+    demonstrations: Demonstrations | None = None  # for sft
     rooms: dict[str, float] = field(default_factory=dict)  # by role: the bytes to plan for, once it has run out
 
     @property
@@ -58,6 +64,7 @@ def preflight(spec: Spec, code_folder: str | None, run: RunFolder | None = None)
     remember_secrets(spec.model_dump())
     loaded_before = set(sys.modules)
     usercode.install(spec.code, code_folder)
+    spec = _without_idle_producers(spec)
     check_rewards(spec)
     _check_filter(spec)
     check_sinks(spec.tracking)
@@ -74,7 +81,8 @@ def preflight(spec: Spec, code_folder: str | None, run: RunFolder | None = None)
     seed = earlier["dataSeed"] if earlier else spec.training.seed
     seeded = spec.model_copy(update={"training": spec.training.model_copy(update={"seed": seed})})
     chat = Chat(spec.model)
-    tool_tokens = check_agents(spec, chat)
+    tools = check_agents(spec, chat)
+    tool_tokens = {source: shown.tokens for source, shown in tools.items()}
     with _outages_pass(spec, run):
         data = load_data(
             seeded,
@@ -93,11 +101,35 @@ def preflight(spec: Spec, code_folder: str | None, run: RunFolder | None = None)
         modules = user_sources(spec, code_folder, imported=sys.modules.keys() - loaded_before)
         provenance = Provenance(modules, local_fingerprints(spec), data.eval_fingerprint)
     plan = Plan(spec, code_folder, context, engine, data, seed, provenance)
+    if spec.is_supervised:
+        schemas = {source: shown.schemas for source, shown in tools.items()}
+        longest = min(spec.rollout.max_episode_tokens or context, context)
+        plan = replace(plan, demonstrations=Demonstrations(chat, schemas, longest))
+        _try_demonstrations(plan)
     if not (run and is_finished(plan, run)):
-        first_prompts = {source.name: source[0] for source in data.train.sources}
+        first_prompts = {source.name: source[0] for source in data.train.sources if not spec.is_supervised}
         first_prompts |= {name: prompts[0] for name, prompts in data.eval.items()}
         try_rewards(spec, first_prompts, chat.encode, as_producers=_is_like_producers(spec, run))
     return plan
+
+
+def _without_idle_producers(spec: Spec) -> Spec:
+    if spec.has_producers:
+        return spec
+    if spec.producers != Producers() or spec.rollout.model_copy(update={"max_episode_tokens": None}) != Rollout():
+        log.warning("sft with no data.eval generates nothing. Of producers and rollout, only maxEpisodeTokens counts.")
+    return spec.model_copy(update={"producers": Producers()})
+
+
+def _try_demonstrations(plan: Plan) -> None:
+    """Tokenises some rows of each source. Any other that fails is given up in training, and counted."""
+    assert plan.demonstrations
+    for source in plan.data.train.sources:
+        for index in range(0, len(source), math.ceil(len(source) / _TRIED_ROWS)):
+            try:
+                plan.demonstrations.group(source[index], version=0)
+            except UserError as error:
+                raise UserError(f"Row {source.rows[index]} of {source.name}: {str(error).rstrip('.')}.") from None
 
 
 def _changes_rewards(spec: Spec, run: RunFolder) -> bool:

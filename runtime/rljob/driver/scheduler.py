@@ -84,8 +84,8 @@ class Scheduler:
         self._resting: set[str] = set()  # those that have failed since anyone's last success
         self._draining: Set[str] = set()
 
-    def begin(self, buffer: Work, first: Version) -> None:
-        """Starts on the prompts of a generation of trainers, whose weights begin at `first`."""
+    def begin(self, buffer: Work | None, first: Version) -> None:
+        """Starts on a generation of trainers, whose weights begin at `first`. With no buffer, it only evaluates."""
         self.buffer = buffer
         self._first = first
 

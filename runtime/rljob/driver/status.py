@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import socket
 import statistics
 import threading
@@ -91,14 +92,23 @@ class Monitor:
         self.update(
             step=step,
             total_steps=total,
-            reward=values["reward/avg"],
-            tokens_per_second=round(values["tokens/generated"] / values["time/step"], 1),
+            reward=values.get("reward/avg"),
+            tokens_per_second=round(
+                values.get("tokens/generated", values.get("tokens/trained", 0)) / values["time/step"], 1
+            ),
             remaining_seconds=round((total - step) * pace),
             **self._diagnose(),
         )
+        label, key = headline(self._spec)
         log.info(
-            "Step %d/%d: reward %.3f, length %.0f, gradient norm %.3g, %.1f s",
-            *(step, total, *(values[key] for key in ("reward/avg", "length/avg", "grad_norm", "time/step"))),
+            "Step %d/%d: %s %.3f, length %.0f, gradient norm %.3g, %.1f s",
+            *(
+                step,
+                total,
+                label,
+                values.get(key, math.nan),
+                *(values[each] for each in ("length/avg", "grad_norm", "time/step")),
+            ),
         )
         self._log_changes(step)
 
@@ -148,6 +158,16 @@ class Monitor:
             **{("bottleneck", cause): cause == bottleneck for cause in CAUSES},
             **{("warning", check): check in warnings for check in CHECKS},
         }
+
+
+def headline(spec: Spec | None) -> tuple[str, str]:
+    """The stat that best shows a job's progress: its name in words, and its key."""
+    if spec and spec.is_supervised:
+        return "loss", "loss"
+    is_unscored = (
+        spec and not spec.rewards and not any(each.environment for each in spec.data.agents(spec.agent).values())
+    )
+    return ("teacher KL", "teacher_kl/avg") if spec and spec.teacher and is_unscored else ("reward", "reward/avg")
 
 
 def has_evaluation(line: Line) -> bool:

@@ -112,7 +112,8 @@ async def train_packed(packed: PackedStep, spec: Spec, trainers: Mapping[str, Tr
     recipe = recipe_of(spec)
     kl_coefficient = 0.0
     has_several_updates = len(packed.batches[CONSUMER][0].minibatches) * recipe.passes > 1
-    if len(models_of(spec)) > 1 or has_several_updates:  # a lone policy's only update needs no column
+    # A lone policy's only update needs no column, and cross-entropy never does.
+    if (len(models_of(spec)) > 1 or has_several_updates) and not recipe.is_supervised:
         passes = [trainers[role].forward(packed.for_ranks(role, total_steps)) for role in packed.batches]
         results = await asyncio.gather(*passes)
         packed.is_held = True
@@ -145,7 +146,8 @@ def plan_step(
     advantages = episode_advantages(groups, recipe_of(spec), spec.rollout.max_new_tokens, stats)
     minibatches = split_minibatches(groups, advantages, embeddings, spec)
     trees = [tree for trees in minibatches for tree in trees]
-    stats.total("groups/no_advantage", [not tree.has_advantage and not spec.teacher for tree in trees])
+    if not spec.is_supervised:
+        stats.total("groups/no_advantage", [not tree.has_advantage and not spec.teacher for tree in trees])
     batches = {}
     for name, role in trainer_roles(spec).items():
         own_trace = trace if name in learning_roles(spec) else None  # other pods cannot write to the run folder

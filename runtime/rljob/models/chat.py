@@ -132,6 +132,70 @@ class Chat:
         waiting = iter(images)
         return [each for token in tokens for each in (next(waiting) if token == placeholder else [token])]
 
+    def turn_tokens(
+        self, messages: list[Message], tools: list[Schema], images: Sequence[list[int]]
+    ) -> tuple[list[int], list[int]]:
+        """The prompt for the last message, which is the model's, and the tokens with which it would write that."""
+        if not self._knows_tools:
+            messages = [_as_user(message) if message["role"] == "tool" else message for message in messages]
+        *earlier, message = messages
+        prompt = self._prompts([earlier], tools or None)[0]
+        reply = self._closed(self._reply(earlier, message, tools, prompt))
+        if reply.count(reasoning.CLOSE) > message["content"].count(reasoning.CLOSE) > 0:
+            # The template has added empty reasoning, since it looks for that in a field of its own.
+            thought, _, said = message["content"].partition(reasoning.CLOSE)
+            apart = {"content": said.lstrip(), "reasoning_content": thought.replace(reasoning.OPEN, "", 1).strip()}
+            reply = self._closed(self._reply(earlier, message | apart, tools, prompt))
+        # The pieces are compared, since templates space reasoning in their own way.
+        pieces = re.split("</?think>", self._prompt_controls.as_text(message["content"]))
+        if any(piece.strip() not in reply for piece in pieces):
+            raise UserError("the chat template leaves out a part of the assistant's message. Set model.chatTemplate")
+        given = self.encode(prompt)
+        whole = self.encode(prompt + reply)
+        tokens = whole[len(given) :] if whole[: len(given)] == given else self._controls.continuation(reply)
+        return self.prompt_tokens(earlier, tools, images), tokens
+
+    def _reply(self, earlier: list[Message], message: Message, tools: list[Schema], prompt: str) -> str:
+        """What the template adds to a prompt for the model's message."""
+        whole = self._prompts([[*earlier, message]], tools or None, opens_turn=False)[0]
+        if whole.startswith(prompt):
+            return whole[len(prompt) :]
+        # Some templates move the system message or the tools once there is a reply. After a stand-in, they are absent.
+        asked = self._prompts([[_QUESTION]], None)[0]
+        whole = self._prompts([[_QUESTION, message]], None, opens_turn=False)[0]
+        if whole.startswith(asked):
+            return whole[len(asked) :]
+        # Others open the reasoning only in a prompt, where they may also close it at once.
+        tags = next((each for each in self._formats if each.open in self._turn_opening), reasoning.THINK)
+        opening, tag, begun = asked.rpartition(tags.open)
+        content = self._prompt_controls.as_text(message["content"])
+        thought, _, said = ("", "", content) if tags.close in begun else content.rpartition(tags.close)
+        whole = self._prompts([[_QUESTION, message | {"content": said.lstrip()}]], None, opens_turn=False)[0]
+        if not tag or not whole.startswith(opening):
+            raise UserError("the chat template writes a reply otherwise than it asks for one. Set model.chatTemplate")
+        rest = whole[len(opening) :].rpartition(tags.close)[2].lstrip()
+        if tags.close in begun:
+            return rest
+        thought = thought.strip().removeprefix(tags.open).lstrip() or message.get("reasoning_content", "")
+        return f"{self._prompt_controls.as_text(thought)}\n{tags.close}\n\n{rest}"
+
+    def _closed(self, reply: str) -> str:
+        """The reply up to the token that ends it, which a base model's template may lack."""
+        after = self._after_last_turn.partition(self.turn_end)[2] if self.turn_end else ""
+        text = reply.removesuffix(after).rstrip()
+        if any(text.endswith(name) for name in self._controls.pattern.findall(text)[-1:] if name in self._reply_ends):
+            return text
+        return text + (self.turn_end if self.turn_end_token is not None else self.tokenizer.eos_token or "")
+
+    @functools.cached_property
+    def _reply_ends(self) -> set[str]:
+        """The control tokens with which a reply or a call may end."""
+        result = {"role": "tool", "name": "f", "tool_call_id": "call00000", "content": ""}
+        call = self._probe([_QUESTION, _calling([result])], opens_turn=False).rpartition(_MARK)[2]
+        found = [self._controls.pattern.findall(text) for text in (self._after_last_turn, call)]
+        ends = {names[-1] for names in found if names} if found[0] else set()
+        return ends | {self.turn_end, self.tokenizer.eos_token}
+
     def observation_tokens(self, observation: list[Message], end: str) -> list[int]:
         """The tokens between the model's turn and its next. `end` is what it ended its turn with, if it did end it."""
         messages = [message | {"content": self._escaped(message["content"])} for message in observation]
@@ -253,7 +317,9 @@ class Chat:
     def _escaped(self, text: str) -> str:
         return self._controls.as_text(text.encode(errors="replace").decode())
 
-    def _prompts(self, conversations: Sequence[list[Message]], tools: list[Schema] | None) -> list[str]:
+    def _prompts(
+        self, conversations: Sequence[list[Message]], tools: list[Schema] | None, opens_turn: bool = True
+    ) -> list[str]:
         tools = self._prompt_controls.as_text(tools)
         talks = [self._with_calls_written(self._as_data(talk)) for talk in conversations]
         if tools and not self._knows_tools:
@@ -261,7 +327,8 @@ class Chat:
             talks = [[first | {"content": f"{told}\n\n{first['content']}"}, *rest] for first, *rest in talks]
             tools = None
         twice = 2 * self._bos
-        return [text.removeprefix(self._bos) if text.startswith(twice) else text for text in self._render(talks, tools)]
+        texts = self._render(talks, tools, opens_turn)
+        return [text.removeprefix(self._bos) if text.startswith(twice) else text for text in texts]
 
     def _as_data(self, messages: list[Message]) -> list[Message]:
         """Escapes control tokens. But under a template that writes none, a prompt that begins with one is formatted."""

@@ -4,7 +4,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from rljob.core.episode import CUT_OFF, Message, Prompt, StopReason, with_image_marks
 from rljob.errors import GroupFailed, UserError
@@ -201,10 +201,17 @@ def start_agents(spec: Spec, chat: Chat, sandbox: Sandbox) -> dict[str, RunningA
     return running
 
 
-def check_agents(spec: Spec, chat: Chat) -> dict[str, int]:
-    """Loads every tool and environment, or raises UserError. Returns the tokens that tools add, by source."""
+class ShownTools(NamedTuple):
+    """An agent's tools, as a prompt has them."""
 
-    async def check() -> dict[str, int]:
+    schemas: list[Schema]
+    tokens: int  # that they add
+
+
+def check_agents(spec: Spec, chat: Chat) -> dict[str, ShownTools]:
+    """Loads every tool and environment, or raises UserError. Returns the tools of each source."""
+
+    async def check() -> dict[str, ShownTools]:
         agents = start_agents(spec, chat, Sandbox(spec.sandbox))
         try:
             return {source: await _check(agent, chat) for source, agent in agents.items()}
@@ -215,17 +222,17 @@ def check_agents(spec: Spec, chat: Chat) -> dict[str, int]:
         return thread.submit(asyncio.run, check()).result()
 
 
-async def _check(agent: RunningAgent, chat: Chat) -> int:
+async def _check(agent: RunningAgent, chat: Chat) -> ShownTools:
     named = agent.spec.environment
     if named:
         check_import(named.class_, f"{agent.field}.environment.class")
         load(named.class_, named.args, f"{agent.field}.environment")
     tools = await agent.toolbox.schemas()
     if not tools:
-        return 0
+        return ShownTools([], 0)
     question: list[Message] = [{"role": "user", "content": "?"}]
     chat.observation_tokens([{"role": "tool", "name": "f", "content": "?"}], chat.turn_end)
-    return len(chat.prompt_tokens(question, tools)) - len(chat.prompt_tokens(question))
+    return ShownTools(tools, len(chat.prompt_tokens(question, tools)) - len(chat.prompt_tokens(question)))
 
 
 def _response_template(spec: Agent, field: str, chat: Chat) -> dict[str, Any]:

@@ -70,7 +70,7 @@ class Estimate:
 
 def estimate_roles(spec: Spec, prompt: int, answer: int, engine: str) -> dict[str, Estimate]:
     """Each role's estimate, for episodes with this many tokens of prompt, and of all that follows it."""
-    estimates = {PRODUCER: _engine(spec, prompt, answer, engine)}
+    estimates = {PRODUCER: _engine(spec, prompt, answer, engine)} if spec.has_producers else {}
     for name, role in spec.worker_roles.items():
         if name in TRAINER_ROLES:
             estimates[name] = estimate_rank(spec, prompt, answer, name)
@@ -223,6 +223,8 @@ def episode_tokens(plan: Plan) -> tuple[int, int]:
     rows = plan.data.train
     conversations = [rows.prompt(position).messages for position in range(min(_PROMPTS_SAMPLED, len(rows)))]
     prompt = round(statistics.mean(Chat(spec.model).count_tokens(list(filter(None, conversations))) or [1]))
+    if spec.is_supervised:  # the count is of whole conversations
+        return 1, prompt
     agents = spec.data.agents(spec.agent).values()
     turns = max(agent.max_turns if agent.tools or agent.environment else 1 for agent in agents)
     longest = min(spec.rollout.max_episode_tokens or plan.context_length, plan.context_length)

@@ -101,6 +101,8 @@ def _inputs(job: Plan, modules: dict[str, str], synthetic: bool) -> str:
 
 
 def _check_sweep(spec: ProfileSpec) -> None:
+    if any(algorithm.name == "sft" for algorithm in (spec.algorithm, *(spec.sweep.algorithms or ()))):
+        raise UserError("A sweep measures rollouts, so it cannot measure sft. Name another preset.")
     if spec.sweep.timeout_seconds >= spec.progress_deadline_seconds:
         log.warning(
             "On a cluster, a hang ends the attempt unless progressDeadlineSeconds is over sweep.timeoutSeconds."

@@ -45,7 +45,9 @@ def check_rewards(spec: Spec) -> None:
         if reward.type == "http":
             for name, value in arguments["headers"].items():
                 usercode.with_environment(value, f"{field}.args.headers.{name}")
-    needing = sources[len(spec.data.train_sources) :] if spec.teacher else sources  # an evaluation always needs one
+    needing = (
+        sources[len(spec.data.train_sources) :] if spec.teacher or spec.is_supervised else sources
+    )  # an evaluation always needs one
     for source, agent in spec.data.agents(spec.agent).items():
         if (
             source in needing

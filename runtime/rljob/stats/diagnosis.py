@@ -51,6 +51,11 @@ def _bottleneck(steps: Sequence[Line], spec: Spec | None) -> Finding:
     waiting = share("time/consumer_idle")
     resting = share("time/producer_idle")
     training = share("time/train")
+    if spec and spec.is_supervised:
+        if waiting > training:
+            figures = f"consumers wait for tokenising or an evaluation {waiting:.0%} of the time"
+            return _finding("generation", "Waiting", figures, "Evaluate less often, or give the driver a faster CPU.")
+        return _finding("training", "Training", f"it takes {training:.0%} of the time", "Add consumers.")
     colocated = bool(spec and spec.producers.colocate)
     synchronous = colocated or bool(spec and spec.staleness_bound == 0)
     if not synchronous and max(waiting, resting) < 0.15:
