@@ -4,7 +4,18 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rljob_api.section import Section
+from rljob_api.section import Section, is_unset
+
+
+class KeepBest(Section):
+    """Also keeps the checkpoints that are best by a stat. With an evaluation's stat, every evaluated step is saved."""
+
+    metric: str = Field(min_length=1, max_length=512)
+    """A key of `metrics.jsonl`, such as `eval/test/accuracy`. Its value at a checkpoint's own step counts."""
+    count: int = Field(1, ge=1)
+    """How many of the best to keep, besides the latest. Of equals, the earlier is the better."""
+    direction: Literal["highest", "lowest"] = "highest"
+    """Which value is best. Use `lowest` for a loss or a length."""
 
 
 class Checkpoint(Section):
@@ -16,6 +27,7 @@ class Checkpoint(Section):
     """Saves after the first step that ends this long after the last save."""
     keep: int = Field(2, ge=1)
     """How many of the latest checkpoints to keep."""
+    keep_best: KeepBest | None = Field(None, exclude_if=is_unset)
     export_every_steps: int | None = Field(None, ge=1)
     """Writes a model folder to `exports/step-N` after every this many steps. These are never pruned."""
     resume_from: str | None = Field(None, max_length=1024)

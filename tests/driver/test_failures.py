@@ -10,6 +10,7 @@ import pytest
 
 from rljob.cluster.actors import ConsumerActor
 from rljob.cluster.trainers import RayTrainers
+from rljob.driver.evaluation import Evaluation
 from rljob.driver.failures import MAX_CAUSES, FailureLog
 from rljob.driver.loop import evaluate, train
 from rljob.driver.run_folder import RunFolder
@@ -55,7 +56,8 @@ async def test_an_engine_that_keeps_crashing_ends_the_run_with_its_error(tmp_pat
 
 async def test_it_ends_an_evaluation_too():
     with pytest.raises(ProducerCrashed, match=CRASH):
-        await evaluate(plan_of(make_spec(), eval_rows=3), Cluster(score=crash), Monitor("", "job"))
+        plan = plan_of(make_spec(), eval_rows=3)
+        await evaluate(Evaluation(plan.spec, plan.data.eval, 0), plan, Cluster(score=crash), Monitor("", "job"))
 
 
 async def test_what_was_trained_before_the_crashes_is_saved(tmp_path):

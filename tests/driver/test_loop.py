@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from rljob.driver.evaluation import Evaluation
 from rljob.driver.loop import evaluate
 from rljob.driver.preflight import is_finished
 from rljob.driver.resuming import differences
@@ -176,7 +177,8 @@ async def test_an_evaluation_that_scored_nothing_is_an_error():
         raise GroupFailed("no judge")
 
     with pytest.raises(UserError, match=r"Every prompt of test failed.*no judge"):
-        await evaluate(job(eval_rows=2), Cluster(score=score), Monitor("", "job"))
+        plan = job(eval_rows=2)
+        await evaluate(Evaluation(plan.spec, plan.data.eval, 0), plan, Cluster(score=score), Monitor("", "job"))
 
 
 async def test_filtered_groups_are_replaced_and_reported_and_the_last_step_of_an_epoch_is_short(tmp_path):
@@ -317,7 +319,9 @@ async def test_evaluation_alone_reports_pass_at_k():
         return (1, 0, 0, 0)
 
     plan = job(eval_rows=5, evaluation={"samplesPerPrompt": 4, "temperature": 1})
-    values = await evaluate(plan, Cluster(producers=2, score=score), Monitor("", "job"))
+    evaluation = Evaluation(plan.spec, plan.data.eval, 0)
+    await evaluate(evaluation, plan, Cluster(producers=2, score=score), Monitor("", "job"))
+    values = evaluation.values()
     assert [values[f"eval/test/pass@{k}"] for k in (1, 2, 4)] == [0.25, 0.5, 1]
 
 

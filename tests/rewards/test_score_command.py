@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rljob.driver.metrics import _episode_lines
+from rljob.driver.metrics import episode_lines
 from support.tiny import spec_fields
 
 REWARD = """
@@ -65,7 +65,7 @@ def test_a_rows_own_columns_survive_the_log(score, tmp_path):
     prompt = SimpleNamespace(fields={"q": "?", "completion": "right"}, source="a", row=0)
     rest = {"messages": [], "reward": 0, "reward_parts": {}, "reward_notes": {}, "stop_reason": "end"}
     episodes = [SimpleNamespace(completion=text, **rest) for text in ("right", "wrong")]
-    logged = _episode_lines(1, [(SimpleNamespace(prompt=prompt, episodes=episodes), "trained")])
+    logged = episode_lines(1, [(SimpleNamespace(prompt=prompt, episodes=episodes), "trained")])
     _, lines, _ = score(*map(json.loads, logged))
     assert [line["reward_parts"]["exact"] for line in lines] == [1, 0]
     assert "rljob.columns.completion" in score({"completion": "wrong"})[2]

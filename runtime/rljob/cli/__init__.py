@@ -24,6 +24,15 @@ Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="FIELD=VALUE", help="Overrides a field, as in training.steps=5. Repeatable."),
 ]
+Sweeps = Annotated[
+    list[str] | None,
+    typer.Option("--sweep", metavar="FIELD=A,B", help="One job for each value. Repeat it for each combination."),
+]
+OtherModel = Annotated[
+    str | None,
+    typer.Option("--model", metavar="PATH", help="A model, adapter, checkpoint or run folder, in place of the job's."),
+]
+Episodes = Annotated[Path | None, typer.Option("--output", metavar="FILE", help="Saves the episodes as JSON Lines.")]
 Fit = Annotated[bool, typer.Option("--fit", help="Shrinks the roles to this machine.")]
 MetricsPort = Annotated[int | None, typer.Option(min=0, max=65535, help="Serves /metrics and /status.")]
 Address = Annotated[
@@ -50,15 +59,23 @@ def _options(
 def run(
     manifest: Manifest,
     output: Annotated[
-        str | None, typer.Option(metavar="DIR", help="The run folder, or its URL. [default: runs/NAME]")
+        str | None,
+        typer.Option(metavar="DIR", help="The run folder or its URL; with --sweep, their parent. [default: runs/NAME]"),
     ] = None,
     overrides: Overrides = None,
+    sweeps: Sweeps = None,
     fit: Fit = False,
     address: Address = None,
     metrics_port: MetricsPort = None,
 ) -> None:
     """Trains, or resumes the run in DIR."""
     with handling_errors() as ending:
+        if sweeps:
+            from rljob.cli.variants import run_variants, variants_of
+
+            variants = variants_of(manifest, overrides or [], sweeps, None)
+            run_variants(manifest, variants, output, fit, address, metrics_port)
+            return
         from rljob.cli.launch import launched
         from rljob_api.manifest import load_job
 
@@ -74,12 +91,13 @@ def check(
     manifest: Manifest,
     overrides: Overrides = None,
     show: Annotated[int, typer.Option(min=0, metavar="N", help="Prints the first N training rows as JSON.")] = 0,
+    fit: Fit = False,
 ) -> None:
     """Checks the manifest, the model, the data and the rewards, with no weights loaded."""
     with handling_errors(streams=True):
         from rljob.cli.manifest import check_job
 
-        check_job(manifest, overrides or [], show)
+        check_job(manifest, overrides or [], show, fit)
 
 
 @app.command()
@@ -98,20 +116,47 @@ def score(
 @app.command("eval")
 def evaluate(
     manifest: Manifest,
-    model: Annotated[str | None, typer.Option(metavar="PATH", help="A model to use in place of the job's.")] = None,
+    model: OtherModel = None,
+    output: Episodes = None,
     overrides: Overrides = None,
     fit: Fit = False,
     address: Address = None,
 ) -> None:
     """Evaluates a model on data.eval, and prints the stats as JSON."""
     with handling_errors() as ending:
-        from rljob.cli.launch import launched, load_to_evaluate
+        from rljob.cli.launch import launched
+        from rljob_api.manifest import load_job
 
-        job = load_to_evaluate(manifest, overrides or [], model)
+        job = load_job(manifest, overrides or [])
         with launched(job, manifest, fit, address, None, ending) as launch:
-            from rljob.cli.run import evaluate_job
+            from rljob.cli.evaluate import evaluate_job
 
-            evaluate_job(job, launch)
+            evaluate_job(job.spec, model, output, launch)
+
+
+@app.command()
+def sample(
+    manifest: Manifest,
+    prompts: Annotated[int, typer.Option(min=1, metavar="N", help="Prompts of each training source.")] = 3,
+    samples: Annotated[
+        int | None, typer.Option(min=1, max=4096, metavar="N", help="Episodes of each prompt. [default: up to 4]")
+    ] = None,
+    model: OtherModel = None,
+    output: Episodes = None,
+    overrides: Overrides = None,
+    fit: Fit = False,
+    address: Address = None,
+) -> None:
+    """Plays and scores a few training prompts, and shows what each reward read. Trains nothing."""
+    with handling_errors(streams=True) as ending:
+        from rljob.cli.launch import launched
+        from rljob_api.manifest import load_job
+
+        job = load_job(manifest, overrides or [])
+        with launched(job, manifest, fit, address, None, ending) as launch:
+            from rljob.cli.evaluate import sample_job
+
+            sample_job(job.spec, model, output, prompts, samples, launch)
 
 
 @app.command()
@@ -166,12 +211,19 @@ def print_manifest(
     manifest: Manifest,
     name: Annotated[str | None, typer.Option(help="The job's name, in place of the manifest's.")] = None,
     overrides: Overrides = None,
+    sweeps: Sweeps = None,
 ) -> None:
     """Prints the manifest with overrides applied and local modules inlined, for `kubectl apply -f -`."""
     with handling_errors(streams=True):
         from rljob.cli.manifest import portable_manifest
+        from rljob.cli.variants import variants_of
 
-        typer.echo(portable_manifest(manifest, overrides or [], name), nl=False)
+        if sweeps:
+            variants = variants_of(manifest, overrides or [], sweeps, name)
+            documents = [portable_manifest(manifest, variant.overrides, None) for variant in variants]
+        else:
+            documents = [portable_manifest(manifest, overrides or [], name)]
+        typer.echo("---\n".join(documents), nl=False)
 
 
 def main() -> None:

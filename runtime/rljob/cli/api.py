@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from rljob.errors import UserError
+from rljob.errors import Interrupted, UserError
 from rljob_api.driver import OUTCOME_ENV, Outcome, Progress
 from rljob_api.errors import ExitCode
 
@@ -20,6 +20,7 @@ def run(
     overrides: Sequence[str] = (),
     fit: bool = False,
     address: str | None = None,
+    metrics_port: int | None = None,
 ) -> Progress:
     """Does what `rljob run` does, and returns how the run ended: its `step`, `reward` and `model_path`.
 
@@ -27,13 +28,14 @@ def run(
     for a mistake in the job, KeyboardInterrupt once an interrupted run is saved, and RuntimeError for anything else.
     """
     options = [f"--set={override}" for override in overrides] + ["--fit"] * fit
-    options += [f"--{name}={value}" for name, value in (("output", output), ("address", address)) if value]
+    named = {"output": output or None, "address": address or None, "metrics-port": metrics_port}
+    options += [f"--{name}={value}" for name, value in named.items() if value is not None]
     with tempfile.NamedTemporaryFile() as file:
         command = [sys.executable, "-P", "-m", "rljob", "run", *options, "--", os.fspath(manifest)]
         with subprocess.Popen(command, env=os.environ | {OUTCOME_ENV: file.name}) as process:
             try:
                 process.wait()
-            except KeyboardInterrupt:
+            except (KeyboardInterrupt, Interrupted):
                 process.send_signal(signal.SIGTERM)  # a notebook interrupts only this process
                 process.wait()
                 raise

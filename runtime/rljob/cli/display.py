@@ -13,11 +13,13 @@ from rich.table import Table
 from rich.text import Text
 
 from rljob.driver.changes import breaks
+from rljob.driver.checkpoints import whole_steps
+from rljob.driver.keep_best import ranked_steps
 from rljob.driver.metrics import METRICS
 from rljob.driver.run_folder import RunFolder
 from rljob.driver.status import Monitor, headline
-from rljob.stats.catalogue import set_scores
-from rljob.stats.diagnosis import diagnose
+from rljob.stats.catalogue import error_key, set_scores
+from rljob.stats.diagnosis import Line, diagnose
 from rljob_api.driver import Diagnosis
 
 
@@ -55,7 +57,7 @@ def summary(name: str, run: RunFolder) -> str:
     curve = [line[key] for line in steps if line.get(key) is not None] or [math.nan]
     rows = {label: f"{curve[0]:.3f} -> {curve[-1]:.3f}"}
     for set_name, scores in set_scores(lines, run.spec.evaluation.samples_per_prompt if run.spec else 1).items():
-        rows[f"reward on {set_name}"] = f"{scores[0]} -> {scores[-1]}"
+        rows[f"reward on {set_name}"] = f"{scores[0]} -> {scores[-1]}" if len(scores) > 1 else str(scores[0])
     if failed := sum(line.get("groups/failed") or 0 for line in steps):
         rows["given up"] = f"{failed:,.0f} training prompts, which failed at every try"
     if tokens:
@@ -64,9 +66,21 @@ def summary(name: str, run: RunFolder) -> str:
         rows["accelerator-hours"] = f"{held / 3600:,.2f}"
     found = diagnose(steps, run.spec)
     rows["bottleneck"] = found.bottleneck.text if found.bottleneck else ""
+    if parent := (run.record or {}).get("parent"):
+        rows["forked from"] = f"step {parent['step']} of {parent['folder']}"
+    if best := run.spec and run.spec.checkpoint.keep_best:
+        ranked = list(ranked_steps(best, lines, whole_steps(run.root, run.damaged)).items())[: best.count]
+        kept = ", ".join(f"step {step} ({_with_error(lines, step, best.metric)})" for step, _ in ranked)
+        rows["best checkpoints"] = f"{kept}, by {best.metric}" if kept else f"none, as no saved step has {best.metric}"
     rows["model"] = str(run.root / "model")
     width = max(map(len, rows))
     heading = f"{name}: {len(steps)} steps in {timedelta(seconds=round(seconds))}"
     warnings = breaks(run.record or {}) + [warning.text for warning in found.warnings]
     table = [*rows.items(), *(("warning", text) for text in warnings)]
     return "\n".join([heading, *(f"  {label:{width}}  {value}" for label, value in table)])
+
+
+def _with_error(lines: list[Line], step: int, key: str) -> str:
+    line = next(line for line in lines if line["step"] == step)
+    error = line.get(error_key(key))
+    return f"{line[key]:.4g}" if error is None else f"{line[key]:.3f} ± {error:.3f}"

@@ -1,10 +1,9 @@
-"""What `run`, `eval` and `profile` share: fitting a job to this machine, a Ray to run on, a monitor and signals.
+"""What the commands with workers share: fitting a job to this machine, a Ray to run on, a monitor and signals.
 
 It imports nothing slow, so that `/status` answers while the command's own module is still being imported.
 """
 
 import asyncio
-import json
 import logging
 import os
 import shutil
@@ -21,7 +20,7 @@ from rljob.driver.status import Monitor, serving
 from rljob.errors import UserError
 from rljob_api.driver import MANAGED_ENV
 from rljob_api.job import RLJob, Spec
-from rljob_api.manifest import load_job, load_manifest
+from rljob_api.manifest import load_manifest
 from rljob_api.profile import RLProfile
 from rljob_api.roles import MODEL_SECTIONS
 
@@ -39,17 +38,6 @@ def load_profile(manifest: Path, overrides: list[str]) -> RLProfile:
     if not isinstance(profile, RLProfile):
         raise UserError(f"{manifest} holds an RLJob. To measure it, add --set kind=RLProfile.")
     return profile
-
-
-def load_to_evaluate(manifest: Path, overrides: list[str], model: str | None) -> RLJob:
-    """The job, with `model` in place of its own. A model that a run exported has its adapter merged in."""
-    if model:
-        name = json.dumps(os.path.abspath(model) if os.path.exists(model) else model, ensure_ascii=False)
-        overrides = [*overrides, f"model.name={name}", "model.revision=null", "model.lora=null"]
-    job = load_job(manifest, overrides)
-    if not job.spec.data.eval:
-        raise UserError("data.eval is empty, so there is nothing to evaluate on. Add a source to it.")
-    return job
 
 
 @dataclass(frozen=True)
@@ -140,7 +128,7 @@ def only_producing(spec: Spec) -> Spec:
         fields["producers"] |= {"colocate": False, "offload": False}
         fields["producers"] |= {"replicas": spec.consumers.replicas, "gpus": spec.consumers.gpus}
     fields["rollout"]["maxStaleness"] = 0  # no trainer runs beside the producers
-    fields["data"]["keepEvalPrompts"] = True  # so no row is trained on, and none need be left out
+    del fields["checkpoint"]
     return Spec.model_validate(fields)
 
 

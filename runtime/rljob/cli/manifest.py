@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
+from rljob.cli.launch import fitted
 from rljob.usercode import local_modules
 from rljob_api.job import Spec
 from rljob_api.manifest import load_document, load_manifest, validate
@@ -25,11 +26,12 @@ log = logging.getLogger(__name__)
 SERVER_FIELDS = ("uid", "resourceVersion", "generation", "creationTimestamp", "managedFields")
 
 
-def check_job(manifest: Path, overrides: Sequence[str], show: int) -> None:
+def check_job(manifest: Path, overrides: Sequence[str], show: int, fit: bool = False) -> None:
     job = load_manifest(manifest, overrides)
     folder = str(manifest.absolute().parent)
+    spec = fitted(job.spec) if fit else job.spec
     with redirect_stdout(sys.stderr):
-        plan, found = _profile(job.spec, folder) if isinstance(job.spec, ProfileSpec) else _job(job.spec, folder)
+        plan, found = _profile(spec, folder) if isinstance(spec, ProfileSpec) else _job(spec, folder)
     for prompt in islice(plan.data.train.in_file_order(), show):
         tools = {"tools": prompt.tools} if prompt.tools else {}
         shown = {"messages": prompt.messages, **tools, "answer": prompt.answer}

@@ -15,6 +15,12 @@ log = logging.getLogger(__name__)
 
 
 def export_step(folder: str, step: int | None, output: str) -> None:
+    exported = write_checkpoint(folder, step, output)
+    print(f"Step {exported} is in {Folder(output)}", file=sys.stderr)
+
+
+def write_checkpoint(folder: str, step: int | None, output: str) -> int:
+    """Writes a run's checkpoint, by default its latest, as a model folder. Returns its step."""
     run = RunFolder(folder)
     if run.record is None:
         raise UserError(f"{run.root} has no run.json. Name the folder that `rljob run` wrote.")
@@ -40,7 +46,7 @@ def export_step(folder: str, step: int | None, output: str) -> None:
         run.damaged[checkpoint.home.url] = str(error)
         others = f"The run's other saved steps, for --step: {_listed_steps(run)}."
         raise UserError(" ".join(filter(None, [str(error), run.other_libraries(), others]))) from error
-    print(f"Step {checkpoint.step} is in {target}", file=sys.stderr)
+    return checkpoint.step
 
 
 def _listed_steps(run: RunFolder) -> str:

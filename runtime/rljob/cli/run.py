@@ -1,22 +1,20 @@
-"""`rljob run` and `rljob eval`."""
+"""`rljob run`."""
 
 import asyncio
-import json
 import logging
 import os
 import signal
 import sys
 
 from rljob.cli.display import live_progress, summary
-from rljob.cli.launch import Launch, connected, fitted, handling_signals, only_producing
-from rljob.driver.loop import evaluate, train
+from rljob.cli.launch import Launch, connected, fitted, handling_signals
+from rljob.driver.loop import train
 from rljob.driver.preflight import Plan, is_finished, preflight
 from rljob.driver.protocols import Cluster
 from rljob.driver.resuming import check_model_is_there, check_resumable, check_room, check_same_run
 from rljob.driver.run_folder import Holder, Lease, RunFolder
 from rljob.driver.status import Monitor
 from rljob.profiler.estimate import warn_of_memory
-from rljob.stats.catalogue import set_scores
 from rljob_api.driver import JOB_UID_ENV
 from rljob_api.errors import ExitCode
 from rljob_api.job import RLJob
@@ -67,14 +65,3 @@ async def _train(plan: Plan, run: RunFolder, cluster: Cluster, monitor: Monitor,
 
     with handling_signals(ask_to_stop):
         await train(plan, run, cluster, monitor, stop, retries)
-
-
-def evaluate_job(job: RLJob, launch: Launch) -> None:
-    """Evaluates the job's model with producers alone, and prints the stats."""
-    spec = only_producing(job.spec)
-    plan = preflight(fitted(spec) if launch.fit else spec, launch.folder)
-    with connected(plan, launch.address, managed=False) as cluster:
-        values = asyncio.run(evaluate(plan, cluster, launch.monitor))
-    for set_name, (score,) in set_scores([{"step": 0, **values}], spec.evaluation.samples_per_prompt).items():
-        print(f"Reward on {set_name}: {score}", file=sys.stderr)
-    print(json.dumps(values), file=launch.stdout)

@@ -83,6 +83,16 @@ def changes_between(old: Record, new: Record) -> Changes:
     return {path: {"from": before.get(path), "to": after.get(path)} for path in differing}
 
 
+def since_step(changes: Changes, record: Record, step: int) -> Changes:
+    """Changes from a run's latest attempt, as changes from the attempt that trained `step`."""
+    found = dict(changes)
+    for entry in reversed(record["changes"]):
+        if entry.get("step", -1) >= step:
+            for path, change in entry["fields"].items():
+                found[path] = {"from": change["from"], "to": found.get(path, change)["to"]}
+    return {path: change for path, change in sorted(found.items()) if change["from"] != change["to"]}
+
+
 def of_the_model(changes: Changes) -> Changes:
     """The changes after which a checkpoint's weights would mean something else."""
     return {path: change for path, change in changes.items() if _MODEL.fullmatch(path)}
@@ -107,7 +117,9 @@ def by_the_user(changes: Changes, old: Record, spec: Spec) -> Changes:
 def breaks(record: Record) -> list[str]:
     """A sentence for each step before and after which the run's figures may not compare. It has no values."""
     told = []
-    for entry in record.get("changes", []):
+    parent = record.get("parent")
+    fork = [{"step": parent["step"], "fields": parent["changes"]}] if parent else []
+    for entry in fork + record.get("changes", []):
         paths = [path.removeprefix("code.files.") for path in of_the_result(entry["fields"])]
         paths = [path for path in paths if path not in ("training.steps", "training.epochs")]
         if paths and entry.get("step") != 0:

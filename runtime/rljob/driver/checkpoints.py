@@ -10,7 +10,7 @@ import logging
 import math
 import re
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -18,6 +18,7 @@ from itertools import groupby
 from typing import ParamSpec
 
 from rljob.driver.buffer import LedgerEntry, LedgerState, TrainingStep
+from rljob.driver.keep_best import evaluated_every, ranked_steps, steps_to_keep
 from rljob.driver.metrics import LEDGER, METRICS, Logs
 from rljob.driver.preflight import Plan
 from rljob.driver.protocols import Consumers
@@ -161,12 +162,12 @@ def remove_drafts(run: RunFolder) -> None:
         run.root.remove(f"checkpoints/step-{step}")
 
 
-def prune(run: RunFolder, latest: int, keep: int) -> None:
-    """Keeps the last `keep` whole checkpoints up to step `latest`, without what other attempts left in them."""
+def prune(run: RunFolder, latest: int, keep: int, best: Collection[int] = ()) -> None:
+    """Keeps the last `keep` whole checkpoints up to step `latest`, and the `best`, without what other attempts left."""
     for step in saved_steps(run.root):
         if step > latest:
             continue
-        checkpoint = read_checkpoint(run.root, step, run.damaged) if keep else None
+        checkpoint = read_checkpoint(run.root, step, run.damaged) if keep > 0 or step in best else None
         run.fence()
         home = run.root / f"checkpoints/step-{step}"
         if checkpoint:
@@ -223,7 +224,8 @@ class Checkpointer:
 
     async def save_if_due(self) -> None:
         """Starts a checkpoint, and returns when training can go on."""
-        if time.monotonic() >= self._due or self._is_at(self._settings.every_steps):
+        is_ranked = self._is_at(evaluated_every(self.plan.spec))
+        if time.monotonic() >= self._due or self._is_at(self._settings.every_steps) or is_ranked:
             with self.stats.phase("checkpoint"):
                 await self._wait_for_commit()  # the ranks have room for one copy of their state
                 self._due = time.monotonic() + self._settings.every_seconds
@@ -391,11 +393,22 @@ class Checkpointer:
         self.monitor.update(last_checkpoint=draft.step)
         log.info("Saved step %d", draft.step)
         try:
-            await asyncio.to_thread(prune, self.run, draft.step, self._settings.keep)
+            await asyncio.to_thread(self._prune, draft.step)
         except OSError as error:
             log.warning("Cannot remove old checkpoints from %s: %s.", self.run.root, _cause(error))
         with suppress(OSError):  # the next checkpoint tries again
             await asyncio.to_thread(self.run.note_checkpoint, draft.step)
+
+    def _prune(self, latest: int) -> None:
+        best = self._settings.keep_best
+        kept: set[int] = set()
+        if best:
+            steps = [step for step in whole_steps(self.run.root, self.run.damaged) if step <= latest]
+            ranked = ranked_steps(best, self.logs.metrics_of(steps), steps)
+            kept = steps_to_keep(self.plan.spec, ranked, latest)
+            if not ranked and len(steps) > self._settings.keep:
+                log.warning("checkpoint.keepBest: no saved step has %s. Look for it in %s.", best.metric, METRICS)
+        prune(self.run, latest, self._settings.keep, kept)
 
 
 async def _try_each(writes: Sequence[Write]) -> str:

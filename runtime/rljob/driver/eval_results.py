@@ -11,6 +11,7 @@ from rljob.data import is_blank
 from rljob.data.prompts import column_of
 from rljob.driver.metrics import episode_stats
 from rljob.errors import UserError
+from rljob.stats.catalogue import error_key
 from rljob.stats.summary import Stats, Summary
 
 MOST_VALUES = 64  # of a `groupBy` column in one set
@@ -46,10 +47,10 @@ class SetResults:
         values = self.stats.flatten()
         for prefix, scores in self._scores.items():
             for name, prompts in scores.items():
-                key = prefix + name
-                values[f"{key}/avg" if name == "reward" else key] = _mean(prompts)
+                key = prefix + ("reward/avg" if name == "reward" else name)
+                values[key] = _mean(prompts)
                 if len(prompts) > 1:
-                    values[f"{key}/stderr"] = standard_error(prompts)
+                    values[error_key(key)] = standard_error(prompts)
         return dict(sorted(values.items()))
 
     def _prefixes(self, prompt: Prompt) -> list[str]:

@@ -23,12 +23,14 @@ WIND_UP_SECONDS = 5
 class Evaluation:
     """One evaluation, as `Work` for the scheduler: every prompt of every set, on one exact version."""
 
-    def __init__(self, spec: Spec, sets: Mapping[str, Sequence[Prompt]], version: int) -> None:
+    def __init__(self, spec: Spec, sets: Mapping[str, Sequence[Prompt]], version: int, kept_episodes: int = 0) -> None:
+        """It keeps each set's first groups, until those have `kept_episodes` episodes."""
         self.version = version
         self._settings = {name: spec.evaluation_of(name) for name in sets}
         self.results = {name: SetResults(name, settings.group_by) for name, settings in self._settings.items()}
         self.last_error: Exception | None = None
-        self.samples: dict[int, Group] = {}  # the first few groups of each set, by position, for `episodes/`
+        self._kept_episodes = kept_episodes
+        self._kept: dict[int, Group] = {}  # by position
         self._spec = spec
         self._sets = sets
         self._rows = [(name, index) for name, prompts in sets.items() for index in range(len(prompts))]
@@ -43,6 +45,9 @@ class Evaluation:
     def values(self) -> dict[str, float]:
         """Its keys for `metrics.jsonl`."""
         return {key: value for results in self.results.values() for key, value in results.values().items()}
+
+    def kept_groups(self) -> list[Group]:
+        return [self._kept[position] for position in sorted(self._kept)]
 
     def room(self, version: int) -> int:
         return len(self._waiting) if version == self.version else 0
@@ -70,8 +75,8 @@ class Evaluation:
         self.running -= 1
         name, index = self._rows[ticket.position]
         self.results[name].add(ticket.task.prompt, group)
-        if index * len(group.episodes) < self._spec.tracking.episodes.limit:
-            self.samples[ticket.position] = group
+        if index * len(group.episodes) < self._kept_episodes:
+            self._kept[ticket.position] = group
 
     def fail(self, ticket: Ticket, error: Exception) -> None:
         self.running -= 1
@@ -129,7 +134,7 @@ class Evaluator:
         if not self.sets or step in self.evaluated:
             return
         self.evaluated.add(step)
-        evaluation = Evaluation(self.spec, self.sets, step)
+        evaluation = Evaluation(self.spec, self.sets, step, self.spec.tracking.episodes.limit)
         self.dispatcher.start_evaluation(evaluation)
         self._running = self.tasks.create_task(self._record(evaluation))
 
@@ -143,7 +148,7 @@ class Evaluator:
         step = evaluation.version
         values = evaluation.values()
         await asyncio.to_thread(self.logs.amend, step, values)
-        groups = [(evaluation.samples[position], "evaluated") for position in sorted(evaluation.samples)]
+        groups = [(group, "evaluated") for group in evaluation.kept_groups()]
         await asyncio.to_thread(self.logs.add_episodes, f"eval-step-{step}", step, groups, None)
         self.monitor.evaluation_done(step, values)
         samples = self.spec.evaluation.samples_per_prompt

@@ -244,6 +244,7 @@ async def _attempt(plan: Plan, run: RunFolder, cluster: Cluster, monitor: Monito
     try:
         start = resuming.starting_point(plan, run)
         resuming.announce(plan, run, start)
+        resuming.note_parent(plan, run, start)
         monitor.update(last_checkpoint=own_step(start, run))
         async with run_producers(plan, cluster, monitor, alone=False) as dispatcher:
             await train_generation(start, plan, run, cluster, dispatcher, monitor, stop)
@@ -255,9 +256,8 @@ async def _attempt(plan: Plan, run: RunFolder, cluster: Cluster, monitor: Monito
         run.withdraw()
 
 
-async def evaluate(plan: Plan, cluster: Cluster, monitor: Monitor) -> dict[str, float]:
-    """Evaluates the model as it is, with no consumers."""
-    evaluation = Evaluation(plan.spec, plan.data.eval, version=0)
+async def evaluate(evaluation: Evaluation, plan: Plan, cluster: Cluster, monitor: Monitor) -> None:
+    """Runs an evaluation of version 0, the model as it is, with no consumers."""
     async with run_producers(plan, cluster, monitor, alone=True) as dispatcher:
         dispatcher.start_evaluation(evaluation)
         await dispatcher.wait_for_evaluation()
@@ -266,7 +266,6 @@ async def evaluate(plan: Plan, cluster: Cluster, monitor: Monitor) -> dict[str, 
     for name in plan.data.eval:
         if f"eval/{name}/reward/avg" not in values:
             raise UserError(f"Every prompt of {name} failed. The last cause: {evaluation.last_error}")
-    return values
 
 
 class _BodyDone(Exception):

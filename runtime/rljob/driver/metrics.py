@@ -9,7 +9,7 @@ import tempfile
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import islice
@@ -113,6 +113,11 @@ class Logs:
         with self._tolerating_outages():
             self.flush()
 
+    def metrics_of(self, steps: Collection[int]) -> list[dict[str, Any]]:
+        """These steps' lines, with the evaluations that have ended so far."""
+        with self._lock:
+            return [json.loads(line) for line in self._lines(METRICS) if _step_of(line) in steps]
+
     def copy_to(self, folder: Folder, step: int) -> None:
         for name in self._copies:
             with self._lock:
@@ -134,7 +139,7 @@ class Logs:
 
     def add_episodes(self, name: str, step: int, groups: Iterable[tuple[Group, str]], limit: int | None) -> None:
         """Writes a file of `episodes/`. Each group comes with its outcome."""
-        text = b"".join(islice(_episode_lines(step, groups), limit))
+        text = b"".join(islice(episode_lines(step, groups), limit))
         if not text:
             return
         with self._lock:
@@ -335,7 +340,8 @@ def _nan_as_null(values: dict[str, float]) -> dict[str, float | None]:
     return {name: value if math.isfinite(value) else None for name, value in values.items()}
 
 
-def _episode_lines(step: int, groups: Iterable[tuple[Group, str]]) -> Iterator[bytes]:
+def episode_lines(step: int, groups: Iterable[tuple[Group, str]]) -> Iterator[bytes]:
+    """The lines of a file of episodes. Each group comes with its outcome."""
     for group, outcome in groups:
         prompt = group.prompt
         for episode in group.episodes:

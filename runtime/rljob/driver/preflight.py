@@ -13,6 +13,7 @@ from rljob import usercode
 from rljob.data.dataset import Datasets, load_data
 from rljob.driver.changes import Provenance
 from rljob.driver.eval_results import check_group_by
+from rljob.driver.keep_best import check_keep_best
 from rljob.driver.run_folder import RunFolder
 from rljob.driver.supervised import Demonstrations
 from rljob.errors import UserError
@@ -67,6 +68,7 @@ def preflight(spec: Spec, code_folder: str | None, run: RunFolder | None = None)
     spec = _without_idle_producers(spec)
     check_rewards(spec)
     _check_filter(spec)
+    check_keep_best(spec)
     check_sinks(spec.tracking)
     engine = engine_name(spec)
     earlier = run.record if run else None

@@ -12,7 +12,7 @@ from rljob.core.roles import POLICY, loaded_models
 from rljob.data.mixture import fingerprint_difference
 from rljob.driver import checkpoints
 from rljob.driver.buffer import LedgerState
-from rljob.driver.changes import Provenance, by_the_user, in_words, of_the_model, of_the_result
+from rljob.driver.changes import Provenance, by_the_user, in_words, of_the_model, of_the_result, since_step
 from rljob.driver.checkpoints import Checkpoint, own_step, step_of
 from rljob.driver.metrics import LEDGER, METRICS
 from rljob.driver.preflight import Plan, is_finished, locate_fork
@@ -114,6 +114,21 @@ def announce(plan: Plan, run: RunFolder, start: Checkpoint | None) -> None:
     versions = source.other_libraries()
     if start and versions:
         log.info("%s", versions)
+
+
+def note_parent(plan: Plan, run: RunFolder, start: Checkpoint | None) -> None:
+    """Records in a fork's run.json where it starts, and how it differs from the job that trained that step."""
+    if own_step(start, run):
+        return
+    parent = _source_of(plan, run, start)
+    if not (start and parent.record):
+        run.note_parent(None)
+        return
+    changes = since_step(parent.changes(plan.spec, plan.provenance), parent.record, start.step)
+    changes.pop("checkpoint.resumeFrom", None)
+    if parent.record["dataFingerprint"] != plan.data.train.fingerprint:
+        changes["data.train.rows"] = {"from": parent.record["dataFingerprint"], "to": plan.data.train.fingerprint}
+    run.note_parent({"folder": str(parent.root), "step": start.step, "changes": changes})
 
 
 def skip_damaged(plan: Plan, run: RunFolder, start: Checkpoint, error: DamagedCheckpoint) -> None:
@@ -223,7 +238,8 @@ def _fork_point(plan: Plan, run: RunFolder) -> Checkpoint:
         causes = [cause for url, cause in run.damaged.items() if url.startswith(f"{parent.root.url}/")]
         saved = ", ".join(map(str, checkpoints.whole_steps(parent.root, run.damaged))) or "none"
         problem = f"checkpoint.resumeFrom: {parent.root} has no whole checkpoint{wanted}."
-        raise UserError(" ".join([problem, *causes, f"Its saved steps: {saved}."]))
+        pruning = [] if causes else ["A run prunes all but its last checkpoint.keep, and those of keepBest."]
+        raise UserError(" ".join([problem, *causes, f"Its saved steps: {saved}.", *pruning]))
     if refused := differences(parent, plan.spec, None, plan.provenance):
         raise UserError(f"checkpoint.resumeFrom: {location} is of another model: {'; '.join(refused)}.")
     steps = plan.spec.training.steps
@@ -262,6 +278,7 @@ def check_room(plan: Plan, run: RunFolder, start: Checkpoint | None, is_retry: b
     if not disk or not disk.total:
         return
     settings = plan.spec.checkpoint
+    keep = settings.keep + (settings.keep_best.count if settings.keep_best else 0)
     checkpoint, model = saved_bytes(plan.spec)
     drafts = checkpoints.draft_steps(run.root)
     free = disk.free + sum(sum((run.root / f"checkpoints/step-{step}").sizes().values()) for step in drafts)
@@ -273,10 +290,10 @@ def check_room(plan: Plan, run: RunFolder, start: Checkpoint | None, is_retry: b
         most = model
     else:
         # An old checkpoint is removed only once the new one is whole, and the model is written after that.
-        least = max(checkpoint, model) if held >= settings.keep else checkpoint + model
+        least = max(checkpoint, model) if held >= keep else checkpoint + model
         every = settings.export_every_steps
         exports = steps // every - step // every if steps and every else 0
-        most = max(0, settings.keep - held) * checkpoint + max(checkpoint, model) + exports * model
+        most = max(0, keep - held) * checkpoint + max(checkpoint, model) + exports * model
     facts = (
         f"{run.root} has {decimal(free)} free. A checkpoint takes {decimal(checkpoint)}, and the model {decimal(model)}"
     )
@@ -288,6 +305,6 @@ def check_room(plan: Plan, run: RunFolder, start: Checkpoint | None, is_retry: b
         )
     if free < most:
         log.warning(
-            "%s. With checkpoint.keep at %d, a long run needs %s, and without that it will wait for room at its end.",
-            *(facts, settings.keep, decimal(most)),
+            "%s. With checkpoint.keep%s at %d, a long run needs %s, and without that it will wait for room at its end.",
+            *(facts, " and keepBest together" if settings.keep_best else "", keep, decimal(most)),
         )

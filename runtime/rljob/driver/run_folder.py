@@ -139,6 +139,14 @@ class RunFolder:
         """Records a checkpoint, so that the loss of all checkpoints can be told from a crash before the first."""
         self._update_record({"lastCheckpoint": step})
 
+    def note_parent(self, parent: Record | None) -> None:
+        """Records where an attempt that has no checkpoint of its own starts: in another run, or at the beginning."""
+        if parent == (self.record or {}).get("parent"):
+            return
+        self._claimed["parent"] = parent
+        if self.has_begun:
+            self._update_record({"parent": parent})
+
     def finish(self, step: int, prompts: int) -> None:
         self._update_record({"finished": {"step": step, "prompts": prompts}})
 

@@ -84,7 +84,12 @@ def load_config(model: Model) -> "PreTrainedConfig":
 
     folder = model_folder(model, weights=False)
     if not Path(folder, "config.json").is_file():
-        raise UserError(f"model.name: {model.name!r} has no config.json. Name a model that transformers can load.")
+        remedy = "Name a model that transformers can load."
+        if Path(folder, ADAPTER_CONFIG).is_file():
+            remedy = "It is an adapter: name its base model, and set model.lora.path to it."
+        elif Path(folder, "run.json").is_file() or Path(folder).parent.name == "checkpoints":
+            remedy = "Name the run's model/, or make a model folder of a checkpoint with `rljob export`."
+        raise UserError(f"model.name: {model.name!r} has no config.json. {remedy}")
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
     except (OSError, ValueError, hub_errors.StrictDataclassError) as error:

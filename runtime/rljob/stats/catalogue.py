@@ -7,7 +7,6 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 _LABEL_PATTERNS = {"k": r"\d+", "column": "[^/=]+"}  # any other label may be any text
-_OF_EVERY_SET = ("eval_reward_avg", "eval_groups_failed")
 
 
 @dataclass(frozen=True)
@@ -168,6 +167,11 @@ def look_up(key: str) -> tuple[Stat, dict[str, str]] | None:
     return (stat, match.groupdict()) if stat and match else None
 
 
+def error_key(key: str) -> str:
+    """The key of a score's standard error."""
+    return f"{key.removesuffix('/avg')}/stderr"
+
+
 @dataclass(frozen=True)
 class SetScore:
     """One evaluation of one set."""
@@ -186,15 +190,25 @@ class SetScore:
         return f"{self.reward:.3f}{stderr}{left_out if self.failed else ''}"
 
 
-def set_scores(lines: Iterable[Mapping[str, Any]], samples_per_prompt: int) -> dict[str, list[SetScore]]:
-    """Each set's evaluations in these lines of `metrics.jsonl`, in their order.
+def scored_in(keys: Iterable[str], by_column: bool = False) -> list[str]:
+    """The sets that the keys tell of or, `by_column`, their parts as SET/COLUMN=VALUE. Keys have that after `eval/`."""
+    prefix = "eval_by" if by_column else "eval"
+    name = "{set}/{column}={value}" if by_column else "{set}"
+    always_there = (f"{prefix}_reward_avg", f"{prefix}_groups_failed")
+    known = filter(None, (look_up(key) for key in keys if key.startswith("eval/")))
+    return list(dict.fromkeys(name.format_map(labels) for stat, labels in known if stat.metric in always_there))
+
+
+def set_scores(
+    lines: Iterable[Mapping[str, Any]], samples_per_prompt: int, by_column: bool = False
+) -> dict[str, list[SetScore]]:
+    """The evaluations of each set, or each part of one, in these lines of `metrics.jsonl`, in their order.
 
     `samples_per_prompt` is for lines of rljob 0.1.0, which counted episodes and not prompts.
     """
     scores: dict[str, list[SetScore]] = {}
     for line in lines:
-        known = filter(None, (look_up(key) for key in line if key.startswith("eval/")))
-        for name in dict.fromkeys(labels["set"] for stat, labels in known if stat.metric in _OF_EVERY_SET):
+        for name in scored_in(line, by_column):
             episodes = line.get(f"eval/{name}/episodes") or 0
             failed = line.get(f"eval/{name}/groups/failed") or 0
             reward = line.get(f"eval/{name}/reward/avg")

@@ -2480,6 +2480,31 @@ spec:
                     description: How many of the latest checkpoints to keep.
                     minimum: 1
                     type: integer
+                  keepBest:
+                    description: Also keeps the checkpoints that are best by a stat. With an evaluation's stat, every evaluated
+                      step is saved.
+                    properties:
+                      metric:
+                        description: A key of `metrics.jsonl`, such as `eval/test/accuracy`. Its value at a checkpoint's own
+                          step counts.
+                        maxLength: 512
+                        minLength: 1
+                        type: string
+                      count:
+                        default: 1
+                        description: How many of the best to keep, besides the latest. Of equals, the earlier is the better.
+                        minimum: 1
+                        type: integer
+                      direction:
+                        default: highest
+                        description: Which value is best. Use `lowest` for a loss or a length.
+                        enum:
+                        - highest
+                        - lowest
+                        type: string
+                    required:
+                    - metric
+                    type: object
                   exportEverySteps:
                     minimum: 1
                     type: integer
