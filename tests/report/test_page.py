@@ -102,6 +102,29 @@ def test_runs_side_by_side_on_a_dark_phone(report, run_folder, tmp_path):
         assert page.evaluate("document.documentElement.scrollWidth") == 390
 
 
+def test_seeds_are_a_mean_with_a_band(report, run_folder, tmp_path):
+    def evaluation(mean):
+        stats = {"reward/avg": mean, "reward/stderr": 0.05, "prompts": 9, "groups/failed": 0}
+        return {f"eval/test/{part}{key}": value for part in ("", f"kind={HOSTILE}/") for key, value in stats.items()}
+
+    def write(name, mean, steps=3, **training):
+        return run_folder(tmp_path / name, [mean] * steps, {2: evaluation(mean)}, training=training)
+
+    seeds = [write("seed-1", 0.2, seed=1), write("seed-2", 0.4, seed=2), write("seed-3", 0.9, steps=2, seed=3)]
+    with report(*seeds, write("faster", 0.7, seed=4, learningRate=0.5)) as page:
+        mean, other = drawn(page, "Reward")
+        assert (mean["name"], mean["y"], other["name"]) == ("seed-*", pytest.approx([0.5, 0.5, 0.3]), "faster")
+        assert mean["text"] == [" ± 0.21 (3 seeds)", " ± 0.21 (3 seeds)", " ± 0.10 (2 seeds)"]
+        low, high = page.locator(".chart").first.evaluate("chart => chart.data.slice(0, 2).map(line => line.y[2])")
+        assert (low, high) == pytest.approx((0.2, 0.4))
+        assert page.locator(".overview td:nth-child(3)").all_inner_texts() == [
+            "0.500 ± 0.208\nstep 2",
+            "0.700 ± 0.050\nstep 2",
+        ]
+        assert page.locator(".scores .part").all_text_contents() == [f"test/kind={HOSTILE}"] * 2
+        assert page.evaluate("window.pwned") is None
+
+
 def test_a_run_that_has_only_begun(report, run_folder, tmp_path):
     location = run_folder(tmp_path / "new", [], finished=False)
     (tmp_path / "new/metrics.jsonl").unlink()

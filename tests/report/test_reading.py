@@ -13,6 +13,7 @@ from rljob.report import curves, episodes
 from rljob.report import run as run_view
 from rljob.report.curves import assess_learning
 from rljob.report.page import names_of, read_folders
+from rljob.report.series import series_of
 from rljob.stats.catalogue import set_scores
 
 
@@ -197,3 +198,29 @@ def test_an_evaluation_is_not_shown_without_its_failed_prompts():
     assert "Prompts of test failed, and its reward leaves them out: 600 at step 5." in judged.details
     clean, failing = (curves.charts_for([curves.curves_of(lines[:count])])["Learning"] for count in (1, 2))
     assert [chart["title"].split()[0] for chart in clean + failing] == ["Evaluation", "Evaluation", "Failed"]
+
+
+def test_only_other_seeds_of_the_same_job_are_one_series(run_folder, tmp_path):
+    def reward(**args):
+        return {"rewards": [{"type": "python", "function": "scoring:score", "args": args}]}
+
+    jobs = {
+        "a-1": {"training": {"seed": 1}} | reward(),
+        "a-2": {"training": {"seed": 2}, "tracking": {"episodes": {"limit": 0}}} | reward(),
+        "again": {"training": {"seed": 2}} | reward(),
+        "hidden": {"training": {"seed": 3}} | reward(weight=2),  # which the page does not show
+        "wider": {"training": {"seed": 4}, "consumers": {"replicas": 2}} | reward(),
+    }
+    runs, _ = read_folders([run_folder(tmp_path / name, [0.5], **sections) for name, sections in jobs.items()])
+    assert [series.name for series in series_of(runs)] == ["a-*", "again", "hidden", "wider"]
+
+
+def test_an_evaluation_is_judged_by_its_own_standard_error():
+    def judged(error):
+        stats = {"reward/min": 0, "reward/max": 1, "reward/stderr": error, "prompts": 100}
+        ends = [(0, stats | {"reward/avg": 0.4}), (9, stats | {"reward/avg": 0.5})]
+        lines = [{"step": step} | {f"eval/test/{key}": value for key, value in own.items()} for step, own in ends]
+        return assess_learning(curves.curves_of(lines), 1)
+
+    assert judged(0.01).headline.startswith("Yes") and not judged(0.04).headline.startswith("Yes")
+    assert judged(0.01).details == ["Evaluation on test: 0.4 ± 0.01 → 0.5 ± 0.01 (steps 0 and 9)"]

@@ -73,7 +73,10 @@ def _check_base(root: Folder, spec: Spec, then: dict[str, str] | None) -> None:
 def write_report(folders: list[str], output: Path) -> None:
     if output.is_dir() or output.parts[0].endswith(":"):  # what is left of a URL
         raise UserError(f"--output {output} is not a local file. Name one, such as report.html.")
-    page = render(*read_folders(folders))
+    try:
+        page = render(*read_folders(folders))
+    except PermissionError as error:
+        raise UserError(f"A folder cannot be read: {error}. Check your access to it.") from error
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         # A model can write half of a surrogate pair, which UTF-8 cannot hold.

@@ -4,19 +4,22 @@ import math
 import re
 from array import array
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rljob.stats.catalogue import error_key
+
 MAX_POINTS = 400  # of one curve, which is about one for each pixel
 MAX_LINES = 8  # of one run in one chart
 MIN_STEPS = 8
 STANDARD_ERRORS = 2.5  # that a change must exceed, which noise alone rarely does
-EVAL_REWARD = "eval/((?:(?!/user/|/reward/).)+)/reward/avg"  # a set's name may hold slashes
-EVAL_FAILURES = "eval/((?:(?!/user/|/reward/).)+)/groups/failed"
+_SET = "((?:(?!/user/|/reward/)[^=])+)"  # its name may hold slashes
+EVAL_REWARD = f"eval/{_SET}/reward/avg"
+EVAL_FAILURES = f"eval/{_SET}/groups/failed"
 
 
 @dataclass(frozen=True)
@@ -26,29 +29,54 @@ class Curve:
     steps: NDArray[np.float64]
     seconds: NDArray[np.float64]  # of training so far
     values: NDArray[np.float64]  # NaN where the stat was not finite
+    errors: NDArray[np.float64] | None = None  # standard errors: over a run's prompts, or over runs
+    counts: NDArray[np.float64] | None = None  # the runs that each value is the mean of
 
     @property
     def finite(self) -> NDArray[np.float64]:
         return self.values[np.isfinite(self.values)]
 
-    def points(self) -> dict[str, list[float | None]]:
-        """A long curve is averaged over stretches of steps, and keeps their extremes so that no spike is lost."""
+    def points(self, most: int = MAX_POINTS) -> dict[str, list[float | None]]:
+        """A long curve is averaged over stretches of steps, and keeps their extremes so that no spike is lost.
+
+        One with standard errors keeps those instead, since a chart has room for one band.
+        """
         columns = {"steps": self.steps, "seconds": self.seconds, "values": self.values}
-        if len(self.values) > MAX_POINTS:
-            starts = np.linspace(0, len(self.values), MAX_POINTS, endpoint=False).astype(int)
+        if self.errors is not None:
+            columns["errors"] = self.errors
+        if self.counts is not None:
+            columns["counts"] = self.counts
+        if len(self.values) > most:
+            starts = np.linspace(0, len(self.values), most, endpoint=False).astype(int)
             ends = np.append(starts[1:], len(self.values)) - 1
-            counts = np.add.reduceat(np.isfinite(self.values), starts, dtype=float)
-            columns = {
-                "steps": self.steps[ends],
-                "seconds": self.seconds[ends],
-                "values": np.add.reduceat(np.nan_to_num(self.values), starts) / np.where(counts, counts, np.nan),
-                "lows": np.fmin.reduceat(self.values, starts),
-                "highs": np.fmax.reduceat(self.values, starts),
-            }
+            columns = {name: column[ends] for name, column in columns.items()}
+            columns["values"] = _means(self.values, starts)
+            if self.errors is None:
+                columns["lows"] = np.fmin.reduceat(self.values, starts)
+                columns["highs"] = np.fmax.reduceat(self.values, starts)
+            else:
+                columns["errors"] = _means(self.errors, starts)
         return {
             name: [None if math.isnan(value) else float(f"{value:.7g}") for value in column.tolist()]
             for name, column in columns.items()
         }
+
+
+def _means(values: NDArray[np.float64], starts: NDArray[np.int64]) -> NDArray[np.float64]:
+    counts = np.add.reduceat(np.isfinite(values), starts, dtype=float)
+    return np.add.reduceat(np.nan_to_num(values), starts) / np.where(counts, counts, np.nan)
+
+
+def mean_curve(curves: Sequence[Curve]) -> Curve:
+    """The mean at each step, of the runs that have a finite value there, with its standard error."""
+    steps, places = np.unique(np.concatenate([curve.steps for curve in curves]), return_inverse=True)
+    values = np.concatenate([curve.values for curve in curves])
+    counts = np.bincount(places, np.isfinite(values))
+    means = np.bincount(places, np.nan_to_num(values)) / np.where(counts, counts, np.nan)
+    squares = np.bincount(places, np.nan_to_num(values - means[places]) ** 2)
+    errors = np.sqrt(squares / np.where(counts > 1, counts * (counts - 1), np.nan))
+    seconds = np.bincount(places, np.concatenate([curve.seconds for curve in curves])) / np.bincount(places)
+    return Curve(steps, np.maximum.accumulate(seconds), means, errors, counts)
 
 
 def curves_of(lines: Iterable[Mapping[str, Any]]) -> dict[str, Curve]:
@@ -60,7 +88,12 @@ def curves_of(lines: Iterable[Mapping[str, Any]]) -> dict[str, Curve]:
         for key, value in line.items():
             if key != "step" and (value is None or isinstance(value, int | float)):
                 columns[key].extend((step, seconds, math.nan if value is None or math.isinf(value) else value))
-    return {key: Curve(*np.frombuffer(column).reshape(-1, 3).T) for key, column in sorted(columns.items())}
+    curves = {key: Curve(*np.frombuffer(column).reshape(-1, 3).T) for key, column in sorted(columns.items())}
+    for key, curve in curves.items():
+        if key.startswith("eval/") and (errors := curves.get(error_key(key))):
+            by_step = dict(zip(errors.steps, errors.values, strict=True))
+            curves[key] = replace(curve, errors=np.array([by_step.get(step, math.nan) for step in curve.steps]))
+    return curves
 
 
 class Chart(NamedTuple):
@@ -184,8 +217,15 @@ def _evaluation_changes(curves: Mapping[str, Curve], samples: int) -> Iterator[C
         if (match := re.fullmatch(EVAL_REWARD, key)) and len(curve.finite) > 1:
             first, last = curve.steps[np.isfinite(curve.values)][[0, -1]]
             (before, one), (after, other) = (_evaluation(curves, match[1], step, samples) for step in (first, last))
-            words = f"Evaluation on {match[1]}: {before:.3g} → {after:.3g} (steps {first:.0f} and {last:.0f})"
+            ends = " → ".join(_in_words(curve, step) for step in (first, last))
+            words = f"Evaluation on {match[1]}: {ends} (steps {first:.0f} and {last:.0f})"
             yield Change(before, after, math.sqrt(one + other), words)
+
+
+def _in_words(curve: Curve, step: float) -> str:
+    index = np.searchsorted(curve.steps, step)
+    error = math.nan if curve.errors is None else curve.errors[index]
+    return f"{curve.values[index]:.3g}" + ("" if math.isnan(error) else f" ± {error:.2g}")
 
 
 def _left_out(curves: Mapping[str, Curve]) -> Iterator[str]:
@@ -198,16 +238,24 @@ def _left_out(curves: Mapping[str, Curve]) -> Iterator[str]:
 
 
 def _evaluation(curves: Mapping[str, Curve], name: str, step: float, samples: int) -> tuple[float, float]:
-    """The mean reward, and the most that its variance can be (the Bhatia-Davis bound). NaN where it is not known."""
+    """The mean reward and its variance, or NaN where that is not known.
+
+    rljob 0.1.0 recorded no standard error, so its runs get the most that the variance can be (the Bhatia-Davis bound).
+    """
 
     def at(key: str) -> float:
         curve = curves.get(f"eval/{name}/{key}")
-        return float(np.interp(step, curve.steps, curve.values)) if curve else math.nan
+        return float(np.interp(step, curve.steps, curve.values)) if curve and step in curve.steps else math.nan
 
     mean = at("reward/avg")
-    prompts = at("tokens/generated") / at("length/avg") / samples
+    prompts = at("prompts")
+    variance = at("reward/stderr") ** 2
+    if math.isnan(prompts):
+        prompts = at("tokens/generated") / at("length/avg") / samples
+    if math.isnan(variance):
+        variance = abs((at("reward/max") - mean) * (mean - at("reward/min"))) / prompts
     # One prompt's worth of doubt stays even where all rewards were equal.
-    variance = abs((at("reward/max") - mean) * (mean - at("reward/min"))) / prompts + (mean / prompts) ** 2
+    variance += (mean / prompts) ** 2
     # The prompts that failed might have scored anything.
     failed = np.nan_to_num(at("groups/failed"))
     bias = failed / (prompts + failed) * max(at("reward/max") - at("reward/min"), abs(mean))

@@ -12,12 +12,18 @@ const PHASES = new Map(Object.entries({
   publish_wait: "#d36fb0",
 }));
 const SMOOTH_FROM = 16; // points
+const CROWDED = runs.length > COLORS.length; // so that a chart has no room for what lies behind a curve
 
 const byId = (id) => document.getElementById(id);
 const all = (selector) => [...document.querySelectorAll(selector)];
-const color = (index) => COLORS[index % COLORS.length];
+const color = (index) => COLORS[index] ?? hue(index * 137.5); // the golden angle keeps neighbours apart
 // Plotly reads some HTML in its labels, links included.
 const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+
+function hue(degrees) {
+  const channel = (shift) => Math.round(140 + 85 * Math.cos(((degrees - shift) * Math.PI) / 180)).toString(16);
+  return `#${[0, 120, 240].map(channel).join("")}`;
+}
 
 function layout({xaxis, yaxis, ...rest}) {
   const style = getComputedStyle(document.body);
@@ -48,11 +54,34 @@ function smoothed(values) {
   });
 }
 
+// A curve with standard errors: a band of one on each side. Hovering shows the unsmoothed value.
+function withErrors(curve, common, format) {
+  const {x, line} = common, isShort = x.length < SMOOTH_FROM;
+  const shown = (values) => (isShort || !byId("smooth").checked ? values : smoothed(values));
+  const edge = (sign) => ({
+    ...common,
+    y: shown(curve.values.map((value, at) => (value === null ? null : value + sign * (curve.errors[at] ?? 0)))),
+    line: {width: 0},
+    showlegend: false,
+    hoverinfo: "skip",
+    connectgaps: true,
+  });
+  const text = curve.errors.map((error, at) =>
+    (error === null ? "" : ` ± ${format.endsWith("%") ? `${(100 * error).toFixed(1)}%` : error.toPrecision(2)}`) +
+    (curve.counts ? ` (${curve.counts[at]} seed${curve.counts[at] === 1 ? "" : "s"})` : ""));
+  const front = {...common, y: shown(curve.values), customdata: curve.values, text, hovertemplate: `%{customdata:${format}}%{text}`};
+  if (isShort) Object.assign(front, {mode: "lines+markers", marker: {size: 5}});
+  if (x.length === 1) front.error_y = {array: curve.errors, thickness: 1}; // a band needs two points
+  return [edge(-1), {...edge(1), fill: "tonexty", fillcolor: `${line.color}28`}, front];
+}
+
 // One curve: the values, and behind them what smoothing or averaging hides. Hovering shows the unsmoothed value.
 function traces(curve, common, format) {
+  if (curve.errors) return withErrors(curve, common, format);
   const {x, line} = common;
   const behind = {...common, showlegend: false, hoverinfo: "skip"};
   const front = {...common, y: curve.values, customdata: curve.values, hovertemplate: `%{customdata:${format}}`};
+  if (CROWDED && x.length >= SMOOTH_FROM) return [{...front, y: byId("smooth").checked ? smoothed(curve.values) : curve.values}];
   if (curve.lows) {
     const edge = {...behind, line: {width: 0.7, color: `${line.color}60`}, connectgaps: true};
     return [{...edge, y: curve.lows}, {...edge, y: curve.highs, fill: "tonexty", fillcolor: `${line.color}30`}, front];
@@ -70,7 +99,7 @@ function drawChart(element, {lines, format}) {
   const last = Math.max(...found.map(({run, key}) => run.curves[key][axis].at(-1)));
   const [unit, ticksuffix] = axis === "seconds" ? timeUnit(last) : [1, ""];
   const data = found.flatMap(({run, runIndex, key, name, index}) => {
-    const line = {color: color(several ? runIndex : index), dash: DASHES[several ? index % DASHES.length : 0], width: 2};
+    const line = {color: color(several ? runIndex : index), dash: DASHES[several ? index % DASHES.length : 0], width: CROWDED ? 1 : 2};
     const label = [several && run.name, name].filter(Boolean).join(": ") || key, curve = run.curves[key];
     const x = curve[axis].map((value) => value / unit);
     return traces(curve, {x, line, name: plain(label), legendgroup: `${index}`, mode: "lines"}, format ? ".1%" : ".4~g");
@@ -90,7 +119,8 @@ function drawChart(element, {lines, format}) {
   const xaxis = {ticksuffix, showgrid: false, hoverformat: ",.6~r", dtick: axis === "steps" && last < 6 ? 1 : undefined};
   const yaxis = {tickformat: format, exponentformat: "power", minexponent: 4};
   const showlegend = lines.some(([, name]) => name);
-  Plotly.react(element, data, layout({xaxis, yaxis, showlegend, hovermode: "x unified"}), CONFIG);
+  const hovermode = CROWDED ? "closest" : "x unified";
+  Plotly.react(element, data, layout({xaxis, yaxis, showlegend, hovermode}), CONFIG);
 }
 
 function drawChosen() {
@@ -140,7 +170,7 @@ function showSample() {
   all(".sample").forEach((element, index) => (element.hidden = index !== byId("sample").selectedIndex));
 }
 
-all(".swatch").forEach((element, index) => (element.style.background = color(index)));
+all(".swatch").forEach((element) => (element.style.background = color(Number(element.dataset.series))));
 byId("smooth").addEventListener("change", drawCharts);
 byId("axis").addEventListener("change", drawCharts);
 byId("stat")?.addEventListener("change", drawChosen);

@@ -11,27 +11,26 @@ import jinja2
 
 from rljob.driver.run_folder import RunFolder
 from rljob.errors import UserError
-from rljob.report.curves import charts_for
+from rljob.report.curves import MAX_POINTS, charts_for
 from rljob.report.run import RunView, duration
+from rljob.report.series import Series, series_of
 from rljob.report.sweep import SWEEP, SweepView
 from rljob.stats.catalogue import look_up
 from rljob.storage import Folder
 
 RUN = "run.json"
-MAX_RUNS = 10  # that colours can tell apart
+MAX_RUNS = 100
+MAX_DETAILED = 10  # runs that the page shows in full, with their timelines and episodes
 
 
 def read_folders(locations: Sequence[str]) -> tuple[list[RunView], list[SweepView]]:
     folders = list({folder.url: folder for folder in map(Folder, locations)}.values())
-    try:
-        records = [_record_of(folder) for folder in folders]
-        if (count := records.count(RUN)) > MAX_RUNS:
-            raise UserError(f"A report compares up to {MAX_RUNS} runs, and these are {count}. Name fewer.")
-        found = list(zip(names_of([folder.url for folder in folders]), folders, records, strict=True))
-        runs = [RunView(name, RunFolder(folder.url)) for name, folder, record in found if record == RUN]
-        return runs, [_sweep(name, folder) for name, folder, record in found if record == SWEEP]
-    except PermissionError as error:
-        raise UserError(f"A folder cannot be read: {error}. Check your access to it.") from error
+    records = [_record_of(folder) for folder in folders]
+    if (count := records.count(RUN)) > MAX_RUNS:
+        raise UserError(f"A report compares up to {MAX_RUNS} runs, and these are {count}. Name fewer.")
+    found = list(zip(names_of([folder.url for folder in folders]), folders, records, strict=True))
+    runs = [RunView(name, RunFolder(folder.url)) for name, folder, record in found if record == RUN]
+    return runs, [_sweep(name, folder) for name, folder, record in found if record == SWEEP]
 
 
 def names_of(urls: Sequence[str]) -> list[str]:
@@ -76,14 +75,20 @@ def render(runs: Sequence[RunView], sweeps: Sequence[SweepView]) -> str:
         lstrip_blocks=True,
     )
     environment.filters["duration"] = duration
+    series = series_of(runs)
+    points = MAX_POINTS * MAX_DETAILED // max(MAX_DETAILED, len(series))  # which bounds the page's size
     return environment.get_template("page.html").render(
         runs=runs,
+        series=series,
+        has_overview=len(runs) > min(len(series), MAX_DETAILED),
+        detailed=[each.runs[0] for each in series[:MAX_DETAILED]],
+        sets=sorted({name for each in series for name in each.sets}),
         sweeps=sweeps,
         written=datetime.now(UTC),
-        charts=charts_for([run.curves for run in runs]),
-        meanings={key: _meaning(key) for key in sorted({key for run in runs for key in run.curves})},
-        settings=_settings(runs),
-        data=[run.for_script() for run in runs],
+        charts=charts_for([each.curves for each in series]),
+        meanings={key: _meaning(key) for key in sorted({key for each in series for key in each.curves})},
+        settings=_settings(series),
+        data=[each.for_script(points, index < MAX_DETAILED) for index, each in enumerate(series)],
         scripts=scripts,
         # The browser runs these scripts and no others, and fetches nothing, even if some text were to escape.
         allowed=" ".join(map(_source_hash, scripts)) or "'none'",
@@ -95,7 +100,7 @@ def _meaning(key: str) -> str:
     return found[0].meaning if found else ""
 
 
-def _settings(runs: Sequence[RunView]) -> dict[str, list[str]]:
+def _settings(runs: Sequence[Series]) -> dict[str, list[str]]:
     """All of one run's, or those in which several differ."""
     paths = sorted({path for run in runs for path in run.settings})
     rows = {path: [json.dumps(run.settings.get(path), ensure_ascii=False) for run in runs] for path in paths}

@@ -4,13 +4,14 @@ import logging
 import re
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 from rljob.driver.changes import breaks, by_path
 from rljob.driver.run_folder import RunFolder
 from rljob.errors import UserError
 from rljob.report.curves import Assessment, Curve, assess_learning, curves_of
-from rljob.report.episodes import read_episode_files
+from rljob.report.episodes import EpisodeFile, read_episode_files
 from rljob.stats.diagnosis import REMEMBERED, WINDOW, diagnose
 from rljob.stats.summary import Interval, Tracks, joined
 from rljob.stats.timeline import TRACE, read_trace
@@ -50,6 +51,8 @@ class RunView:
                 yield line
 
         self.name = name
+        self.record = record
+        self._root = run.root
         self.curves = curves_of(lines())
         self.settings = {path: value for path, value in by_path(record["spec"]) if SHOWN_SETTINGS.fullmatch(path)}
         self.settings["data (fingerprint)"] = record["dataFingerprint"][:12]
@@ -61,13 +64,14 @@ class RunView:
         diagnosis = diagnose([*first, *latest], run.spec)
         self.health = _health(diagnosis, self.curves)
         self.bottleneck = _bottleneck(diagnosis)
-        self.timeline = _timeline(run.root)
-        self.samples = list(read_episode_files(run.root))
 
-    def for_script(self) -> dict[str, Any]:
-        """What `page.js` draws."""
-        curves = {key: curve.points() for key, curve in self.curves.items()}
-        return {"name": self.name, "curves": curves, "timeline": self.timeline}
+    @cached_property
+    def timeline(self) -> dict[str, Any] | None:
+        return _timeline(self._root)
+
+    @cached_property
+    def samples(self) -> list[EpisodeFile]:
+        return list(read_episode_files(self._root))
 
 
 def duration(seconds: float) -> str:
@@ -87,6 +91,8 @@ def _facts(record: dict[str, Any], settings: dict[str, Any], curves: dict[str, C
         facts += [duration(steps.seconds[-1]), f"{tokens.finite.sum():,.0f} tokens generated"]
     if used := sum(curve.finite.sum() for key, curve in curves.items() if key.startswith("accelerator_seconds/")):
         facts.append(f"{used / 3600:,.1f} accelerator-hours")
+    if parent := record.get("parent"):
+        facts.append(f"forked from step {parent['step']:,} of {parent['folder'].rpartition('/')[2]}")
     return [*facts, *(settings[path] for path in ("model.name", "algorithm.name") if path in settings)]
 
 
