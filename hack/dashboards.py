@@ -142,13 +142,14 @@ def learning() -> list[Panel]:
         "Time left": of_jobs("remaining_seconds"),
     }
     groups = {outcome: of_jobs(f"groups_{outcome}") for outcome in ("trained", "no_advantage", "filtered", "failed")}
+    evaluated = {"": of_jobs("eval_reward_avg", "set"), "standard error": of_jobs("eval_reward_stderr", "set")}
     agents = {name: of_jobs(f"{name}_avg") for name in ("turns", "tool_calls", "tool_errors")}
     warnings = f"{of_jobs('warning', 'check')} == 1"
     return [
         listing("Jobs", latest, {"Accuracy": SHARE, "Time left": "s"}, span=16),
         listing("Warnings", {"": warnings}, span=8).no_value("None").description("kubectl describe has the remedies."),
         graph("Reward", of_jobs("reward_avg"), "The mean of a step's episodes, before filtering."),
-        graph("Evaluation reward", of_jobs("eval_reward_avg", "set"), "The latest, without its failed prompts."),
+        graph("Evaluation reward", evaluated, "The latest, without its failed prompts, and its standard error."),
         graph("Failed evaluation prompts", of_jobs("eval_groups_failed", "set"), "The reward leaves these out."),
         graph("Step", of_jobs("step"), "To read the other panels by. rljob report plots runs against the step."),
         graph("Reward by part", of_jobs("reward_part_avg", "part"), "Before weighting."),

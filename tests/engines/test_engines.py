@@ -12,7 +12,7 @@ import pytest
 import pytest_asyncio
 import torch
 from safetensors.torch import save_file
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig, TopKLogitsWarper, TopPLogitsWarper
 
 from rljob.core.episode import SamplingParams, StopReason
 from rljob.errors import GroupFailed, ProducerCrashed, UserError, WorkerLost
@@ -97,6 +97,15 @@ async def test_logprobs_are_after_temperature_and_over_the_whole_vocabulary(engi
     logprobs = policy.logprobs(PROMPT, tokens, temperature)
     ranks = (logprobs > logprobs.gather(1, torch.tensor(tokens)[:, None])).sum(1)
     assert ranks.max() > 30 if temperature else ranks.max() == 0
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(3, 1.0), (0, 0.2), (20, 0.5)])
+async def test_truncated_sampling_is_normalised_over_the_tokens_that_it_keeps(engine, policy, top_k, top_p):
+    completion = await engine.generate(Request(PROMPT, SamplingParams(12, 0.7, top_p=top_p, top_k=top_k), seed=0))
+    whole = policy.logprobs(PROMPT, completion.tokens, 0.7)
+    kept = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or whole.shape[1])(None, whole)).log_softmax(-1)
+    expected = kept.gather(1, torch.tensor(completion.tokens)[:, None])[:, 0]
+    assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 @pytest.mark.parametrize("name", ["model.embed_tokens.weight", "model.layers.0.self_attn.v_proj.weight"])

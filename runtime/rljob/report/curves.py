@@ -71,7 +71,7 @@ def mean_curve(curves: Sequence[Curve]) -> Curve:
     """The mean at each step, of the runs that have a finite value there, with its standard error."""
     steps, places = np.unique(np.concatenate([curve.steps for curve in curves]), return_inverse=True)
     values = np.concatenate([curve.values for curve in curves])
-    counts = np.bincount(places, np.isfinite(values))
+    counts = np.bincount(places, np.isfinite(values)).astype(float)
     means = np.bincount(places, np.nan_to_num(values)) / np.where(counts, counts, np.nan)
     squares = np.bincount(places, np.nan_to_num(values - means[places]) ** 2)
     errors = np.sqrt(squares / np.where(counts > 1, counts * (counts - 1), np.nan))

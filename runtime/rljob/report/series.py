@@ -92,7 +92,7 @@ class Series:
     def verdicts(self) -> dict[str, list[tuple[str, str]]]:
         """For learning and for health, each answer among its runs, with its tone."""
         answers = {"learning": [run.learning for run in self.runs], "health": [run.health for run in self.runs]}
-        told = {}
+        told: dict[str, list[tuple[str, str]]] = {}
         for question, some in answers.items():
             counts = Counter((answer.tone, answer.headline) for answer in some).most_common()
             told[question] = [
