@@ -2181,6 +2181,16 @@ spec:
                     exclusiveMinimum: true
                     type: number
                     minimum: 0
+                  topP:
+                    exclusiveMinimum: true
+                    maximum: 1
+                    type: number
+                    description: Top-p (nucleus) sampling. The trainer normalises over the very tokens that the engine kept.
+                    minimum: 0
+                  topK:
+                    minimum: 2
+                    type: integer
+                    description: Top-k sampling, likewise. It acts before `topP`.
                   stop:
                     default: []
                     description: 'Stop sequences: texts that end a turn, besides the model''s end-of-sequence tokens.'

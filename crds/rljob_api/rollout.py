@@ -23,6 +23,10 @@ class Rollout(Section):
     """The most tokens of an episode, with its prompt and observations. The model's context if left out."""
     temperature: float = Field(1.0, gt=0)
     """The sampling temperature, which the trainer applies too."""
+    top_p: float | None = Field(None, gt=0, le=1, exclude_if=is_unset)
+    """Top-p (nucleus) sampling. The trainer normalises over the very tokens that the engine kept."""
+    top_k: int | None = Field(None, ge=2, exclude_if=is_unset)
+    """Top-k sampling, likewise. It acts before `topP`."""
     stop: list[str] = Field(default_factory=list, max_length=16)
     """Stop sequences: texts that end a turn, besides the model's end-of-sequence tokens."""
     max_staleness: int | None = Field(None, ge=0, le=64)
@@ -41,6 +45,10 @@ class Rollout(Section):
     discard_weights: bool = True
     """Whether a colocated engine that must free its weights discards them, and loads the next version as it wakes. If
     false, it copies them to the host and back."""
+
+    @property
+    def is_truncated(self) -> bool:
+        return (self.top_p or 1) < 1 or self.top_k is not None
 
 
 class SetEvaluation(Section):

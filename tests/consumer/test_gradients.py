@@ -3,9 +3,10 @@
 In every group that `check` makes, one episode is a tree of depth three.
 """
 
+import numpy as np
 import pytest
 
-from rljob.core.episode import StopReason
+from rljob.core.episode import SAMPLING_MASK, StopReason
 from support.compiling import compile_with, fail_from_now_on
 from support.oracle import Oracle
 from support.ranks import (
@@ -30,12 +31,21 @@ from support.ranks import (
 from support.tiny import make_spec
 
 
-def check(folder, tmp_path, *, steps=1, groups=4, before=(), lora=None, training=None, **sections):
+def add_sampling_masks(groups):
+    random = np.random.default_rng(0)
+    for node in (node for group in groups for episode in group.episodes for node in episode.nodes):
+        kept = [np.union1d(random.integers(258, size=random.integers(9)), [token]) for token in node.tokens]
+        node.columns[SAMPLING_MASK] = np.array([each.astype(np.int32).tobytes() for each in kept], object)
+
+
+def check(folder, tmp_path, *, steps=1, groups=4, before=(), lora=None, masks=False, training=None, **sections):
     """Compares Adam's momentum, which after one update is a tenth of the gradient, and the stats. Returns both."""
     training = {"learningRate": 1e-4, "maxTokensPerMicrobatch": 48, "promptsPerStep": 4} | (training or {})
     spec = make_spec(folder, rollout={"temperature": 0.7, "maxNewTokens": 10}, training=training, **sections)
     spec = with_model(spec, lora=lora)
     batches = [with_trees(make_groups(seed, groups)) for seed in range(steps)]
+    if masks:
+        add_sampling_masks(batches[0])
     for group in batches[0]:  # all of one group, and one episode of each other
         for episode in group.episodes[: 4 if group.prompt.row == 2 else 1]:
             episode.stop_reason = StopReason.MAX_NEW_TOKENS
@@ -179,6 +189,14 @@ def test_a_teacher_adds_to_the_advantages(model, tmp_path, preset, updates, spli
     sections = {"algorithm": {"name": preset}, "teacher": teacher, "consumers": layout(**split)}
     stats, _ = check(model("llama"), tmp_path, training={"updatesPerStep": updates}, **sections)
     assert stats["groups/no_advantage"] == 0 and stats["teacher_kl/max"] > 0.1
+
+
+@pytest.mark.parametrize(
+    ("split", "before"), [({}, ()), ({"data": 3}, [(use_plain_rows,)]), ({"sequence": 2, "tensor": 2}, ())]
+)
+def test_top_p_normalises_over_the_tokens_that_the_engine_kept(model, tmp_path, split, before):
+    sections = {"algorithm": {"kl": {"coefficient": 0.1}}, "reference": {"model": {"name": model("near")}}}
+    check(model("qwen2"), tmp_path, masks=True, before=before, consumers=layout(**split), **sections)
 
 
 def test_kl_in_the_loss_and_entropy_bonus(model, tmp_path):

@@ -233,7 +233,9 @@ async def test_weights_of_another_model_are_refused_and_end_the_engine(start, ti
 
 def test_sampling_follows_the_tempered_distribution():
     logits = torch.tensor([2.0, -torch.inf, 0.0, 1.0, -torch.inf])
-    tokens, logprobs = sample(logits.expand(1000, -1), [SamplingParams(1, 0.7)] * 1000, [n / 1000 for n in range(1000)])
+    tokens, logprobs, _ = sample(
+        logits.expand(1000, -1), [SamplingParams(1, 0.7)] * 1000, [n / 1000 for n in range(1000)]
+    )
     expected = (logits / 0.7).softmax(-1)
     assert torch.allclose(torch.tensor(tokens).bincount(minlength=5) / 1000, expected, atol=1.1e-3)
     assert torch.allclose(torch.tensor(logprobs), expected.log()[tokens])
@@ -245,6 +247,6 @@ def test_top_k_and_top_p_keep_the_tokens_that_transformers_keeps(top_k, top_p):
     kept = TopKLogitsWarper(top_k or 50)(None, logits / 0.7)
     expected = TopPLogitsWarper(top_p)(None, kept).softmax(-1)[0]
     settings = [SamplingParams(1, 0.7, top_p=top_p, top_k=top_k)] * 1000
-    tokens, logprobs = sample(logits.expand(1000, -1), settings, [n / 1000 for n in range(1000)])
+    tokens, logprobs, _ = sample(logits.expand(1000, -1), settings, [n / 1000 for n in range(1000)])
     assert torch.allclose(torch.tensor(tokens).bincount(minlength=50) / 1000, expected, atol=1.1e-3)
     assert torch.allclose(torch.tensor(logprobs), expected.log()[tokens], atol=1e-6)

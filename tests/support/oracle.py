@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
-from rljob.core.episode import ENGINE_LOGPROBS, LOSS_MASK, ROOT
+from rljob.core.episode import ENGINE_LOGPROBS, LOSS_MASK, ROOT, SAMPLING_MASK
 from rljob.core.recipe import recipe_of
 from rljob.models.loading import empty_model
 from rljob.models.lora import add_adapter, initial_adapter
@@ -89,6 +89,8 @@ class Oracle:
             lines.append((torch.tensor([*before, *node.tokens]).long(), places))
         places = np.flatnonzero(episode.column(LOSS_MASK))
         row = {"lines": lines, "engine": torch.tensor(episode.column(ENGINE_LOGPROBS)[places])}
+        if SAMPLING_MASK in episode.nodes[0].columns:
+            row["kept"] = [np.frombuffer(each, np.int32).tolist() for each in episode.column(SAMPLING_MASK)[places]]
         row["pixels"] = self._pixels(group.images) if group.images else {}
         row["old"], row["reference"] = (self._scores(model, row)[0] for model in (self.policy, self.reference))
         row["values"] = self._values(row) if self.recipe.has_critic else torch.zeros(len(places))
@@ -143,7 +145,11 @@ class Oracle:
             routers.append([layer[places - 1] for layer in getattr(output, "router_logits", ())])
         distribution = torch.distributions.Categorical(logits=torch.cat(logits))
         layers = [torch.cat(layer) for layer in zip(*routers, strict=True)]
-        return distribution.log_prob(torch.cat(targets)), distribution.entropy(), layers
+        logprobs = distribution.log_prob(torch.cat(targets))
+        if "kept" in row:
+            each = zip(torch.cat(logits), torch.cat(targets).tolist(), row["kept"], strict=True)
+            logprobs = torch.stack([own[kept].log_softmax(0)[kept.index(target)] for own, target, kept in each])
+        return logprobs, distribution.entropy(), layers
 
     def _values(self, row):
         hidden = [

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rljob.consumer.parallel.dims import ParallelDims
 from rljob.core.batching import LOSS_WEIGHTS, Pack, PrefixTree, Trajectory, pack, trajectories_in
-from rljob.core.episode import LOSS_MASK, ROOT, Node, paths
+from rljob.core.episode import LOSS_MASK, ROOT, SAMPLING_MASK, Node, paths
 from rljob.models.attention import Segments
 from rljob.models.transfer import to_device
 
@@ -53,6 +53,8 @@ class Microbatch:
         self._indices = [trajectory.index for trajectory in trajectories]
         self.counts = [trajectory.length for trajectory in trajectories]  # of each episode's trained tokens
         columns = [trajectory.all_columns() for trajectory in trajectories] or [{LOSS_WEIGHTS: np.zeros(0, np.float32)}]
+        masks = [each.pop(SAMPLING_MASK) for each in columns if SAMPLING_MASK in each]
+        self.sampling_masks = np.concatenate(masks) if masks else None  # [trained]. They stay on the host
         sources = _joined(layout.sources)
         local = np.flatnonzero(self._in_shard(sources))
         (

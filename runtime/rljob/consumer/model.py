@@ -16,7 +16,7 @@ from rljob.core.roles import POLICY, NamedModel
 from rljob.models.attention import TREE_ATTENTION
 from rljob.models.families import experts_per_token
 from rljob.models.loading import ModelFiles, decoder_of, named_tensors, unwrapped
-from rljob.models.logprobs import fused_logprobs, head_logprobs, logits_logprobs
+from rljob.models.logprobs import fused_logprobs, head_logprobs, logits_logprobs, truncated_logprobs
 from rljob.models.resolve import compute_dtype
 
 
@@ -138,7 +138,7 @@ class ShardedModel(nn.Module):
         else:
             result = self.lm(**inputs, use_cache=False)
             logits = result.logits.flatten(0, 1).index_select(0, batch.local_sources)
-        logprobs, entropy = logits_logprobs(logits, batch.targets, self.temperature)
+        logprobs, entropy = logits_logprobs(logits, batch.targets, self.temperature, batch.sampling_masks)
         return ModelOutput(logprobs, entropy, self._load_balancing_loss(batch, result))
 
     def _head(self, batch: Microbatch, hidden: Tensor) -> tuple[Tensor, Tensor]:
@@ -151,7 +151,9 @@ class ShardedModel(nn.Module):
             entropy = torch.zeros_like(scores)
         else:
             inputs = hidden, self.lm.get_output_embeddings().weight, batch.targets[local], self.temperature
-            if self.compiler:
+            if batch.sampling_masks is not None:
+                scores, entropy = truncated_logprobs(*inputs, batch.sampling_masks[local.cpu().numpy()])
+            elif self.compiler:
                 scores, entropy = fused_logprobs(*inputs, self.compiler.compile, self.keeps_logits)
             else:
                 scores, entropy = head_logprobs(*inputs)

@@ -18,12 +18,14 @@ from rljob.stats.summary import Stats
 Message = dict[str, Any]
 
 Columns = dict[str, NDArray]
-"""Per-token arrays by name, each [tokens, ...]. All but `VERSIONS` reach the loss, in `Microbatch.columns`."""
+"""Per-token arrays by name, each [tokens, ...]. Those that the loss needs reach it in `Microbatch.columns`."""
 
 # The columns that a producer records.
 LOSS_MASK = "loss_mask"  # bool: True where the policy sampled the token, end-of-sequence included
 ENGINE_LOGPROBS = "engine_logprobs"  # float32: the engine's, after temperature; 0 where not sampled
 VERSIONS = "versions"  # int32: the policy version that sampled the token; -1 where not sampled
+# Only under top-p or top-k: the ids that the engine chose among, as the bytes of int32s. Such objects pickle quickly.
+SAMPLING_MASK = "sampling_mask"
 
 ROOT = -1  # the parent of a node that directly follows the group's prompt
 
@@ -53,6 +55,7 @@ class SamplingParams:
     stop: Sequence[str] = ()
     top_p: float = 1.0  # of what `top_k` leaves
     top_k: int = 0  # 0 leaves every token
+    keeps_masks: bool = False  # the engine also tells which tokens those two left
 
 
 @dataclass(frozen=True)

@@ -157,7 +157,15 @@ def task_seed(*keys: int) -> int:
 
 
 def training_task(spec: Spec, prompt: Prompt, seed: int) -> Task:
-    sampling = SamplingParams(spec.rollout.max_new_tokens, spec.rollout.temperature, spec.rollout.stop)
+    rollout = spec.rollout
+    sampling = SamplingParams(
+        rollout.max_new_tokens,
+        rollout.temperature,
+        rollout.stop,
+        top_p=rollout.top_p or 1.0,
+        top_k=rollout.top_k or 0,
+        keeps_masks=rollout.is_truncated,
+    )
     return Task(prompt, spec.rollout.samples_per_prompt, sampling, seed)
 
 

@@ -4,7 +4,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -27,17 +29,52 @@ def fused_logprobs(
     return _FusedLogprobs.apply(hidden, weight, targets, temperature, compile, keep_logits and torch.is_grad_enabled())
 
 
-def logits_logprobs(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """The same from a model's own logits, which are [tokens, vocabulary]. Only a chunk is float32 at a time."""
+def truncated_logprobs(
+    hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, masks: NDArray[np.object_]
+) -> tuple[Tensor, Tensor]:
+    """The same, with each log-probability normalised over its token's `SAMPLING_MASK`. The entropies stay whole."""
+    return _in_chunks(hidden, lambda rows: rows @ weight.T, len(weight), targets, temperature, masks)
 
-    def score(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        logs = (logits.float() / temperature).log_softmax(-1)
-        return logs.gather(1, targets[:, None]).squeeze(1), -(logs.exp() * logs).sum(-1)
 
-    rows = _rows(logits.device, logits.shape[1])
-    chunks = zip(logits.split(rows), targets.split(rows), strict=True)
-    logprobs, entropy = zip(*(checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks), strict=True)
+def logits_logprobs(
+    logits: Tensor, targets: Tensor, temperature: float, masks: NDArray[np.object_] | None = None
+) -> tuple[Tensor, Tensor]:
+    """The same from a model's own logits, which are [tokens, vocabulary]."""
+    return _in_chunks(logits, lambda rows: rows, logits.shape[1], targets, temperature, masks)
+
+
+def _in_chunks(
+    inputs: Tensor,
+    to_logits: Callable[[Tensor], Tensor],
+    vocabulary: int,
+    targets: Tensor,
+    temperature: float,
+    masks: NDArray[np.object_] | None,
+) -> tuple[Tensor, Tensor]:
+    """Only a chunk's logits are float32 at a time, since the backward pass computes them again."""
+
+    def score(inputs: Tensor, chunk: slice) -> tuple[Tensor, Tensor]:
+        logs = (to_logits(inputs).float() / temperature).log_softmax(-1)  # [rows, vocabulary]
+        chosen = logs.gather(1, targets[chunk, None]).squeeze(1)
+        if masks is not None:
+            chosen = chosen - logs.masked_fill(_left_out(masks[chunk], logs), -torch.inf).logsumexp(-1)
+        return chosen, -(logs.exp() * logs).sum(-1)
+
+    rows = _rows(inputs.device, vocabulary)
+    scores = [
+        checkpoint(score, each, slice(index * rows, (index + 1) * rows), use_reentrant=False)
+        for index, each in enumerate(inputs.split(rows))
+    ]
+    logprobs, entropy = zip(*scores, strict=True)
     return torch.cat(logprobs), torch.cat(entropy)
+
+
+def _left_out(masks: NDArray[np.object_], like: Tensor) -> Tensor:
+    """True for the tokens that top-p and top-k removed: [rows, vocabulary]."""
+    ids = np.frombuffer(b"".join(masks), np.int32)
+    rows = np.repeat(np.arange(len(masks)), [len(each) // ids.itemsize for each in masks])
+    places = torch.from_numpy(rows * like.shape[1] + ids).to(like.device)
+    return like.new_ones(like.numel(), dtype=torch.bool).index_fill_(0, places, False).view_as(like)
 
 
 def chunk_logits(accelerated: bool) -> int:

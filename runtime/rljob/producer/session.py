@@ -17,6 +17,7 @@ from rljob.core.episode import (
     ENGINE_LOGPROBS,
     LOSS_MASK,
     ROOT,
+    SAMPLING_MASK,
     VERSIONS,
     Columns,
     Message,
@@ -258,6 +259,10 @@ class Session:
             ENGINE_LOGPROBS: np.array([0.0] * len(new) + sampled.logprobs, np.float32),
             VERSIONS: np.array([-1] * len(new) + sampled.versions, np.int32),
         }
+        if self.group.sampling.keeps_masks:
+            if len(sampled.masks) != len(sampled.tokens):
+                raise GroupFailed("the engine did not tell which tokens top-p and top-k left. Remove those settings")
+            columns[SAMPLING_MASK] = np.array([b""] * len(new) + sampled.masks, object)
         self._spans.append(_Span(parent, new + sampled.tokens, columns))
         return self._spans[-1]
 

@@ -37,7 +37,7 @@ MAX_SPLIT = 64  # the most that a role's `parallelism` takes
 # What a measurement depends on. A result is kept across a change to anything else.
 _SHARED: dict[str, Any] = {
     "model": True,
-    "rollout": {"samples_per_prompt", "max_new_tokens", "max_episode_tokens", "temperature"},
+    "rollout": {"samples_per_prompt", "max_new_tokens", "max_episode_tokens", "temperature", "top_p", "top_k"},
 }
 _GENERATING: dict[str, Any] = _SHARED | dict.fromkeys(("rollout", "rewards", "agent", "producers"), True)
 _TRAINING: dict[str, Any] = _SHARED | dict.fromkeys(("algorithm", "consumers", *MODEL_SECTIONS), True)

@@ -59,6 +59,7 @@ class Completion:
     logprobs: list[float]  # after temperature, top-k and top-p
     versions: list[int]
     stop_reason: StopReason
+    masks: list[bytes] = field(default_factory=list)  # with `keeps_masks`, each token's `SAMPLING_MASK`
 
 
 class Engine(ABC):

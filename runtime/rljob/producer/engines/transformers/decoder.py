@@ -246,6 +246,7 @@ class Row:
     features: Tensor | None = None  # of its images, [placeholders, hidden]
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    masks: list[bytes] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     stop_reason: StopReason | None = None
     abandoned: bool = False  # set by the event loop at any moment
@@ -324,28 +325,35 @@ class Batch:
     def _extend(self, logits: Tensor) -> None:
         rows = self._running
         picks = sample(logits, [row.request.sampling for row in rows], [row.random.random() for row in rows])
-        for row, token, logprob in zip(rows, *picks, strict=True):
+        for row, token, logprob, mask in zip(rows, *picks, strict=True):
             row.tokens.append(token)
             row.logprobs.append(logprob)
+            if row.request.sampling.keeps_masks:
+                row.masks.append(mask)
             row.versions.append(self.version)
             row.stop_reason = self._limits.stop_reason(row.request, row.tokens)
 
 
-def sample(logits: Tensor, settings: Sequence[SamplingParams], draws: Sequence[float]) -> tuple[list[int], list[float]]:
-    """A token and its log-probability for each row of `logits` [rows, vocabulary], by the row's own uniform draw."""
+def sample(
+    logits: Tensor, settings: Sequence[SamplingParams], draws: Sequence[float]
+) -> tuple[list[int], list[float], list[bytes]]:
+    """A token, its log-probability and any mask for each row of `logits` [rows, vocabulary], by its uniform draw."""
     temperatures = [each.temperature for each in settings]
     temperature = torch.tensor(temperatures, device=logits.device)[:, None]
     greedy = temperature == 0
     logprobs = (logits.float() / temperature.masked_fill(greedy, 1)).log_softmax(-1)
+    masks = [b""] * len(settings)
     for row, each in enumerate(settings):
         if each.temperature and (each.top_k or each.top_p < 1):
             logprobs[row] = truncated(logprobs[row], each.top_k, each.top_p)
+        if each.keeps_masks:
+            masks[row] = logprobs[row].isfinite().nonzero().int().cpu().numpy().tobytes()
     cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)  # float32 would round rare tokens away
     points = cumulative.new_tensor(draws)[:, None] * cumulative[:, -1:]
     tokens = torch.searchsorted(cumulative, points, right=True).clamp_(max=logits.shape[1] - 1)
     if 0 in temperatures:
         tokens = torch.where(greedy, logits.argmax(-1, keepdim=True), tokens)
-    return tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist()
+    return tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist(), masks
 
 
 def truncated(logprobs: Tensor, top_k: int, top_p: float) -> Tensor:

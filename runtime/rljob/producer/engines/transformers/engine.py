@@ -96,7 +96,7 @@ class TransformersEngine(Engine):
         self._require_alive()
         if row.broken or row.stop_reason is None:
             raise GroupFailed("the model's logits are not finite")
-        return Completion(row.tokens, row.logprobs, row.versions, row.stop_reason)
+        return Completion(row.tokens, row.logprobs, row.versions, row.stop_reason, row.masks)
 
     async def update(self, version: int, chunks: Sequence[Chunk]) -> None:
         self._require_awake()

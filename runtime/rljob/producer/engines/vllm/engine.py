@@ -13,6 +13,7 @@ from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import psutil
 import torch
 import vllm
@@ -27,7 +28,7 @@ from rljob.processes.lifetime import Watchdog
 from rljob.producer.engines.base import Completion, Engine, Limits, OncePerGroup, Request, some_of
 from rljob.producer.engines.vllm import internals
 from rljob.producer.engines.vllm.adapter import ServedAdapter
-from rljob.producer.engines.vllm.launch import check_room, ignored_by_vllm, launch
+from rljob.producer.engines.vllm.launch import check_room, ignored_by_vllm, launch, with_a_mask
 from rljob.producer.engines.vllm.weights import VllmWeights
 from rljob.weights.format import Chunk
 from rljob.weights.receiver import make_receiver
@@ -132,7 +133,9 @@ class VllmEngine(Engine):
         if not all(map(math.isfinite, logprobs)):
             raise GroupFailed("the model's logits are not finite")
         versions = [int(span.version) for span in output.weight_versions for _ in range(span.start, span.end)]
-        return Completion(tokens, logprobs, versions, self._limits.stop_reason(request, tokens) or StopReason.STOP_TEXT)
+        stop_reason = self._limits.stop_reason(request, tokens) or StopReason.STOP_TEXT
+        kept = output.sampling_mask.token_ids if request.sampling.keeps_masks and output.sampling_mask else []
+        return Completion(tokens, logprobs, versions, stop_reason, [np.array(ids, np.int32).tobytes() for ids in kept])
 
     async def update(self, version: int, chunks: Sequence[Chunk]) -> None:
         self._require_awake()
@@ -238,7 +241,7 @@ class VllmEngine(Engine):
         """The log-probabilities of a fixed text, [tokens]."""
         tokens = self._limits.tokenizer.encode(_PROBE_TEXT)[: self._limits.context - 1]
         name = str(next(self._request_ids))
-        parameters = vllm.SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0, detokenize=False)
+        parameters = vllm.SamplingParams(max_tokens=1, top_k=1, prompt_logprobs=0, detokenize=False)
         prompt = tokens_input(tokens, cache_salt=f"probe {name}")
         outputs = self.llm.generate(prompt, parameters, name, lora_request=adapter and adapter.request)
         found = [each async for each in outputs][-1].prompt_logprobs
@@ -250,12 +253,15 @@ class VllmEngine(Engine):
             self._fail(f"vLLM's process died: {cause}")
 
     async def _sample(self, request: Request, max_tokens: int) -> Any:
-        stop = [text for text in request.sampling.stop if text]
+        sampling = request.sampling
+        if self.llm.model_config.return_sampling_mask:
+            sampling = with_a_mask(sampling, self._limits.vocabulary)
+        stop = [text for text in sampling.stop if text]
         parameters = vllm.SamplingParams(
             max_tokens=max_tokens,
-            temperature=request.sampling.temperature,
-            top_p=request.sampling.top_p,
-            top_k=min(request.sampling.top_k, self._limits.vocabulary),
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=min(sampling.top_k, self._limits.vocabulary),
             seed=request.seed % 2**63,
             logprobs=0,
             flat_logprobs=True,

@@ -8,9 +8,11 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
+from rljob.core.episode import SamplingParams
 from rljob.errors import UserError
 from rljob.models.families import family_of, rope_limit, sees_images, uses_longrope, within_rope_limit
 from rljob.models.resolve import compute_dtype, load_config, model_folder
@@ -65,6 +67,28 @@ _DEFAULTS = {"max_model_len": -1, "use_tqdm_on_load": False, "tokenizer_mode": "
 _CPU_DEFAULTS = {"enforce_eager": True, "kv_cache_memory_bytes": VLLM_CPU_CACHE_BYTES, "block_size": 32}
 
 
+def with_a_mask(sampling: SamplingParams, vocabulary: int) -> SamplingParams:
+    """The same sampling, as a vLLM that returns masks needs it: every request has a temperature and a top-k."""
+    if not sampling.temperature:
+        return replace(sampling, temperature=1.0, top_k=1)
+    return replace(sampling, top_k=sampling.top_k or vocabulary)
+
+
+def _check_masks(spec: Spec) -> None:
+    if not spec.engine_pods.gpus:
+        raise UserError(
+            "rollout.topP and topK need the tokens that the engine kept, which vLLM cannot return on a CPU. "
+            "Set rollout.engine to transformers, or remove them."
+        )
+    for name in spec.data.source_names[len(spec.data.train_sources) :]:
+        settings = spec.evaluation_of(name)
+        if settings.temperature and (settings.top_p or 1) == 1 and not settings.top_k:
+            raise UserError(
+                f"With rollout.topP or topK, vLLM returns the tokens that it kept for every request, and for the "
+                f"evaluation set {name} that would be all of them. Set evaluation.topP or topK."
+            )
+
+
 def check_vllm_arguments(spec: Spec) -> None:
     """Refuses the sampling settings and `rollout.engineArgs` that vLLM or training could not honour."""
     if spec.rollout.temperature < _VLLM_MIN_TEMPERATURE:
@@ -82,6 +106,8 @@ def check_vllm_arguments(spec: Spec) -> None:
                 f"{field}.temperature is {temperature}, but vLLM takes at most {_VLLM_MAX_TEMPERATURE}. "
                 "Lower it, or set rollout.engine to transformers."
             )
+    if spec.rollout.is_truncated:
+        _check_masks(spec)
     length = spec.rollout.engine_args.get("max_model_len")
     for field, episode in spec.episode_limits.items():
         if isinstance(length, int) and length > 0 and not (episode and episode <= length):
@@ -200,6 +226,7 @@ def _arguments(spec: Spec, device: "torch.device") -> dict[str, Any]:
         tensor_parallel_size=tensor,
         distributed_executor_backend="mp" if tensor > 1 else "uni",  # inside an actor it could choose Ray
         logprobs_mode="processed_logprobs",  # after temperature
+        return_sampling_mask=spec.rollout.is_truncated,
         generation_config="vllm",  # the model's own could bring top-p, top-k or penalties
         worker_extension_cls=WORKER_EXTENSION,
     )
