@@ -70,7 +70,7 @@ def run(folder: Path, side: str, spec: dict, reward: str, microbatch: int) -> Ru
     """`side` is `rljob`, or how TRL generates."""
     folder.mkdir(parents=True)
     (folder / "scoring.py").write_text(reward)
-    spec = spec | {"model": {"name": MODEL}, "rewards": [{"type": "python", "function": "scoring:score"}]}
+    spec = {"model": {"name": MODEL}, "rewards": [{"type": "python", "function": "scoring:score"}]} | spec
     if torch.cuda.is_available():
         spec |= {"producers": {"colocate": True}, "consumers": {"gpus": 1}}
     job, log = folder / "job.json", folder / "run/metrics.jsonl"
@@ -88,9 +88,18 @@ def run(folder: Path, side: str, spec: dict, reward: str, microbatch: int) -> Ru
                 peak = max(peak, sum(each.memory_full_info().pss for each in family))
                 process.wait(1)
     if process.returncode:
-        sys.exit(f"{side} failed:\n{(folder / 'output').read_text()[-3000:]}")
+        raise RuntimeError(f"{side} failed:\n{(folder / 'output').read_text()[-3000:]}")
     lines = [json.loads(line) for line in log.read_text().splitlines()]
     return Run([line for line in lines if "time/step" in line], peak, began)
+
+
+def steady(folder: Path, side: str, spec: dict, steps: int, microbatch: int) -> Run:
+    """A run's steps in the steady state, with a reward that varies within every group."""
+    # Our first two steps are generated before the first is trained, and nothing is generated during the last.
+    first, last = (2, 1) if side == "rljob" else (1, 0)
+    training = spec["training"] | {"steps": first + steps + last, "learningRate": 1e-6}
+    whole = run(folder, side, spec | {"training": training}, VARIED, microbatch)
+    return Run(whole.lines[first : first + steps], whole.peak_bytes, whole.began)
 
 
 def prompts_of(gsm8k: Path, workload: Workload) -> dict:
@@ -130,15 +139,10 @@ def least_flops(lines: list[dict]) -> float:
 
 
 def compare(folder: Path, workload: Workload, gsm8k: Path, steps: int, generations: list[str]) -> bool:
-    def steady(side: str, first: int, last: int) -> Run:
-        training = {"steps": first + steps + last, "promptsPerStep": PROMPTS, "learningRate": 1e-6}
-        rollout = {"samplesPerPrompt": SAMPLES, "maxNewTokens": workload.new_tokens}
-        spec = {"data": prompts_of(gsm8k, workload), "rollout": rollout, "training": training}
-        whole = run(folder / side, side, spec, VARIED, workload.microbatch)
-        return Run(whole.lines[first : first + steps], whole.peak_bytes, whole.began)
-
-    # Our first two steps are generated before the first is trained, and nothing is generated during the last.
-    ours, theirs = steady("rljob", 2, 1), {f"TRL, {side}": steady(side, 1, 0) for side in generations}
+    rollout = {"samplesPerPrompt": SAMPLES, "maxNewTokens": workload.new_tokens}
+    spec = {"data": prompts_of(gsm8k, workload), "rollout": rollout, "training": {"promptsPerStep": PROMPTS}}
+    ours = steady(folder / "rljob", "rljob", spec, steps, workload.microbatch)
+    theirs = {f"TRL, {side}": steady(folder / side, side, spec, steps, workload.microbatch) for side in generations}
     limit = peak_flops() / least_flops(ours.lines)
     for name, each in ({"rljob": ours} | theirs).items():
         print(

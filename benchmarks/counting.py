@@ -6,6 +6,7 @@ bytes that it reads and writes, at 2.7 TB/s. Collectives, copies between host an
 
 import math
 import sys
+import weakref
 from collections import Counter
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -17,7 +18,7 @@ from torch import Tensor
 from torch.distributed.distributed_c10d import _resolve_process_group
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 FLOPS = 700e12
 BANDWIDTH = 2.7e12
@@ -26,7 +27,7 @@ CHANGED_SHARE = 0.02  # of the elements that `count_nonzero` looks at, as only t
 
 PRODUCTS = "products"
 _SOURCES = ("rljob.", "transformers.", "torch.distributed.fsdp.")
-_SMALL = 4096  # elements. The values of a tensor up to this size are followed, where they come from the host
+_SMALL = 2**22  # elements. Integers from the host are followed in tensors up to this size, for attention's bounds
 
 _MATRIX_PRODUCTS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_"}
 _FREE = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "set_", "resize_"}
@@ -53,15 +54,41 @@ class Counts:
             vars(self)[each.name].update({key: value * times for key, value in vars(other)[each.name].items()})
 
 
+class DeviceMemory:
+    """The bytes of the accelerator's live tensors, and their peak."""
+
+    def __init__(self) -> None:
+        self.peak = 0
+        self._live = 0
+        self._sizes: dict[int, int] = {}  # by a storage's id
+
+    def note(self, storage: torch.UntypedStorage) -> None:
+        """Takes a storage that may be new, or have a new size."""
+        if id(storage) not in self._sizes:
+            weakref.finalize(storage, self._free, id(storage))
+        self._live += storage.nbytes() - self._sizes.get(id(storage), 0)
+        self._sizes[id(storage)] = storage.nbytes()
+        self.peak = max(self.peak, self._live)
+
+    def note_tensors(self, values: Any) -> None:
+        for each in _leaves(values):
+            if isinstance(each, Tensor) and each.is_meta:
+                self.note(each.untyped_storage())
+
+    def _free(self, key: int) -> None:
+        self._live -= self._sizes.pop(key)
+
+
 class Counting(TorchDispatchMode):
     """Runs operations on the host's tensors as they are, and counts those on the accelerator's.
 
-    What the host reads from the accelerator is zero, unless it is a small tensor that follows from the host's own.
+    What the host reads from the accelerator is zero, unless it is small and follows from the host's own tensors.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.counts = Counts()
+        self.memory = DeviceMemory()
         self.fused = False  # within a compiled graph, whose kernels' bytes are given to `add_kernel`
         self._values = torch.utils.weak.WeakTensorKeyDictionary()
         self._layouts: dict[Any, tuple] = {}
@@ -98,7 +125,7 @@ class Counting(TorchDispatchMode):
             return args[0].clone()
         if kwargs.get("pin_memory"):
             kwargs["pin_memory"] = False
-        leaves = tree_leaves((args, kwargs))
+        leaves = _leaves((*args, *kwargs.values()))
         tensors = [each for each in leaves if isinstance(each, Tensor)]
         if func.namespace in ("c10d", "_c10d_functional") and name not in _FREE:
             return self._collective(func, args, kwargs, tensors)
@@ -117,6 +144,8 @@ class Counting(TorchDispatchMode):
         self._follow_values(func, args, kwargs, tensors, result)
         if name == "count_nonzero":
             self._values[result] = torch.tensor(math.ceil(args[0].numel() * CHANGED_SHARE))
+        if not func.is_view and not self.fused:
+            self.memory.note_tensors(result)
         if not func.is_view and name not in _FREE:
             self._price(func, args, kwargs, result)
         return result
@@ -183,29 +212,34 @@ class Counting(TorchDispatchMode):
             for each in _written(func, args, kwargs):
                 self._values.pop(each, None)
         elif tensors and all(each in self._values for each in tensors):
-            outputs = tree_leaves(result)
-            if all(isinstance(each, Tensor) and each.numel() <= _SMALL for each in outputs):
+            outputs = _leaves(result)
+            if all(each.numel() <= _SMALL and not each.is_floating_point() for each in outputs):
                 args, kwargs = tree_map_only(Tensor, self._values.__getitem__, (args, kwargs))
                 kwargs.pop("device", None)
-                self._values.update(zip(outputs, tree_leaves(func(*args, **kwargs)), strict=True))
+                self._values.update(zip(outputs, _leaves(func(*args, **kwargs)), strict=True))
 
     # Between ranks.
 
     def _collective(self, func, args, kwargs, tensors: list[Tensor]):
-        """Counts a ring's bytes, or an all-to-all's, where every node's ranks do as this one does."""
+        """Counts what a ring, an all-to-all or a send sends, where every node's ranks do as this one does."""
         result = func(*args, **kwargs)
         named = _named(func, args, kwargs)
         group = named["process_group" if func.namespace == "c10d" else "group_name"]
         if isinstance(group, torch.ScriptObject):
             group = dist.ProcessGroup.unbox(group)
         ranks = dist.get_process_group_ranks(_resolve_process_group(group) if isinstance(group, str) else group)
-        near = sum(rank // GPUS_PER_NODE == dist.get_rank() // GPUS_PER_NODE for rank in ranks)
+        near = sum(rank < GPUS_PER_NODE for rank in ranks)  # this is rank 0
         name = func.overloadpacket.__name__.strip("_")
-        whole = max((each.nbytes for each in tree_leaves((tensors, result)) if isinstance(each, Tensor)), default=0)
+        whole = max((each.nbytes for each in _leaves((tensors, result)) if isinstance(each, Tensor)), default=0)
         if "reduce" in name and "scatter" not in name:
             whole *= 2  # a reduce-scatter and an all-gather
         sent = whole * (len(ranks) - 1) / len(ranks)
-        if name.replace("_", "").startswith("alltoall"):
+        if name == "recv":
+            sent = away = 0
+        elif name == "send":
+            sent = whole
+            away = whole if ranks[named["dst"]] >= GPUS_PER_NODE else 0
+        elif name.replace("_", "").startswith("alltoall"):
             away = whole * (len(ranks) - near) / len(ranks)
         else:
             away = sent / near if near < len(ranks) else 0  # a ring leaves the node once
@@ -224,6 +258,13 @@ def _source() -> str:
     return "other"
 
 
+def _leaves(value: Any) -> list:
+    """The values in nested lists and tuples. torch's own `tree_leaves` is several times slower."""
+    if not isinstance(value, list | tuple):
+        return [value]
+    return [leaf for each in value for leaf in (_leaves(each) if isinstance(each, list | tuple) else (each,))]
+
+
 def _layout(tensor: Tensor) -> tuple:
     return tuple(tensor.shape), tensor.stride(), tensor.dtype
 
@@ -235,14 +276,14 @@ def _named(func, args, kwargs) -> dict[str, Any]:
 def _written(func, args, kwargs) -> list[Tensor]:
     named = _named(func, args, kwargs)
     changed = [named.get(each.name) for each in func._schema.arguments if each.alias_info and each.alias_info.is_write]
-    return [each for each in tree_leaves(changed) if isinstance(each, Tensor)]
+    return [each for each in _leaves(changed) if isinstance(each, Tensor)]
 
 
 def _size(values: Any) -> int:
     """The bytes of the accelerator's tensors among the values. A broadcast dimension counts once."""
     return sum(
         each.itemsize * math.prod(size for size, stride in zip(each.shape, each.stride(), strict=True) if stride)
-        for each in tree_leaves(values)
+        for each in _leaves(values)
         if isinstance(each, Tensor) and each.is_meta
     )
 

@@ -50,7 +50,14 @@ def fake_accelerator(ranks: int = 1) -> Iterator[Counting]:
         is_initialized=lambda: True,
         is_available=lambda: False,  # so that DTensor keeps no random state
     )
+    resize = torch.UntypedStorage.resize_
+
+    def noted_resize(storage: torch.UntypedStorage, size: int) -> None:
+        resize(storage, size)
+        counting.memory.note(storage)
+
     stand_ins = {
+        "torch.UntypedStorage.resize_": noted_resize,
         "torch.meta": device_module,
         "torch.tensor": partial(_tensor_from_host, torch.tensor),
         "torch.cuda._lazy_init": lambda: None,  # which pinned memory asks for

@@ -54,7 +54,9 @@ class _ScheduledGraph:
         for name, size in self._kernels[key]:
             self._counting.add_kernel(name, size)
         with patch.object(self._counting, "fused", True):
-            return self._graph(*inputs)
+            outputs = self._graph(*inputs)
+        self._counting.memory.note_tensors(outputs)
+        return outputs
 
     def _kernel_bytes(self, values: dict) -> list[tuple[str, int]]:
         """The name and bytes of each kernel but the products, where the symbolic sizes have these values."""

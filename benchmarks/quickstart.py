@@ -29,7 +29,8 @@ def accuracy(folder: Path) -> float:
     return sum(correct) / len(rows)
 
 
-def measure(engine: str, overrides: list[str]) -> bool:
+def measure(engine: str, overrides: list[str]) -> tuple[float, float]:
+    """Returns the lower of the two accuracies, and the seconds of training."""
     with tempfile.TemporaryDirectory() as name:
         began = time.monotonic()
         rljob.run(EXAMPLES / "quickstart.yaml", output=name, overrides=[f"rollout.engine={engine}", *overrides])
@@ -42,7 +43,7 @@ def measure(engine: str, overrides: list[str]) -> bool:
         f"training, {whole:.0f} s in all; greatest staleness {max(line['staleness/max'] for line in lines[1:]):.0f}",
         flush=True,
     )
-    return min(after, alone) >= TARGET_ACCURACY and training <= TARGET_SECONDS
+    return min(after, alone), training
 
 
 def main() -> None:
@@ -51,7 +52,7 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[], metavar="FIELD=VALUE")
     arguments = parser.parse_args()
     results = [measure(engine, arguments.set) for engine in arguments.engines]
-    sys.exit(not all(results))
+    sys.exit(not all(reached >= TARGET_ACCURACY and seconds <= TARGET_SECONDS for reached, seconds in results))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,8 @@
 import json
 import math
 import sys
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from rljob.core.episode import Group, Prompt
+from rljob_api.job import Spec
+from rljob_api.manifest import load_job
 from support.episodes import episode_of
 from support.tiny import byte_tokenizer
 
@@ -35,15 +39,16 @@ SHAPES = {
 
 def config_of(shape: str):
     values = dict(zip(_KEYS, SHAPES[shape], strict=True))
-    end = byte_tokenizer().eos_token_id
+    end = values["vocab_size"] - 1
     return AutoConfig.for_model(**values, max_position_embeddings=32768, bos_token_id=None, eos_token_id=end)
 
 
 def write_random_model(folder: Path, shape: str) -> str:
-    """A model with random weights, and a tokenizer that makes a token of each byte."""
+    """A model with random weights, and a tokenizer that makes a token of each byte and can decode any token."""
+    config = config_of(shape)
     torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(config_of(shape), dtype=torch.bfloat16).save_pretrained(folder)
-    byte_tokenizer().save_pretrained(folder)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    byte_tokenizer(fillers=config.vocab_size - len(byte_tokenizer())).save_pretrained(folder)
     return str(folder)
 
 
@@ -53,7 +58,6 @@ def write_hollow_model(folder: Path, shape: str) -> str:
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     config.save_pretrained(folder)
-    byte_tokenizer().save_pretrained(folder)
     files = {}
     for name, tensor in model.named_parameters():
         files[name] = f"{name}.safetensors"
@@ -64,6 +68,14 @@ def write_hollow_model(folder: Path, shape: str) -> str:
             file.truncate(file.tell() + tensor.nbytes)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     return str(folder)
+
+
+def spec_of(fields: dict, overrides: Sequence[str]) -> Spec:
+    """A job's spec, with overrides as `rljob run --set` takes them."""
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+        json.dump({"apiVersion": "rljob.dev/v1alpha1", "kind": "RLJob", "spec": fields}, file)
+        file.flush()
+        return load_job(file.name, overrides).spec
 
 
 def sampled_groups(count: int, samples: int, prompt: int, answer: int) -> list[Group]:

@@ -77,11 +77,12 @@ def write_whole_model(folder, family, **overrides):
     return str(folder)
 
 
-def byte_tokenizer(*special):
+def byte_tokenizer(*special, fillers=0):
+    """`fillers` more tokens can be decoded, each to a word of its own, but no text is encoded to them."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet()) + [f"Ġ{number}" for number in range(fillers)]
     backend = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
