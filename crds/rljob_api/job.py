@@ -114,12 +114,14 @@ class Spec(Lifecycle):
         return bool(self.agent.environment or (self.data.train and (is_scored or self.teacher or self.is_supervised)))
 
     @rule(
-        "rollout.samplesPerPrompt must be at least 2, but for sft or with a teacher",
-        cel="self.rollout.samplesPerPrompt > 1 || has(self.teacher) || self.algorithm.name == 'sft'",
+        "rollout.samplesPerPrompt must be at least 2, but for sft, a teacher or an advantage that compares no group",
+        cel="self.rollout.samplesPerPrompt > 1 || has(self.teacher) || has(self.algorithm.advantage) || "
+        "self.algorithm.name in ['sft', 'ppo', 'reinforce++']",
         broken_by=_MINIMAL_SPEC | {"rollout": {"samplesPerPrompt": 1}},
     )
     def can_compare_episodes(self) -> bool:
-        return self.rollout.samples_per_prompt > 1 or self.teacher is not None or self.is_supervised
+        may_compare_none = self.algorithm.advantage is not None or self.algorithm.name in ("sft", "ppo", "reinforce++")
+        return self.rollout.samples_per_prompt > 1 or self.teacher is not None or may_compare_none
 
     @rule(
         "with producers.colocate, rollout.maxStaleness must be 0 and producers.parallelism.tensor must divide "

@@ -15,7 +15,7 @@ import re
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -168,14 +168,22 @@ def _write_inline(files: dict[str, str]) -> str:
 
 def local_modules(spec: "Spec", folder: str) -> dict[str, str]:
     """The modules in `folder` that the job refers to and those that they import, but for those in `code.files`."""
+    texts = module_texts(_named_modules(spec), spec.code.files, [Path(folder)])
+    return {name: text for name, text in texts.items() if name not in spec.code.files}
+
+
+def module_texts(
+    modules: Iterable[str], files: Mapping[str, str], folders: Sequence[Path], skipped: Collection[str] = ()
+) -> dict[str, str]:
+    """These modules and all that they import, from `files` or `folders`, but for the `skipped` packages."""
     texts = {}
-    for name, source in sorted(_reached(spec, _named_modules(spec), [Path(folder)]).items()):
+    for name, source in sorted(_reached(modules, _encoded(files), folders, skipped).items()):
         try:
             ast.parse(source, name)
             texts[name] = importlib.util.decode_source(source)
         except (SyntaxError, ValueError) as error:
             raise UserError(f"{name} is not valid Python: {error}") from None
-    return {name: text for name, text in texts.items() if name not in spec.code.files}
+    return texts
 
 
 def user_sources(spec: "Spec", folder: str | None, imported: Iterable[str] = ()) -> dict[str, bytes]:
@@ -193,25 +201,26 @@ def user_sources(spec: "Spec", folder: str | None, imported: Iterable[str] = ())
                 installed |= {name: (home / name).read_bytes() for name in _files_of(module) if (home / name).is_file()}
             elif home not in homes:
                 homes.append(home)
-    sources = installed | _reached(spec, named, homes)
+    sources = installed | _reached(named, _encoded(spec.code.files), homes)
     for module in imported:
         file = Path(getattr(sys.modules.get(module), "__file__", None) or "")
         is_own = module.partition(".")[0] not in _NOT_THE_USERS and not _INSTALLED.intersection(file.parts)
         names = [file.relative_to(home).as_posix() for home in homes if file.is_relative_to(home)]
         if is_own and names and file.suffix == ".py":
             sources.setdefault(names[0], file.read_bytes())
-    return dict(sorted((sources | _inline(spec)).items()))
+    return dict(sorted((sources | _encoded(spec.code.files)).items()))
 
 
-def _reached(spec: "Spec", modules: Iterable[str], folders: Sequence[Path]) -> dict[str, bytes]:
+def _reached(
+    modules: Iterable[str], inline: Mapping[str, bytes], folders: Sequence[Path], skipped: Collection[str] = ()
+) -> dict[str, bytes]:
     """These modules and all that they import, as far as they are inline or in these folders."""
-    inline = _inline(spec)
     wanted = list(modules)
     sources: dict[str, bytes] = {}
     while wanted:
         for name in _files_of(wanted.pop()):
             path = next((folder / name for folder in folders if (folder / name).is_file()), None)
-            if name in sources or name.startswith("rljob/") or not (name in inline or path):
+            if name in sources or name.partition("/")[0] in ("rljob", *skipped) or not (name in inline or path):
                 continue
             sources[name] = path.read_bytes() if path and name not in inline else inline[name]
             with suppress(SyntaxError, ValueError):
@@ -219,8 +228,8 @@ def _reached(spec: "Spec", modules: Iterable[str], folders: Sequence[Path]) -> d
     return sources
 
 
-def _inline(spec: "Spec") -> dict[str, bytes]:
-    return {name: text.encode() for name, text in spec.code.files.items()}
+def _encoded(files: Mapping[str, str]) -> dict[str, bytes]:
+    return {name: text.encode() for name, text in files.items()}
 
 
 def _files_of(module: str) -> list[str]:

@@ -226,6 +226,38 @@ def print_manifest(
         typer.echo("---\n".join(documents), nl=False)
 
 
+importing = typer.Typer(help="Prints the RLJob for the settings of verl or TRL.", no_args_is_help=True)
+app.add_typer(importing, name="import")
+_PEERS_OPTIONS = {"ignore_unknown_options": True}
+
+
+@importing.command("verl", context_settings=_PEERS_OPTIONS)
+def import_from_verl(
+    overrides: Annotated[list[str], typer.Argument(metavar="OVERRIDE...", help="What follows verl.trainer.main_ppo.")],
+) -> None:
+    """Prints the RLJob for a command line of verl's, and names on stderr what it could not carry over."""
+    with handling_errors(streams=True):
+        from rljob.cli.manifest import print_imported
+        from rljob.peers.verl import import_verl
+
+        print_imported(import_verl(overrides))
+
+
+@importing.command("trl", context_settings=_PEERS_OPTIONS)
+def import_from_trl(
+    config: Annotated[Path, typer.Argument(metavar="CONFIG.yaml", help="What `trl grpo --config` takes.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[--NAME VALUE]...", help="Settings, such as --num_processes 8.")
+    ] = None,
+) -> None:
+    """Prints the RLJob for a GRPO config of TRL's, and names on stderr what it could not carry over."""
+    with handling_errors(streams=True):
+        from rljob.cli.manifest import print_imported
+        from rljob.peers.trl import import_trl
+
+        print_imported(import_trl(config, overrides or []))
+
+
 def main() -> None:
     os.environ.update(QUIET_ENV)
     gc.set_threshold(GC_THRESHOLD)

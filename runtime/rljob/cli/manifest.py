@@ -1,4 +1,4 @@
-"""`rljob check` and `rljob manifest`, which read a job and start no worker."""
+"""`rljob check`, `rljob manifest` and `rljob import`, which read or write a job and start no worker."""
 
 import json
 import logging
@@ -20,6 +20,7 @@ from rljob_api.profile import ProfileSpec
 
 if TYPE_CHECKING:
     from rljob.driver.preflight import Plan
+    from rljob.peers.settings import Imported
 
 log = logging.getLogger(__name__)
 
@@ -96,6 +97,12 @@ def portable_manifest(manifest: Path, overrides: Sequence[str], name: str | None
             log.warning("%s is on this machine. The job's pods need it on their claim, at a URL or on the hub.", path)
     validate(document, str(manifest))
     return as_yaml(document)
+
+
+def print_imported(imported: "Imported") -> None:
+    print(as_yaml(imported.manifest), end="")
+    if imported.notes:
+        print("Not carried over, or not exactly:", *imported.notes, sep="\n  ", file=sys.stderr)
 
 
 def as_yaml(document: dict[str, Any]) -> str:

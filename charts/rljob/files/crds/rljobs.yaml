@@ -3155,8 +3155,10 @@ spec:
             - message: a job needs data.train and rewards, unless it has an environment. sft and a teacher need no rewards
               rule: has(self.agent.environment) || size(self.data.train) > 0 && (size(self.rewards) > 0 || has(self.teacher)
                 || self.algorithm.name == 'sft' || self.data.train.all(s, has(s.agent) && has(s.agent.environment)))
-            - message: rollout.samplesPerPrompt must be at least 2, but for sft or with a teacher
-              rule: self.rollout.samplesPerPrompt > 1 || has(self.teacher) || self.algorithm.name == 'sft'
+            - message: rollout.samplesPerPrompt must be at least 2, but for sft, a teacher or an advantage that compares no
+                group
+              rule: self.rollout.samplesPerPrompt > 1 || has(self.teacher) || has(self.algorithm.advantage) || self.algorithm.name
+                in ['sft', 'ppo', 'reinforce++']
             - message: with producers.colocate, rollout.maxStaleness must be 0 and producers.parallelism.tensor must divide
                 consumers.gpus
               rule: '!self.producers.colocate || (!has(self.rollout.maxStaleness) || self.rollout.maxStaleness == 0) && (self.consumers.gpus

@@ -1,0 +1,1 @@
+from support.user_modules import own_modules  # noqa: F401
