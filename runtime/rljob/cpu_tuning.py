@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+CHECKSUM_ELEMENTS = 2**20  # that a checksum of weights sums at once, so that they stay in the cache
 CHUNK_LOGITS = 2**26  # that the LM head computes at once
 
 _MALLOC_ENV = "GLIBC_TUNABLES"  # which is read only at exec

@@ -14,6 +14,16 @@ from support.tiny import make_spec
 from support.weight_versions import rebuilt
 
 
+class Negate(loader.ConversionOps):
+    def convert(self, input_dict, source_patterns, target_patterns, **kwargs):
+        ((tensor,),) = input_dict.values()
+        return {target_patterns[0]: tensor.clone().neg_()}
+
+    @property
+    def reverse_op(self):
+        return self
+
+
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
@@ -67,6 +77,7 @@ def test_only_a_tensor_that_is_stored_interleaved_is_gathered(model):
         (["layer.left", "layer.right"], [loader.Concatenate(2)], True),
         (["layer.turned"], [loader.Transpose(1, 2)], True),
         (["layer.mixed"], [loader.Interleave(1)], False),
+        (["layer.negated"], [Negate()], False),
     ],
 )
 @pytest.mark.parametrize("cut", range(3))

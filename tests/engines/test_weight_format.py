@@ -58,7 +58,7 @@ def plain_checksum(tensor):
 @given(tensor=tensors(), data=st.data(), scratch=st.sampled_from([1, 5, 1000]))
 def test_the_checksums_of_any_boxes_add_up_to_the_definition(device, tensor, data, scratch):
     parts = data.draw(boxes((0,) * tensor.ndim, tensor.shape))
-    with mock.patch("rljob.weights.checksum._SCRATCH_ELEMENTS", scratch):
+    with mock.patch.multiple("rljob.weights.checksum", _SCRATCH_ELEMENTS=scratch, CHECKSUM_ELEMENTS=scratch):
         found = [int(checksum(tensor.to(device)[box_at(*part)], part[0])) for part in parts]
     assert add_checksums(found) == plain_checksum(tensor) == int(checksum(tensor))
 
@@ -131,6 +131,18 @@ def test_a_delta_has_only_what_changed_after_rounding_however_far_apart(device):
     chunks += sender.capture(2, shards).result().handles
     assert chunks[1].slices[0].positions().tolist() == [0, 5, MAX_GAP, 2 * MAX_GAP, 3 * MAX_GAP, 4 * MAX_GAP - 1]
     assert torch.equal(rebuilt(chunks)["long"], masters.cpu().bfloat16())
+
+
+def test_snapshots_at_most_double_the_bytes_of_deltas():
+    weights = {"weight": torch.zeros(100_000, dtype=torch.bfloat16)}
+    sender = WeightSender(put_copy)
+    sender.capture(0, whole_shards(weights)).result()
+    shards = []
+    for version in range(1, 100):
+        bits_of(weights["weight"])[version % 50 :: 50] += 1
+        shards.append(sender.capture(version, whole_shards(weights)).result())
+    assert [version for version, shard in enumerate(shards, 1) if shard.is_snapshot] == [26, 52, 78]
+    assert sum(shard.size for shard in shards) < 2 * sum(shard.size for shard in shards if not shard.is_snapshot)
 
 
 def test_what_is_frozen_is_read_once_and_is_in_every_snapshot():

@@ -102,6 +102,8 @@ def stored_views(model: PreTrainedModel, name: str, shape: torch.Size) -> dict[s
             parts = to_checkpoint(model, name, whole)
     except RuntimeError:  # a `view` needed one of the copies
         return None
+    if whole._version:  # one of the copies was to be changed in place
+        return None
     dim_of_stride = {whole.stride(dim): dim for dim, size in enumerate(shape) if size > 1}
     views = {}
     for key, part in parts.items():

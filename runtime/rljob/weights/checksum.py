@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rljob.cpu_tuning import CHECKSUM_ELEMENTS
 from rljob.weights.format import Index, bits_of, split
 
 _SCRATCH_ELEMENTS = 2**22  # of eight bytes
@@ -23,9 +24,10 @@ def checksum(values: Tensor, offset: Index | None = None) -> Tensor:
 
     `values` has the dimensions of the checkpoint's tensor, in their order, and may have any strides.
     """
-    scratch = values.new_empty(min(values.numel(), _SCRATCH_ELEMENTS), dtype=torch.int64)
+    limit = CHECKSUM_ELEMENTS if values.is_cpu else _SCRATCH_ELEMENTS
+    scratch = values.new_empty(min(values.numel(), limit), dtype=torch.int64)
     total = scratch.new_zeros(())
-    for bits, starts in split(bits_of(values), offset or (0,) * values.ndim, _SCRATCH_ELEMENTS):
+    for bits, starts in split(bits_of(values), offset or (0,) * values.ndim, limit):
         terms = scratch[: bits.numel()].view(bits.shape).copy_(bits)
         for dim in reversed(range(bits.ndim)):
             stop = starts[dim] + bits.shape[dim]
