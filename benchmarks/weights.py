@@ -22,8 +22,6 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from rljob.weights.placement import Placement
-from rljob.weights.staging import Mailbox, StagingBuffer, open_letter
 from shapes import SHAPES, config_of
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -36,8 +34,10 @@ from rljob.producer.engines.base import Engine, Request
 from rljob.producer.engines.transformers.engine import TransformersEngine
 from rljob.weights.checksum import checksum
 from rljob.weights.format import MAX_CHUNK_BYTES, MAX_GAP, TensorSlice, bits_of, pack
+from rljob.weights.placement import Placement
 from rljob.weights.receiver import Receiver
 from rljob.weights.sender import WeightSender
+from rljob.weights.staging import Mailbox, StagingBuffer, open_letter
 from rljob_api.job import Spec
 from support.episodes import episode_of, train_here
 from support.weight_versions import put_copy, whole_shards
