@@ -224,3 +224,10 @@ def test_an_evaluation_is_judged_by_its_own_standard_error():
 
     assert judged(0.01).headline.startswith("Yes") and not judged(0.04).headline.startswith("Yes")
     assert judged(0.01).details == ["Evaluation on test: 0.4 ± 0.01 → 0.5 ± 0.01 (steps 0 and 9)"]
+
+
+@pytest.mark.parametrize(("losses", "headline"), [(2 - RISE, "Yes: the loss falls"), (RISE, "No: the loss rises")])
+def test_a_supervised_run_is_judged_by_its_loss(losses, headline):
+    found = curves.curves_of({"step": step, "loss": loss} for step, loss in enumerate(losses, 1))
+    assert assess_learning(found, 1, "loss", "loss").headline == headline
+    assert [chart["title"] for chart in curves.charts_for([found])["Learning"]] == ["Loss"]

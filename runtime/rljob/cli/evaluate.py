@@ -57,6 +57,11 @@ def sample_job(
     spec: Spec, model: str | None, output: Path | None, prompts: int, samples: int | None, launch: Launch
 ) -> None:
     """Plays the first prompts of each training source as a rollout would, and prints the episodes."""
+    if spec.is_supervised:
+        raise UserError(
+            "algorithm.name is sft, which samples no training episodes. `rljob check --show N` prints its rows, and "
+            "`rljob eval --output FILE` saves the model's answers to data.eval."
+        )
     fields = spec.model_dump(mode="json", exclude_none=True)
     fields["evaluation"] = {name: value for name, value in fields["rollout"].items() if name in _SAMPLING}
     fields["evaluation"]["samplesPerPrompt"] = samples or min(SAMPLES_SHOWN, spec.rollout.samples_per_prompt)
@@ -72,7 +77,7 @@ def sample_job(
         log.warning("%d of the prompts failed and are left out. The last cause: %s", failed, played.last_error)
     rewards = [[episode.reward for episode in group.episodes] for group in groups]
     summary = f"The mean reward is {statistics.fmean(map(statistics.fmean, rewards)):.4g}."
-    if len(rewards[0]) > 1:
+    if len(rewards[0]) > 1 and not spec.teacher:
         varied = sum(len(set(each)) > 1 for each in rewards)
         summary += f" Rewards differ within {varied} of {len(groups)} groups, and a group teaches by its differences."
     print(summary, file=sys.stderr)

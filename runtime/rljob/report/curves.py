@@ -104,11 +104,13 @@ class Chart(NamedTuple):
     format: str = ""  # in d3's notation
     least: int = 1  # lines, below which it would repeat another chart
     only_if_any: bool = False  # whether to leave it out while all its values are 0
+    without: str = ""  # a key, if the chart is only for runs that lack it
 
 
 CHARTS = {
     "Learning": [
         Chart("Reward", "reward/avg"),
+        Chart("Loss", "loss", without="reward/avg"),
         Chart("Evaluation reward", EVAL_REWARD),
         Chart("Failed evaluation prompts, which its reward leaves out", EVAL_FAILURES, only_if_any=True),
         Chart("Reward by part", "reward/(.+)/avg", least=2),
@@ -142,6 +144,8 @@ def charts_for(runs: Collection[Mapping[str, Curve]]) -> dict[str, list[dict[str
     sections: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for section, charts in CHARTS.items():
         for chart in charts:
+            if all(chart.without in curves or not curves for curves in runs):
+                continue
             lines = [(key, "".join(match.groups())) for key in keys if (match := re.fullmatch(chart.keys, key))]
             # Lines that stay at zero would crowd out the others.
             lines = [line for line in lines if line[0] in moving] or ([] if chart.only_if_any else lines)
@@ -173,14 +177,24 @@ class Change(NamedTuple):
         return int(math.copysign(1, difference)) if is_clear else 0
 
 
-def assess_learning(curves: Mapping[str, Curve], evaluation_samples: int) -> Assessment:
+def assess_learning(
+    curves: Mapping[str, Curve], evaluation_samples: int, label: str = "reward", key: str = "reward/avg"
+) -> Assessment:
+    """`label` and `key` are the stat that training improves: a reward, or else a loss, which should fall."""
     evaluations = list(_evaluation_changes(curves, evaluation_samples))
-    training = _training_changes(curves["reward/avg"]) if "reward/avg" in curves else None
+    sign = 1 if key == "reward/avg" else -1
+    training = _training_changes(curves[key], sign) if key in curves else None
     changes = [training[0], *evaluations] if training else evaluations
     details = [change.words for change in changes] + list(_left_out(curves))
     directions = {change.direction for change in changes}
     if training and training[1].direction < 0 and training[0].direction >= 0:
-        return Assessment("bad", "Rose, then fell", [*details, training[1].words])
+        return Assessment("bad", "Rose, then fell" if sign > 0 else "Fell, then rose", [*details, training[1].words])
+    if sign < 0 and training and training[0].direction:
+        if training[0].direction < 0:
+            return Assessment("bad", f"No: the {label} rises", details)
+        if -1 in directions:
+            return Assessment("bad", f"Mixed: the {label} falls, and so does a reward", details)
+        return Assessment("good", f"Yes: the {label} falls", details)
     if {1, -1} <= directions:
         return Assessment("bad", "Mixed: one reward rises and another falls", details)
     if -1 in directions:
@@ -192,9 +206,9 @@ def assess_learning(curves: Mapping[str, Curve], evaluation_samples: int) -> Ass
     return Assessment("neutral", "No clear change", details)
 
 
-def _training_changes(curve: Curve) -> tuple[Change, Change] | None:
-    """To the last steps from the first ones, and from the best ones."""
-    values = curve.finite
+def _training_changes(curve: Curve, sign: int) -> tuple[Change, Change] | None:
+    """To the last steps from the first ones, and from the best ones. `sign` is -1 where lower is better."""
+    values = sign * curve.finite
     if len(values) < MIN_STEPS:
         return None
     window = max(min(len(values) // 4, 10), min(len(values) // 10, 50))
@@ -207,8 +221,8 @@ def _training_changes(curve: Curve) -> tuple[Change, Change] | None:
     # The best of many windows is high by chance, and a dip that is small beside the rise is no fall.
     fall_error = max(2 * error, (best - first) / 4 / STANDARD_ERRORS)
     return (
-        Change(first, last, error, f"Training: {first:.3g} → {last:.3g} (first and last {window} steps)"),
-        Change(best, last, fall_error, f"It was {best:.3g} around step {step:.0f}."),
+        Change(first, last, error, f"Training: {sign * first:.3g} → {sign * last:.3g} (first and last {window} steps)"),
+        Change(best, last, fall_error, f"It was {sign * best:.3g} around step {step:.0f}."),
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from rljob.driver.changes import breaks, by_path
 from rljob.driver.run_folder import RunFolder
+from rljob.driver.status import headline
 from rljob.errors import UserError
 from rljob.report.curves import Assessment, Curve, assess_learning, curves_of
 from rljob.report.episodes import EpisodeFile, read_episode_files
@@ -57,10 +58,12 @@ class RunView:
         self.settings = {path: value for path, value in by_path(record["spec"]) if SHOWN_SETTINGS.fullmatch(path)}
         self.settings["data (fingerprint)"] = record["dataFingerprint"][:12]
         self.facts = _facts(record, self.settings, self.curves)
-        self.learning = assess_learning(self.curves, self.settings.get("evaluation.samplesPerPrompt", 1))
+        self.label, self.key = headline(run.spec)  # of the stat that training improves
+        samples = self.settings.get("evaluation.samplesPerPrompt", 1)
+        self.learning = assess_learning(self.curves, samples, self.label, self.key)
         if notes := breaks(record):
-            headline = f"{self.learning.headline}, but the run was changed"
-            self.learning = Assessment("neutral", headline, [*notes, *self.learning.details])
+            changed = f"{self.learning.headline}, but the run was changed"
+            self.learning = Assessment("neutral", changed, [*notes, *self.learning.details])
         diagnosis = diagnose([*first, *latest], run.spec)
         self.health = _health(diagnosis, self.curves)
         self.bottleneck = _bottleneck(diagnosis)
@@ -87,8 +90,10 @@ def _facts(record: dict[str, Any], settings: dict[str, Any], curves: dict[str, C
     facts = [f"Finished at step {step:,}"]
     if not record.get("finished"):
         facts = [f"Unfinished, at step {step:,}" + (f" of {planned:,}" if planned else "")]
-    if steps and (tokens := curves.get("tokens/generated")):
-        facts += [duration(steps.seconds[-1]), f"{tokens.finite.sum():,.0f} tokens generated"]
+    if steps:
+        facts.append(duration(steps.seconds[-1]))
+    if tokens := curves.get("tokens/generated"):
+        facts.append(f"{tokens.finite.sum():,.0f} tokens generated")
     if used := sum(curve.finite.sum() for key, curve in curves.items() if key.startswith("accelerator_seconds/")):
         facts.append(f"{used / 3600:,.1f} accelerator-hours")
     if parent := record.get("parent"):

@@ -13,7 +13,7 @@ from rljob.report.run import RunView
 from rljob.stats.catalogue import scored_in
 
 SEED = "training.seed"
-LAST_STEPS = 10  # over which the training reward is averaged
+LAST_STEPS = 10  # over which the training reward or loss is averaged
 
 
 class Score(NamedTuple):
@@ -48,9 +48,9 @@ class Series:
             return "unfinished" if unfinished else ""
         return f"{len(self.runs)} seeds" + (f", {unfinished} unfinished" if unfinished else "")
 
-    def training_reward(self) -> Score | None:
+    def training(self) -> Score | None:
         """The mean of the last steps that all its runs have, of those that have any."""
-        curves = [run.curves["reward/avg"] for run in self.runs if "reward/avg" in run.curves]
+        curves = [run.curves[run.key] for run in self.runs if run.key in run.curves]
         if not curves:
             return None
         last = min(curve.steps[-1] for curve in curves)
@@ -59,7 +59,9 @@ class Series:
         if not means:
             return None
         error = np.std(means, ddof=1) / np.sqrt(len(means)) if len(means) > 1 else np.nan
-        return Score(_with_error(float(np.mean(means)), error), self._about(last, len(means)))
+        return Score(
+            _with_error(float(np.mean(means)), error), f"{self.runs[0].label}, {self._about(last, len(means))}"
+        )
 
     def evaluation(self, name: str, stat: str = "reward/avg") -> Score | None:
         """A stat of a set, or of a part of one, at the set's latest evaluation that the most runs have."""
