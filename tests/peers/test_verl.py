@@ -167,6 +167,12 @@ def test_the_overlong_buffer_keeps_its_start_and_its_slope():
     assert named(*buffer) == {f"{OVERLONG}.enable"}
 
 
+def test_training_and_evaluation_have_their_own_top_p_and_top_k():
+    spec = spec_of(f"{ROLLOUT}.top_p=0.95", f"{ROLLOUT}.val_kwargs={{temperature:1,top_k:20}}")
+    assert (spec.rollout.top_p, spec.rollout.top_k) == (0.95, None)
+    assert (spec.evaluation.top_p, spec.evaluation.top_k) == (None, 20)
+
+
 def test_nodes_and_layouts():
     layout = ["trainer.nnodes=4", f"{ACTOR}.fsdp_config.fsdp_size=8", f"{ACTOR}.ulysses_sequence_parallel_size=2"]
     spec = spec_of(*layout, f"{ROLLOUT}.tensor_model_parallel_size=16")

@@ -151,6 +151,12 @@ class Settings:
         return value
 
 
+def truncated_sampling(settings: Settings, prefix: str = "") -> Fields:
+    """Top-p and top-k, where they are on. Both peers name them alike."""
+    top_p = settings.number(f"{prefix}top_p")
+    return {"topP": top_p if 0 < top_p < 1 else None, "topK": settings.count(f"{prefix}top_k") or None}
+
+
 def flattened(value: Any, prefix: str = "") -> dict[str, Any]:
     """The leaves of nested mappings, by their dotted names."""
     if not isinstance(value, dict):

@@ -11,7 +11,16 @@ from typing import Any
 
 from rljob.errors import UserError
 from rljob.peers.code import Modules
-from rljob.peers.settings import Fields, Imported, Settings, flattened, local_path, overlaid, read_mapping
+from rljob.peers.settings import (
+    Fields,
+    Imported,
+    Settings,
+    flattened,
+    local_path,
+    overlaid,
+    read_mapping,
+    truncated_sampling,
+)
 from rljob.peers.trl_settings import TRL
 from rljob_api import manifest_yaml
 
@@ -273,9 +282,13 @@ def _loss(settings: Settings, step: _Step) -> Fields:
     return {"type": surrogate, "clipLow": low, "clipHigh": high, "dualClip": settings.number("delta") or None} | loss
 
 
+def _corrects_mismatch(settings: Settings) -> bool:
+    return settings.flag("use_vllm") and settings.flag("vllm_importance_sampling_correction")
+
+
 def _correction(settings: Settings) -> Fields:
     """The importance weight and its mask, which TRL has only with vLLM."""
-    if not settings.flag("use_vllm") or not settings.flag("vllm_importance_sampling_correction"):
+    if not _corrects_mismatch(settings):
         return {"importanceLevel": "none"}
     modes = {f"{level}_{rule}": (level, rule) for level in ("token", "sequence") for rule in ("mask", "truncate")}
     level, rule = settings.choice("vllm_importance_sampling_mode", modes, "sequence_mask")
@@ -293,15 +306,15 @@ def _correction(settings: Settings) -> Fields:
 
 
 def _rollout(settings: Settings) -> Fields:
-    if settings.number("top_p") < 1:
-        settings.note("top_p", "no counterpart. Training samples from all tokens.")
-    if settings.count("top_k"):
-        settings.note("top_k", "no counterpart. Training samples from all tokens.")
+    truncated = truncated_sampling(settings)
+    if any(truncated.values()) and not _corrects_mismatch(settings):
+        settings.note("Truncated sampling", "the trainer normalises over the kept tokens, and TRL's here over all.")
     return {
         "samplesPerPrompt": settings.size("num_generations"),
         "maxNewTokens": settings.size("max_completion_length"),
         "maxEpisodeTokens": (settings.flag("use_vllm") and settings.count("vllm_max_model_length")) or None,
         "temperature": settings.number("temperature"),
+        **truncated,
         "maxStaleness": 0,
     }
 
@@ -353,14 +366,12 @@ def _evaluation(settings: Settings, step: _Step) -> Fields:
     by_steps = settings.text("eval_strategy") == "steps"
     if not by_steps:
         settings.note("eval_strategy", "evaluation goes by steps. Set evaluation.everySteps to those of an epoch.")
-    top_p = settings.number("top_p")
     return {
         "everySteps": _in_steps(settings, every, step) if by_steps else None,
         "beforeTraining": settings.flag("eval_on_start"),
         "samplesPerPrompt": settings.count("num_generations_eval") or settings.size("num_generations"),
         "temperature": settings.number("temperature"),
-        "topP": top_p if top_p < 1 else None,
-        "topK": settings.count("top_k") or None,
+        **truncated_sampling(settings),
     }
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from rljob.errors import UserError
 from rljob.peers import hydra
 from rljob.peers.code import Modules
-from rljob.peers.settings import Fields, Imported, Settings, local_path
+from rljob.peers.settings import Fields, Imported, Settings, local_path, truncated_sampling
 from rljob.peers.verl_algorithm import algorithm_of, critic_of
 from rljob.peers.verl_rewards import agent_of, reward_of
 from rljob.peers.verl_settings import ACTOR, CONFIG_NAMES, MODEL, ROLLOUT, SYNONYMS, VERL
@@ -154,10 +154,9 @@ def _rollout(settings: Settings, prompt_tokens: int, new_tokens: int) -> Fields:
         settings.note(f"{ROLLOUT}.name", f"{engine} has no counterpart. The job generates with vLLM.")
     for name in settings.section(f"{ROLLOUT}.engine_kwargs.vllm"):
         settings.note(f"{ROLLOUT}.engine_kwargs.vllm.{name}", "left out. If our vLLM has it, use rollout.engineArgs.")
-    if settings.number(f"{ROLLOUT}.top_p") < 1:
-        settings.note(f"{ROLLOUT}.top_p", "no counterpart. Training samples from all tokens.")
-    if settings.count(f"{ROLLOUT}.top_k"):
-        settings.note(f"{ROLLOUT}.top_k", "no counterpart. Training samples from all tokens.")
+    truncated = truncated_sampling(settings, f"{ROLLOUT}.")
+    if any(truncated.values()):
+        settings.note("Truncated sampling", "the trainer normalises over the kept tokens, and verl's over all.")
     longest = prompt_tokens + new_tokens
     return {
         "engine": "transformers" if engine == "hf" else None,
@@ -165,6 +164,7 @@ def _rollout(settings: Settings, prompt_tokens: int, new_tokens: int) -> Fields:
         "maxNewTokens": new_tokens,
         "maxEpisodeTokens": min(longest, settings.count(f"{ROLLOUT}.max_model_len") or longest),
         "temperature": settings.number(f"{ROLLOUT}.temperature"),
+        **truncated,
         "maxStaleness": 0,
     }
 
@@ -219,15 +219,13 @@ def _schedule(settings: Settings) -> Fields:
 
 
 def _evaluation(settings: Settings) -> Fields:
-    top_p = settings.number(f"{ROLLOUT}.val_kwargs.top_p")
     temperature = settings.number(f"{ROLLOUT}.val_kwargs.temperature")
     return {
         "everySteps": settings.count("trainer.test_freq") or None,
         "beforeTraining": settings.flag("trainer.val_before_train"),
         "samplesPerPrompt": settings.size(f"{ROLLOUT}.val_kwargs.n"),
         "temperature": temperature,
-        "topP": top_p if temperature and top_p < 1 else None,
-        "topK": (temperature and settings.count(f"{ROLLOUT}.val_kwargs.top_k")) or None,
+        **(truncated_sampling(settings, f"{ROLLOUT}.val_kwargs.") if temperature else {}),
         "groupBy": "data_source",
     }
 
