@@ -17,6 +17,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedConfig
 
 from rljob.models.families import SCORE_OPTIONS, other_layer_types, stated
+from rljob.models.transfer import to_device
 
 TREE_ATTENTION = "rljob_tree"
 
@@ -54,7 +55,8 @@ class Segments:
         keys = [torch.cat([places[part] for part in self.context(index)]) for index in range(len(places))]
         key_lengths = [len(each) for each in keys]
         bounds = torch.tensor([[0, *self.lengths], [0, *key_lengths]]).cumsum(1, dtype=torch.int32)
-        key_places, bounds = (each.to(self.device, non_blocking=True) for each in (torch.cat(keys), bounds))
+        bounds = bounds.to(self.device, non_blocking=True)  # only so small a copy from pageable memory does not wait
+        (key_places,) = to_device(self.device, torch.cat(keys).numpy())
         return _Varlen(key_places, bounds[0].clone(), bounds[1].clone(), max(self.lengths), max(key_lengths))
 
 
