@@ -152,6 +152,11 @@ class Spec(Lifecycle):
         return not self.is_supervised or bool(self.data.eval)
 
     @property
+    def takes_turns(self) -> bool:
+        """Whether there are engines on the consumers' accelerators."""
+        return self.producers.colocate and self.has_producers
+
+    @property
     def staleness_bound(self) -> int:
         if self.rollout.max_staleness is not None:
             return self.rollout.max_staleness

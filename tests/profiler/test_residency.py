@@ -172,3 +172,11 @@ def test_the_estimate_counts_the_sleeping_engine_and_what_is_offloaded(tiny_mode
     _, rank = (need.estimate for need in needs(plan, local=False))
     assert rank.device["engine"] == pytest.approx(3 * GIB + (0 if offload else 2 * 1.544e9), rel=0.01)
     assert rank.host["offloaded"] == pytest.approx(14 * 1.544e9 * offload, rel=0.01)
+
+
+def test_fine_tuning_with_no_evaluation_leaves_room_for_no_engine(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv(ACCELERATOR_MEMORY_ENV, json.dumps({"consumer": 80 * GIB}))
+    plan = preflight(make_spec(tiny_model), str(tmp_path))
+    plan = replace(plan, spec=job(tiny_model, "1.5B", algorithm={"name": "sft"}))
+    (rank,) = needs(plan, local=False)
+    assert "engine" not in rank.estimate.device and not WorkerConfig.of(plan).demand

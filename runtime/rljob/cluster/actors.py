@@ -132,7 +132,7 @@ class WorkerConfig:
     def of(cls, plan: "Plan") -> "WorkerConfig":
         spec = plan.spec
         demand = None
-        if spec.producers.colocate and spec.consumers.gpus:
+        if spec.takes_turns and spec.consumers.gpus:
             from rljob.profiler.estimate import colocated_demand, episode_tokens
 
             demand = colocated_demand(spec, *episode_tokens(plan), plan.context_length, plan.engine)

@@ -228,7 +228,7 @@ class RayCluster:
         demand = self._job.demand
         if demand and self._lock and self._lock.was_crowded:  # in the last attempt
             self._job = replace(self._job, demand=replace(demand, training=math.inf))
-        self._lock = ColocationLock(bool(demand)) if self._job.spec.producers.colocate and not alone else None
+        self._lock = ColocationLock(bool(demand)) if self._job.spec.takes_turns and not alone else None
         self._nodes = await asyncio.to_thread(self.placement.chosen_nodes)
         self._consumers = asyncio.Queue()
         async with (

@@ -239,7 +239,7 @@ def needs(plan: Plan, local: bool) -> list[Need]:
     found = []
     for role, estimate in estimates.items():
         room = _accelerator_bytes(spec, role, estimate.pods, local) if estimate.pods.gpus else None
-        if room and role == CONSUMER and spec.producers.colocate:
+        if room and role == CONSUMER and spec.takes_turns:
             estimates[role] = _colocated_rank(plan, *lengths, room)
         elif room and role in TRAINER_ROLES:
             estimates[role] = estimate_rank(spec, *lengths, role, room)
@@ -277,7 +277,7 @@ def _warnings(plan: Plan, role: str, estimates: dict[str, Estimate], room: int |
         yield f"{field} will probably not fit: about {gib(estimate.peak)} on accelerators with {gib(room)}. {remedy}"
     if spec.producers.colocate and role == PRODUCER:
         return
-    pod = estimate.pod_peak + (estimates[PRODUCER].pod_peak if spec.producers.colocate and role == CONSUMER else 0)
+    pod = estimate.pod_peak + (estimates[PRODUCER].pod_peak if spec.takes_turns and role == CONSUMER else 0)
     limit = estimate.pods.resources and estimate.pods.resources.limits.get("memory")
     if limit and pod > bytes_of(limit):
         yield f"{field} will probably not fit: about {gib(pod)} in a pod. Raise resources.limits.memory from {limit}."
