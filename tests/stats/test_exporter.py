@@ -26,7 +26,8 @@ def scrape(monitor):
 
 
 def test_every_stat_is_a_metric_of_its_own_that_promtool_passes(program):
-    keys = [re.sub(r"\{\w+\}", 'some/"name"', stat.key) for stat in STATS]
+    plain = {"{k}": "4", "{column}": '"name"'}  # the others may be any text
+    keys = [re.sub(r"\{\w+\}", lambda label: plain.get(label[0], 'some/"name"'), stat.key) for stat in STATS]
     assert [look_up(key)[0] for key in keys] == STATS
     names = [*(stat.metric for stat in STATS), *RUN_METRICS]
     assert len(set(names)) == len(names)
