@@ -2282,8 +2282,6 @@ spec:
                   stop: []
                   timeoutSeconds: 3600.0
                   engineArgs: {}
-                  patchWeights: true
-                  discardWeights: true
               training:
                 description: The length of the run and the optimiser.
                 properties:

@@ -36,13 +36,13 @@ class Rollout(Section):
     """A group's deadline, for generation and scoring together. A prompt that misses it three times is given up."""
     engine_args: dict[str, Any] = Field(default_factory=dict)
     """Arguments for the engine, such as vLLM's `gpu_memory_utilization`."""
-    patch_weights: bool = True
+    patch_weights: bool = Field(True, exclude_if=bool)
     """Sparse weight updates: the engine writes only the elements that changed, wherever its layout allows. If false,
     it reloads the whole model at each update."""
-    merge_lora: bool | None = None
+    merge_lora: bool | None = Field(None, exclude_if=lambda value: value is None)
     """Whether the engine merges `model.lora` into its weights at each update, instead of serving it as an adapter. If
     left out, vLLM serves it on accelerators, and it is merged elsewhere."""
-    discard_weights: bool = True
+    discard_weights: bool = Field(True, exclude_if=bool)
     """Whether a colocated engine that must free its weights discards them, and loads the next version as it wakes. If
     false, it copies them to the host and back."""
 

@@ -2239,8 +2239,6 @@ spec:
                   stop: []
                   timeoutSeconds: 3600.0
                   engineArgs: {}
-                  patchWeights: true
-                  discardWeights: true
               training:
                 description: The optimiser, and the length of the recommended job.
                 properties:
