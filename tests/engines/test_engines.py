@@ -243,6 +243,24 @@ async def test_more_prompt_tokens_than_one_pass_takes(engine, policy):
     assert max(map(policy.gap, requests, await generate(engine, requests))) < 1e-4
 
 
+async def test_the_trial_at_start_up_notices_what_a_patch_misses_and_what_a_sleep_loses(engine, folder, caplog):
+    """Spoils the model, so no later test may compare log-probabilities."""
+    if not hasattr(engine, "llm"):
+        pytest.skip("the transformers engine runs the trainer's own class")
+    spec = make_spec(folder, producers={"colocate": True})
+    await engine._ignored_tensors()  # back to the model's files
+    await engine._try_reloading(spec)
+    assert engine.weights.patched and not caplog.text
+
+    await engine.llm.collective_rpc("overlook_kernels")
+    await engine._try_reloading(spec)
+    assert not engine.weights.patched and "so each update is reloaded" in caplog.text
+
+    await engine.llm.collective_rpc("lose_rotations_in_sleep")
+    with pytest.raises(Exception, match="a reload does not bring the same model back"):
+        await engine._try_reloading(spec)
+
+
 async def test_a_tensor_that_the_model_has_no_place_for_is_noticed(engine, policy, tmp_path):
     if not hasattr(engine, "llm"):
         pytest.skip("the transformers engine runs the trainer's own class")

@@ -5,13 +5,14 @@ on a GPU, and not with copies in oneDNN's layout. vLLM imports this before it lo
 """
 
 import os
+from contextlib import nullcontext
 
 import torch
 from vllm import _custom_ops
 from vllm.model_executor.layers import utils
-from vllm.v1.worker.cpu_worker import CPUWorker
+from vllm.platforms import current_platform
 
-from rljob.producer.engines.vllm.worker import WorkerExtension
+from rljob.producer.engines.vllm import worker as worker_module
 
 
 def _sleep(worker, level=1):
@@ -20,13 +21,16 @@ def _sleep(worker, level=1):
             parameter.data.fill_(torch.nan)
 
 
-CPUWorker.sleep = _sleep
+if current_platform.is_cpu():
+    from vllm.v1.worker.cpu_worker import CPUWorker  # whose import replaces parts of torch.accelerator
+
+    CPUWorker.sleep = _sleep
 if os.environ.get("UNPACKED"):
     _custom_ops._supports_onednn = False
     utils.check_cpu_sgl_kernel = lambda *_: False
 
 
-class OpenWorker(WorkerExtension):
+class OpenWorker(worker_module.WorkerExtension):
     def save_weights(self, folder):
         """A matrix is read by multiplying the identity with it, so it is what the layer computes with."""
         model = self.get_model()
@@ -41,3 +45,11 @@ class OpenWorker(WorkerExtension):
     def spoil(self, name, rank):
         if rank == self.rank:
             self.get_model().get_parameter(name).data.view(-1)[-1] += 1
+
+    def overlook_kernels(self):
+        """Makes the tracer miss that oneDNN packs a copy of the tied head."""
+        worker_module.KernelWatcher = nullcontext
+
+    def lose_rotations_in_sleep(self):
+        """Which no reload brings back."""
+        self.sleep = lambda level: self.get_model().model.layers[0].self_attn.rotary_emb.cos_sin_cache.mul_(8).numel()
