@@ -6,6 +6,7 @@ import torch
 from rljob.core.colocation import TrainerState
 from rljob.profiler.estimate import colocated_demand
 from support.compiling import graphs_over_lengths
+from support.memory import plan, train_under_cap
 from support.oracle import Oracle
 from support.ranks import (
     all_roles,
@@ -43,7 +44,9 @@ def spec_for(folder, split, **sections):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.1)])
-@pytest.mark.parametrize("split", [{}, {"data": 2}, {"tensor": 2}, {"pipeline": 2}, {"sequence": 2}], ids=str)
+@pytest.mark.parametrize(
+    "split", [{}, {"data": 2}, {"tensor": 2}, {"pipeline": 2}, {"sequence": 2}, {"data": 4, "replicate": 2}], ids=str
+)
 @pytest.mark.parametrize("family", ["qwen2", "qwen3"])
 def test_gradients(model, tmp_path, family, split, dtype, tolerance):
     spec = with_model(spec_for(model(family), split), dtype=dtype)
@@ -83,6 +86,19 @@ def test_a_trainer_that_stays_holds_little_more_than_its_estimate(tmp_path):
     state = colocated_demand(spec, 8, 8, 64, "transformers").state
     estimate = sum(state.values()) - state[TrainerState.PUBLISHED]  # which is the sender's
     assert held == left == pytest.approx(estimate, abs=2**28) and reserved < 1.5 * left
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_step_that_runs_out_of_memory_has_the_same_gradient(tmp_path, ranks):
+    """An MLP's activation is 256 MB for a rank's 4,096 tokens. The last rank gets room for four."""
+    folder = write_model(tmp_path / "model", hidden_size=64, intermediate_size=2**15)
+    spec = spec_for(folder, {"data": ranks})
+    groups = make_groups(count=30 * ranks, samples=12)
+    _, plans, _ = run(spec, (train, groups), (plan,), (save, tmp_path / "a"), device="cuda")
+    stats, _ = run(spec, (train_under_cap, groups, 1, ranks - 1, 2**30), (save, tmp_path / "b"), device="cuda")
+    assert plans[0].keeps_weights and plans[0].keeps_gradients and not plans[0].recomputed_layers
+    assert stats[0].flatten()["memory/retries"] > 0
+    assert_close(*(saved_tensors(tmp_path / each, suffix="/exp_avg") for each in "ab"), 0.05)
 
 
 def test_images_and_traces(model, tmp_path):

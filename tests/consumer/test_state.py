@@ -83,7 +83,7 @@ def test_a_checkpoint_resumes_under_other_layouts(model, tmp_path):
         return make_spec(model("qwen3"), consumers=layout(**split))
 
     run(spec(data=3), (train, FIRST), (save, tmp_path / "0"), (train, SECOND, 2), (save, tmp_path / "unbroken"))
-    for index, split in enumerate([{"tensor": 2, "data": 2}, {"pipeline": 2}]):
+    for index, split in enumerate([{"tensor": 2, "data": 2}, {"data": 4, "replicate": 2}, {"pipeline": 2}]):
         onward = (train, SECOND, 2), (save, tmp_path / f"resumed-{index}")
         run(spec(**split), (load, tmp_path / str(index)), (save, tmp_path / str(index + 1)), *onward)
         for part in ("", "/exp_avg", "/exp_avg_sq"):
@@ -186,7 +186,13 @@ def test_a_damaged_checkpoint_is_refused(model, checkpoint, tmp_path, name, dama
 
 
 @pytest.mark.parametrize(
-    ("family", "split"), [("mixtral", {"data": 3}), ("qwen3_moe", {"tensor": 2, "pipeline": 2})], ids=str
+    ("family", "split"),
+    [
+        ("mixtral", {"data": 3}),
+        ("qwen3_moe", {"tensor": 2, "pipeline": 2}),
+        pytest.param("llama", {"data": 4, "replicate": 2}, marks=pytest.mark.slow),
+    ],
+    ids=str,
 )
 def test_published_and_exported_weights_have_the_checkpoints_names_and_layout(model, tmp_path, family, split):
     fields = {"name": model(family), "chatTemplate": "{{ messages[0].content }}!"}

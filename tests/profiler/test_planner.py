@@ -64,6 +64,16 @@ def test_the_split_goes_to_the_slower_role():
     assert best.extrapolated and best.overlapped
 
 
+def test_replicas_are_kept_as_far_as_they_divide_and_each_holds_the_whole_state():
+    def consumers(sharded):
+        spec = job(consumers={"gpus": 4, "parallelism": {"replicate": 2}})
+        results = [generated(24, alone=2, data=4), trained(6, data=4, peak=60, sharded=sharded)]
+        return Spec.model_validate(recommended_job(spec, rank(spec, WORKLOAD, results, None)[0]).model_dump()).consumers
+
+    assert (consumers(0).ranks, consumers(0).parallelism.replicate) == (2, 2)
+    assert (consumers(50).ranks, consumers(50).parallelism.replicate) == (3, 1)
+
+
 def test_autoscaling_is_given_room_for_the_recommended_size():
     spec = job(producers={"gpus": 1, "replicas": 4, "autoscale": {"maxReplicas": 4}})
     best = rank(spec, WORKLOAD, [generated(24, alone=2, data=4), trained(6, data=4)], None)[0]

@@ -6,10 +6,9 @@ so every rank comes to the same plan, and `rljob check` can show it.
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import product
+from itertools import product, starmap
 
 from rljob.core.batching import StepSizes, compiles, microbatch_tokens
 from rljob.core.roles import POLICY, NamedModel, loaded_models, trainer_roles
@@ -84,8 +83,7 @@ class ModelMemory:
 
     def passes(self, plan: MemoryPlan, sizes: StepSizes) -> Bytes:
         """What the step's largest micro-batch adds to the state."""
-        tokens = min(sizes.largest, max(plan.microbatch_tokens, sizes.longest))
-        activations = self._activations(plan, tokens, sizes.keys_per_token)
+        activations = self._activations(plan, _largest(plan, sizes), sizes.keys_per_token)
         return {"gathered": self._gathered(plan, activations), "activations": activations}
 
     def _gathered(self, plan: MemoryPlan, activations: float) -> float:
@@ -185,31 +183,36 @@ class RankMemory:
             keeps = self.syncs_every_microbatch is False
             return MemoryPlan(sizes.budget, self._layers if recomputes else 0, keeps, keeps)
         may_shrink = has_run_out or self._training.max_tokens_per_microbatch is None
-        rooms = {plan: self.room_for(plan, sizes) for plan in self._candidates(sizes, may_shrink)}
-        room = max(room, min(rooms.values()))
-        return min((plan for plan in rooms if rooms[plan] <= room), key=lambda plan: self._time_lost(plan, sizes))
+        candidates = self._candidates(sizes, may_shrink)
+        if room <= self.room_for(candidates[-1], sizes) + 1:  # by a byte, for rounding
+            return candidates[-1]
+        fitting = [plan for plan in candidates if self.room_for(plan, sizes) <= room]
+        return min(fitting, key=lambda plan: self._time_lost(plan, sizes))
 
     def room_after(self, failed: MemoryPlan, sizes: StepSizes) -> float | None:
         """The room to plan for once a plan has run out of memory, or None if there is no leaner one."""
-        least = min(self.room_for(plan, sizes) for plan in self._candidates(sizes, may_shrink=True))
-        spare = self.room_for(failed, sizes) - least
-        return least + _AFTER_RUNNING_OUT * spare if spare > 0 else None
+        leanest = self._candidates(sizes, may_shrink=True)[-1]
+        is_as_small = _largest(failed, sizes) <= _largest(leanest, sizes)
+        if is_as_small and replace(failed, microbatch_tokens=leanest.microbatch_tokens) == leanest:
+            return None
+        least = self.room_for(leanest, sizes)
+        return least + _AFTER_RUNNING_OUT * (self.room_for(failed, sizes) - least)
 
     @property
     def _layers(self) -> int:
         """The most that can be recomputed."""
         return max((model.layers for model in self.models if model.named.is_trained), default=0)
 
-    def _candidates(self, sizes: StepSizes, may_shrink: bool) -> Iterator[MemoryPlan]:
+    def _candidates(self, sizes: StepSizes, may_shrink: bool) -> list[MemoryPlan]:
+        """The plans that the manifest allows. The last is the leanest."""
         budgets = [sizes.budget]
         while may_shrink and budgets[-1] > max(1, sizes.longest):
             budgets.append(budgets[-1] // 2)
         recomputes = self._training.activation_checkpointing
         counts = range(self._layers + 1) if recomputes is None else [self._layers if recomputes else 0]
         syncs = self.syncs_every_microbatch
-        keeps = [False, True] if syncs is None and self.role.gpus else [syncs is False]
-        for budget, count, keeps_weights, keeps_gradients in product(budgets, counts, keeps, keeps):
-            yield MemoryPlan(budget, count, keeps_weights, keeps_gradients)
+        keeps = [True, False] if syncs is None and self.role.gpus else [syncs is False]
+        return list(starmap(MemoryPlan, product(budgets, counts, keeps, keeps)))
 
     def _time_lost(self, plan: MemoryPlan, sizes: StepSizes) -> float:
         """The time that a plan adds to the passes' needed arithmetic, as a share of that. It only ranks plans."""
@@ -224,3 +227,8 @@ class RankMemory:
         recomputed = plan.recomputed_layers / max(1, self._layers)
         # By the plan's own size, as only the micro-batches of the longest episodes are larger.
         return overhead / max(1, min(plan.microbatch_tokens, sizes.largest)) + _RECOMPUTE_TIME * recomputed
+
+
+def _largest(plan: MemoryPlan, sizes: StepSizes) -> float:
+    """The tokens of the step's largest micro-batch under a plan."""
+    return min(sizes.largest, max(plan.microbatch_tokens, sizes.longest))

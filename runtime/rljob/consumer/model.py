@@ -1,6 +1,7 @@
 """The forward pass and the heads of this rank's shard of a model. Shapes are in the terms of `Microbatch`."""
 
 import inspect
+import zlib
 from typing import Any, NamedTuple
 
 import torch
@@ -205,7 +206,8 @@ class ShardedModel(nn.Module):
 
     def is_primary(self, name: str, tensor: Tensor) -> bool:
         """Whether this rank speaks for its shard of a tensor, of which other ranks may hold copies."""
-        if self.dims.replica > 0 or self.is_tied_copy(name):
+        # Replicas divide the tensors, so that no pod has to copy and write more of a checkpoint than without them.
+        if zlib.crc32(name.encode()) % self.dims.replicas != self.dims.replica or self.is_tied_copy(name):
             return False
         return self.dims.tensor_rank == 0 or is_tensor_parallel(tensor)
 

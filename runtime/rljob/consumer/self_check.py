@@ -22,6 +22,7 @@ from rljob.consumer.parallel.pipeline import accumulate_gradients, forward_only
 from rljob.core.batching import LOSS_WEIGHTS, Pack, PrefixTree, Trajectory
 from rljob.core.episode import LOSS_MASK, ROOT, Node
 from rljob.errors import first_line
+from rljob.models.loading import layers_of
 from rljob.models.lora import adapter_off
 
 # On the mean difference. In bfloat16 a logit of 16 is rounded to an eighth, and wrong attention is off by over 1.
@@ -62,14 +63,17 @@ def packing_unsupported_reason(model: ShardedModel) -> str | None:
 def deferring_unsupported_reason(model: ShardedModel, packed: bool) -> str | None:
     """Why FSDP must gather and reduce for every micro-batch, or None. One layer is tried, as all might not fit."""
     batches = [Microbatch([tree], model.dims, packed) for tree in _sample(model.config.vocab_size, episodes=3)]
+    layer = layers_of(model.lm)[-1]
     with _on_trial(model):
         plain = _run(model, *batches)
         try:
-            with deferred_sync(model, keeps_weights=True, keeps_gradients=True, most=1):
+            with deferred_sync(model, keeps_weights=True, keeps_gradients=True, only=layer):
                 deferred = _run(model, *batches)
         except Exception as error:
             return f"it fails otherwise ({_recovered(model, error)})"
-    return _difference(model, plain, deferred, "otherwise")
+    own = set(layer.parameters())  # among the other layers' gradients, its errors would be too small to show
+    expected = {name: plain.gradients[name] for name, each in model.trained_parameters().items() if each in own}
+    return _difference(model, plain._replace(gradients=expected), deferred, "otherwise")
 
 
 def check_compiled(model: ShardedModel, packed: bool, budget: int) -> list[str]:

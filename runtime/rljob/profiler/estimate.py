@@ -31,9 +31,9 @@ log = logging.getLogger(__name__)
 PROCESS_BYTES = 790 * MIB  # Python with torch, transformers and Ray
 _PROMPTS_SAMPLED = 64
 _TRAINING_REMEDIES = {
-    "activations": "Lower training.maxTokensPerMicrobatch, set training.activationCheckpointing or add sequence ranks.",
-    "optimiser": "Add ranks, set training.offload or use model.lora.",
-    "gathered": "Add pipeline or tensor parallelism.",
+    "activations": "Add sequence ranks, or leave out training.maxTokensPerMicrobatch and activationCheckpointing.",
+    "optimiser": "Add ranks, lower parallelism.replicate, set training.offload or use model.lora.",
+    "gathered": "Add pipeline or tensor parallelism, or leave out training.syncEveryMicrobatch.",
 }
 
 

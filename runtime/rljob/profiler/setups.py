@@ -46,6 +46,7 @@ _TRAINING["training"] = {
     "passes_per_step",
     "max_tokens_per_microbatch",
     "activation_checkpointing",
+    "sync_every_microbatch",
     "offload",
 }
 

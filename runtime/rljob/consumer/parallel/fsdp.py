@@ -5,6 +5,7 @@ Only this module uses FSDP's private parts.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
@@ -29,29 +30,50 @@ def apply_fsdp(model: ShardedModel, layers: list[nn.Module]) -> None:
 
 @contextmanager
 def deferred_sync(
-    model: ShardedModel, keeps_weights: bool, keeps_gradients: bool, most: int | None = None
+    model: ShardedModel, keeps_weights: bool, keeps_gradients: bool, only: nn.Module | None = None
 ) -> Iterator[None]:
-    """Leaves weights gathered, or gradients unreduced in float32, from pass to pass until `sync_next_backward`.
+    """Leaves weights gathered, or gradients unreduced in float32, from pass to pass until `last_backward`.
 
-    With `most`, only that many layers do so.
+    With `only`, just that layer does so.
     """
-    for module in _sharded_modules(model)[::-1][:most]:
-        _set_keeping(module, keeps_weights, keeps_gradients)
+    for module in _sharded_modules(model if only is None else only):
+        _keep_weights(module, keeps_weights)
+        _keep_gradients(module, keeps_gradients)
     try:
         yield
     finally:
         for module in _sharded_modules(model):
-            _set_keeping(module, False, False)
+            _keep_weights(module, False)
+            _keep_gradients(module, False)
 
 
-def sync_next_backward(model: ShardedModel) -> None:
-    """Has the next backward pass reduce all that has been accumulated, layer by layer, and free the whole weights."""
-    for module in _sharded_modules(model):
-        _set_keeping(module, False, False)
-        trained = [each for each in _fsdp_parameters(module) if each.sharded_param.requires_grad]
-        missing = [each for each in trained if each.unsharded_accumulated_grad is None]
-        # FSDP reduces a layer's gradients in one dtype, and that of a parameter unused so far would be bfloat16.
-        for each in missing if len(missing) < len(trained) else []:
+@contextmanager
+def last_backward(model: ShardedModel) -> Iterator[None]:
+    """Has the backward pass inside reduce all that has been accumulated, layer by layer, and free the whole weights."""
+    modules = _sharded_modules(model)
+    if model.dims.shards > 1:
+        for module in modules:
+            _keep_weights(module, False)
+            _keep_gradients(module, False)
+            _fill_unused(module)
+        yield
+        return
+    # A lone rank's whole gradients are its shards, which FSDP would copy twice.
+    for module in modules:
+        _keep_weights(module, False)
+    yield
+    for each in chain(*map(_fsdp_parameters, modules)):
+        if each.unsharded_accumulated_grad is not None:
+            each.sharded_param.grad = each.to_sharded_dtensor(each.unsharded_accumulated_grad_data.contiguous())
+            each.unsharded_accumulated_grad = None
+
+
+def _fill_unused(module: FSDPModule) -> None:
+    """FSDP reduces a layer's gradients in one dtype, and that of a parameter unused so far would be bfloat16."""
+    trained = [each for each in _fsdp_parameters(module) if each.sharded_param.requires_grad]
+    unused = [each for each in trained if each.unsharded_accumulated_grad is None]
+    if len(unused) < len(trained):
+        for each in unused:
             each.unsharded_accumulated_grad = torch.zeros_like(each.unsharded_param, dtype=torch.float32)
 
 
@@ -113,12 +135,15 @@ class _CountedReduceScatter(DefaultReduceScatter):
         return self._counter.make(super().__call__, output_tensor, *args, **kwargs)
 
 
-def _set_keeping(module: FSDPModule, weights: bool, gradients: bool) -> None:
+def _keep_weights(module: FSDPModule, keeps: bool) -> None:
     if not isinstance(module, ShardedModel):  # whose own weights are needed again at once
-        module.set_reshard_after_forward(not weights, recurse=False)
-    module.set_reshard_after_backward(not weights, recurse=False)
+        module.set_reshard_after_forward(not keeps, recurse=False)
+    module.set_reshard_after_backward(not keeps, recurse=False)
+
+
+def _keep_gradients(module: FSDPModule, keeps: bool) -> None:
     # FSDP fails to accumulate in a layer that has never run, as one for images does not on text.
-    accumulates = gradients and all(map(_has_run, _fsdp_parameters(module)))
+    accumulates = keeps and all(map(_has_run, _fsdp_parameters(module)))
     module.set_requires_gradient_sync(not accumulates, recurse=False)
 
 
@@ -126,7 +151,7 @@ def _has_run(fsdp_parameter: Any) -> bool:
     return hasattr(fsdp_parameter, "_unsharded_param")
 
 
-def _sharded_modules(model: ShardedModel) -> list[FSDPModule]:
+def _sharded_modules(model: nn.Module) -> list[FSDPModule]:
     if not isinstance(model, FSDPModule):
         return []
     return [module for module in model.modules() if isinstance(module, FSDPModule)]

@@ -5,6 +5,7 @@ torch's own schedules need micro-batches of one shape. These need no padding, si
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from transformers import PreTrainedModel
 from rljob.consumer.microbatch import Microbatch
 from rljob.consumer.model import ModelOutput, ShardedModel
 from rljob.consumer.parallel.dims import ParallelDims
-from rljob.consumer.parallel.fsdp import sync_next_backward
+from rljob.consumer.parallel.fsdp import last_backward
 from rljob.consumer.parallel.gradients import reduce_gradients
 from rljob.models.families import family_of
 from rljob.models.loading import decoder_of
@@ -98,8 +99,7 @@ def forward_backward(model: ShardedModel, batches: Sequence[Microbatch], loss_of
             output_gradient = outputs.new_empty(outputs.shape)
             dims.send_recv(dims.stage + 1, hidden, output_gradient)
             loss = loss + (outputs * output_gradient).sum()
-        if tick == len(batches) + warmup - 1:
-            sync_next_backward(model)
-        loss.backward()
+        with last_backward(model) if tick == len(batches) + warmup - 1 else nullcontext():
+            loss.backward()
         input_gradient = None if inputs is None else inputs.grad
     dims.send_recv(dims.stage - 1, input_gradient)
