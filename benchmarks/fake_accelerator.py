@@ -70,6 +70,7 @@ def fake_accelerator(ranks: int = 1) -> Iterator[Counting]:
         "torch.accelerator.empty_cache": lambda: None,
         "torch.distributed.fsdp._fully_shard._fsdp_param_group.FSDPParamGroup._validate_no_meta_params": lambda _: None,
         "torch.distributed.fsdp._fully_shard._fsdp_init._move_states_to_device": lambda *args: None,
+        "torch.distributed.batch_isend_irecv": _send_and_receive,
         "torch._inductor.compile_fx.compile_fx": partial(compile_for_counting, counting),
         "torch._inductor.fx_passes.joint_graph.remove_no_ops": lambda *args: None,  # it drops all that is meta
         "rljob.models.attention._has_kernel": lambda *args: True,
@@ -88,6 +89,11 @@ def fake_accelerator(ranks: int = 1) -> Iterator[Counting]:
 def _tensor_from_host(tensor, data, *, device=None, **options) -> torch.Tensor:
     """On the meta device, `torch.tensor` would skip the copy."""
     return tensor(data, **options).to(device)
+
+
+def _send_and_receive(operations: list[dist.P2POp]) -> list:
+    """One after the other, since the fake process group has no backend for the meta device that could batch them."""
+    return [each.op(each.tensor, each.peer, each.group) for each in operations]
 
 
 def _run_now(executor, function, /, *args, **kwargs) -> Future:
