@@ -71,7 +71,9 @@ def run(folder: Path, side: str, spec: dict, reward: str, microbatch: int) -> Ru
     folder.mkdir(parents=True)
     (folder / "scoring.py").write_text(reward)
     spec = {"model": {"name": MODEL}, "rewards": [{"type": "python", "function": "scoring:score"}]} | spec
+    env = os.environ | QUIET_ENV | EMBEDDED_ENV
     if torch.cuda.is_available():
+        env["CUDA_VISIBLE_DEVICES"] = env.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]  # or TRL would take them all
         spec |= {"producers": {"colocate": True}, "consumers": {"gpus": 1}}
     job, log = folder / "job.json", folder / "run/metrics.jsonl"
     job.write_text(json.dumps({"apiVersion": "rljob.dev/v1alpha1", "kind": "RLJob", "spec": spec}))
@@ -81,7 +83,7 @@ def run(folder: Path, side: str, spec: dict, reward: str, microbatch: int) -> Ru
         command = [sys.executable, Path(__file__).with_name("trl_run.py"), job, side, str(microbatch), log]
     began, peak = time.time(), 0
     with (folder / "output").open("w") as output:
-        process = psutil.Popen(command, stdout=output, stderr=output, env=os.environ | QUIET_ENV | EMBEDDED_ENV)
+        process = psutil.Popen(command, stdout=output, stderr=output, env=env)
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):
                 family = [process, *process.children(recursive=True)]

@@ -8,6 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from support.tiny import spec_fields
+
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 FLOPS = 700e12
 BANDWIDTH = 2.7e12
@@ -100,3 +102,32 @@ def test_the_roofline_meets_its_targets():
     result = script("roofline.py", "--cases", "1.5b")
     assert result.returncode == 0, result.stdout + result.stderr
     assert "Met: needed products" in result.stdout
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """The script behind `make gpu`."""
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    import gpu
+
+    return gpu
+
+
+def test_without_a_gpu_it_says_so(gpu, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(sys, "argv", ["gpu.py"])
+    with pytest.raises(SystemExit, match="torch finds no GPU"):
+        gpu.main()
+
+
+def test_a_part_whose_package_is_missing_is_not_run(gpu, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "vllm", None)
+    (part,) = gpu.parts_of("trl", gpu.REHEARSAL, "unused", tmp_path, None)
+    assert gpu.row_of(part, is_judged=True)[2:] == ("not run", "needs vllm")
+
+
+def test_each_fast_path_is_turned_off_by_a_field(gpu):
+    from shapes import spec_of
+
+    default = spec_of(spec_fields(), [])
+    assert all(spec_of(spec_fields(), [setting]) != default for setting in gpu.FAST_PATHS.values())
