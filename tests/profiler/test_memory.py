@@ -47,13 +47,14 @@ def test_the_state_is_what_the_manual_says(tiny_model):
 
 def test_each_remedy_lowers_the_activations(tiny_model):
     def activations(split=None, **training):
-        settings = {"promptsPerStep": 512, "activationCheckpointing": False} | training
+        settings = {"promptsPerStep": 512, "activationCheckpointing": False, "compile": False} | training
         spec = large(tiny_model, training=settings, consumers={"gpus": 8, "parallelism": split or {}})
         return estimate_rank(spec, 200, 30_000).parts["activations"]
 
     assert activations(activationCheckpointing=True) < activations() / 10
     assert activations({"sequence": 8}, maxTokensPerMicrobatch=4096) < activations() / 7
     assert activations({"tensor": 8}) < activations() / 2
+    assert activations(compile=True, activationCheckpointing=True) < activations(compile=True) / 8 < activations() / 9
 
 
 def test_a_role_that_cannot_fit_is_warned_of(tiny_model, monkeypatch):
