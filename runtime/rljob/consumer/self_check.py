@@ -98,6 +98,7 @@ def _compiling_unsupported_reason(model: ShardedModel, budget: int) -> str | Non
             model.compiler = compiler
             compiled = _run_every_pass(model, batch)
         except Exception as error:
+            error.add_note("The start-up check of torch.compile failed. To go without, set training.compile to false.")
             return f"the check of it fails ({_recovered(model, error)})"
     compiler.is_checked = True
     if failure := _first_reason(model, compiler.failure):
