@@ -43,7 +43,7 @@ from support.episodes import episode_of, train_here
 from support.weight_versions import put_copy, whole_shards
 
 TARGET = 0.1
-RANKS = 4  # the model's tensors are timed a quarter at a time, so that all copies of them fit in 8 GB
+RANKS = 4  # the model's tensors are timed a quarter at a time, so that all copies of them fit in 10 GB
 ROUNDS = 3
 LEFT_FOR_HOSTS = "host: pack, carry and check"
 AFTERWARDS = "host: write the engine's copy, while it generates"
