@@ -255,13 +255,17 @@ def test_no_known_setting_is_dropped_in_silence():
         ("trainer.nnodes=0", "trainer.nnodes is 0, but should be 1 or more"),
         ("data.train_files=${data.train_files}", "which has no value here"),
         ("--config-name=mine", "mine.yaml is not found"),
+        ("-cn=looping", "looping.yaml includes itself"),
+        ("-cn=odd", "defaults should list configs"),
         (f"{CORRECTION}.rollout_rs=token_k1", "has no bounds for token_k1"),
         (f"{ACTOR}.ulysses_sequence_parallel_size=3", "must divide the ranks"),
     ],
 )
-def test_a_mistake_is_told(argument, message):
+def test_a_mistake_is_told(folder, argument, message):
+    (folder / "looping.yaml").write_text("defaults: [looping]")
+    (folder / "odd.yaml").write_text("defaults: [1]")
     with pytest.raises(UserError, match=message):
-        import_verl([*GRPO, argument])
+        import_verl(["-cp=.", *GRPO, argument])
 
 
 async def test_an_imported_job_plays_with_the_users_data_reward_and_tools(folder, tiny_model):

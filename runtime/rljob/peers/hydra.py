@@ -108,6 +108,8 @@ def _config(name: str, package: str, folders: list[Path], built_in: Sequence[str
     own = read_mapping(path)
     entries = own.pop("defaults", None) or []
     own.pop("hydra", None)
+    if not isinstance(entries, list) or not all(map(_is_defaults_entry, entries)):
+        raise UserError(f"{path}: defaults should list configs, each as NAME or as GROUP: NAME.")
     settings: dict[str, Any] = {}
     for entry in entries if "_self_" in entries else [*entries, "_self_"]:
         if entry == "_self_":
@@ -124,6 +126,10 @@ def _config(name: str, package: str, folders: list[Path], built_in: Sequence[str
         for key, value in part.items():
             settings = overlaid(settings, key, value)
     return settings
+
+
+def _is_defaults_entry(entry: Any) -> bool:
+    return isinstance(entry, str) or (isinstance(entry, dict) and len(entry) == 1)
 
 
 def _below(package: str, place: str) -> str:

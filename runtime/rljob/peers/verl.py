@@ -81,7 +81,7 @@ def _without_router_loss(settings: Settings, model: str) -> Fields:
                 "verl adds none. If the model has one, set model.configOverrides: {router_aux_loss_coef: 0}.",
             )
         return {}
-    if config.get("text_config", {}).get("router_aux_loss_coef"):
+    if (config.get("text_config") or {}).get("router_aux_loss_coef"):
         return {"text_config": {"router_aux_loss_coef": 0}}
     return {"router_aux_loss_coef": 0} if config.get("router_aux_loss_coef") else {}
 
