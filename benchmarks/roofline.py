@@ -81,6 +81,7 @@ def count_step(spec: Spec, case: Case, groups: list[Group]) -> Step:
             trainer.offload(residency.offloaded, sender.published)
             notes.append(residency.describe(demand))
         counting.take()
+        counting.memory.peak = 0  # a model is first built whole on the meta device, which then means no memory
 
         trainer.onload()
         counts = counting.take()
