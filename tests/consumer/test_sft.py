@@ -115,6 +115,18 @@ def test_the_usual_layouts_of_rows(tiny_model):
     assert learnt(planned(tiny_model, [{"question": "1+1", "answer": 2}], data=data)) == ["2"]
 
 
+def test_a_conversation_beside_its_question(tiny_model):
+    for data in ({}, {"completionField": "messages"}):
+        plan = planned(tiny_model, [{"prompt": "Q", "messages": talk("Q", "A")}], data=data)
+        assert plan.data.train.prompt(0).messages == talk("Q", "A")
+
+
+def test_a_sharegpt_turn_of_weight_0_is_not_learnt(tiny_model):
+    asked = {"from": "human", "value": "Q"}
+    dialogue = [asked, {"from": "gpt", "value": "bad", "weight": 0}, asked, {"from": "gpt", "value": "good"}]
+    assert learnt(planned(tiny_model, [{"conversations": dialogue}])) == ["good"]
+
+
 def test_a_conversation_that_answers_an_evaluation_prompt_is_held_out(tiny_model):
     rows = [{"messages": talk("One?", "1", "More?", "no")}, {"messages": talk("Two?", "2")}]
     data = {"eval": [{"rows": [{"messages": talk("One?", "1")}]}]}

@@ -191,8 +191,11 @@ class RowShape:
 
     def _prompt_in(self, row: Row) -> Any:
         prompt = look_up(row, self._prompt)
-        if prompt is _ABSENT and self._takes_sharegpt and self._is_sft_job and _MESSAGES_COLUMN in row:
-            return row[_MESSAGES_COLUMN]
+        if self._takes_sharegpt and self._is_sft_job and _MESSAGES_COLUMN in row:
+            # Many sets repeat a conversation's first question as text, in a column beside it.
+            lacks_reply = self.has_replies and not self._completion and _COMPLETION_COLUMN not in row
+            if prompt is _ABSENT or (lacks_reply and not turns_in(prompt)):
+                return row[_MESSAGES_COLUMN]
         if prompt is _ABSENT and self._takes_sharegpt:
             dialogue = row.get(_SHAREGPT_COLUMN)
             return dialogue if is_sharegpt(turns_in(dialogue)) else prompt
@@ -200,6 +203,10 @@ class RowShape:
 
     def _conversation(self, turns: list[Any], row: Row) -> list[Message]:
         messages = checked_messages(turns)
+        if self.has_replies:  # ShareGPT's turns have lost theirs
+            for message, turn in zip(messages, turns, strict=True):
+                if turn.get("weight") is not None:
+                    message["weight"] = turn["weight"]
         if is_sharegpt(turns):  # a whole dialogue, whose last reply is the model's to write
             while messages and messages[-1]["role"] == "assistant" and not self.has_replies:
                 self.notices.add("each ShareGPT dialogue is asked without its last reply.")
@@ -231,6 +238,8 @@ class RowShape:
             if is_blank(reply) or not isinstance(reply, str | list | int | float):
                 raise UserError(f"the reply is {reply!r:.60}, but should be text or messages. Fix or remove the row.")
             replies = checked_messages(turns_in(reply) or [{"role": "assistant", "content": str(reply)}])
+            if replies[: len(messages)] == messages:  # the column has the whole conversation
+                replies = replies[len(messages) :]
             messages = [each | {"weight": 0} if is_taught(each) else each for each in messages] + replies
         if odd := [each["weight"] for each in messages if each.get("weight", 1) not in (0, 1)]:
             raise UserError(f"a message has the weight {odd[0]!r:.60}. Use 1 to train on it, and 0 not to.")
