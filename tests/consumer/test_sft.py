@@ -19,6 +19,7 @@ from support.tiny import make_spec
 
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+REASONED = {"role": "assistant", "content": "A", "reasoning_content": "Because."}
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object", "properties": {}}}}]
 
 
@@ -127,6 +128,16 @@ def test_a_sharegpt_turn_of_weight_0_is_not_learnt(tiny_model):
     assert learnt(planned(tiny_model, [{"conversations": dialogue}])) == ["good"]
 
 
+def test_reasoning_that_a_prompt_would_lose_counts_towards_the_length(tiny_model):
+    rows = [{"messages": talk("Q", f"<think>{'So. ' * count}</think>A")} for count in (200, 1)]
+    plan = planned(tiny_model, rows, "deepseek_r1_distill", {"maxPromptTokens": 150})
+    assert [prompt.row for prompt in plan.data.train.in_file_order()] == [1]
+
+
+def test_reasoning_in_a_field_of_its_own_is_learnt(tiny_model):
+    assert "Because." in learnt(planned(tiny_model, [{"messages": [*talk("Q"), REASONED]}], "qwen3"))[0]
+
+
 def test_a_conversation_that_answers_an_evaluation_prompt_is_held_out(tiny_model):
     rows = [{"messages": talk("One?", "1", "More?", "no")}, {"messages": talk("Two?", "2")}]
     data = {"eval": [{"rows": [{"messages": talk("One?", "1")}]}]}
@@ -142,6 +153,8 @@ def test_a_conversation_that_answers_an_evaluation_prompt_is_held_out(tiny_model
         ({"prompt": "Q", "completion": None}, {}, "the reply is None"),
         ({"prompt": "Q"}, {"data": {"completionField": "reply"}}, "no column 'reply'"),
         ({"prompt": talk("Q", "<think>So</think>A")}, {"template": "qwen3_5_nothink"}, "Row 0 of train: .* leaves out"),
+        ({"prompt": [*talk("Q"), REASONED]}, {"template": "qwen2_5"}, "leaves out"),
+        ({"prompt": talk("Q", "A")}, {"data": {"maxPromptTokens": 9, "truncation": "left"}}, "truncation does not"),
         ({"prompt": talk("Q", "A")}, {"rewards": [{"type": "exact"}]}, "rewards score only data.eval"),
         ({"prompt": talk("Q", "A")}, {"algorithm": {"name": "sft", "kl": {}}}, "algorithm.kl does not apply"),
         ({"prompt": talk("Q", "A")}, {"rollout": {"temperature": 0.7}}, "rollout.temperature does not apply"),

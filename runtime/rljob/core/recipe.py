@@ -247,6 +247,7 @@ def _check_supervised(spec: Spec) -> None:
     loss = parts.pop("loss", {})
     idle = [f"algorithm.{name}" for name in (*parts, *(f"loss.{name}" for name in loss))]
     idle += ["teacher"] * bool(spec.teacher)
+    idle += ["data.truncation"] * bool(spec.data.truncation)
     idle += ["rollout.topP or topK"] * spec.rollout.is_truncated
     idle += ["rollout.temperature"] * (spec.rollout.temperature != 1)
     if idle:

@@ -27,6 +27,7 @@ from rljob.models.tool_calls import Schema
 from rljob_api.model import Model
 
 _MARK = "rljob0turn0mark"
+_REASONING_FIELDS = ("reasoning_content", "thinking")  # of a message, as templates name them
 _QUESTION: Message = {"role": "user", "content": "?"}
 _ANSWER: Message = {"role": "assistant", "content": _MARK}
 _OPENING_TOKENS = 32  # at a prompt's end, in which a template may have opened the model's reasoning
@@ -108,6 +109,12 @@ class Chat:
         if not conversations:
             return []
         texts = self._prompts(conversations, tools)
+        for index, conversation in enumerate(conversations):
+            # SFT learns a last reply with its reasoning, which some templates drop from a prompt.
+            if conversation and conversation[-1]["role"] == "assistant":
+                thought = conversation[-1]["content"].rpartition(reasoning.CLOSE)[0]
+                if self._prompt_controls.as_text(thought.replace(reasoning.OPEN, "", 1).strip()) not in texts[index]:
+                    texts[index] += thought + reasoning.CLOSE
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
         if not backend:
             return [len(self.encode(text)) for text in texts]
@@ -148,6 +155,7 @@ class Chat:
             reply = self._closed(self._reply(earlier, message | apart, tools, prompt))
         # The pieces are compared, since templates space reasoning in their own way.
         pieces = re.split("</?think>", self._prompt_controls.as_text(message["content"]))
+        pieces += [self._prompt_controls.as_text(str(message.get(key) or "")) for key in _REASONING_FIELDS]
         if any(piece.strip() not in reply for piece in pieces):
             raise UserError("the chat template leaves out a part of the assistant's message. Set model.chatTemplate")
         given = self.encode(prompt)
