@@ -234,6 +234,14 @@ def test_the_driver_is_told_the_bounds_and_the_accelerators_memory():
     assert (made["producer"]["replicas"], env(main(driver["spec"]))["RLJOB_PRODUCER_PODS"]) == (2, "2")
 
 
+def test_a_job_with_no_producers_has_none_to_autoscale():
+    data = {"train": [{"path": "talks.jsonl"}]}
+    sections = {"algorithm": {"name": "sft"}, "data": data, "producers": {"autoscale": {"maxReplicas": 4}}}
+    body = rljob(**sections) | {"metadata": {"name": "job", "generation": 1}}
+    job, plan = read_job(body, Settings())
+    assert (job.producers, job.autoscale, list(plan.workers)) == (None, None, ["consumer"])
+
+
 def test_the_driver_is_told_whose_attempt_it_is():
     assert env(main(children(metadata={"uid": "7"})["Job"]["spec"]["template"]["spec"]))["RLJOB_JOB_UID"] == "7"
 

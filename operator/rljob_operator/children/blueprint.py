@@ -85,7 +85,7 @@ class Blueprint:
         self.kind = kinds.RLPROFILE if isinstance(spec, ProfileSpec) else kinds.RLJOB
         self.label = job_label(self.kind, self.name)
         # A sweep's results hold for one set of pods.
-        self.autoscale = spec.producers.autoscale if self.kind is kinds.RLJOB else None
+        self.autoscale = spec.producers.autoscale if self.kind is kinds.RLJOB and spec.has_producers else None
         workers = spec.worker_roles.items()
         self.workers = {name: self._role(name, role, role.replicas, role.gpus) for name, role in workers}
         self.roles = {DRIVER: self._role(DRIVER, spec.driver), HEAD: self._role(HEAD, spec.head)} | self.workers
