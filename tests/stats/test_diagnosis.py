@@ -160,3 +160,9 @@ def test_findings_are_logged_when_they_change_and_shown_while_they_hold(caplog):
         f'The warning "Rewards are failing" has not applied for {QUIET_STEPS} steps.',
     ]
     assert monitor.progress.warnings == []
+
+
+def test_falling_entropy_is_no_warning_in_sft():
+    lines = [HEALTHY | {"entropy/avg": entropy} for entropy in [2] * 20 + [0.01] * 20]
+    assert [each.code for each in diagnose(lines).warnings] == ["entropy_collapse"]
+    assert not diagnose(lines, make_spec("model", algorithm={"name": "sft"})).warnings

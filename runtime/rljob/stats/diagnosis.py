@@ -22,6 +22,8 @@ def diagnose(lines: Sequence[Line], spec: Spec | None = None) -> Diagnosis:
     if not steps:
         return Diagnosis()
     warnings = [_finding(code, *words) for code, check in CHECKS.items() if (words := check(steps))]
+    if spec and spec.is_supervised:  # nothing is sampled, and entropy follows the data's
+        warnings = [each for each in warnings if not each.code.startswith("entropy_")]
     # The first step also waits for the producers to start.
     return Diagnosis(bottleneck=_bottleneck(steps[1:][-2 * WINDOW :] or steps, spec), warnings=warnings)
 
