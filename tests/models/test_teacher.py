@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from rljob.core.recipe import recipe_of
+from rljob.core.recipe import check_recipe, recipe_of
 from rljob.driver.preflight import preflight
 from rljob.errors import UserError
 from support.tiny import make_spec
@@ -48,3 +48,12 @@ def test_what_would_mean_nothing_is_refused(tiny_model, sections, message):
 def test_the_preset_needs_a_teacher(tiny_model):
     with pytest.raises(UserError, match="there is no teacher"):
         preflight(make_spec(tiny_model, algorithm={"name": "distill"}), None)
+
+
+@pytest.mark.parametrize("rule", [{}, {"retireAbove": 0.9}], ids=str)
+def test_a_filter_needs_rewards(rule):
+    spec = make_spec(
+        "model", rewards=[], teacher={"model": {"name": "t"}}, algorithm={"name": "distill", "filter": rule}
+    )
+    with pytest.raises(UserError, match="by its rewards, and there are none"):
+        check_recipe(spec)
