@@ -61,9 +61,14 @@ def quotes_out_of_memory(text: str) -> bool:
     return bool(_OUT_OF_MEMORY.search(text))
 
 
+def is_lasting(error: BaseException) -> bool:
+    """Whether oneDNN has failed to create a kernel. It then goes on failing in that process, whatever is freed."""
+    return str(error) == _ONEDNN_OUT_OF_MEMORY
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether an allocation has failed. Only on an accelerator does torch have a type for that."""
-    return quotes_out_of_memory(f"{type(error).__name__}: {error}") or str(error) == _ONEDNN_OUT_OF_MEMORY
+    return quotes_out_of_memory(f"{type(error).__name__}: {error}") or is_lasting(error)
 
 
 def first_line(error: BaseException) -> str:

@@ -30,7 +30,8 @@ def assert_same_step(folder, found, expected, models=("policy",), tolerance=1e-4
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_step_that_the_kernel_refuses_memory_has_the_same_gradient(tmp_path, ranks):
     """An MLP's activation is 32 MB for a rank's 1,024 tokens. The last rank gets room for four."""
-    sizes = {"hidden_size": 8, "head_dim": 8, "intermediate_size": 2**13, "initializer_range": 0.1}
+    sizes = {"hidden_size": 3, "head_dim": 8, "intermediate_size": 2**13}  # too narrow for oneDNN, whose failures last
+    sizes |= {"num_attention_heads": 1, "num_key_value_heads": 1, "initializer_range": 0.1}
     folder = write_model(tmp_path / "model", **sizes)
     spec = make_spec(folder, consumers=layout(ranks), training={"maxTokensPerMicrobatch": 1100})
     random = np.random.default_rng(0)

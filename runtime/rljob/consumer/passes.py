@@ -26,7 +26,7 @@ from rljob.consumer.parallel.gradients import reduce_gradients
 from rljob.consumer.parallel.pipeline import LossFunction, forward_backward, forward_only
 from rljob.consumer.self_check import deferring_unsupported_reason
 from rljob.core.batching import RankBatch
-from rljob.errors import RanksOutOfStep, is_out_of_memory
+from rljob.errors import RanksOutOfStep, is_lasting, is_out_of_memory
 from rljob.stats.summary import Stats
 from rljob_api.job import Spec
 
@@ -119,6 +119,8 @@ class PassRunner:
             except Exception as error:
                 if not (self.may_retry and is_out_of_memory(error) and self._leaner_room()):
                     raise
+                if is_lasting(error):
+                    raise self._out_of_step() from None
                 has_failed = True
             if has_failed:  # out here, where no traceback holds the pass's tensors
                 self._catch_up(model, len(batches), run, collectives)
