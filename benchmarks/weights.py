@@ -33,11 +33,12 @@ from rljob.models.resolve import model_folder
 from rljob.producer.engines.base import Engine, Request
 from rljob.producer.engines.transformers.engine import TransformersEngine
 from rljob.weights.checksum import checksum
-from rljob.weights.format import MAX_CHUNK_BYTES, MAX_GAP, TensorSlice, bits_of, pack
+from rljob.weights.format import MAX_CHUNK_BYTES, MAX_GAP, TensorSlice, pack
 from rljob.weights.placement import Placement
 from rljob.weights.receiver import Receiver
 from rljob.weights.sender import WeightSender
 from rljob.weights.staging import Mailbox, StagingBuffer, open_letter
+from rljob.weights.tensors import bits_of
 from rljob_api.job import Spec
 from support.episodes import episode_of, train_here
 from support.weight_versions import put_copy, whole_shards

@@ -10,10 +10,11 @@ from torch import nn
 from rljob.producer.engines.vllm.weights import held_as_published, mismatched, patchable
 from rljob.producer.engines.vllm.worker import WorkerWeights
 from rljob.weights.checksum import checksum
-from rljob.weights.format import StoredShard, box_at
+from rljob.weights.format import box_at
 from rljob.weights.placement import Placement
 from rljob.weights.sender import WeightSender
 from rljob.weights.staging import Mailbox, open_letter
+from rljob.weights.tensors import StoredShard
 from support.weight_versions import put_copy, whole_shards
 
 SHAPE = (6, 5, 4)

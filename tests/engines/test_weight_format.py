@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 
 from rljob.weights import delta
 from rljob.weights.checksum import add_checksums, checksum
-from rljob.weights.format import MAX_GAP, StoredShard, bits_of, box_at, split
+from rljob.weights.format import MAX_GAP, box_at
 from rljob.weights.sender import WeightSender
+from rljob.weights.tensors import StoredShard, bits_of, split
 from support.weight_versions import put_copy, rebuilt, whole_shards
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -8,7 +8,7 @@ import torch
 
 from rljob.producer.engines import start_engine
 from rljob.producer.engines.vllm import launch
-from rljob.weights.format import bits_of
+from rljob.weights.tensors import bits_of
 
 FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 

@@ -15,8 +15,8 @@ from rljob.core.episode import Group, Prompt, SamplingParams
 from rljob.models.lora import LoraLinear, add_adapter
 from rljob.producer.engines.base import Request
 from rljob.weights.checksum import checksum
-from rljob.weights.format import StoredShard, bits_of
 from rljob.weights.sender import WeightSender
+from rljob.weights.tensors import StoredShard, bits_of
 from support.episodes import episode_of, train_here
 from support.tiny import make_spec
 

@@ -8,7 +8,8 @@ from torch.distributed.tensor import DTensor
 from rljob.consumer.export import gathered, stage_tensors
 from rljob.consumer.model import ShardedModel
 from rljob.consumer.parallel.dims import ParallelDims, global_offset, local_shard
-from rljob.weights.format import Index, StoredShard
+from rljob.weights.format import Index
+from rljob.weights.tensors import StoredShard
 
 
 def published_shards(policy: ShardedModel) -> Iterator[StoredShard]:

@@ -38,7 +38,7 @@ from rljob.core.roles import POLICY, NamedModel, models_of, trainer_roles
 from rljob.models.lora import adapter_off
 from rljob.models.offload import CpuOffload
 from rljob.stats.summary import Stats, Summary
-from rljob.weights.format import StoredShard
+from rljob.weights.tensors import StoredShard
 from rljob_api.algorithm import Critic
 from rljob_api.job import Spec
 from rljob_api.roles import CONSUMER, CRITIC, VISION

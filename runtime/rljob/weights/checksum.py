@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from rljob.cpu_tuning import CHECKSUM_ELEMENTS
-from rljob.weights.format import Index, bits_of, split
+from rljob.weights.format import Index
+from rljob.weights.tensors import bits_of, split
 
 _SCRATCH_ELEMENTS = 2**22  # of eight bytes
 

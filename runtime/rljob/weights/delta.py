@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from rljob.weights.checksum import checksum
-from rljob.weights.format import MAX_GAP, StoredShard, bits_of, split
+from rljob.weights.format import MAX_GAP
+from rljob.weights.tensors import StoredShard, bits_of, split
 
 BLOCK_ELEMENTS = 2**24
 

@@ -22,33 +22,19 @@ engine serves the adapter as such, or merges it into the base model's weights by
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
 import xxhash
 from numpy.typing import NDArray
-from torch import Tensor
 
 MAX_CHUNK_BYTES = 512_000_000
 GAP_BYTES = 2
 MAX_GAP = 2**16 - 1
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 Bits = NDArray[np.signedinteger]
 Index = tuple[int, ...]  # a number for each dimension
 SliceKey = tuple[str, Index]  # a slice's name and offset
-
-
-class StoredShard(NamedTuple):
-    """A box of one of the checkpoint's tensors, as a trainer rank holds it: what it makes slices of."""
-
-    name: str
-    shape: Index  # of the whole tensor
-    offset: Index
-    values: Tensor  # the box. It may be a view of the master weights, with any strides
-    dtype: torch.dtype  # in which it is published
-    is_frozen: bool = False  # True if it never changes, as with a vision tower
 
 
 @dataclass(frozen=True)
@@ -120,25 +106,9 @@ class WeightShard:
     is_snapshot: bool  # True if it needs no earlier version
 
 
-def bits_of(tensor: Tensor) -> Tensor:
-    """A view of a tensor as signed integers of the same width."""
-    return tensor.detach().view(_INTEGERS[tensor.element_size()])
-
-
 def box_at(offset: Index, extent: Index) -> tuple[slice, ...]:
     """The index that takes a box out of a tensor."""
     return tuple(slice(start, start + size) for start, size in zip(offset, extent, strict=True))
-
-
-def split(values: Tensor, offset: Index, limit: int) -> Iterator[tuple[Tensor, Index]]:
-    """Cuts a box into views of at most `limit` elements, each with its offset. Rows stay whole where they fit."""
-    if values.numel() <= limit:
-        yield values, offset
-        return
-    dim = next(dim for dim, size in enumerate(values.shape) if size > 1)
-    step = max(1, limit // (values.numel() // values.shape[dim]))
-    for number, part in enumerate(values.split(step, dim)):
-        yield from split(part, (*offset[:dim], offset[dim] + number * step, *offset[dim + 1 :]), limit)
 
 
 def pack(version: int, slices: Iterable[TensorSlice], limit: int) -> Iterator[Chunk]:

@@ -11,8 +11,9 @@ from rljob.models.loading import ModelFiles, empty_model, named_tensors
 from rljob.models.lora import add_adapter, merged, saved_adapter
 from rljob.models.resolve import compute_dtype
 from rljob.weights.checksum import add_checksums
-from rljob.weights.format import Chunk, SliceKey, TensorSlice, bits_of
+from rljob.weights.format import Chunk, SliceKey, TensorSlice
 from rljob.weights.placement import Placement
+from rljob.weights.tensors import bits_of
 from rljob_api.model import Model
 
 

@@ -11,16 +11,8 @@ from torch import Tensor
 
 from rljob.models.offload import CpuOffload
 from rljob.weights.delta import BLOCK_ELEMENTS, Baseline, Block, Taken, delta_unsupported_reason, in_blocks
-from rljob.weights.format import (
-    GAP_BYTES,
-    MAX_CHUNK_BYTES,
-    Chunk,
-    SliceKey,
-    StoredShard,
-    TensorSlice,
-    WeightShard,
-    pack,
-)
+from rljob.weights.format import GAP_BYTES, MAX_CHUNK_BYTES, Chunk, SliceKey, TensorSlice, WeightShard, pack
+from rljob.weights.tensors import StoredShard
 from rljob_api.training import WeightDelta
 
 Put = Callable[[Chunk], object]
