@@ -1676,7 +1676,6 @@ spec:
                           tensor: 1
                           pipeline: 1
                           sequence: 1
-                          replicate: 1
                     type: object
                     x-kubernetes-validations:
                     - message: parallelism's tensor * pipeline * sequence must divide the ranks, which are replicas * gpus
@@ -1879,7 +1878,6 @@ spec:
                           tensor: 1
                           pipeline: 1
                           sequence: 1
-                          replicate: 1
                     type: object
                     x-kubernetes-validations:
                     - message: parallelism's tensor * pipeline * sequence must divide the ranks, which are replicas * gpus
@@ -2072,7 +2070,6 @@ spec:
                           tensor: 1
                           pipeline: 1
                           sequence: 1
-                          replicate: 1
                     type: object
                     x-kubernetes-validations:
                     - message: parallelism's tensor * pipeline * sequence must divide the ranks, which are replicas * gpus
@@ -2758,7 +2755,6 @@ spec:
                   parallelism:
                     tensor: 1
                   colocate: false
-                  offload: false
               consumers:
                 description: 'The trainers: the pods that compute gradients and update the weights.'
                 properties:
@@ -2849,7 +2845,6 @@ spec:
                       tensor: 1
                       pipeline: 1
                       sequence: 1
-                      replicate: 1
                 type: object
                 x-kubernetes-validations:
                 - message: parallelism's tensor * pipeline * sequence must divide the ranks, which are replicas * gpus (or
@@ -2864,7 +2859,6 @@ spec:
                   gpus: 0
                   parallelism:
                     pipeline: 1
-                    replicate: 1
                     sequence: 1
                     tensor: 1
               driver:

@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from rljob_api.pods import Pods
-from rljob_api.section import Section, rule
+from rljob_api.section import Section, is_unset, rule
 
 # The roles that can have pods. A reward model's is `reward_role`.
 PRODUCER = "producer"
@@ -35,7 +35,7 @@ class ConsumerParallelism(Parallelism):
     """Pipeline parallelism (PP), on a 1F1B schedule: the stages that the layers are divided into."""
     sequence: int = Field(1, ge=1, le=64)
     """Ulysses sequence (context) parallelism: the ranks that share each micro-batch's tokens."""
-    replicate: int = Field(1, ge=1, le=4096)
+    replicate: int = Field(1, ge=1, le=4096, exclude_if=lambda copies: copies == 1)
     """Hybrid sharding (HSDP): the replicas of the sharded model. FSDP shards each over its own ranks, and replicas
     all-reduce their gradients once an update. With one for each pod of a stage, no weights travel between pods."""
 
@@ -90,7 +90,7 @@ class Producers(Role):
     autoscale: Autoscale | None = None
     colocate: bool = False
     """Colocation (a hybrid engine): the producers have no pods, and take turns on the consumers' accelerators."""
-    offload: bool = False
+    offload: bool = Field(False, exclude_if=is_unset)
     """With `colocate`, each side frees all its weights and state for the other's turn. Otherwise what fits stays on
     the accelerators."""
 

@@ -74,13 +74,13 @@ class Training(Section):
     activation_checkpointing: bool | None = None
     """Gradient checkpointing: recomputes each layer in the backward pass. If left out, only as many layers are
     recomputed as memory requires."""
-    sync_every_microbatch: bool | None = None
+    sync_every_microbatch: bool | None = Field(None, exclude_if=lambda value: value is None)
     """Whether FSDP gathers the weights and reduces the gradients for every micro-batch, which takes the least memory,
     or once for each update. If left out, accelerators do each of the two once where memory allows."""
-    compile: bool | None = None
+    compile: bool | None = Field(None, exclude_if=lambda value: value is None)
     """Compiles the layers and the LM head with `torch.compile`, which fuses all but their matrix products. The result
     is checked at start-up. On for accelerators if left out."""
-    flash_attention: int | None = Field(None, ge=2, le=4)
+    flash_attention: int | None = Field(None, ge=2, le=4, exclude_if=is_unset)
     """The trainer's version of FlashAttention. 2 comes with torch. If left out, 3 or else 4 is used where it is
     installed and passes the start-up check."""
     prefetch: bool = True

@@ -1719,7 +1719,6 @@ spec:
                           tensor: 1
                           pipeline: 1
                           sequence: 1
-                          replicate: 1
                     type: object
                     x-kubernetes-validations:
                     - message: parallelism's tensor * pipeline * sequence must divide the ranks, which are replicas * gpus
@@ -1922,7 +1921,6 @@ spec:
                           tensor: 1
                           pipeline: 1
                           sequence: 1
-                          replicate: 1
                     type: object
                     x-kubernetes-validations:
                     - message: parallelism's tensor * pipeline * sequence must divide the ranks, which are replicas * gpus
@@ -2115,7 +2113,6 @@ spec:
                           tensor: 1
                           pipeline: 1
                           sequence: 1
-                          replicate: 1
                     type: object
                     x-kubernetes-validations:
                     - message: parallelism's tensor * pipeline * sequence must divide the ranks, which are replicas * gpus
@@ -2784,7 +2781,6 @@ spec:
                   parallelism:
                     tensor: 1
                   colocate: false
-                  offload: false
               consumers:
                 description: 'The trainers: the pods that compute gradients and update the weights.'
                 properties:
@@ -2875,7 +2871,6 @@ spec:
                       tensor: 1
                       pipeline: 1
                       sequence: 1
-                      replicate: 1
                 type: object
                 x-kubernetes-validations:
                 - message: parallelism's tensor * pipeline * sequence must divide the ranks, which are replicas * gpus (or
@@ -2890,7 +2885,6 @@ spec:
                   gpus: 0
                   parallelism:
                     pipeline: 1
-                    replicate: 1
                     sequence: 1
                     tensor: 1
               driver:
