@@ -128,6 +128,9 @@ class PassRunner:
             if not any(failures):
                 return result
             discard_passes(model)
+            # torch's cache now holds the whole device. NCCL and kernels that load on first use allocate beside it.
+            if self._dims.device.type != "cpu":
+                torch.accelerator.empty_cache()
             self.loss_stats.take()
             del model.passes[counted:]
             self._retries += 1
