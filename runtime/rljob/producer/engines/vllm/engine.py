@@ -166,7 +166,8 @@ class VllmEngine(Engine):
             self.weights.is_discarded = True
         else:
             await self._call(self.llm.sleep(level=1))  # the weights go to pinned memory
-        torch.accelerator.empty_cache()  # what merging an adapter left in this process
+        if self._device.type != "cpu":
+            torch.accelerator.empty_cache()  # what merging an adapter left in this process
 
     async def _onload(self) -> None:
         await self._call(self.llm.wake_up())
