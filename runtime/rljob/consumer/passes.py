@@ -190,6 +190,7 @@ def _device_room(dims: ParallelDims) -> float | None:
     """The bytes that the role's smallest accelerator has for its rank, without what other processes hold."""
     if dims.device.type == "cpu":
         return None
+    dims.all_reduce(0)  # NCCL takes its buffers at a group's first use, which must not come at the peak of a step
     free, total = torch.accelerator.get_memory_info(dims.device)
     room = min(total, free + torch.accelerator.memory_reserved(dims.device) + CONTEXT_BYTES)
     return min(dims.all_gather(room))
