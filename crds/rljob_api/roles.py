@@ -115,7 +115,7 @@ class Producers(Role):
 
     @rule(
         "offload is for colocated producers: set colocate, or remove it",
-        cel="self.colocate || !self.offload",
+        cel="self.colocate || !has(self.offload) || !self.offload",
         broken_by={"offload": True},
     )
     def offloads_only_if_colocated(self) -> bool:
@@ -138,7 +138,7 @@ class Consumers(Role):
 
     @rule(
         "parallelism.replicate must divide the data-parallel ranks: all ranks / (tensor * pipeline * sequence)",
-        cel="self.parallelism.replicate == 1 || (self.replicas * (self.gpus > 0 ? self.gpus : 1)) % "
+        cel="!has(self.parallelism.replicate) || (self.replicas * (self.gpus > 0 ? self.gpus : 1)) % "
         "(self.parallelism.tensor * self.parallelism.pipeline * self.parallelism.sequence * "
         "self.parallelism.replicate) == 0",
         broken_by={"replicas": 2, "gpus": 4, "parallelism": {"tensor": 2, "replicate": 8}},

@@ -1727,7 +1727,7 @@ spec:
                         * self.parallelism.sequence) == 0'
                     - message: 'parallelism.replicate must divide the data-parallel ranks: all ranks / (tensor * pipeline
                         * sequence)'
-                      rule: 'self.parallelism.replicate == 1 || (self.replicas * (self.gpus > 0 ? self.gpus : 1)) % (self.parallelism.tensor
+                      rule: '!has(self.parallelism.replicate) || (self.replicas * (self.gpus > 0 ? self.gpus : 1)) % (self.parallelism.tensor
                         * self.parallelism.pipeline * self.parallelism.sequence * self.parallelism.replicate) == 0'
                 type: object
               critic:
@@ -1929,7 +1929,7 @@ spec:
                         * self.parallelism.sequence) == 0'
                     - message: 'parallelism.replicate must divide the data-parallel ranks: all ranks / (tensor * pipeline
                         * sequence)'
-                      rule: 'self.parallelism.replicate == 1 || (self.replicas * (self.gpus > 0 ? self.gpus : 1)) % (self.parallelism.tensor
+                      rule: '!has(self.parallelism.replicate) || (self.replicas * (self.gpus > 0 ? self.gpus : 1)) % (self.parallelism.tensor
                         * self.parallelism.pipeline * self.parallelism.sequence * self.parallelism.replicate) == 0'
                 type: object
               teacher:
@@ -2121,7 +2121,7 @@ spec:
                         * self.parallelism.sequence) == 0'
                     - message: 'parallelism.replicate must divide the data-parallel ranks: all ranks / (tensor * pipeline
                         * sequence)'
-                      rule: 'self.parallelism.replicate == 1 || (self.replicas * (self.gpus > 0 ? self.gpus : 1)) % (self.parallelism.tensor
+                      rule: '!has(self.parallelism.replicate) || (self.replicas * (self.gpus > 0 ? self.gpus : 1)) % (self.parallelism.tensor
                         * self.parallelism.pipeline * self.parallelism.sequence * self.parallelism.replicate) == 0'
                 required:
                 - model
@@ -2774,7 +2774,7 @@ spec:
                   rule: '!self.colocate || self.replicas == 1 && self.gpus == 0 && !has(self.autoscale) && !has(self.pool)
                     && !has(self.resources) && !has(self.sharedMemory) && !has(self.podTemplate)'
                 - message: 'offload is for colocated producers: set colocate, or remove it'
-                  rule: self.colocate || !self.offload
+                  rule: self.colocate || !has(self.offload) || !self.offload
                 default:
                   replicas: 1
                   gpus: 0
@@ -2878,7 +2878,7 @@ spec:
                   rule: '(self.replicas * (self.gpus > 0 ? self.gpus : 1)) % (self.parallelism.tensor * self.parallelism.pipeline
                     * self.parallelism.sequence) == 0'
                 - message: 'parallelism.replicate must divide the data-parallel ranks: all ranks / (tensor * pipeline * sequence)'
-                  rule: 'self.parallelism.replicate == 1 || (self.replicas * (self.gpus > 0 ? self.gpus : 1)) % (self.parallelism.tensor
+                  rule: '!has(self.parallelism.replicate) || (self.replicas * (self.gpus > 0 ? self.gpus : 1)) % (self.parallelism.tensor
                     * self.parallelism.pipeline * self.parallelism.sequence * self.parallelism.replicate) == 0'
                 default:
                   replicas: 1
