@@ -111,7 +111,7 @@ def test_a_path_in_an_override_may_start_at_the_current_folder(path, tmp_path, m
         ("rollout.minP=0.1", "minP is not a field: sampling takes no min-p"),
         ("evaluation.top_k=5", "top_k is not a field. Did you mean topK"),
         ("rollout.groupBy=a", "Did you mean spec.evaluation.groupBy"),
-        ("rollout.topN=5", "The fields here are"),
+        ("rollout.beams=5", "The fields here are"),
         ("rollout.promptsPerStep=1", "Did you mean spec.training.promptsPerStep"),
         ("model={nmae: x}", r"yaml: spec.model.nmae is not a field. Did you mean name\?$"),
         ("rewards.0.type=maths", r"spec.rewards\[0\].type is 'maths', but it should be .* Did you mean math"),

@@ -68,7 +68,7 @@ def demand_of(spec, engine="vllm"):
         ("32B", {"gpus": 8} | LORA | SPLIT_ENGINE, 80, set(), True),
         ("32B", {"gpus": 16} | SPLIT_ENGINE, 80, set(), False),
     ],
-    ids=lambda value: "+".join(sorted(value)) if isinstance(value, set | frozenset) else str(value),
+    ids=lambda value: len(value) if isinstance(value, set | frozenset) else str(value),
 )
 def test_what_fits_stays(tiny_model, size, sections, device, offloaded, keeps_engine_weights):
     residency = plan_residency(demand_of(job(tiny_model, size, **sections)), device * GIB)
@@ -125,7 +125,7 @@ def test_frozen_weights_leave_before_as_many_bytes_that_change(tiny_model):
         ({"gpu_memory_utilization": 0.9}, {WEIGHTS, MOMENTS, PUBLISHED}),
         ({"kv_cache_memory_bytes": 48 * GIB}, {MOMENTS}),
     ],
-    ids=lambda value: "+".join(sorted(value)) if isinstance(value, set | frozenset) else str(value),
+    ids=lambda value: len(value) if isinstance(value, set | frozenset) else str(value),
 )
 def test_the_trainer_makes_room_for_what_a_job_asks_of_vllm(tiny_model, arguments, offloaded):
     spec = job(tiny_model, "1.5B", engine_args=arguments)

@@ -110,7 +110,8 @@ def test_the_model_learns_and_the_summary_says_so(unbroken):
     assert {"loss", "grad_norm", "tokens/generated", "reward/letters/avg", "staleness/max"} <= set(metrics[1])
     assert_each_once(unbroken.run, STEPS, 2, rows=20)
     assert unbroken.command.stdout.startswith(f"small: {STEPS} steps in ")
-    assert f"{first:.3f} -> {last:.3f}" in unbroken.command.stdout
+    errors = [line["eval/test/reward/stderr"] for line in (metrics[0], metrics[-1])]
+    assert f"{first:.3f} ± {errors[0]:.3f} -> {last:.3f} ± {errors[1]:.3f}" in unbroken.command.stdout
 
 
 def test_status_and_metrics_show_the_latest_step(unbroken):
