@@ -19,6 +19,7 @@ def nodes(s3):
         yield nodes
 
 
+@pytest.mark.slow
 def test_producers_come_and_go_and_sigterm_saves(tmp_path, tiny_model, s3, nodes):
     job = write_job(tmp_path, tiny_model, training={"steps": 100_000})
     env = nodes.env | {MANAGED_ENV: "1", OUTCOME_ENV: str(tmp_path / "outcome")}

@@ -3,6 +3,8 @@
 import re
 import shutil
 
+import pytest
+
 from support.runs import last_step
 from support.tutorial import BLOCK, MODEL, SECTIONS, Reader, shown
 
@@ -17,6 +19,7 @@ def test_every_section_with_commands_is_accounted_for():
     assert with_commands - set(ON_A_LAPTOP) == {*IN_THE_CLUSTER_TESTS, *NEED_THE_INTERNET}
 
 
+@pytest.mark.slow
 def test_the_tutorial_trains_on_a_laptop(tiny_model, tmp_path):
     cached = tmp_path / "hub" / f"models--{MODEL.replace('/', '--')}"
     commit = "0" * 40
