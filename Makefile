@@ -16,7 +16,7 @@ demo: .venv/runtime  ## Trains the quickstart on this machine's CPUs
 test: install tools lint  ## All checks but the slow tests and the cluster tests
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
-test-slow: install  ## The tests that compile models or update a real engine many times
+test-slow: install  ## The tests that compile models or make many real runs
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow $(ARGS)
 
 # It has an environment of its own, because vLLM's build for GPUs and the tests' build for CPUs own the same files.
