@@ -43,9 +43,12 @@ def test_a_step_that_the_kernel_refuses_memory_has_the_same_gradient(tmp_path, r
 
     _, expected, _ = run(spec, warm_up, (train, groups, 2), (save, tmp_path / "expected"))
     capped = train_under_cap, groups, 2, ranks - 1, 128 * 2**20
-    _, found, _, plans, later = run(spec, warm_up, capped, (save, tmp_path / "found"), (plan,), capped)
+    # The next step has no cap, since what one leaves depends on how much of the heap happens to be free.
+    actions = warm_up, capped, (save, tmp_path / "found"), (plan,), (train, groups, 3), (plan,)
+    _, found, _, plans, later, later_plans = run(spec, *actions)
     assert_same_step(tmp_path, found, expected)
     assert retries(found) > 0 and retries(later) == 0
+    assert later_plans == plans  # it starts with the leaner plan
     assert len(set(plans)) == 1 and plans[0].microbatch_tokens < 1100
 
 
