@@ -148,6 +148,11 @@ class Spec(Lifecycle):
         return self.algorithm.name == "sft"
 
     @property
+    def is_scored(self) -> bool:
+        """Whether a reward or an environment scores any episode."""
+        return bool(self.rewards) or any(agent.environment for agent in self.data.agents(self.agent).values())
+
+    @property
     def has_producers(self) -> bool:
         return not self.is_supervised or bool(self.data.eval)
 

@@ -166,10 +166,9 @@ def check_recipe(spec: Spec) -> None:
     one_update = "with one update a step, where every probability ratio is 1"
     more_updates = "Set training.updatesPerStep to 2 or more, and promptsPerStep to at least that"
     compares = recipe.advantage.type in ("grpo", "drgrpo", "rloo") and not recipe.advantage.function
-    is_scored = spec.rewards or any(agent.environment for agent in spec.data.agents(spec.agent).values())
     mistakes = [
         (
-            (recipe.filter or recipe.retire_above) and not is_scored,
+            (recipe.filter or recipe.retire_above) and not spec.is_scored,
             "algorithm.filter, which dapo has too, judges a group by its rewards, and there are none. Remove it.",
         ),
         (

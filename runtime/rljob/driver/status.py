@@ -102,13 +102,13 @@ class Monitor:
         label, key = headline(self._spec)
         log.info(
             "Step %d/%d: %s %.3f, length %.0f, gradient norm %.3g, %.1f s",
-            *(
-                step,
-                total,
-                label,
-                values.get(key, math.nan),
-                *(values[each] for each in ("length/avg", "grad_norm", "time/step")),
-            ),
+            step,
+            total,
+            label,
+            values.get(key, math.nan),
+            values["length/avg"],
+            values["grad_norm"],
+            values["time/step"],
         )
         self._log_changes(step)
 
@@ -164,10 +164,9 @@ def headline(spec: Spec | None) -> tuple[str, str]:
     """The stat that best shows a job's progress: its name in words, and its key."""
     if spec and spec.is_supervised:
         return "loss", "loss"
-    is_unscored = (
-        spec and not spec.rewards and not any(each.environment for each in spec.data.agents(spec.agent).values())
-    )
-    return ("teacher KL", "teacher_kl/avg") if spec and spec.teacher and is_unscored else ("reward", "reward/avg")
+    if spec and spec.teacher and not spec.is_scored:
+        return "teacher KL", "teacher_kl/avg"
+    return "reward", "reward/avg"
 
 
 def has_evaluation(line: Line) -> bool:
