@@ -8,7 +8,7 @@ PIP := $(PIP_INTO) $(BIN)/python
 # Without cached bytecode, every process of a run would compile torch and transformers again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow gpu lint generate install
+.PHONY: demo test test-slow test-nightly gpu lint generate install
 
 demo: .venv/runtime  ## Trains the quickstart on this machine's CPUs
 	$(BIN)/rljob run examples/quickstart.yaml
@@ -17,7 +17,10 @@ test: install tools lint  ## All checks but the slow tests and the cluster tests
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-slow: install  ## The tests that compile models or make many real runs
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'slow and not nightly' $(ARGS)
+
+test-nightly: install  ## The rest of each matrix: every family under every layout, and every client on both engines
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'nightly and not e2e' $(ARGS)
 
 # It has an environment of its own, because vLLM's build for GPUs and the tests' build for CPUs own the same files.
 gpu:  ## Tests and measures rljob on this machine's GPU, and prints one table
