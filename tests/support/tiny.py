@@ -1,4 +1,7 @@
-"""Two-layer models with a byte tokenizer, made without a download. `python tests/support/tiny.py FOLDER` writes one."""
+"""Two-layer models with a byte tokenizer, made without a download. `python tests/support/tiny.py FOLDER` writes one.
+
+A family's name may follow the folder.
+"""
 
 import sys
 
@@ -15,13 +18,59 @@ VISION_TEMPLATE = CHAT_TEMPLATE.replace(
 )
 
 
+def peculiarities(family, head_dim=32):
+    """The settings that bring into play, in two layers and a dozen tokens, what sets a family apart."""
+    window = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 5}
+    mixture = {"num_experts_per_tok": 2, "moe_intermediate_size": head_dim * 2, "tie_word_embeddings": False}
+    gated = mixture | {"num_experts": 4, "shared_expert_intermediate_size": head_dim * 3}
+    grouped = mixture | {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "routed_scaling_factor": 2.5}
+    grouped |= {"n_shared_experts": 1, "first_k_dense_replace": 1}
+    delta_net = {"layer_types": ["linear_attention", "full_attention"], "partial_rotary_factor": 0.75}
+    delta_net |= {"linear_key_head_dim": head_dim, "linear_value_head_dim": head_dim}
+    delta_net |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    mrope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [head_dim // 8] * 3, "mrope_interleaved": True}
+    yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 256}
+    latent = {"q_lora_rank": head_dim * 2, "kv_lora_rank": head_dim * 2, "num_key_value_heads": 4}
+    latent |= {"qk_rope_head_dim": head_dim, "qk_nope_head_dim": head_dim * 2, "v_head_dim": head_dim * 2}
+    sinks = {"num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.0, "tie_word_embeddings": False}
+    plain = {"rope_type": "default", "rope_theta": 1e4}
+    by_layer = {"rope_parameters": {"sliding_attention": plain, "full_attention": yarn}, "pad_token_id": None}
+    return {
+        "deepseek_v3": grouped | latent | {"rope_parameters": yarn | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+        "gemma3_text": window | {"query_pre_attn_scalar": head_dim * 2, "pad_token_id": None},
+        "glm4_moe": grouped | {"use_qk_norm": True, "attention_bias": True},
+        "gpt_oss": window | sinks | {"rope_parameters": yarn | {"truncate": False}},
+        "olmo3": window | by_layer | {"tie_word_embeddings": False},
+        "qwen3_5_moe_text": delta_net | gated | {"rope_parameters": mrope},
+        "qwen3_5_text": delta_net | {"rope_parameters": mrope},
+        "qwen3_next": delta_net | gated,
+    }.get(family, {})
+
+
+def enliven(model):
+    """Makes random what transformers starts at a constant, which would hide a norm or a bias that was left out."""
+    import torch
+
+    for name, tensor in model.state_dict().items():
+        if name.endswith("sinks"):
+            tensor.normal_()
+        elif name.endswith(("A_log", "dt_bias")):  # so that a delta net's state lasts for tens of tokens
+            tensor.uniform_(-2.0, -0.5)
+        elif tensor.is_floating_point() and tensor.min() == tensor.max():
+            tensor.add_(torch.randn_like(tensor), alpha=0.1)
+
+
 def write_model(folder, family="llama", seed=0, **overrides):
+    """`family` is a `model_type`. Those that `peculiarities` lists get those settings, and are enlivened."""
     import torch
     from transformers import AutoModelForCausalLM
 
     tokenizer = byte_tokenizer()
     torch.manual_seed(seed)
-    AutoModelForCausalLM.from_config(_config(family, tokenizer, overrides)).save_pretrained(folder)
+    model = AutoModelForCausalLM.from_config(_config(family, tokenizer, overrides))
+    if peculiarities(family):
+        enliven(model)
+    model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
 
@@ -96,7 +145,8 @@ def byte_tokenizer(*special, fillers=0):
 def _config(family, tokenizer, overrides):
     from transformers import AutoConfig
 
-    return AutoConfig.for_model(family, **_settings(tokenizer) | overrides)
+    peculiar = peculiarities(family, overrides.get("head_dim", 32))
+    return AutoConfig.for_model(family, **_settings(tokenizer) | peculiar | overrides)
 
 
 def _settings(tokenizer):
@@ -134,4 +184,4 @@ def make_spec(model="unused", **sections):
 
 
 if __name__ == "__main__":
-    write_model(sys.argv[1])
+    write_model(*sys.argv[1:])
