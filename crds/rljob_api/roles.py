@@ -38,6 +38,9 @@ class ConsumerParallelism(Parallelism):
     replicate: int = Field(1, ge=1, le=4096, exclude_if=lambda copies: copies == 1)
     """Hybrid sharding (HSDP): the replicas of the sharded model. FSDP shards each over its own ranks, and replicas
     all-reduce their gradients once an update. With one for each pod of a stage, no weights travel between pods."""
+    expert: int = Field(1, ge=1, le=4096, exclude_if=lambda ranks: ranks == 1)
+    """Expert parallelism (EP), for a mixture: the ranks that divide each layer's experts, and send each other tokens by
+    all-to-all. It takes no further ranks: they are among those that shard one replica of a stage."""
 
     @property
     def ranks_per_copy(self) -> int:
@@ -147,6 +150,17 @@ class Consumers(Role):
         split = self.parallelism
         return split.replicate == 1 or self.ranks % (split.ranks_per_copy * split.replicate) == 0
 
+    @rule(
+        "parallelism.expert must divide the ranks of one replica of a stage: all ranks / (pipeline * replicate)",
+        cel="!has(self.parallelism.expert) || (self.replicas * (self.gpus > 0 ? self.gpus : 1)) % "
+        "(self.parallelism.pipeline * self.parallelism.expert * "
+        "(has(self.parallelism.replicate) ? self.parallelism.replicate : 1)) == 0",
+        broken_by={"replicas": 2, "gpus": 4, "parallelism": {"pipeline": 2, "expert": 8}},
+    )
+    def experts_divide_ranks(self) -> bool:
+        split = self.parallelism
+        return split.expert == 1 or self.ranks % (split.pipeline * split.replicate * split.expert) == 0
+
     @property
     def data_parallel(self) -> int:
         return self.ranks // self.parallelism.ranks_per_copy
@@ -155,6 +169,12 @@ class Consumers(Role):
     def shards(self) -> int:
         """The ranks over which FSDP shards the weights: those of one replica that have different tokens."""
         return self.data_parallel * self.parallelism.sequence // self.parallelism.replicate
+
+    @property
+    def expert_shards(self) -> int:
+        """The ranks over which FSDP shards an expert. Under expert parallelism, tensor ranks hold no copies."""
+        split = self.parallelism
+        return self.shards if split.expert == 1 else self.shards * split.tensor // split.expert
 
     @property
     def grid(self) -> dict[str, int]:

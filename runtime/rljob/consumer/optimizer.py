@@ -8,7 +8,7 @@ from torch.optim.adamw import adamw
 
 from rljob.consumer.checkpoint import Shard
 from rljob.consumer.model import ShardedModel
-from rljob.consumer.parallel.dims import global_offset, local_shard
+from rljob.consumer.parallel.dims import global_offset, leading_box, local_shard
 from rljob.models.offload import host_buffers, wait_for
 from rljob_api.training import Schedule, Training
 
@@ -88,6 +88,7 @@ class Optimizer:
             weights = local_shard(tensor)
             if not weights.numel() or (primary_only and not self.model.is_primary(name, tensor)):
                 continue
-            states = zip(("", "/exp_avg", "/exp_avg_sq"), [weights, *self.moments.get(name, [])], strict=False)
+            moments = [leading_box(each, weights.shape) for each in self.moments.get(name, [])]  # without any padding
+            states = zip(("", "/exp_avg", "/exp_avg_sq"), [weights, *moments], strict=False)
             for suffix, values in states:
                 yield Shard(f"{self.model.name}/{name}{suffix}", tuple(tensor.shape), global_offset(tensor), values)

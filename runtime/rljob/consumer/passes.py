@@ -4,7 +4,7 @@ What is tried again is one run of passes: an update's, or those with no gradient
 that it has succeeded before any of them updates. So each update is applied once.
 
 A rank that fails must not leave the others waiting in a collective. Under data parallelism it makes the rest of FSDP's
-collectives on empty micro-batches. Those of model parallelism have the size of the micro-batch that did not fit, so
+collectives on empty micro-batches. Those of model and expert parallelism have sizes that depend on the tokens, so
 there the driver replaces the ranks, and the new ones go on from the last checkpoint.
 """
 
@@ -112,7 +112,7 @@ class PassRunner:
         counted = len(model.passes)
         while True:
             batches.fit(self.plan.microbatch_tokens)
-            collectives = CollectiveCounter(model)
+            collectives = CollectiveCounter(model) if self._can_catch_up else None
             has_failed = False
             try:
                 result = run(batches)
@@ -142,17 +142,18 @@ class PassRunner:
 
     @property
     def _can_catch_up(self) -> bool:
-        return self._memory.role.parallelism.ranks_per_copy == 1
+        split = self._memory.role.parallelism
+        return split.ranks_per_copy == 1 and split.expert == 1
 
     def _catch_up(
         self,
         model: ShardedModel,
         count: int,
         run: Callable[[Sequence[Microbatch]], object],
-        collectives: CollectiveCounter,
+        collectives: CollectiveCounter | None,
     ) -> None:
         """Makes the collectives that are left of a failed run of `count` micro-batches, or asks for new ranks."""
-        if not (self._can_catch_up and collectives.is_exact):
+        if not (collectives and collectives.is_exact):
             raise self._out_of_step()
         discard_passes(model)
         gc.collect()

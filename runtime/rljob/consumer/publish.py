@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor
 
 from rljob.consumer.export import gathered, stage_tensors
 from rljob.consumer.model import ShardedModel
-from rljob.consumer.parallel.dims import ParallelDims, global_offset, local_shard
+from rljob.consumer.parallel.dims import ParallelDims, global_offset, is_expert_parallel, local_shard
 from rljob.weights.format import Index
 from rljob.weights.tensors import StoredShard
 
@@ -51,12 +51,13 @@ def _own_rows(dims: ParallelDims, tensor: Tensor) -> tuple[Index, Tensor]:
     if isinstance(tensor, DTensor):
         axes = zip(tensor.device_mesh.mesh_dim_names or (), tensor.placements, strict=True)
         divided = {axis for axis, placement in axes if not placement.is_replicate()}
+    mesh = dims.expert_mesh if is_expert_parallel(tensor) else dims.mesh
     copy = 0
     copies = 1
-    for dim, axis in enumerate(dims.mesh.mesh_dim_names or ()):
+    for dim, axis in enumerate(mesh.mesh_dim_names or ()):
         if axis != "pipeline" and axis not in divided:
-            copy = copy * dims.mesh.size(dim) + dims.mesh.get_local_rank(dim)
-            copies *= dims.mesh.size(dim)
+            copy = copy * mesh.size(dim) + mesh.get_local_rank(dim)
+            copies *= mesh.size(dim)
     shard = local_shard(tensor)
     if not shard.ndim:
         return (), shard if copy == 0 else shard.new_empty(0)

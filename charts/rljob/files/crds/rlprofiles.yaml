@@ -1671,6 +1671,14 @@ spec:
                             maximum: 4096
                             minimum: 1
                             type: integer
+                          expert:
+                            default: 1
+                            description: 'Expert parallelism (EP), for a mixture: the ranks that divide each layer''s experts,
+                              and send each other tokens by all-to-all. It takes no further ranks: they are among those that
+                              shard one replica of a stage.'
+                            maximum: 4096
+                            minimum: 1
+                            type: integer
                         type: object
                         default:
                           tensor: 1
@@ -1686,6 +1694,11 @@ spec:
                         * sequence)'
                       rule: '!has(self.parallelism.replicate) || (self.replicas * (self.gpus > 0 ? self.gpus : 1)) % (self.parallelism.tensor
                         * self.parallelism.pipeline * self.parallelism.sequence * self.parallelism.replicate) == 0'
+                    - message: 'parallelism.expert must divide the ranks of one replica of a stage: all ranks / (pipeline
+                        * replicate)'
+                      rule: '!has(self.parallelism.expert) || (self.replicas * (self.gpus > 0 ? self.gpus : 1)) % (self.parallelism.pipeline
+                        * self.parallelism.expert * (has(self.parallelism.replicate) ? self.parallelism.replicate : 1)) ==
+                        0'
                 type: object
               critic:
                 description: The critic, or value model, which predicts returns for the `gae` advantage, as in `ppo`.
@@ -1873,6 +1886,14 @@ spec:
                             maximum: 4096
                             minimum: 1
                             type: integer
+                          expert:
+                            default: 1
+                            description: 'Expert parallelism (EP), for a mixture: the ranks that divide each layer''s experts,
+                              and send each other tokens by all-to-all. It takes no further ranks: they are among those that
+                              shard one replica of a stage.'
+                            maximum: 4096
+                            minimum: 1
+                            type: integer
                         type: object
                         default:
                           tensor: 1
@@ -1888,6 +1909,11 @@ spec:
                         * sequence)'
                       rule: '!has(self.parallelism.replicate) || (self.replicas * (self.gpus > 0 ? self.gpus : 1)) % (self.parallelism.tensor
                         * self.parallelism.pipeline * self.parallelism.sequence * self.parallelism.replicate) == 0'
+                    - message: 'parallelism.expert must divide the ranks of one replica of a stage: all ranks / (pipeline
+                        * replicate)'
+                      rule: '!has(self.parallelism.expert) || (self.replicas * (self.gpus > 0 ? self.gpus : 1)) % (self.parallelism.pipeline
+                        * self.parallelism.expert * (has(self.parallelism.replicate) ? self.parallelism.replicate : 1)) ==
+                        0'
                 type: object
               teacher:
                 description: 'On-policy distillation: a frozen model that judges each sampled token. It adds to any algorithm''s
@@ -2065,6 +2091,14 @@ spec:
                             maximum: 4096
                             minimum: 1
                             type: integer
+                          expert:
+                            default: 1
+                            description: 'Expert parallelism (EP), for a mixture: the ranks that divide each layer''s experts,
+                              and send each other tokens by all-to-all. It takes no further ranks: they are among those that
+                              shard one replica of a stage.'
+                            maximum: 4096
+                            minimum: 1
+                            type: integer
                         type: object
                         default:
                           tensor: 1
@@ -2080,6 +2114,11 @@ spec:
                         * sequence)'
                       rule: '!has(self.parallelism.replicate) || (self.replicas * (self.gpus > 0 ? self.gpus : 1)) % (self.parallelism.tensor
                         * self.parallelism.pipeline * self.parallelism.sequence * self.parallelism.replicate) == 0'
+                    - message: 'parallelism.expert must divide the ranks of one replica of a stage: all ranks / (pipeline
+                        * replicate)'
+                      rule: '!has(self.parallelism.expert) || (self.replicas * (self.gpus > 0 ? self.gpus : 1)) % (self.parallelism.pipeline
+                        * self.parallelism.expert * (has(self.parallelism.replicate) ? self.parallelism.replicate : 1)) ==
+                        0'
                 required:
                 - model
                 type: object
@@ -2840,6 +2879,14 @@ spec:
                         maximum: 4096
                         minimum: 1
                         type: integer
+                      expert:
+                        default: 1
+                        description: 'Expert parallelism (EP), for a mixture: the ranks that divide each layer''s experts,
+                          and send each other tokens by all-to-all. It takes no further ranks: they are among those that shard
+                          one replica of a stage.'
+                        maximum: 4096
+                        minimum: 1
+                        type: integer
                     type: object
                     default:
                       tensor: 1
@@ -2854,6 +2901,9 @@ spec:
                 - message: 'parallelism.replicate must divide the data-parallel ranks: all ranks / (tensor * pipeline * sequence)'
                   rule: '!has(self.parallelism.replicate) || (self.replicas * (self.gpus > 0 ? self.gpus : 1)) % (self.parallelism.tensor
                     * self.parallelism.pipeline * self.parallelism.sequence * self.parallelism.replicate) == 0'
+                - message: 'parallelism.expert must divide the ranks of one replica of a stage: all ranks / (pipeline * replicate)'
+                  rule: '!has(self.parallelism.expert) || (self.replicas * (self.gpus > 0 ? self.gpus : 1)) % (self.parallelism.pipeline
+                    * self.parallelism.expert * (has(self.parallelism.replicate) ? self.parallelism.replicate : 1)) == 0'
                 default:
                   replicas: 1
                   gpus: 0

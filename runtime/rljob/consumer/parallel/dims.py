@@ -1,5 +1,6 @@
 """A rank's place among its role's ranks, their device meshes, and the collectives between them."""
 
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -15,7 +16,11 @@ from rljob_api.roles import Consumers
 
 
 class ParallelDims:
-    """This rank's place in a role's grid of pipeline x data x sequence x tensor, and the meshes over that grid."""
+    """This rank's place in a role's grid of pipeline x data x sequence x tensor, and the meshes over that grid.
+
+    Under expert parallelism, the experts have a mesh of their own: it arranges the same shard x tensor ranks as
+    expert_shard x expert.
+    """
 
     def __init__(self, consumers: Consumers, device: torch.device) -> None:
         self.device = device
@@ -26,6 +31,9 @@ class ParallelDims:
         self.tensor = sizes["tensor"]
         self.replicas = consumers.parallelism.replicate  # of the sharded model, which divide the data axis
         self.shards = consumers.shards
+        self.expert = consumers.parallelism.expert
+        self.expert_shards = consumers.expert_shards
+        self.is_sharded = self.shards > 1 or self.expert_shards > 1  # FSDP has something to gather and to reduce
         self.ranks_per_stage = self.replicas * self.shards * self.tensor
 
         place = consumers.coordinates(self.rank)
@@ -41,6 +49,11 @@ class ParallelDims:
 
         mesh_of = partial(_mesh_of, dist.group.WORLD, device.type)
         self.mesh = mesh_of(pipeline=self.stages, replicate=self.replicas, shard=self.shards, tensor=self.tensor)
+        self.expert_mesh = self.mesh
+        if self.expert > 1:
+            self.expert_mesh = mesh_of(
+                pipeline=self.stages, replicate=self.replicas, expert_shard=self.expert_shards, expert=self.expert
+            )
         self.replica_group = self.mesh.get_group("replicate") if self.replicas > 1 else None
         self.tensor_group = self.mesh.get_group("tensor") if self.tensor > 1 else None
         self.sequence_group = mesh_of(**sizes).get_group("sequence") if self.sequence > 1 else None
@@ -93,9 +106,20 @@ def global_offset(tensor: Tensor) -> tuple[int, ...]:
     return tuple(compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1])
 
 
+def is_expert_parallel(tensor: Tensor) -> bool:
+    """Whether a tensor lies on the experts' own mesh."""
+    return isinstance(tensor, DTensor) and "expert" in (tensor.device_mesh.mesh_dim_names or ())
+
+
 def is_tensor_parallel(tensor: Tensor) -> bool:
-    """Whether tensor parallelism divides a tensor, as opposed to keeping a copy on each of its ranks."""
-    return isinstance(tensor, DTensor) and "tensor" in (tensor.device_mesh.mesh_dim_names or ())
+    """Whether the tensor-parallel ranks each hold a different part of a tensor, as opposed to a copy."""
+    is_on_axis = isinstance(tensor, DTensor) and "tensor" in (tensor.device_mesh.mesh_dim_names or ())
+    return is_on_axis or is_expert_parallel(tensor)
+
+
+def leading_box(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """A view of a tensor's first elements along each dimension. Unlike a slice, it can be taken while offloaded."""
+    return torch.ops.aten._reshape_alias(tensor, shape, tensor.stride())
 
 
 def sum_over(values: Tensor, group: dist.ProcessGroup | None) -> Tensor:

@@ -12,20 +12,41 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather, DefaultReduceScatter
+from torch.distributed.fsdp._fully_shard._fsdp_common import FSDPMeshInfo, ShardPlacementResult
+from torch.distributed.tensor import Shard
 
 from rljob.consumer.model import ShardedModel
+from rljob.consumer.parallel.dims import local_shard
+from rljob.consumer.parallel.expert import even_dim
+from rljob.models.experts import fused_experts
 
 
 def apply_fsdp(model: ShardedModel, layers: list[nn.Module]) -> None:
     """Shards each layer, and the rest of the model, within this rank's replica."""
+    dims = model.dims
     # FSDP also casts the master weights. With nothing to shard or to cast, it would only copy them.
-    if model.dims.shards == 1 and all(parameter.dtype == model.dtype for parameter in model.parameters()):
+    if not dims.is_sharded and all(parameter.dtype == model.dtype for parameter in model.parameters()):
         return
     precision = MixedPrecisionPolicy(model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    placements = _expert_placements(model)
     for module in [*layers, model]:
-        sharded = fully_shard(module, mesh=model.dims.mesh["shard"], mp_policy=precision)
+        sharded = fully_shard(module, mesh=dims.mesh["shard"], mp_policy=precision, shard_placement_fn=placements.get)
         # Where experts are modules of their own, ranks would otherwise each reduce those that they had used.
         sharded.set_reduce_scatter_unused_params(True, recurse=False)
+
+
+def _expert_placements(model: ShardedModel) -> dict[nn.Parameter, Any]:
+    """How FSDP cuts each fused tensor of experts, and under expert parallelism over which ranks."""
+    dims = model.dims
+    placements: dict[nn.Parameter, Any] = {
+        parameter: Shard(even_dim(local_shard(parameter).shape, dims.expert_shards))
+        for experts in fused_experts(model.lm).values()
+        for parameter in experts.parameters()
+    }
+    if dims.expert == 1:
+        return placements
+    ranks = FSDPMeshInfo(dims.expert_mesh["expert_shard"], shard_mesh_dim=0)
+    return {parameter: ShardPlacementResult(placement, ranks) for parameter, placement in placements.items()}
 
 
 @contextmanager
@@ -51,7 +72,7 @@ def deferred_sync(
 def last_backward(model: ShardedModel) -> Iterator[None]:
     """Has the backward pass inside reduce all that has been accumulated, layer by layer, and free the whole weights."""
     modules = _sharded_modules(model)
-    if model.dims.shards > 1:
+    if model.dims.is_sharded:
         for module in modules:
             _keep_weights(module, False)
             _keep_gradients(module, False)

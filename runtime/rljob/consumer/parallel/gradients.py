@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 
 from rljob.consumer.model import ShardedModel
-from rljob.consumer.parallel.dims import is_tensor_parallel, local_shard
+from rljob.consumer.parallel.dims import is_expert_parallel, is_tensor_parallel, local_shard
 
 
 @torch.no_grad()
@@ -18,10 +18,10 @@ def reduce_gradients(model: ShardedModel) -> None:
         gradient = (the sum over all of a parameter's copies, on all ranks) / (sequence x tensor)
 
     There are copies on FSDP's ranks, in each replica, on the tensor-parallel ranks unless they divide the parameter,
-    and on two pipeline stages if it is a tied embedding.
+    and on two pipeline stages if it is a tied embedding. Under expert parallelism, an expert's rank has computed the
+    gradient of all the tokens that were sent to it, so its copies are only on its own FSDP ranks, and in each replica.
     """
     dims = model.dims
-    scale = dims.shards / (dims.sequence * dims.tensor)  # FSDP has taken the mean over its ranks, and not the sum
     for name, parameter in model.trained_parameters().items():
         if parameter.grad is None:  # nothing was learned, but the optimiser's momentum goes on
             parameter.grad = torch.zeros_like(parameter)
@@ -36,5 +36,7 @@ def reduce_gradients(model: ShardedModel) -> None:
             other = torch.empty_like(gradient)
             dims.send_recv(model.tied_stage, gradient, other)
             gradient += other
+        shards = dims.expert_shards if is_expert_parallel(parameter) else dims.shards
+        scale = shards / (dims.sequence * dims.tensor)  # FSDP has taken the mean over its ranks, and not the sum
         if scale != 1:
             gradient *= scale

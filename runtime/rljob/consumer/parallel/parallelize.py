@@ -4,6 +4,7 @@ import torch
 
 from rljob.consumer.layers import LayerForward, keep_experts_uncompiled
 from rljob.consumer.model import ShardedModel
+from rljob.consumer.parallel.expert import split_experts
 from rljob.consumer.parallel.fsdp import apply_fsdp
 from rljob.consumer.parallel.pipeline import keep_own_stage
 from rljob.consumer.parallel.tensor import split_linear_layers
@@ -12,12 +13,13 @@ from rljob.models.loading import decoder_of, layers_of
 
 
 def parallelize(model: ShardedModel) -> None:
-    """Applies pipeline and tensor parallelism, compilation, activation checkpointing and FSDP, each around the last."""
+    """Applies pipeline, tensor and expert parallelism, compilation, recomputation and FSDP, each around the last."""
     dims = model.dims
     if dims.stages > 1:
         keep_own_stage(model.lm, dims)
     if dims.tensor > 1:
         split_linear_layers(model.lm, dims.mesh["tensor"])
+    split_experts(model.lm, dims)
     if model.compiler and model.dtype != torch.bfloat16:
         keep_experts_uncompiled(model.lm)
     layers = layers_of(model.lm)
