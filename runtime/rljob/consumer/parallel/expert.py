@@ -31,11 +31,11 @@ def split_experts(lm: PreTrainedModel, dims: ParallelDims) -> None:
     for experts in fused_experts(lm).values():
         unpadded: dict[str, torch.Size] = {}
         for name, parameter in list(experts.named_parameters()):
-            shape = list(parameter.shape)
-            if all(size % dims.expert_shards for size in (shape[0] // dims.expert, *shape[1:])):
+            count, *sizes = parameter.shape
+            _, *padded = padded_shape((count // dims.expert, *sizes), dims.expert_shards)
+            if padded != sizes:
                 unpadded[name] = parameter.shape
-                shape[_PADDED_DIM] += -shape[_PADDED_DIM] % dims.expert_shards
-            blank = parameter.new_empty(shape)
+            blank = parameter.new_empty(count, *padded)
             if dims.expert > 1:
                 blank = distribute_tensor(blank, dims.expert_mesh["expert"], [Shard(0)], src_data_rank=None)
             path, _, own_name = name.rpartition(".")
@@ -49,8 +49,16 @@ def split_experts(lm: PreTrainedModel, dims: ParallelDims) -> None:
             experts.forward = torch.compiler.disable(experts.forward)
 
 
+def padded_shape(shape: Sequence[int], shards: int) -> list[int]:
+    """The shape in which FSDP gets a tensor of a rank's own experts: as it is, if some dimension can be cut evenly."""
+    padded = list(shape)
+    if all(size % shards for size in shape):
+        padded[_PADDED_DIM] += -shape[_PADDED_DIM] % shards
+    return padded
+
+
 def even_dim(shape: Sequence[int], shards: int) -> int:
-    """The first dimension along which a tensor that `split_experts` has left falls into equal shards."""
+    """The first dimension along which a `padded_shape` falls into equal shards."""
     return next(dim for dim, size in enumerate(shape) if size % shards == 0)
 
 
