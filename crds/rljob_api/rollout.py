@@ -34,6 +34,8 @@ class Rollout(Section):
     synchronous and on-policy. If left out it is 1, or 0 with `producers.colocate`."""
     timeout_seconds: float = Field(3600, gt=0)
     """A group's deadline, for generation and scoring together. A prompt that misses it three times is given up."""
+    replay_routing: bool = Field(False, exclude_if=is_unset)
+    """Routing replay (R3), for a mixture of experts: the trainer gives each token the experts that the engine did."""
     engine_args: dict[str, Any] = Field(default_factory=dict)
     """Arguments for the engine, such as vLLM's `gpu_memory_utilization`."""
     patch_weights: bool = Field(True, exclude_if=bool)

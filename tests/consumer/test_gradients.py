@@ -3,6 +3,9 @@
 In every group that `check` makes, one episode is a tree of depth three.
 """
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -42,7 +45,8 @@ def check(folder, tmp_path, *, steps=1, groups=4, before=(), lora=None, masks=Fa
     """Compares Adam's momentum, which after one update is a tenth of the gradient, and the stats. Returns both."""
     training = {"learningRate": 1e-4, "maxTokensPerMicrobatch": 48, "promptsPerStep": 4} | (training or {})
     spec = make_spec(folder, rollout={"temperature": 0.7, "maxNewTokens": 10}, training=training, **sections)
-    spec = with_model(spec, lora=lora)
+    has_balancing_loss = "router_aux_loss_coef" in json.loads(Path(folder, "config.json").read_text())
+    spec = with_model(spec, lora=lora, configOverrides={"router_aux_loss_coef": 0.1} if has_balancing_loss else {})
     batches = [with_trees(make_groups(seed, groups)) for seed in range(steps)]
     if masks:
         add_sampling_masks(batches[0])

@@ -1,7 +1,5 @@
 """`rljob import verl`."""
 
-import json
-
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -180,10 +178,10 @@ def test_nodes_and_layouts():
     assert spec.producers.parallelism.tensor == 8
 
 
-def test_a_local_mixture_gets_no_load_balancing_loss(folder):
-    (folder / "config.json").write_text(json.dumps({"router_aux_loss_coef": 0.001}))
-    assert spec_of(f"{MODEL}.path=.").model.config_overrides == {"router_aux_loss_coef": 0}
-    assert named(f"{MODEL}.path=Qwen/Qwen3-30B-A3B") == {"The load-balancing loss"}
+def test_a_mixture_keeps_its_routing_replay():
+    assert spec_of(f"{ACTOR}.router_replay.mode=R3").rollout.replay_routing
+    assert named(f"{ACTOR}.router_replay.mode=R2") == {f"{ACTOR}.router_replay.mode"}
+    assert not named(f"{MODEL}.path=Qwen/Qwen3-30B-A3B")
 
 
 def test_what_has_no_counterpart_is_named_and_machinery_is_not():

@@ -199,8 +199,8 @@ class Oracle:
         if self.recipe.kl.placement == "loss":
             odds = (row["reference"] - logprobs).exp()
             loss = loss + self.recipe.kl.coefficient * (odds - odds.log() - 1).clamp(max=10)
-        if _is_mixture(self.policy):
-            loss = loss + self.policy.config.router_aux_loss_coef * self._load_balancing_loss(routers)
+        if weight := self.spec.model.config_overrides.get("router_aux_loss_coef"):
+            loss = loss + weight * self._load_balancing_loss(routers)
         return loss
 
     def _load_balancing_loss(self, layers):

@@ -45,7 +45,7 @@ def build_model(named: NamedModel, spec: Spec, dims: ParallelDims) -> ShardedMod
     if dims.device.type == "cpu" and dtype == torch.float32 and not is_compiled:
         speed_up_linear_layers(lm)
 
-    model = ShardedModel(replace(named, model=source), lm, files, dims, spec.rollout.temperature)
+    model = ShardedModel(replace(named, model=source), lm, files, dims, spec.rollout)
     model.compiler = Compiler(is_lean=Shape.of(source, lm.config).compiles_lean) if is_compiled else None
     parallelize(model)
 

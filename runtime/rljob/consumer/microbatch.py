@@ -12,8 +12,9 @@ from torch import Tensor
 
 from rljob.consumer.parallel.dims import ParallelDims
 from rljob.core.batching import LOSS_WEIGHTS, Pack, PrefixTree, Trajectory, pack, trajectories_in
-from rljob.core.episode import LOSS_MASK, ROOT, SAMPLING_MASK, Node, paths
+from rljob.core.episode import LOSS_MASK, ROOT, ROUTED_EXPERTS, SAMPLING_MASK, Node, paths
 from rljob.models.attention import Segments
+from rljob.models.routing import Routing
 from rljob.models.transfer import to_device
 
 _FILLER = PrefixTree(np.zeros(1, np.int32), [])
@@ -77,6 +78,7 @@ class Microbatch:
         )
         self.columns = dict(zip(columns[0], values, strict=True))
         self.weights = self.columns[LOSS_WEIGHTS]  # [trained], like every column
+        self.routing = self._routing(layout) if layout.routed_places else None
 
     def images(self, placeholder: int) -> Iterator[tuple[Tensor, Tensor]]:
         """For each prompt with images: its placeholders' indices into `tokens`, and their embeddings [n, hidden]."""
@@ -95,6 +97,13 @@ class Microbatch:
         """Splits [trained, ...] values into each trajectory's, by its index."""
         pieces = np.split(values.cpu().numpy(), list(accumulate(self.counts)))
         return dict(zip(self._indices, pieces[:-1], strict=True))
+
+    def _routing(self, layout: "_Layout") -> Routing:
+        """Each branch has recorded the experts of the token that it leaves from. The first's hold."""
+        places, first = np.unique(_joined(layout.routed_places), return_index=True)
+        here = self._in_shard(places)
+        experts = np.concatenate(layout.routed_experts)[first[here]]
+        return Routing(*to_device(self.tokens.device, places[here] - self._shard.start, experts.astype(np.int16)))
 
     def _in_shard(self, places: NDArray[np.int64]) -> NDArray[np.bool_]:
         return (self._shard.start <= places) & (places < self._shard.stop)
@@ -156,6 +165,9 @@ class _Layout:
         self.parents: list[int | None] = []
         # For each node, the places that predict its trained tokens.
         self.sources: list[NDArray] = []
+        # With routing replay, runs of places and their experts.
+        self.routed_places: list[NDArray] = []
+        self.routed_experts: list[NDArray] = []
 
     def add_segment(self, tokens: NDArray, parent: int | None = None) -> None:
         if len(tokens):
@@ -166,7 +178,7 @@ class _Layout:
             self.size += len(tokens)
 
     def add_tree(self, tree: PrefixTree) -> None:
-        self.prompts.append((tree, self.size))
+        self._note_prompt(tree)
         self.add_segment(tree.prompt)
         prompt_end = self._end()
         for trajectory in tree.trajectories:
@@ -181,10 +193,11 @@ class _Layout:
         width = max(map(len, rows))
         starts: dict[int, int] = {}
         for path, row in zip(leaves, rows, strict=True):
-            self.prompts.append((tree, self.size))
+            self._note_prompt(tree)
             start = self.size + len(tree.prompt)
             for index in path:
                 starts.setdefault(index, start)
+                self._note_routing(nodes[index], start - 1, start)
                 start += len(nodes[index].tokens)
             self.add_segment(np.pad(row, (0, width - len(row))))
         self.rows = len(rows)
@@ -201,6 +214,7 @@ class _Layout:
                 parent_segment, before = ends[node.parent]
                 start = self.size
             self.sources.append(_sources(node, before, start))
+            self._note_routing(node, before, start)
             run.append(node.tokens if children[index] else node.tokens[:-1])
             start += len(run[-1])
             before = start - 1
@@ -209,14 +223,31 @@ class _Layout:
                 ends[index] = self._end()
                 run = []
 
+    def _note_prompt(self, tree: PrefixTree) -> None:
+        """Call it before the prompt is added."""
+        self.prompts.append((tree, self.size))
+        if tree.prompt_routing is not None:
+            self.routed_places.append(self.size + np.arange(len(tree.prompt) - 1))
+            self.routed_experts.append(tree.prompt_routing[1:])
+
+    def _note_routing(self, node: Node, before: int, start: int) -> None:
+        if ROUTED_EXPERTS in node.columns:
+            self.routed_places.append(_predicting(node, before, start))
+            self.routed_experts.append(node.columns[ROUTED_EXPERTS])
+
     def _end(self) -> tuple[int, int]:
         """The last segment, and the place of its last token."""
         return len(self.tokens) - 1, self.size - 1
 
 
+def _predicting(node: Node, before: int, start: int) -> NDArray:
+    """The places that predict a node's tokens, if it is laid out at `start` and its parent ends at `before`."""
+    return np.append(before, start + np.arange(len(node.tokens) - 1))
+
+
 def _sources(node: Node, before: int, start: int) -> NDArray:
-    """The places that predict a node's trained tokens, if it is laid out at `start` and its parent ends at `before`."""
-    return np.append(before, start + np.arange(len(node.tokens) - 1))[node.columns[LOSS_MASK]]
+    """Those that predict its trained tokens."""
+    return _predicting(node, before, start)[node.columns[LOSS_MASK]]
 
 
 def _joined(arrays: list[NDArray]) -> NDArray[np.int64]:

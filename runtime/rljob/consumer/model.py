@@ -2,6 +2,8 @@
 
 import inspect
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +20,11 @@ from rljob.models.attention import TREE_ATTENTION
 from rljob.models.families import experts_per_token
 from rljob.models.loading import ModelFiles, decoder_of, named_tensors, unwrapped
 from rljob.models.logprobs import fused_logprobs, head_logprobs, logits_logprobs, truncated_logprobs
+from rljob.models.lora import adapter_off
 from rljob.models.resolve import compute_dtype
+from rljob.models.routing import tap_routers
+from rljob_api.model import Model
+from rljob_api.rollout import Rollout
 
 
 class ModelOutput(NamedTuple):
@@ -43,7 +49,7 @@ class ShardedModel(nn.Module):
     """A transformers model that scores tokens. It is whole when it is made, and `parallelize` then divides it."""
 
     def __init__(
-        self, named: NamedModel, lm: PreTrainedModel, files: ModelFiles, dims: ParallelDims, temperature: float
+        self, named: NamedModel, lm: PreTrainedModel, files: ModelFiles, dims: ParallelDims, rollout: Rollout
     ) -> None:
         super().__init__()
         self.name = named.name
@@ -55,10 +61,9 @@ class ShardedModel(nn.Module):
         self.config = lm.config.get_text_config()
         self.files = files
         self.dims = dims
-        self.temperature = temperature
-        self.load_balancing_weight = 0.0
-        if named.name == POLICY:
-            self.load_balancing_weight = getattr(self.config, "router_aux_loss_coef", None) or 0.0
+        self.temperature = rollout.temperature
+        self.load_balancing_weight = load_balancing_weight(named.model) if named.name == POLICY else 0.0
+        self.routers = tap_routers(lm) if named.name == POLICY and rollout.replay_routing else {}
         self.passes: list[Pass] = []  # since the profiler last took them
         self.layer_forwards: list[LayerForward] = []  # of this stage's layers, from `parallelize`
         self.norm_forward: LayerForward | None = None  # of the final norm, where that is compiled
@@ -102,13 +107,28 @@ class ShardedModel(nn.Module):
         is_compiled = batch.segments and len(batch.tokens) > 1  # plain rows are the reference
         for forward in filter(None, [*self.layer_forwards, self.norm_forward]):
             forward.compiler = self.compiler if is_compiled else None
-        return self(batch, received)
+        output = self(batch, received)
+        if self.routers and batch.routing:
+            batch.routing.require_replayed(sum(bool(forward.router) for forward in self.layer_forwards))
+        return output
+
+    @contextmanager
+    def as_reference(self) -> Iterator[None]:
+        """In the block, the policy is the model that it started from: without its adapter, and routing by itself."""
+        routers, self.routers = self.routers, {}
+        try:
+            with adapter_off(self.lm):
+                yield
+        finally:
+            self.routers = routers
 
     def forward(self, batch: Microbatch, received: Tensor | None) -> ModelOutput:
         """Runs this stage. After the first, `received` has the hidden states of the stage before."""
         inputs: dict[str, Any] = self._embed(batch) if received is None else {"inputs_embeds": received}
         if self.load_balancing_weight:
             inputs["output_router_logits"] = True
+        if self.routers and batch.routing:
+            inputs["routing"] = batch.routing
         if batch.segments:
             inputs |= {"position_ids": batch.positions[None], "segments": batch.segments}
         elif self.dims.is_last_stage and not self.has_value_head:
@@ -214,3 +234,9 @@ class ShardedModel(nn.Module):
     def is_tied_copy(self, name: str) -> bool:
         """Whether this is the last stage's copy of a tied embedding."""
         return name == self.embedding_name and self.tied_stage == 0
+
+
+def load_balancing_weight(model: Model) -> float:
+    """The weight that the job gives the routers' auxiliary loss. The one in a model's own config is for pretraining."""
+    overrides = model.config_overrides
+    return (overrides | overrides.get("text_config", {})).get("router_aux_loss_coef") or 0.0

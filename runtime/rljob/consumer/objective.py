@@ -62,6 +62,9 @@ class Objective:
 
     def policy_loss(self, batch: Microbatch, output: ModelOutput, load_balancing_weight: float) -> Tensor:
         router_loss = self._router_loss(output, load_balancing_weight)
+        if batch.routing and self._dims.tensor_rank == 0 and not self.is_later_pass:
+            for differs in batch.routing.differs.values():
+                self._stats.average("router/differing", differs)
         if not self._has_tokens(batch):
             return router_loss + output.scores.sum() * 0
         recipe = self._recipe

@@ -35,7 +35,6 @@ from rljob.core.colocation import TrainerState
 from rljob.core.episode import Columns
 from rljob.core.recipe import recipe_of
 from rljob.core.roles import POLICY, NamedModel, models_of, trainer_roles
-from rljob.models.lora import adapter_off
 from rljob.models.offload import CpuOffload
 from rljob.stats.summary import Stats, Summary
 from rljob.weights.tensors import StoredShard
@@ -131,7 +130,7 @@ class Trainer:
             # The first update's own pass gives the policy's column, unless the advantages or a later pass need it.
             skips_first = named.name == POLICY and not self._recipe.has_kl_reward and self._recipe.passes == 1
             model = self.models[named.name]
-            with self._profiler.phase("inference"), adapter_off(model.lm) if named.is_policy_base else nullcontext():
+            with self._profiler.phase("inference"), model.as_reference() if named.is_policy_base else nullcontext():
                 results = [(part, self.runner.forward(model, part)) for part in (parts[1:] if skips_first else parts)]
             for microbatches, outputs in results if self.dims.is_logging_rank else []:
                 for microbatch, output in zip(microbatches, outputs, strict=True):

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rljob.core.advantages import ADVANTAGES
-from rljob.core.episode import CUT_OFF, LOSS_MASK, ROOT, VERSIONS, Columns, Group, Node
+from rljob.core.episode import CUT_OFF, LOSS_MASK, ROOT, ROUTED_EXPERTS, VERSIONS, Columns, Group, Node
 from rljob.core.recipe import recipe_of
 from rljob.stats.summary import Stats
 from rljob_api.algorithm import Normalization
@@ -47,7 +47,7 @@ class Trajectory:
     def all_columns(self) -> Columns:
         """Every column, its nodes' included: [trained tokens, ...]."""
         columns = {name: np.full(self.length, value, np.float32) for name, value in self.constants.items()}
-        for name in self.nodes[0].columns.keys() - {LOSS_MASK}:
+        for name in self.nodes[0].columns.keys() - {LOSS_MASK, ROUTED_EXPERTS}:
             columns[name] = np.concatenate([node.columns[name][node.columns[LOSS_MASK]] for node in self.nodes])
         return columns | self.columns
 
@@ -59,6 +59,7 @@ class PrefixTree:
     prompt: NDArray[np.int32]
     trajectories: list[Trajectory]
     image_embeddings: NDArray | None = None  # [the prompt's placeholders, hidden]; bfloat16 as int16
+    prompt_routing: NDArray | None = None  # its `ROUTED_EXPERTS`
 
     @cached_property
     def size(self) -> int:
@@ -164,7 +165,7 @@ def split_minibatches(
                 if length
             ]
             if trajectories:
-                trees.append(PrefixTree(group.prompt_tokens, trajectories, embeddings.get(index)))
+                trees.append(PrefixTree(group.prompt_tokens, trajectories, embeddings.get(index), group.prompt_routing))
         minibatches.append(trees)
     return minibatches
 
@@ -292,7 +293,7 @@ def _fitted(tree: PrefixTree, budget: int) -> list[PrefixTree]:
         pieces[-1].append(trajectory)
         room -= trajectory.size
         gathered += copied
-    return [PrefixTree(tree.prompt, piece, tree.image_embeddings) for piece in pieces]
+    return [replace(tree, trajectories=piece) for piece in pieces]
 
 
 def _halved(trees: list[PrefixTree], wanted: int) -> list[PrefixTree]:

@@ -26,6 +26,8 @@ ENGINE_LOGPROBS = "engine_logprobs"  # float32: the engine's, after temperature;
 VERSIONS = "versions"  # int32: the policy version that sampled the token; -1 where not sampled
 # Only under top-p or top-k: the ids that the engine chose among, as the bytes of int32s. Such objects pickle quickly.
 SAMPLING_MASK = "sampling_mask"
+# Only with routing replay, [tokens, layers, top k]: the experts of the token before, which predicted this one.
+ROUTED_EXPERTS = "routed_experts"
 
 ROOT = -1  # the parent of a node that directly follows the group's prompt
 
@@ -56,6 +58,7 @@ class SamplingParams:
     top_p: float = 1.0  # of what `top_k` leaves
     top_k: int = 0  # 0 leaves every token
     keeps_masks: bool = False  # the engine also tells which tokens those two left
+    keeps_routing: bool = False  # and which experts each token went to
 
 
 @dataclass(frozen=True)
@@ -154,6 +157,7 @@ class Group:
     episodes: list[Episode]
     stats: Stats = field(default_factory=Stats)  # whatever the producer recorded while making it
     images: tuple[bytes, ...] = field(default=(), repr=False)  # image files, in the order of their placeholders
+    prompt_routing: NDArray | None = field(default=None, repr=False)  # the prompt's `ROUTED_EXPERTS`
 
     @cached_property
     def versions(self) -> set[int]:

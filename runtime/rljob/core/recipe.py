@@ -253,6 +253,7 @@ def _check_supervised(spec: Spec) -> None:
     idle += ["teacher"] * bool(spec.teacher)
     idle += ["data.truncation"] * bool(spec.data.truncation)
     idle += ["rollout.topP or topK"] * spec.rollout.is_truncated
+    idle += ["rollout.replayRouting"] * spec.rollout.replay_routing
     idle += ["rollout.temperature"] * (spec.rollout.temperature != 1)
     if idle:
         raise UserError(f"{idle[0]} does not apply to sft, which learns the data's own replies. Remove it.")

@@ -165,6 +165,7 @@ def training_task(spec: Spec, prompt: Prompt, seed: int) -> Task:
         top_p=rollout.top_p or 1.0,
         top_k=rollout.top_k or 0,
         keeps_masks=rollout.is_truncated,
+        keeps_routing=rollout.replay_routing,
     )
     return Task(prompt, spec.rollout.samples_per_prompt, sampling, seed)
 

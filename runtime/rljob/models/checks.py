@@ -6,7 +6,7 @@ from rljob import usercode
 from rljob.core.recipe import check_recipe, recipe_of
 from rljob.core.roles import NamedModel, loaded_models, models_of, trainer_roles
 from rljob.errors import UserError
-from rljob.models.families import FAMILIES, context_length, family_of, rope_limit, sees_images
+from rljob.models.families import FAMILIES, context_length, expert_count, family_of, rope_limit, sees_images
 from rljob.models.resolve import compute_dtype, load_config, load_tokenizer, resolve_model, within
 from rljob_api.job import Spec
 from rljob_api.model import Model
@@ -25,6 +25,8 @@ def check_trainable(spec: Spec) -> Spec:
 
     if spec.vision_encoder and not sees_images(load_config(spec.model)):
         raise UserError(f"visionEncoder is set, but {spec.model.name!r} is trained on text alone. Remove it.")
+    if spec.rollout.replay_routing and not expert_count(load_config(spec.model)):
+        raise UserError(f"rollout.replayRouting is set, but {spec.model.name!r} has no experts. Remove it.")
     if spec.reference and spec.reference.model and spec.reference.model.lora:
         raise UserError("reference.model.lora is set, but the reference is never trained. Remove it.")
     if spec.teacher and spec.teacher.model.lora:

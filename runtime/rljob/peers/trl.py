@@ -4,6 +4,7 @@ TRL counts optimiser updates where we count steps, and episodes where we count p
 """
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,8 @@ from rljob.peers.settings import (
 )
 from rljob.peers.trl_settings import TRL
 from rljob_api import manifest_yaml
+
+_MIXTURE_NAME = re.compile(r"moe|mixtral|gpt-oss|\ba\d+(\.\d+)?b\b", re.IGNORECASE)
 
 _OWN_REWARDS = {
     "accuracy_reward": None,
@@ -135,17 +138,27 @@ def _in_steps(settings: Settings, key: str, step: _Step) -> int | None:
 def _model(settings: Settings) -> Fields:
     if not (name := settings.text("model_name_or_path")):
         raise UserError("model_name_or_path is missing. Add it to the config, or give --model_name_or_path NAME.")
-    has_router_loss = settings.is_written("router_aux_loss_coef")
-    router_loss = {"router_aux_loss_coef": settings.number("router_aux_loss_coef")}
     return {
         "name": local_path(name, may_be_on_hub=True),
         "revision": settings.text("model_revision") or None,
         "dtype": "float32" if settings.is_written("bf16") and not settings.flag("bf16") else None,
         "trustRemoteCode": settings.flag("trust_remote_code") or None,
         "chatTemplateArgs": settings.section("chat_template_kwargs") or None,
-        "configOverrides": router_loss if has_router_loss else None,
+        "configOverrides": _router_loss(settings, name),
         "lora": _lora(settings) if settings.flag("use_peft") else None,
     }
+
+
+def _router_loss(settings: Settings, model: str) -> Fields | None:
+    """Unless it is told a weight, TRL takes the one in the model's config, which we leave out."""
+    if settings.is_written("router_aux_loss_coef"):
+        return {"router_aux_loss_coef": settings.number("router_aux_loss_coef")}
+    if _MIXTURE_NAME.search(model):
+        settings.note(
+            "The load-balancing loss",
+            "TRL adds that of the model's config. For the same, set its router_aux_loss_coef in model.configOverrides.",
+        )
+    return None
 
 
 def _lora(settings: Settings) -> Fields:

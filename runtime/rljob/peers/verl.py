@@ -1,6 +1,5 @@
 """`rljob import verl`: the RLJob that trains as `verl.trainer.main_ppo` does with the same command line."""
 
-import json
 import math
 import re
 from collections.abc import Sequence
@@ -15,8 +14,6 @@ from rljob.peers.verl_algorithm import algorithm_of, critic_of
 from rljob.peers.verl_rewards import agent_of, reward_of
 from rljob.peers.verl_settings import ACTOR, CONFIG_NAMES, MODEL, ROLLOUT, SYNONYMS, VERL
 from rljob_api.data import distinct_names
-
-_MIXTURE_NAME = re.compile(r"moe|mixtral|gpt-oss|\ba\d+(\.\d+)?b\b", re.IGNORECASE)
 
 
 def import_verl(arguments: Sequence[str]) -> Imported:
@@ -65,25 +62,9 @@ def _model(settings: Settings) -> Fields:
         "trustRemoteCode": is_trusted or None,
         "chatTemplate": settings.text(f"{MODEL}.custom_chat_template") or None,
         "chatTemplateArgs": settings.section("data.apply_chat_template_kwargs") or None,
-        "configOverrides": (overrides | _without_router_loss(settings, name)) or None,
+        "configOverrides": overrides or None,
         "lora": _lora(settings),
     }
-
-
-def _without_router_loss(settings: Settings, model: str) -> Fields:
-    """verl adds no load-balancing loss. Only a mixture's config takes the override that says so."""
-    try:
-        config = json.loads(Path(model, "config.json").read_bytes())
-    except (OSError, ValueError):
-        if _MIXTURE_NAME.search(model):
-            settings.note(
-                "The load-balancing loss",
-                "verl adds none. If the model has one, set model.configOverrides: {router_aux_loss_coef: 0}.",
-            )
-        return {}
-    if (config.get("text_config") or {}).get("router_aux_loss_coef"):
-        return {"text_config": {"router_aux_loss_coef": 0}}
-    return {"router_aux_loss_coef": 0} if config.get("router_aux_loss_coef") else {}
 
 
 def _lora(settings: Settings) -> Fields | None:
@@ -165,6 +146,7 @@ def _rollout(settings: Settings, prompt_tokens: int, new_tokens: int) -> Fields:
         "maxEpisodeTokens": min(longest, settings.count(f"{ROLLOUT}.max_model_len") or longest),
         "temperature": settings.number(f"{ROLLOUT}.temperature"),
         **truncated,
+        "replayRouting": settings.choice(f"{ACTOR}.router_replay.mode", {"disabled": None, "R3": True}, "disabled"),
         "maxStaleness": 0,
     }
 

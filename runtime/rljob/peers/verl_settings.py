@@ -37,6 +37,7 @@ _OPTIMIZER = {
     "clip_grad": 1.0,
 }
 _DEFAULTS: dict[str, Any] = {
+    f"{ACTOR}.router_replay.mode": "disabled",
     "data": {
         "train_files": "~/data/rlhf/gsm8k/train.parquet",
         "val_files": "~/data/rlhf/gsm8k/test.parquet",
@@ -181,7 +182,6 @@ _LACKING: dict[str, tuple[Any, str]] = {
     f"{MODEL}.mtp.enable": (False, "Multi-token prediction is neither trained nor used."),
     f"{ACTOR}.shuffle": (False, "Each pass takes the mini-batches in the same order."),
     f"{ACTOR}.loss_scale_factor": (None, "The constant normalisation divides by episodes times maxNewTokens."),
-    f"{ACTOR}.router_replay.mode": ("disabled", "The trainer routes tokens to experts afresh."),
     f"{ACTOR}.fsdp_config.model_dtype": ("fp32", _PRECISION),
     f"{ACTOR}.fsdp_config.dtype": ("bfloat16", _PRECISION),
     f"{ACTOR}.fsdp_config.mixed_precision.param_dtype": ("bf16", _PRECISION),

@@ -116,7 +116,9 @@ class Producer:
             for scoring, session in zip(scorings, sessions, strict=True)
         ]
         files = tuple(context.images.files) if context.images else ()
-        return Group(replace(task.prompt, images=()), np.array(prompt, np.int32), episodes, images=files)
+        group = Group(replace(task.prompt, images=()), np.array(prompt, np.int32), episodes, images=files)
+        group.prompt_routing = sessions[0].opening_routing(len(prompt))
+        return group
 
     async def _episode(self, agent: RunningAgent, tools: list[Schema], prompt: Prompt, session: Session) -> Scoring:
         """Runs an episode, and calls the rewards that need no other."""

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rljob.core import reasoning
 from rljob.core.episode import (
@@ -17,6 +18,7 @@ from rljob.core.episode import (
     ENGINE_LOGPROBS,
     LOSS_MASK,
     ROOT,
+    ROUTED_EXPERTS,
     SAMPLING_MASK,
     VERSIONS,
     Columns,
@@ -144,7 +146,7 @@ class Session:
             given = self.group.prompt_tokens(heard, tools)
         above = base.span if base else None
         context = _path_tokens(above) + given
-        sampled = await self._generate(context)
+        sampled = await self._generate(context, len(given))
         reply = self._read(messages, context, sampled, continuing)
         span = self._record(above, given, sampled)
         content = reply.messages[-1]["content"]
@@ -156,6 +158,11 @@ class Session:
         """The given tokens with which all requests began."""
         roots = [span for span in self._spans if span.parent is None]
         return roots[0].tokens[: roots[0].given] if len(roots) == 1 else []
+
+    def opening_routing(self, length: int) -> NDArray | None:
+        """`ROUTED_EXPERTS` for that many tokens of the opening, if they are recorded."""
+        routed = self._spans[0].columns.get(ROUTED_EXPERTS)
+        return None if routed is None else routed[:length]
 
     def nodes(self, prompt_length: int) -> list[Node]:
         """The tree below the group's prompt, which is that many tokens of the opening."""
@@ -191,7 +198,8 @@ class Session:
                     usable.append(turn)
         return max(reversed(usable), key=lambda turn: (turn.index, turn.length), default=None)
 
-    async def _generate(self, context: list[int]) -> Completion:
+    async def _generate(self, context: list[int], given: int) -> Completion:
+        """`given` is how many tokens at the context's end are not yet recorded."""
         group = self.group
         self._prompt_length = self._prompt_length or len(context)
         room = group.max_tokens - len(context)
@@ -205,6 +213,7 @@ class Session:
         seed = int(np.random.SeedSequence([group.seed, self._index, self._calls]).generate_state(1)[0])
         self._calls += 1
         request = Request(context, sampling, seed, group.images, end_token=group.chat.turn_end_token)
+        request = replace(request, routing_start=max(0, len(context) - given - 1))
         with self.stats.phase("generate"):
             sampled = await group.engine.generate(request)
         if not sampled.tokens:
@@ -263,6 +272,8 @@ class Session:
             if len(sampled.masks) != len(sampled.tokens):
                 raise GroupFailed("the engine did not tell which tokens top-p and top-k left. Remove those settings")
             columns[SAMPLING_MASK] = np.array([b""] * len(new) + sampled.masks, object)
+        if self.group.sampling.keeps_routing:
+            columns[ROUTED_EXPERTS] = _routing_column(sampled, len(given), above is None)[shared:]
         self._spans.append(_Span(parent, new + sampled.tokens, columns))
         return self._spans[-1]
 
@@ -274,6 +285,14 @@ class Session:
         span.parent = head
         self._spans.insert(self._spans.index(span), head)
         return head
+
+
+def _routing_column(sampled: Completion, given: int, is_first: bool) -> NDArray:
+    """`ROUTED_EXPERTS` for a call's given and sampled tokens. Nothing predicts a conversation's first."""
+    routed = sampled.routed_experts
+    if routed is None or len(routed) != given + len(sampled.tokens) - is_first:
+        raise GroupFailed("the engine did not tell each token's experts. Remove rollout.replayRouting")
+    return np.pad(routed, ((int(is_first), 0), (0, 0), (0, 0)))
 
 
 def shared_length(first: list[int], second: list[int]) -> int:

@@ -87,6 +87,12 @@ _TRAINING = [
     Stat("critic/skipped", "critic_skipped", "steps", "1 if an update of the critic had non-finite gradients."),
     Stat("critic/value/*", "critic_value", "", "The critic's value at a token."),
     Stat("router/imbalance", "router_imbalance", "", "The load-balancing loss of a mixture of experts (MoE)."),
+    Stat(
+        "router/differing",
+        "router_differing",
+        "",
+        "With routing replay, the share of tokens and layers where the trainer's router would choose other experts.",
+    ),
 ]
 _MEMORY = Stat("memory/{role}_peak_bytes", "peak_memory_bytes", "bytes",
                "The most memory that one of a role's workers, or the driver, has held: on an accelerator if it has "

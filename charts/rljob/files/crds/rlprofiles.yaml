@@ -2247,6 +2247,11 @@ spec:
                     exclusiveMinimum: true
                     type: number
                     minimum: 0
+                  replayRouting:
+                    default: false
+                    description: 'Routing replay (R3), for a mixture of experts: the trainer gives each token the experts
+                      that the engine did.'
+                    type: boolean
                   engineArgs:
                     default: {}
                     description: Arguments for the engine, such as vLLM's `gpu_memory_utilization`.

@@ -23,7 +23,7 @@ def parallelize(model: ShardedModel) -> None:
     if model.compiler and model.dtype != torch.bfloat16:
         keep_experts_uncompiled(model.lm)
     layers = layers_of(model.lm)
-    model.layer_forwards = [LayerForward(layer) for layer in layers]
+    model.layer_forwards = [LayerForward(layer, model.routers.get(layer)) for layer in layers]
     decoder = decoder_of(model.lm)
     if model.compiler and dims.is_last_stage and (parts := family_of(decoder.config).parts):
         model.norm_forward = LayerForward(decoder.get_submodule(parts.final_norm))

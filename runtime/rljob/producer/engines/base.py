@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from numpy.typing import NDArray
+
 from rljob.core.episode import SamplingParams, StopReason
 from rljob.errors import GroupFailed, ProducerCrashed, WorkerLost
 from rljob.models.families import sees_images, within_rope_limit
@@ -49,6 +51,7 @@ class Request:
     images: ImageSet | None = None  # `tokens` has a placeholder for each of their features
     ignore_end: bool = False  # the end-of-sequence token does not end it, so that a measurement can set its length
     end_token: int | None = None  # the chat template's end of a turn, which ends it as an end-of-sequence token does
+    routing_start: int = 0  # with `keeps_routing`, the first token whose experts are wanted
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,8 @@ class Completion:
     versions: list[int]
     stop_reason: StopReason
     masks: list[bytes] = field(default_factory=list)  # with `keeps_masks`, each token's `SAMPLING_MASK`
+    # With `keeps_routing`, [tokens, layers, top k]: from the request's `routing_start` to the last token but one.
+    routed_experts: NDArray | None = None
 
 
 class Engine(ABC):

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
@@ -22,6 +23,7 @@ from transformers import AttentionInterface
 from rljob.core.episode import SamplingParams, StopReason
 from rljob.errors import UserError
 from rljob.models.families import SCORE_OPTIONS, other_layer_types, sees_images
+from rljob.models.routing import RoutingRecorder
 from rljob.producer.engines.base import ImageSet, Limits, Request
 
 log = logging.getLogger(__name__)
@@ -248,6 +250,7 @@ class Row:
     logprobs: list[float] = field(default_factory=list)
     masks: list[bytes] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
+    routed_experts: list[NDArray] = field(default_factory=list)  # each [tokens, layers, top k]
     stop_reason: StopReason | None = None
     abandoned: bool = False  # set by the event loop at any moment
     finished: asyncio.Event = field(default_factory=asyncio.Event)  # which only the event loop touches
@@ -265,6 +268,7 @@ class Batch:
 
     def __init__(self, decoder: Decoder, limits: Limits, max_rows: int, max_tokens: int) -> None:
         self.version = 0
+        self.recorder: RoutingRecorder | None = None
         self._decoder = decoder
         self._limits = limits
         self._max_rows = max_rows
@@ -283,6 +287,9 @@ class Batch:
             self._waiting.setdefault((row.request.images, tuple(row.request.tokens)), []).append(row)
         left = []
         logits = [self._decoder.decode([row.tokens[-1] for row in self._running])] if self._running else []
+        if self.recorder and self._running:
+            for row, experts in zip(self._running, self.recorder.take(), strict=True):
+                row.routed_experts.append(experts[None])
         joining = self._admit()
         if joining:
             rows = self._running + [row for group in joining for row in group]
@@ -290,6 +297,10 @@ class Batch:
             for group in joining:
                 after_prompt = self._decoder.prefill(group[0].request.tokens, len(group), group[0].features)
                 logits.append(after_prompt.expand(len(group), -1))
+                if self.recorder:
+                    routed = self.recorder.take()
+                    for row in group:
+                        row.routed_experts.append(routed[row.request.routing_start - len(row.request.tokens) :])
             self._running = rows
         if logits:
             self._extend(torch.cat(logits))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
 import torch
 
 from rljob.cpu_tuning import pack_linear_layers
@@ -13,6 +14,7 @@ from rljob.errors import GroupFailed
 from rljob.models.families import attention_for, disable_cudnn_attention, model_class, sees_images
 from rljob.models.images import Images, image_features
 from rljob.models.resolve import compute_dtype, load_config, model_folder
+from rljob.models.routing import RoutingRecorder
 from rljob.producer.engines import transformers_arguments
 from rljob.producer.engines.base import (
     CPU_CACHE_BYTES,
@@ -62,6 +64,7 @@ class TransformersEngine(Engine):
         arguments = transformers_arguments(spec)
         max_tokens = arguments.max_batch_tokens or _cache_bytes(spec, device) // decoder.token_bytes
         self._batch = Batch(decoder, self._limits, arguments.max_batch_size, max_tokens)
+        self._batch.recorder = RoutingRecorder(self.model) if spec.rollout.replay_routing else None
         self._thread = thread
         self._images = Images(spec.model) if sees_images(config) else None
         self._features = OncePerGroup(self._encode)
@@ -96,7 +99,8 @@ class TransformersEngine(Engine):
         self._require_alive()
         if row.broken or row.stop_reason is None:
             raise GroupFailed("the model's logits are not finite")
-        return Completion(row.tokens, row.logprobs, row.versions, row.stop_reason, row.masks)
+        routed = np.concatenate(row.routed_experts) if request.sampling.keeps_routing else None
+        return Completion(row.tokens, row.logprobs, row.versions, row.stop_reason, row.masks, routed)
 
     async def update(self, version: int, chunks: Sequence[Chunk]) -> None:
         self._require_awake()

@@ -135,7 +135,9 @@ class VllmEngine(Engine):
         versions = [int(span.version) for span in output.weight_versions for _ in range(span.start, span.end)]
         stop_reason = self._limits.stop_reason(request, tokens) or StopReason.STOP_TEXT
         kept = output.sampling_mask.token_ids if request.sampling.keeps_masks and output.sampling_mask else []
-        return Completion(tokens, logprobs, versions, stop_reason, [np.array(ids, np.int32).tobytes() for ids in kept])
+        masks = [np.array(ids, np.int32).tobytes() for ids in kept]
+        routed = output.routed_experts if request.sampling.keeps_routing else None
+        return Completion(tokens, logprobs, versions, stop_reason, masks, routed)
 
     async def update(self, version: int, chunks: Sequence[Chunk]) -> None:
         self._require_awake()
@@ -273,6 +275,7 @@ class VllmEngine(Engine):
             skip_special_tokens=False,
             spaces_between_special_tokens=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
+            routed_experts_prompt_start=request.routing_start if sampling.keeps_routing else len(request.tokens) - 1,
         )
         try:
             async with self._slots:

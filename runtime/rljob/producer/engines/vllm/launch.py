@@ -37,7 +37,7 @@ _VLLM_REFUSED = {
     "it would break the tokens or log-probabilities that training relies on": (
         "logprobs_mode max_logprobs logits_processors *generation_config watermark_config speculative_config spec_* "
         "disable_sliding_window skip_tokenizer_init tokens_only runner convert diffusion_config mm_processor_cache_* "
-        "return_sampling_mask mm_encoder_only max_num_queued_*"
+        "return_sampling_mask enable_return_routed_experts aux_output_config mm_encoder_only max_num_queued_*"
     ),
     "it follows from spec.model": (
         "model model_weights tokenizer *revision dtype trust_remote_code hf_config_path hf_overrides load_format "
@@ -108,6 +108,11 @@ def check_vllm_arguments(spec: Spec) -> None:
             )
     if spec.rollout.is_truncated:
         _check_masks(spec)
+    if spec.rollout.replay_routing and not spec.engine_pods.gpus:
+        raise UserError(
+            "rollout.replayRouting needs each token's experts, which vLLM cannot return on a CPU. "
+            "Set rollout.engine to transformers, or remove it."
+        )
     length = spec.rollout.engine_args.get("max_model_len")
     for field, episode in spec.episode_limits.items():
         if isinstance(length, int) and length > 0 and not (episode and episode <= length):
@@ -227,6 +232,7 @@ def _arguments(spec: Spec, device: "torch.device") -> dict[str, Any]:
         distributed_executor_backend="mp" if tensor > 1 else "uni",  # inside an actor it could choose Ray
         logprobs_mode="processed_logprobs",  # after temperature
         return_sampling_mask=spec.rollout.is_truncated,
+        enable_return_routed_experts=spec.rollout.replay_routing,
         generation_config="vllm",  # the model's own could bring top-p, top-k or penalties
         worker_extension_cls=WORKER_EXTENSION,
     )
