@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
@@ -19,6 +19,7 @@ from rljob.core.reasoning import after_reasoning
 from rljob.models import tool_calls
 from rljob.models.chat import Chat
 from rljob.models.loading import empty_model
+from rljob.models.tool_calls import ToolCall
 from rljob.producer.engines import start_engine
 from rljob.producer.engines.base import Request
 from rljob.storage import Folder
@@ -231,7 +232,7 @@ def test_earlier_calls_reach_a_model_whose_template_knows_of_none(family):
 async def test_the_engine_stops_at_the_token_that_a_request_names(tiny_model):
     engine = await start_engine(make_spec(tiny_model), torch.device("cpu"))
     free = await engine.generate(Request([1, 2], SamplingParams(8, 1.0), seed=0))
-    ended = await engine.generate(Request([1, 2], SamplingParams(8, 1.0), seed=0, end_token=free.tokens[3]))
+    ended = await engine.generate(Request([1, 2], SamplingParams(8, 1.0), seed=0, end_tokens=[free.tokens[3]]))
     await engine.close()
     assert (ended.tokens, ended.stop_reason) == (free.tokens[:4], "end")
 
@@ -337,6 +338,77 @@ def test_arguments_arrive_as_the_template_wrote_them(name, family):
         assert list(map(type, found.arguments.values())) == list(map(type, arguments.values())) or "share" in arguments
 
     round_trip()
+
+
+OWN_FORMATS = [
+    name
+    for name in TEMPLATES
+    if re.match("gptoss|glm|deepseekv(?!3_v3)|gemma4|mistral_(large|medium)|olmo3_instruct", name)
+]
+
+
+def calling(*arguments):
+    functions = [{"name": "f", "arguments": each} for each in arguments]
+    calls = [{"type": "function", "id": f"call0000{n}", "function": each} for n, each in enumerate(functions)]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+@pytest.mark.parametrize("name", OWN_FORMATS)
+def test_calls_in_a_familys_own_format(name, family):
+    """The turn is the template's own for the calls, and what follows it must be the template's own for the results."""
+    chat = Chat(family(name))
+    count = 1 if name == "gptoss" else 2
+
+    @settings(max_examples=5)
+    @given(st.lists(ARGUMENTS | st.just({}), min_size=count, max_size=count))
+    def round_trip(arguments):
+        # These templates write text as it is, and older ones for Gemma write Python's None, which nothing reads.
+        assume("<think>" not in str(arguments) and not (name.startswith("gemma") and "None" in str(arguments)))
+        context, turn = chat.turn_tokens([*user("?"), calling(*arguments)], TOOLS, [])
+        assert turn[-1] in (*chat.end_tokens, chat.tokenizer.eos_token_id)
+        text = chat.after_reasoning(turn[:-1], chat.opened_reasoning(context))
+        found = tool_calls.parse(text, chat.response_template(), TOOLS)
+        assert [(call.name, call.arguments) for call in found] == [("f", each) for each in arguments]
+
+    round_trip()
+
+    message = calling(*[{"count": 1}] * count)
+    results = [{"role": "tool", "name": "f", "tool_call_id": f"call0000{n}", "content": f"R{n}"} for n in range(count)]
+    context, turn = chat.turn_tokens([*user("?"), message], TOOLS, [])
+    assert "Does." in chat.decode(context) and '<tool_call>\n{"name' not in chat.decode(context, special=True)
+    end = chat.decode(turn[-1:], special=True)
+    heard = chat.decode(chat.observation_tokens(results, end), special=True)
+    whole = chat.decode(chat.prompt_tokens([*user("?"), message, *results], TOOLS), special=True)
+    assert whole.endswith(end + heard) and heard.count("R0") == 1
+    for other in ("", chat.turn_end):  # a stop text, or the end of an ordinary turn
+        assert "R0" in chat.decode(chat.observation_tokens(results, other))
+    assert tool_calls.parse("It is f(x=1).\nSo f(count=2)", chat.response_template(), TOOLS) == []
+
+
+@pytest.mark.parametrize(
+    ("rendered_call", "turn"),
+    [
+        (
+            "to=functions.",
+            '<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"a":[true]}',
+        ),
+        ("[TOOL_CALLS]", '[TOOL_CALLS] [{"name": "f", "arguments": {"a": [true]}, "id": "abcdefghi"}]'),
+        ("[TOOL_CALLS][ARGS]", 'Well.[TOOL_CALLS]f[CALL_ID]abcdefghi[ARGS]{"a": [true]}'),
+        ("<function_calls>f(", "Well. <function_calls>f(a = (True,))</function_calls>\ng(b=1)"),
+    ],
+    ids=["gpt-oss", "older-mistral", "mistral-with-ids", "olmo"],
+)
+def test_calls_as_models_write_them_unlike_their_templates(rendered_call, turn):
+    assert tool_calls.parse(turn, tool_calls.format_of(rendered_call).template, []) == [ToolCall("f", {"a": [True]})]
+
+
+@pytest.mark.parametrize("name", ["gemma3", "mistral_v3", "olmo3_think", "deepseek_r1_distill"])
+def test_a_template_that_writes_no_calls_gets_the_plain_format(name, family):
+    chat = Chat(family(name))
+    assert chat.response_template() is tool_calls.TAGGED_JSON
+    assert '<tool_call>\n{"name"' in chat.decode(chat.prompt_tokens(user("?"), TOOLS), special=True)
+    result = {"role": "tool", "name": "f", "content": "R0"}
+    assert "R0" in chat.decode(chat.observation_tokens([result], chat.turn_end))
 
 
 def test_a_call_in_reasoning_is_no_call_and_a_missing_tag_loses_no_argument(family):

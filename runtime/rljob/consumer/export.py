@@ -230,15 +230,16 @@ def write_description(folder: Folder, model: Model, lm: PreTrainedModel, dtype: 
 
 
 def _with_turn_end(generation_config: bytes, chat: Chat) -> bytes:
-    """Adds the token that ends a turn to the end tokens. A base model has learnt to stop there, so a server must."""
+    """Adds the tokens that end a turn to the end tokens. A base model has learnt to stop there, so a server must."""
     values = json.loads(generation_config)
     named = values.get("eos_token_id")
     if named is None:
         named = chat.tokenizer.eos_token_id
     ends = named if isinstance(named, list) else [named]
-    if chat.turn_end_token is None or chat.turn_end_token in ends:
+    missing = [token for token in chat.end_tokens if token not in ends]
+    if not missing:
         return generation_config
-    ends = [token for token in (*ends, chat.turn_end_token) if token is not None]
+    ends = [token for token in (*ends, *missing) if token is not None]
     # With this mark, transformers would take the values of config.json instead.
     values.pop("_from_model_config", None)
     return json.dumps(values | {"eos_token_id": ends}, indent=2).encode()

@@ -103,7 +103,8 @@ class Microbatch:
         places, first = np.unique(_joined(layout.routed_places), return_index=True)
         here = self._in_shard(places)
         experts = np.concatenate(layout.routed_experts)[first[here]]
-        return Routing(*to_device(self.tokens.device, places[here] - self._shard.start, experts.astype(np.int16)))
+        indices, chosen = to_device(self.tokens.device, places[here] - self._shard.start, experts.astype(np.int16))
+        return Routing(indices, chosen)
 
     def _in_shard(self, places: NDArray[np.int64]) -> NDArray[np.bool_]:
         return (self._shard.start <= places) & (places < self._shard.stop)

@@ -104,6 +104,19 @@ class Chat:
         """`turn_end`, if it is one token."""
         return self.tokenizer.get_added_vocab().get(self.turn_end)
 
+    @functools.cached_property
+    def call_end(self) -> str:
+        """The token with which the template ends a turn that calls tools, where that is not `turn_end`."""
+        found = tool_calls.format_of(self._rendered_call)
+        is_used = found and found.end in self._rendered_call and found.end in self.tokenizer.get_added_vocab()
+        return found.end if found and is_used else ""
+
+    @functools.cached_property
+    def end_tokens(self) -> tuple[int, ...]:
+        """The tokens with which the template ends the model's turns."""
+        added = self.tokenizer.get_added_vocab()
+        return tuple(added[name] for name in (self.turn_end, self.call_end) if name in added)
+
     def count_tokens(self, conversations: Sequence[list[Message]], tools: list[Schema] | None = None) -> list[int]:
         """The length of each prompt, in which an image counts as one token."""
         if not conversations:
@@ -147,12 +160,12 @@ class Chat:
             messages = [_as_user(message) if message["role"] == "tool" else message for message in messages]
         *earlier, message = messages
         prompt = self._prompts([earlier], tools or None)[0]
-        reply = self._closed(self._reply(earlier, message, tools, prompt))
+        reply = self._closed(self._reply(earlier, message, tools, prompt), message)
         if reply.count(reasoning.CLOSE) > message["content"].count(reasoning.CLOSE) > 0:
             # The template has added empty reasoning, since it looks for that in a field of its own.
             thought, _, said = message["content"].partition(reasoning.CLOSE)
             apart = {"content": said.lstrip(), "reasoning_content": thought.replace(reasoning.OPEN, "", 1).strip()}
-            reply = self._closed(self._reply(earlier, message | apart, tools, prompt))
+            reply = self._closed(self._reply(earlier, message | apart, tools, prompt), message)
         # The pieces are compared, since templates space reasoning in their own way.
         pieces = re.split("</?think>", self._prompt_controls.as_text(message["content"]))
         pieces += [self._prompt_controls.as_text(str(message.get(key) or "")) for key in _REASONING_FIELDS]
@@ -187,8 +200,10 @@ class Chat:
         thought = thought.strip().removeprefix(tags.open).lstrip() or message.get("reasoning_content", "")
         return f"{self._prompt_controls.as_text(thought)}\n{tags.close}\n\n{rest}"
 
-    def _closed(self, reply: str) -> str:
+    def _closed(self, reply: str, message: Message) -> str:
         """The reply up to the token that ends it, which a base model's template may lack."""
+        if message.get("tool_calls") and self.call_end:
+            return reply.rstrip().removesuffix(self.call_end) + self.call_end
         after = self._after_last_turn.partition(self.turn_end)[2] if self.turn_end else ""
         text = reply.removesuffix(after).rstrip()
         if any(text.endswith(name) for name in self._controls.pattern.findall(text)[-1:] if name in self._reply_ends):
@@ -210,10 +225,13 @@ class Chat:
         results = [message for message in messages if message["role"] == "tool"]
         if not self._knows_tools:
             messages = [_as_user(message) if message["role"] == "tool" else message for message in messages]
-        if results and end and self._knows_tools:  # some templates place a result only after a call
-            _, found, rest = self._after(_calling(results), messages).partition(end)
-            if found:
-                return self._controls.continuation(rest)
+        if results and self._knows_tools:  # some templates place a result only after a call
+            after_call = self._after(_calling(results), messages)
+            if end and end in after_call and not self.call_end:
+                return self._controls.continuation(after_call.partition(end)[2])
+            if self.call_end:  # which the model may have left out
+                rest = after_call.partition(self.call_end)[2]
+                return self._controls.continuation(rest if end == self.call_end else self.call_end + rest)
         rest = self._after(_ANSWER, messages)
         if not end:
             return self._controls.continuation(rest)
@@ -261,8 +279,8 @@ class Chat:
         """What finds tool calls in this model's turns, if its format is known."""
         if not self._knows_tools:
             return tool_calls.TAGGED_JSON
-        own = getattr(self.tokenizer, "response_template", None)
-        return own or tool_calls.response_template_for(self._rendered_call)
+        known = tool_calls.format_of(self._rendered_call)
+        return getattr(self.tokenizer, "response_template", None) or (known.template if known else None)
 
     def encode(self, text: str) -> list[int]:
         return self._controls.encode(text)
@@ -301,6 +319,24 @@ class Chat:
 
     @functools.cached_property
     def _knows_tools(self) -> bool:
+        """Whether calls and results are in the template's own format."""
+        return self._shows_tools or (self._takes_arguments_as_text and _MARK in self._rendered_call)
+
+    @functools.cached_property
+    def _takes_arguments_as_text(self) -> bool:
+        """DeepSeek-V3's templates do. Models distilled from it have its template, but neither its calls nor tokens."""
+        opening = tool_calls.DEEPSEEK_CALL
+        return opening in str(self.tokenizer.chat_template) and opening in self.tokenizer.get_added_vocab()
+
+    @functools.cached_property
+    def _example_call(self) -> str:
+        """What the model writes for a call, with words that stand for the name and the arguments."""
+        call = {"type": "function", "function": {"name": "NAME", "arguments": '{"PARAMETER": VALUE}'}}
+        rendered = self._probe([_QUESTION, _ANSWER | {"tool_calls": [call]}], opens_turn=False)
+        return rendered.partition(_MARK)[2].partition(self.turn_end)[0]
+
+    @functools.cached_property
+    def _shows_tools(self) -> bool:
         parameters = {"type": "object", "properties": {}}
         tool = {"type": "function", "function": {"name": _MARK, "description": "", "parameters": parameters}}
         return _MARK in self._render([[_QUESTION]], [tool])[0]
@@ -330,8 +366,8 @@ class Chat:
     ) -> list[str]:
         tools = self._prompt_controls.as_text(tools)
         talks = [self._with_calls_written(self._as_data(talk)) for talk in conversations]
-        if tools and not self._knows_tools:
-            told = tool_calls.instructions(tools)
+        if tools and not self._shows_tools:
+            told = tool_calls.instructions(tools, self._example_call if self._knows_tools else None)
             talks = [[first | {"content": f"{told}\n\n{first['content']}"}, *rest] for first, *rest in talks]
             tools = None
         twice = 2 * self._bos
@@ -366,6 +402,8 @@ class Chat:
     def _render(
         self, conversations: list[list[Message]], tools: list[Schema] | None = None, opens_turn: bool = True
     ) -> list[str]:
+        if self._takes_arguments_as_text:
+            conversations = [list(map(tool_calls.with_arguments_as_text, talk)) for talk in conversations]
         if self.images or self._takes_parts:
             conversations = [[each | {"content": self._content(each)} for each in talk] for talk in conversations]
         return self._apply(conversations, tools, opens_turn)

@@ -212,7 +212,7 @@ class Session:
             sampling = replace(sampling, stop=(*sampling.stop, self._end_text))
         seed = int(np.random.SeedSequence([group.seed, self._index, self._calls]).generate_state(1)[0])
         self._calls += 1
-        request = Request(context, sampling, seed, group.images, end_token=group.chat.turn_end_token)
+        request = Request(context, sampling, seed, group.images, end_tokens=group.chat.end_tokens)
         request = replace(request, routing_start=max(0, len(context) - given - 1))
         with self.stats.phase("generate"):
             sampled = await group.engine.generate(request)

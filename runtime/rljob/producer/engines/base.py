@@ -50,7 +50,7 @@ class Request:
     seed: int
     images: ImageSet | None = None  # `tokens` has a placeholder for each of their features
     ignore_end: bool = False  # the end-of-sequence token does not end it, so that a measurement can set its length
-    end_token: int | None = None  # the chat template's end of a turn, which ends it as an end-of-sequence token does
+    end_tokens: Sequence[int] = ()  # the chat template's ends of a turn, which end it as an end-of-sequence token does
     routing_start: int = 0  # with `keeps_routing`, the first token whose experts are wanted
 
 
@@ -183,7 +183,7 @@ class Limits:
 
     def last_tokens(self, request: Request) -> list[int]:
         """The tokens that end the request as soon as they are sampled."""
-        last = {*self.end_tokens, request.end_token, self.placeholder}
+        last = {*self.end_tokens, *request.end_tokens, self.placeholder}
         return [] if request.ignore_end else [token for token in last if token is not None]
 
     def stop_reason(self, request: Request, tokens: Sequence[int]) -> StopReason | None:
