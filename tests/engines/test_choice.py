@@ -70,7 +70,7 @@ def test_refusals_with_vllm(vllm, rollout, message):
 
 
 def test_the_start_hook_carries_the_arguments_that_vllm_keeps_in_its_place(tmp_path):
-    hook = StartHook({"gdn_prefill_backend": "triton"}, os.getpid(), str(tmp_path))
+    hook = StartHook({"gdn_prefill_backend": "triton"}, os.getpid(), str(tmp_path), "safetensors")
     assert pickle.loads(pickle.dumps(hook)) == {"gdn_prefill_backend": "triton"}
 
 

@@ -46,6 +46,9 @@ USES = {
     "is_dead": {f"{LLM}.generate": "except EngineDeadError", "vllm.v1.engine.exceptions": "class EngineDeadError"},
     "render_images": {"vllm.renderers:BaseRenderer.process_for_engine_async": "arrival_time"},
     "with_images": {"vllm.inputs.engine": "mm_placeholders:", "vllm.multimodal.inputs:PlaceholderRange": "offset: int"},
+    "_register_dequantizing_loader": {
+        "vllm.model_executor.model_loader.default_loader:DefaultModelLoader": "self.get_all_weights(model_config,"
+    },
     "lora_ranks": {"vllm.config.lora": "MaxLoRARanks = Literal["},
     "lora_request": {
         "vllm.lora.request:LoRARequest": "load_inplace: bool",

@@ -263,7 +263,8 @@ def save(trainer, url):
 
 
 def load(trainer, url):
-    trainer.load(str(url))
+    """Starts the trainer again, from a checkpoint."""
+    trainer.__init__(trainer.spec, trainer.dims.device, trainer.role, str(url))
 
 
 def export(trainer, url):

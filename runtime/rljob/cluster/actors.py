@@ -414,8 +414,6 @@ class ConsumerActor(Worker):
 
         if shards and compiles(config.spec, config.accelerated):
             load_compile_cache(shards)
-        self._trainer = Trainer(config.spec, self._device, config.role)
+        self._trainer = Trainer(config.spec, self._device, config.role, shards)
         self._sender = WeightSender(ray.put, mode=config.spec.training.weight_delta)
-        if shards:
-            self._trainer.load(shards)
         return self._trainer.notices + self._sender.check(self._device)

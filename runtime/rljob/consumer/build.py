@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import chain
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
@@ -24,8 +24,8 @@ from rljob.models.shape import Shape
 from rljob_api.job import Spec
 
 
-def build_model(named: NamedModel, spec: Spec, dims: ParallelDims) -> ShardedModel:
-    """A model with its starting weights, ready to run. A collective."""
+def build_model(named: NamedModel, spec: Spec, dims: ParallelDims, is_resumed: bool = False) -> ShardedModel:
+    """A model with its starting weights. A collective. If it `is_resumed`, a checkpoint is to fill its `tensors`."""
     disable_cudnn_attention()
     lora = resolve_lora(named.model.lora) if named.model.lora else None
     source = named.model.model_copy(update={"lora": lora})
@@ -49,10 +49,52 @@ def build_model(named: NamedModel, spec: Spec, dims: ParallelDims) -> ShardedMod
     model.compiler = Compiler(is_lean=Shape.of(source, lm.config).compiles_lean) if is_compiled else None
     parallelize(model)
 
-    own = named_tensors(lm)
     adapter = saved_adapter(source).items() if lora and lora.path else initial_adapter(lm, spec.training.seed)
-    materialize(model, lm, chain(files.read(own), adapter), dims.device)
+    materialize(model, lm, () if is_resumed else adapter, dims.device)
+    saved = model.tensors() if is_resumed else {}
+    for name, tensor in named_tensors(lm).items():
+        if name in files.shapes and f"lm.{name}" not in saved:
+            read_shard(files, name, tensor)
     return model
+
+
+@torch.no_grad()
+def read_shard(files: ModelFiles, name: str, tensor: Tensor) -> None:
+    """Fills this rank's shard of a tensor from the model's files. A collective where the shards cut stored rows.
+
+    Those ranks would all read the same pages. So each reads some of the rows whole, and they all-gather them.
+    """
+    shard = local_shard(tensor)
+    offset = global_offset(tensor)
+    inner = files.inner_dim(name)
+    group = _group_that_cuts(tensor, inner)
+    if group is None or inner is None:
+        files.read_into(name, shard, offset)
+        return
+    outer = max(set(range(shard.ndim)) - {inner}, key=lambda dim: shard.shape[dim])
+    parts = shard.tensor_split(group.size(), outer)  # what each of the group's ranks reads of this shard
+    extent = list(parts[0].shape)  # the largest
+    extent[inner] = tensor.shape[inner]
+    if 0 in extent:
+        return
+    start = list(offset)
+    start[inner] = 0
+    start[outer] += sum(part.shape[outer] for part in parts[: group.rank()])
+    own = shard.new_empty(extent)
+    files.read_into(name, own.narrow(outer, 0, parts[group.rank()].shape[outer]), tuple(start))
+    gathered = shard.new_empty([group.size(), *extent])
+    dist.all_gather_single(gathered.flatten(0, 1), own, group)
+    for part, rows in zip(parts, gathered, strict=True):
+        part.copy_(rows.narrow(outer, 0, part.shape[outer]).narrow(inner, offset[inner], part.shape[inner]))
+
+
+def _group_that_cuts(tensor: Tensor, dim: int | None) -> dist.ProcessGroup | None:
+    """The ranks that divide one dimension of a matrix or a stack of them, and have the same part of the others."""
+    if not isinstance(tensor, DTensor) or dim is None or tensor.ndim < 2:
+        return None
+    mesh = tensor.device_mesh
+    axes = [axis for axis, placement in enumerate(tensor.placements) if placement.is_shard(dim) and mesh.size(axis) > 1]
+    return mesh.get_group(max(axes, key=mesh.size)) if axes else None
 
 
 @torch.no_grad()

@@ -25,7 +25,15 @@ from rljob.models.chat import Chat
 from rljob.models.families import sees_images
 from rljob.models.loading import ModelFiles, empty_model, named_tensors
 from rljob.models.lora import add_adapter, merged, write_adapter
-from rljob.models.resolve import WEIGHTS, WEIGHTS_INDEX, compute_dtype, load_config, model_folder, overridden_values
+from rljob.models.resolve import (
+    WEIGHTS,
+    WEIGHTS_INDEX,
+    compute_dtype,
+    load_config,
+    model_folder,
+    overridden_values,
+    without_quantization,
+)
 from rljob.storage import Folder
 from rljob_api.job import Spec
 from rljob_api.model import Model
@@ -248,7 +256,7 @@ def _with_turn_end(generation_config: bytes, chat: Chat) -> bytes:
 def _config_values(model: Model, source: Path, trained_class: str, dtype: torch.dtype) -> dict[str, Any]:
     """The source's config.json, with `configOverrides` and the export's precision."""
     config = load_config(model.model_copy(update={"config_overrides": {}}))
-    values = overridden_values(json.loads((source / "config.json").read_bytes()), config, model)
+    values = without_quantization(overridden_values(json.loads((source / "config.json").read_bytes()), config, model))
     values["architectures"] = values.get("architectures") or [trained_class]
     values.setdefault("dtype", None)
     _set_dtype(values, config, str(dtype).removeprefix("torch."))

@@ -50,7 +50,8 @@ class Trainer:
     are collectives: all those ranks call them in the same order.
     """
 
-    def __init__(self, spec: Spec, device: torch.device, role: str = CONSUMER) -> None:
+    def __init__(self, spec: Spec, device: torch.device, role: str = CONSUMER, shards: str | None = None) -> None:
+        """With a checkpoint's `shards` it resumes, and reads nothing that they hold from the models' own files."""
         self.spec = spec
         self.role = role
         self.dims = ParallelDims(trainer_roles(spec)[role], device)
@@ -67,10 +68,10 @@ class Trainer:
         self._named = [named for named in models_of(spec).values() if named.role == role]
         self.models: dict[str, ShardedModel] = {}
         self.optimizers: dict[str, Optimizer] = {}
+        saved = SavedShards(shards) if shards and any(named.is_trained for named in self._named) else None
         for named in self._named:
-            self.models[named.name] = self.policy if named.is_policy_base else self._build(named)
-            if named.is_trained:
-                self.optimizers[named.name] = Optimizer(self.models[named.name], spec.training)
+            own = saved if named.is_trained else None
+            self.models[named.name] = self.policy if named.is_policy_base else self._build(named, own)
         encodes = role == CONSUMER and self.policy.files.vision and VISION not in spec.worker_roles
         self._encoder = ImageEncoder(spec, device) if encodes else None
         distinct = list(dict.fromkeys(self.models.values()))
@@ -87,8 +88,17 @@ class Trainer:
     def _kl_coefficient(self) -> float:
         return self._recipe.kl.coefficient * (self._kl_scale if self._recipe.kl.target else 1)
 
-    def _build(self, named: NamedModel) -> ShardedModel:
-        model = build_model(named, self.spec, self.dims)
+    def _build(self, named: NamedModel, saved: SavedShards | None) -> ShardedModel:
+        if saved and named.name == CRITIC and saved.state.get("criticModel", "none") != self._critic_model():
+            self.notices.append("The checkpoint has no critic of this model, so the critic starts untrained.")
+            saved = None
+        model = build_model(named, self.spec, self.dims, is_resumed=saved is not None)
+        if named.is_trained:
+            self.optimizers[named.name] = Optimizer(model, self.spec.training)
+        if saved:  # which any layout may have written. The start-up checks need its weights
+            saved.fill(list(self.optimizers[named.name].shards(primary_only=False)))
+            self.optimizers[named.name].updates = saved.state[f"{named.name}Updates"]
+            self._kl_scale = saved.state["klScale"]
         if self.models and named.model == self.spec.model:  # what there is to say has been said of the policy
             return model
         if self.dims.tensor > 1 and hasattr(model.config, "num_experts_per_tok"):
@@ -279,20 +289,6 @@ class Trainer:
         if is_compiled and self.dims.rank_in_stage == 0 and (cache := signed_compile_cache()):
             self._writer.thread.submit(write_compile_cache, url, f"{prefix}stage-{self.dims.stage}", cache)
         return self._writer.write(url, f"{prefix}rank-{self.dims.rank}", shards, state)
-
-    def load(self, url: str) -> None:
-        """Takes the weights and the optimisers' state from a checkpoint's shards, which any layout may have saved."""
-        if not self.optimizers:
-            return
-        self.onload()
-        saved = SavedShards(url)
-        self._kl_scale = saved.state["klScale"]
-        for name, optimizer in self.optimizers.items():
-            if name == CRITIC and saved.state.get("criticModel", "none") != self._critic_model():
-                self.notices.append("The checkpoint has no critic of this model, so the critic starts untrained.")
-                continue
-            saved.fill(list(optimizer.shards(primary_only=False)))
-            optimizer.updates = saved.state[f"{name}Updates"]
 
     def _critic_model(self) -> dict[str, Any] | None:
         """What a checkpoint records of the critic's model, which unlike the policy's may change between attempts."""

@@ -25,8 +25,20 @@ class StoredPart(NamedTuple):
 class Conversion:
     """How one checkpoint's keys map to an empty model's tensors. The model remembers it, for `to_checkpoint`."""
 
-    def __init__(self, empty: PreTrainedModel, keys: Iterable[str]) -> None:
+    def __init__(self, empty: PreTrainedModel, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """Takes the shape of each stored tensor."""
         self._empty = empty
+        self._match(shapes)
+        self.keys = {part.key for parts in self.sources.values() for part in parts}  # those that the model holds
+        if len(self.keys) < len(shapes):  # the others, such as MTP layers, may be stored in another way
+            self._match(self.keys)
+        state = empty.state_dict(keep_vars=True)
+        for name, ((key, pattern), *_) in self.sources.items():
+            if pattern is not None and shapes[key] != state[name].shape:
+                _always_transpose(self._converters[pattern])
+
+    def _match(self, keys: Iterable[str]) -> None:
+        empty = self._empty
         rules = get_model_conversion_mapping(empty)
         renamings = [rule for rule in rules if isinstance(rule, loader.WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, loader.WeightConverter)]
@@ -39,7 +51,6 @@ class Conversion:
                 self.sources.setdefault(name, []).append(StoredPart(key, pattern))
             elif key in state:
                 self.sources.setdefault(key, []).append(StoredPart(key, None))
-        self.keys = {part.key for parts in self.sources.values() for part in parts}  # those that the model holds
         empty._weight_conversions = [rule for rule in rules if rule.was_used()]
 
     def from_checkpoint(self, name: str, stored: Mapping[StoredPart, Tensor]) -> Tensor:
@@ -52,6 +63,13 @@ class Conversion:
             converter.add_tensor(name, part.key, part.pattern, tensor)
         merged = converter.convert(name, model=self._empty, config=self._empty.config)[name]
         return merged[0] if isinstance(merged, list) else merged
+
+
+def _always_transpose(converter: loader.WeightConverter) -> None:
+    """Qwen3-VL's experts are transposed only if their shape is not the model's, so they would never be turned back."""
+    for operation in converter.operations:
+        if isinstance(operation, loader.Transpose):
+            operation.check_dims = False
 
 
 def to_checkpoint(model: PreTrainedModel, name: str, tensor: Tensor) -> dict[str, Tensor]:

@@ -1,21 +1,24 @@
 """Builds a model without weights, finds its modules, and reads its checkpoint one tensor at a time."""
 
 from collections.abc import Container, Iterable, Iterator, Mapping
-from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from rljob.errors import UserError
 from rljob.models.conversion import Conversion, StoredPart, StoredView, stored_views, to_checkpoint
 from rljob.models.families import attention_for, model_class, sees_images
-from rljob.models.resolve import load_config, model_folder, weight_files
+from rljob.models.resolve import compute_dtype, load_config, model_folder, stated_quantization
+from rljob.models.weight_files import Box, WeightFiles
 from rljob_api.model import Model
+
+_TIE_ROWS = 8  # of a tied tensor that is stored twice, which every process compares. A rank also compares its own
+_EXTRAS_DTYPE = torch.bfloat16  # of those that were quantised
 
 
 def empty_model(model: Model, dtype: torch.dtype) -> PreTrainedModel:
@@ -30,6 +33,24 @@ def empty_model(model: Model, dtype: torch.dtype) -> PreTrainedModel:
             config, dtype=dtype, attn_implementation=attention_for(config), trust_remote_code=model.trust_remote_code
         )
     return built.eval()  # dropout would make the trainer's policy differ from the engine's
+
+
+def whole_model(model: Model, auto_class: Any, config: PreTrainedConfig, device_type: str) -> tuple[Any, set[str]]:
+    """A model with all its weights on the host, as transformers loads it, and the names of any that its files lack."""
+    folder = Path(model_folder(model))
+    files = WeightFiles(folder)
+    dtype = compute_dtype(model, device_type)
+    options = {"config": config, "dtype": dtype, "attn_implementation": attention_for(config)}
+    if stated_quantization(folder) or any(map(files.is_quantized, files.shapes)):
+        with torch.device("meta"):
+            own_class = type(auto_class.from_config(**options, trust_remote_code=model.trust_remote_code))
+        tensors = dict(files.read(files.shapes, dtype))
+        loaded, report = own_class.from_pretrained(None, **options, state_dict=tensors, output_loading_info=True)
+    else:
+        options["trust_remote_code"] = model.trust_remote_code
+        loaded, report = auto_class.from_pretrained(str(folder), **options, output_loading_info=True)
+    Conversion(loaded, files.shapes)  # so that it converts back to its checkpoint as a trainer's model does
+    return loaded, set(report["missing_keys"])
 
 
 def decoder_of(lm: PreTrainedModel) -> PreTrainedModel:
@@ -95,12 +116,8 @@ def named_tensors(module: nn.Module) -> dict[str, Tensor]:
     return dict(first.values())
 
 
-def read_tensors(files: Mapping[str, str]) -> Iterator[tuple[str, Tensor]]:
-    """Reads tensors, given the safetensors file of each name."""
-    with ExitStack() as stack:
-        opened = {file: stack.enter_context(safe_open(file, framework="pt")) for file in set(files.values())}
-        for key, file in files.items():
-            yield key, opened[file].get_tensor(key)
+def _box_of(offset: tuple[int, ...], extent: Iterable[int]) -> Box:
+    return tuple(slice(start, start + size) for start, size in zip(offset, extent, strict=True))
 
 
 class ModelFiles:
@@ -108,7 +125,8 @@ class ModelFiles:
 
     def __init__(self, model: Model, empty: PreTrainedModel) -> None:
         self.name = model.name
-        folder = Path(model_folder(model))
+        self._stored = WeightFiles(Path(model_folder(model)))
+        self._files = self._stored.paths
         self.parameters = {name for name, _ in empty.named_parameters()}  # the other tensors are buffers
         self._model = model
         self._empty = empty
@@ -116,13 +134,8 @@ class ModelFiles:
         parts = tuple(f"{empty.base_model_prefix}.{part}." for part in towers_of(empty))
         self.towers = {name for name in self.shapes if name.startswith(parts)}  # which training never changes
         self.vision = self.towers if sees_images(empty.config) else set()  # the tower that encodes prompts' images
-        try:
-            paths = [str(folder / file) for file in weight_files(folder)]
-            self._files = {key: path for path in paths for key in safe_open(path, framework="pt").offset_keys()}
-        except (OSError, SafetensorError) as error:
-            raise UserError(f"Cannot read the weights of {self.name!r}: {error}. Copy the model again.") from None
 
-        self._conversion = Conversion(empty, self._files)
+        self._conversion = Conversion(empty, self._stored.shapes)
         self._views: dict[str, dict[str, StoredView] | None] = {}
         found = self._conversion.sources
         state = empty.state_dict(keep_vars=True)
@@ -133,8 +146,9 @@ class ModelFiles:
         for name in filter(found.__contains__, state):
             first = first_names[id(state[name])]
             if first in self._sources:
-                self._check_tie(found[name][0].key, self._sources[first][0].key)
                 self._copies.setdefault(first, []).append(found[name][0].key)
+                rows, *others = self.shapes[first]
+                self._check_tie(first, _box_of((0,) * (1 + len(others)), (min(rows, _TIE_ROWS), *others)))
             else:
                 self._sources[first] = found[name]
 
@@ -147,8 +161,8 @@ class ModelFiles:
         keys = self._files.keys() - self._conversion.keys
         if keys and self._model.config_overrides:
             original = empty_model(self._model.model_copy(update={"config_overrides": {}}), torch.float32)
-            keys -= Conversion(original, keys).keys
-        return {key: tensor.nbytes for key, tensor in self.read_stored(sorted(keys))}
+            keys -= Conversion(original, {key: self._stored.shapes[key] for key in keys}).keys
+        return {key: self._stored.nbytes(key, _EXTRAS_DTYPE) for key in sorted(keys)}
 
     def trained_keys(self) -> dict[str, str]:
         """The file of each stored tensor that training may change."""
@@ -165,13 +179,13 @@ class ModelFiles:
         return {key: self._files[key] for key in self.extras}
 
     def read_stored(self, keys: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
-        """Tensors under the checkpoint's names, as they are in its files."""
-        return read_tensors({key: self._files[key] for key in keys})
+        """Tensors under the checkpoint's names, as they are in its files, but dequantised."""
+        return self._stored.read(keys, _EXTRAS_DTYPE)
 
     def read(self, names: Container[str]) -> Iterator[tuple[str, Tensor]]:
         """Reads whole tensors. Most are mapped from their file, so that only what is used gets read."""
         wanted = [name for name in self.shapes if name in names]
-        stored = self.read_stored(part.key for name in wanted for part in self._sources.get(name, ()))
+        stored = self._stored.read(part.key for name in wanted for part in self._sources.get(name, ()))
         for name in wanted:
             if name not in self._sources:
                 raise UserError(f"The weights of {self.name!r} lack {name}. Check the model and configOverrides.")
@@ -182,6 +196,41 @@ class ModelFiles:
                     f"{list(self.shapes[name])}. Check the model and configOverrides."
                 )
             yield name, tensor
+
+    def read_into(self, name: str, shard: Tensor, offset: tuple[int, ...]) -> None:
+        """Fills a box of one of the model's tensors, from only the stored rows that it overlaps."""
+        if not shard.numel():
+            return
+        views = self._source_views(name)
+        if views is None:
+            [(_, whole)] = self.read([name])
+            shard.copy_(whole[_box_of(offset, shard.shape)])
+            return
+        for key, view in views.items():
+            if overlap := view.part_in(shard, offset):
+                inside, part = overlap
+                part.copy_(self._stored.read_box(key, _box_of(inside, part.shape)))
+        self._check_tie(name, _box_of(offset, shard.shape))
+
+    def inner_dim(self, name: str) -> int | None:
+        """The dimension of a tensor that runs along its stored rows. To cut it saves no reading."""
+        for key, view in (self._source_views(name) or {}).items():
+            return view.dims[self._stored.inner_dim(key)] if view.dims else None
+        return None
+
+    def _source_views(self, name: str) -> dict[str, StoredView] | None:
+        """The stored tensors as boxes of the model's. None if they are not, or are missing or do not fit."""
+        parts = self._sources.get(name)
+        if not parts:
+            return None
+        shape = tuple(self.shapes[name])
+        if parts[0].pattern is None:
+            parts = parts[:1]
+            views = {parts[0].key: StoredView(shape, (0,) * len(shape), tuple(range(len(shape))))}
+        else:
+            views = self.stored_views(name) or {}
+        stored = {key: self._stored.shapes[key] for key, _ in parts}
+        return views if stored == {key: view.shape for key, view in views.items()} else None
 
     def as_stored(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
         """One whole tensor of the model, under the checkpoint's names and in its layout."""
@@ -200,10 +249,15 @@ class ModelFiles:
             return self.as_stored(name, tensor)
         return {key: tensor.contiguous()} | {copy: tensor.clone() for copy in self._copies.get(name, [])}
 
-    def _check_tie(self, key: str, other: str) -> None:
-        """transformers and vLLM would untie the two, and so run another model than the one that is trained."""
-        if key != other and not torch.equal(*dict(self.read_stored([key, other])).values()):
-            raise UserError(
-                f"The config of {self.name!r} ties {key} to {other}, but the weights have two different tensors. "
-                "Set model.configOverrides.tie_word_embeddings to false."
-            )
+    def _check_tie(self, name: str, box: Box) -> None:
+        """transformers and vLLM would untie copies that differ, and so run another model than the trainer."""
+        first = self._sources[name][0].key
+        for key in self._copies.get(name, []):
+            if self._stored.shapes[first] != self.shapes[name]:
+                return  # which reading it reports
+            has_shape = self._stored.shapes[key] == self.shapes[name]
+            if not (has_shape and torch.equal(self._stored.read_box(key, box), self._stored.read_box(first, box))):
+                raise UserError(
+                    f"The config of {self.name!r} ties {key} to {first}, but the weights have two different tensors. "
+                    "Set model.configOverrides.tie_word_embeddings to false."
+                )

@@ -79,7 +79,7 @@ def weight_files(folder: Path) -> list[str]:
 
 
 def load_config(model: Model) -> "PreTrainedConfig":
-    """The model's config, with `configOverrides` applied."""
+    """The config of the model as it is run: with `configOverrides` applied, and dequantised."""
     from transformers import AutoConfig
 
     folder = model_folder(model, weights=False)
@@ -98,7 +98,37 @@ def load_config(model: Model) -> "PreTrainedConfig":
                 f"model.name: {model.name!r} needs its own Python code. If you trust it, set model.trustRemoteCode."
             ) from None
         raise UserError(f"model.name: cannot read the config of {model.name!r}: {_first_line(error)}") from None
-    return _overridden(config, model) if model.config_overrides else config
+    config = _overridden(config, model) if model.config_overrides else config
+    for part in (config, config.get_text_config()):
+        _check_quantization(model, vars(part).pop("quantization_config", None))
+    return config
+
+
+def stated_quantization(folder: Path) -> dict[str, Any]:
+    """The `quantization_config` of a folder's config.json, which is empty if it has none."""
+    values = json.loads((folder / "config.json").read_bytes())
+    return values.get("quantization_config") or (values.get("text_config") or {}).get("quantization_config") or {}
+
+
+def without_quantization(values: dict[str, Any]) -> dict[str, Any]:
+    """A config.json's values for the dequantised model."""
+    kept = {key: value for key, value in values.items() if key != "quantization_config"}
+    return kept | ({"text_config": without_quantization(kept["text_config"])} if kept.get("text_config") else {})
+
+
+def _check_quantization(model: Model, quantization: dict[str, Any] | None) -> None:
+    """Refuses all but weights in FP8 or MXFP4 that a scale alone brings back."""
+    if not quantization:
+        return
+    method = quantization.get("quant_method")
+    if method == "compressed-tensors":
+        is_transformed = quantization.get("transform_config") or quantization.get("sparsity_config")
+        method = f"{method} ({'with transforms or sparsity' if is_transformed else quantization.get('format')})"
+    if method not in ("fp8", "fbgemm_fp8", "mxfp4", "compressed-tensors (float-quantized)"):
+        raise UserError(
+            f"model.name: {model.name!r} is quantised with {method}, and only FP8 and MXFP4 can be dequantised. "
+            "Name the unquantised model."
+        )
 
 
 def load_tokenizer(model: Model) -> Any:
@@ -153,8 +183,6 @@ def _check_architecture(model: Model, config: "PreTrainedConfig") -> None:
             f"model.name: {model.name!r} is a {kind}. Name a decoder-only text model, "
             f"or a vision-language model of the families {', '.join(seeing)}."
         )
-    if getattr(config, "quantization_config", None):
-        raise UserError(f"model.name: {model.name!r} is quantised and cannot be trained. Name the unquantised model.")
 
 
 def check_weights(model: Model) -> None:

@@ -14,8 +14,8 @@ from rljob.core.episode import Message
 from rljob.core.reasoning import THINK
 from rljob.errors import GroupFailed, UserError
 from rljob.models.control_tokens import ControlTokens, control_names
-from rljob.models.families import attention_for, disable_cudnn_attention, rope_limit
-from rljob.models.resolve import check_weights, compute_dtype, load_config, load_tokenizer, model_folder, pin, within
+from rljob.models.families import disable_cudnn_attention, rope_limit
+from rljob.models.resolve import check_weights, compute_dtype, load_config, load_tokenizer, pin, within
 from rljob.rewards.settings import checked_args
 from rljob_api.job import Spec
 from rljob_api.rewards import Reward
@@ -124,21 +124,16 @@ class RewardModel:
         import torch
         from transformers import AutoModelForSequenceClassification
 
+        from rljob.models.loading import whole_model
         from rljob.models.offload import CpuOffload
 
         disable_cudnn_attention()
         device = device or torch.device("cpu")
         self._tokenizer = RewardTokenizer(reward)
         model = self._tokenizer.model
-        self._classifier, loading = AutoModelForSequenceClassification.from_pretrained(
-            model_folder(model),
-            config=self._tokenizer.config,
-            dtype=compute_dtype(model, device.type),
-            trust_remote_code=model.trust_remote_code,
-            attn_implementation=attention_for(self._tokenizer.config),
-            output_loading_info=True,
-        )
-        if missing := loading["missing_keys"]:
+        config = self._tokenizer.config
+        self._classifier, missing = whole_model(model, AutoModelForSequenceClassification, config, device.type)
+        if missing:
             raise UserError(f"The reward model {model.name!r} lacks {min(missing)}, so it would score at random.")
         self._classifier.to(device).requires_grad_(False)
         self._text_config = self._classifier.config.get_text_config()

@@ -11,9 +11,10 @@ import torch
 
 from rljob.cpu_tuning import pack_linear_layers
 from rljob.errors import GroupFailed
-from rljob.models.families import attention_for, disable_cudnn_attention, model_class, sees_images
+from rljob.models.families import disable_cudnn_attention, model_class, sees_images
 from rljob.models.images import Images, image_features
-from rljob.models.resolve import compute_dtype, load_config, model_folder
+from rljob.models.loading import whole_model
+from rljob.models.resolve import load_config
 from rljob.models.routing import RoutingRecorder
 from rljob.producer.engines import transformers_arguments
 from rljob.producer.engines.base import (
@@ -45,13 +46,7 @@ class TransformersEngine(Engine):
             torch.accelerator.set_device_index(device.index or 0)
         disable_cudnn_attention()
         config = load_config(spec.model)
-        self.model = model_class(config).from_pretrained(
-            model_folder(spec.model),
-            config=config,
-            dtype=compute_dtype(spec.model, device.type),
-            trust_remote_code=spec.model.trust_remote_code,
-            attn_implementation=attention_for(config),
-        )
+        self.model, _ = whole_model(spec.model, model_class(config), config, device.type)
         self.model.to(device).requires_grad_(False)
         self._device = device
         self.weights = ModelWeights(self.model, device, spec.rollout)

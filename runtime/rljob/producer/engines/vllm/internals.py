@@ -21,6 +21,7 @@ from typing import Any, get_args
 from rljob.errors import UserError
 from rljob.redaction import redact
 
+DEQUANTIZED = "rljob_dequantized"  # a `load_format`
 _LONGEST_ERROR = 600  # characters, for each process
 
 
@@ -68,7 +69,7 @@ def start(arguments: dict[str, Any], device_type: str, folder: str) -> Any:
         raise UserError(
             f"vLLM refuses the model, rollout.engineArgs or producers.parallelism: {' '.join(str(error).split())}"
         ) from None
-    config.additional_config = StartHook(config.additional_config, os.getpid(), folder)
+    config.additional_config = StartHook(config.additional_config, os.getpid(), folder, arguments["load_format"])
     if device_type != "cpu":
         # Lets the workers go down to one thread after loading; more would spin at every token. It is set only now,
         # because making the config warns of it as unknown.
@@ -82,19 +83,35 @@ class StartHook(dict[str, Any]):
     vLLM's own hooks are a plugin, which would load wherever else it is used, and a logging config, which is the user's.
     """
 
-    def __init__(self, items: dict[str, Any], producer_pid: int, folder: str) -> None:
+    def __init__(self, items: dict[str, Any], producer_pid: int, folder: str, load_format: str) -> None:
         super().__init__(items)
-        self._arguments = producer_pid, folder
+        self._arguments = producer_pid, folder, load_format
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _on_start, (dict(self), *self._arguments)
 
 
-def _on_start(items: dict[str, Any], producer_pid: int, folder: str) -> StartHook:
+def _on_start(items: dict[str, Any], producer_pid: int, folder: str, load_format: str) -> StartHook:
     if os.getpid() != producer_pid and tempfile.tempdir != folder:
         tempfile.tempdir = folder
         record_errors(folder)
-    return StartHook(items, producer_pid, folder)
+        if load_format == DEQUANTIZED:
+            _register_dequantizing_loader()
+    return StartHook(items, producer_pid, folder, load_format)
+
+
+def _register_dequantizing_loader() -> None:
+    from vllm.model_executor.model_loader import register_model_loader
+    from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+    from rljob.models.weight_files import WeightFiles
+
+    class DequantizingLoader(DefaultModelLoader):
+        def get_all_weights(self, model_config: Any, model: Any) -> Any:
+            files = WeightFiles(Path(model_config.model))
+            return files.read(files.shapes, model_config.dtype)
+
+    register_model_loader(DEQUANTIZED)(DequantizingLoader)
 
 
 def record_errors(folder: str) -> None:

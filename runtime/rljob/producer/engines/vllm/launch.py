@@ -4,18 +4,22 @@ Importing this imports neither torch nor vLLM.
 """
 
 import difflib
+import json
 import logging
 import os
+import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rljob.core.episode import SamplingParams
 from rljob.errors import UserError
 from rljob.models.families import family_of, rope_limit, sees_images, uses_longrope, within_rope_limit
-from rljob.models.resolve import compute_dtype, load_config, model_folder
+from rljob.models.resolve import compute_dtype, load_config, model_folder, stated_quantization, without_quantization
 from rljob.producer.engines.base import reserved_bytes
 from rljob.producer.engines.vllm import internals
 from rljob_api.driver import QUIET_ENV
@@ -184,7 +188,22 @@ def launch(
     else:
         env |= _ACCELERATOR_ENV
     with _environment(env):
-        return internals.start(adapter_args | _arguments(spec, device), device.type, folder)
+        arguments = adapter_args | _arguments(spec, device) | _dequantizing(spec.model, folder)
+        return internals.start(arguments, device.type, folder)
+
+
+def _dequantizing(model: Model, folder: str) -> dict[str, str]:
+    """The arguments with which vLLM runs a quantised model as the trainer does. It writes a config into the folder."""
+    source = Path(model_folder(model, weights=False))
+    if not stated_quantization(source):
+        return {}
+    # `hf_overrides` can only set the key to None, at which vLLM's gpt-oss fails.
+    config = Path(tempfile.mkdtemp(dir=folder))
+    values = without_quantization(json.loads((source / "config.json").read_bytes()))
+    (config / "config.json").write_text(json.dumps(values))
+    for code in source.glob("*.py"):
+        shutil.copy(code, config)
+    return {"hf_config_path": str(config), "load_format": internals.DEQUANTIZED}
 
 
 @contextmanager

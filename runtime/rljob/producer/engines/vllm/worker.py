@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor
 
-from rljob.models.loading import read_tensors
+from rljob.models.weight_files import read_tensors
 from rljob.processes import peak_bytes
 from rljob.producer.engines.vllm import internals
 from rljob.producer.engines.vllm.tracing import KernelWatcher, LoadedBox, LoadTracer
