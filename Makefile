@@ -59,6 +59,6 @@ $(BIN)/uv:
 .venv/gpu/installed: pyproject.toml constraints.txt | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv/gpu
 	$(BIN)/$(PIP_INTO) $(GPU_BIN)/python --editable . --group dev
-	-$(BIN)/$(PIP_INTO) $(GPU_BIN)/python --editable '.[vllm]' && touch $@
+	-$(BIN)/$(PIP_INTO) $(GPU_BIN)/python --editable '.[vllm,fla]' && touch $@
 
 include hack/cluster.mk

@@ -51,7 +51,8 @@ def test_an_operation_costs_its_flops_or_its_bytes(counting, work, flops, size):
 
 
 def test_attention_costs_the_pairs_that_attend(counting):
-    from rljob.models.attention import Segments, tree_attention
+    from rljob.models.attention import tree_attention
+    from rljob.models.segments import Segments
 
     segments = Segments([3000, 5000, 4000], [None, 0, 0], torch.device("meta"), None)
     states = [blank(1, heads, 12000, 128).requires_grad_() for heads in (8, 2, 2)]

@@ -18,7 +18,12 @@ FAMILIES = {
     # Every token goes to both experts, so that no rounding sends it to another.
     "wide": ("mixtral", {"hidden_size": 2048, "initializer_range": 0.02, "num_local_experts": 2, **EXPERTS}),
     "granite": ("granite", {"logits_scaling": 4.0}),
-    "gemma2": ("gemma2", {"attn_logit_softcapping": 0.5, "final_logit_softcapping": None}),
+    "gemma2": ("gemma2", {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 1.0, "sliding_window": 5}),
+    "cohere": ("cohere", {"logit_scale": 0.25}),
+    "phi": ("phi", {"tie_word_embeddings": False}),  # its head has a bias
+    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+    "hyperclovax": ("hyperclovax", {"logits_scaling": 4.0}),  # which multiplies, where Granite's divides
+    "minimax": ("minimax", {"layer_types": ["linear_attention", "full_attention"], "num_local_experts": 4, **EXPERTS}),
     "qwen3_5_text": ("qwen3_5_text", {}),
     "qwen3_5_moe_text": ("qwen3_5_moe_text", {}),
     "qwen3_next": ("qwen3_next", {}),

@@ -57,6 +57,7 @@ def test_the_choice(monkeypatch, installed, asked, only_packed, active, notice):
     monkeypatch.setattr(attention, "_has_kernel", lambda query, value: True)
     config = MistralConfig(hidden_size=16, num_attention_heads=2, num_key_value_heads=1)
     dims = SimpleNamespace(device=torch.device("cpu"), all_gather=lambda value: [value])
-    told = choose_flash_attention([SimpleNamespace(config=config, dtype=torch.bfloat16, dims=dims)], asked, only_packed)
+    model = SimpleNamespace(config=config, dtype=torch.bfloat16, dims=dims, files=SimpleNamespace(parameters=()))
+    told = choose_flash_attention([model], asked, only_packed)
     assert current_flash_attention_impl() == active
     assert [notice in each for each in told] == [True] * bool(notice)

@@ -105,7 +105,7 @@ def test_families_and_layouts(model, tmp_path, family, split):
 
 @pytest.mark.parametrize(
     ("family", "ranks", "reason"),
-    [("granite", 2, "outputs there differ"), ("gemma2", 1, "alters the attention scores")],
+    [("hyperclovax", 2, "outputs there differ"), ("minimax", 1, "it has linear_attention layers")],
 )
 def test_a_model_that_cannot_share_prompts_falls_back_and_says_so(model, tmp_path, family, ranks, reason):
     _, (notice,) = check(model(family), tmp_path, consumers=layout(ranks))

@@ -26,12 +26,12 @@ BATCHED = {
     "qwen3_moe": {"num_experts": 4, **MOE},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "gpt_neox": {},
-}
-PLAIN = {
     "gemma2": {"attn_logit_softcapping": 0.05},
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 8},
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": {},
+    "qwen3_next": {},
 }
+PLAIN = {"lfm2": {"layer_types": ["conv", "full_attention"]}}
 
 
 @pytest.fixture
@@ -90,7 +90,7 @@ async def test_the_trainers_names_reach_fused_experts(family, start, tmp_path):
 
 @pytest.mark.parametrize("rollout", [{}, {"patchWeights": False}, {"discardWeights": False}])
 async def test_weights_that_left_the_device_come_back_at_the_newest_version(start, tmp_path, rollout):
-    folder = write_model(tmp_path, "gpt_oss", **PLAIN["gpt_oss"])
+    folder = write_model(tmp_path, "gpt_oss", **BATCHED["gpt_oss"])
     engine, policy = await start(folder, rollout=rollout), Policy(folder)
     for version in range(1, 6):
         if version > 1:

@@ -1,15 +1,20 @@
 """The tuned path's pieces, each against the obvious computation."""
 
 import math
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers import PreTrainedConfig
 
 from rljob import cpu_tuning
 from rljob.models import attention, logprobs
+from rljob.models.segments import Segments
+
+WARM = logprobs.LogitScaling(0.7)
 
 # For each segment, its length, and how far back its parent is. Too far back makes it a root.
 trees = st.lists(st.tuples(st.integers(1, 9), st.integers(1, 4)), min_size=1, max_size=9)
@@ -58,14 +63,14 @@ def test_a_segment_sees_its_ancestors_and_itself_within_the_window(attend, trees
     states = [torch.randn(len(tokens), heads, 8, requires_grad=True) for heads in (4, 2, 2)]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(attention, "varlen_attn", kernel)
-        found = attend(*states, attention.Segments(lengths, parents, torch.device("cpu"), None), 0.3, window)
+        found = attend(*states, Segments(lengths, parents, torch.device("cpu"), None), 0.3, window)
     assert_same_values_and_gradients([found], [dense(*states, visible)], states)
 
 
 @pytest.mark.parametrize(("prompt", "window"), [(8, None), (2000, None), (8, 300)])
 def test_what_attention_keeps_for_the_backward_pass_is_linear_in_the_tokens(prompt, window):
     states = [torch.randn(prompt + 1000, heads, 8, requires_grad=True) for heads in (4, 2, 2)]
-    segments, kept = attention.Segments([prompt, 1000], [None, 0], torch.device("cpu"), None), []
+    segments, kept = Segments([prompt, 1000], [None, 0], torch.device("cpu"), None), []
     with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.append(each.untyped_storage().nbytes()), id):
         attention._looped_attention(*states, segments, None, window)
     assert max(kept) <= states[0].nbytes
@@ -78,10 +83,10 @@ def test_the_projection_in_chunks(monkeypatch, rows, used):
     inputs = [torch.randn(count, 8, requires_grad=True) for count in (10, 50)]
     targets = torch.randint(50, (10,))
     whole = torch.distributions.Categorical(logits=inputs[0] @ inputs[1].T / 0.7)
-    found, expected = logprobs.head_logprobs(*inputs, targets, 0.7), (whole.log_prob(targets), whole.entropy())
+    found, expected = logprobs.head_logprobs(*inputs, targets, WARM), (whole.log_prob(targets), whole.entropy())
     assert_same_values_and_gradients(found[used], expected[used], inputs)
     from_logits = logprobs.logits_logprobs(inputs[0] @ inputs[1].T, targets, 0.7)
-    assert_same_values_and_gradients(from_logits[used], logprobs.head_logprobs(*inputs, targets, 0.7)[used], inputs)
+    assert_same_values_and_gradients(from_logits[used], logprobs.head_logprobs(*inputs, targets, WARM)[used], inputs)
 
 
 @pytest.mark.parametrize("rows", [1, 3, 100])
@@ -92,10 +97,22 @@ def test_the_fused_head_computes_logits_twice_only_if_it_may_not_keep_them(monke
     targets = torch.randint(50, (10,))
     whole = torch.distributions.Categorical(logits=inputs[0] @ inputs[1].T / 0.7)
     with mock.patch.object(cpu_tuning, "product", wraps=cpu_tuning.product) as product:
-        found = logprobs.fused_logprobs(*inputs, targets, 0.7, lambda function: function, keep)
+        found = logprobs.fused_logprobs(*inputs, targets, WARM, lambda function: function, keep)
         assert_same_values_and_gradients(found, (whole.log_prob(targets), whole.entropy()), inputs)
     chunks = math.ceil(10 / rows)
     assert product.call_count == (chunks if keep else 2 * chunks - 1)
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_logits_that_are_scaled_and_then_capped(monkeypatch, is_fused):
+    monkeypatch.setattr(cpu_tuning, "CHUNK_LOGITS", 200)
+    inputs = [torch.randn(count, 8, requires_grad=True) for count in (10, 50)]
+    targets = torch.randint(50, (10,))
+    whole = torch.distributions.Categorical(logits=torch.tanh(inputs[0] @ inputs[1].T / 4 / 1.5) * 1.5 / 0.7)
+    scaling = logprobs.LogitScaling.of(PreTrainedConfig(logits_scaling=4, final_logit_softcapping=1.5), 0.7)
+    fused = partial(logprobs.fused_logprobs, compile=lambda function: function, keep_logits=False)
+    found = (fused if is_fused else logprobs.head_logprobs)(*inputs, targets, scaling)
+    assert_same_values_and_gradients(found, (whole.log_prob(targets), whole.entropy()), inputs)
 
 
 @pytest.mark.parametrize("bias", [False, True])

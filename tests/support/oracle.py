@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from rljob.core.episode import ENGINE_LOGPROBS, LOSS_MASK, ROOT, SAMPLING_MASK
 from rljob.core.recipe import recipe_of
+from rljob.models.delta_rule import use_torch_functions
 from rljob.models.loading import empty_model
 from rljob.models.lora import add_adapter, initial_adapter
 
@@ -226,6 +227,7 @@ def _ancestors(episode, node, values_of):
 def _load(folder):
     kind = AutoModelForImageTextToText if _sees(AutoConfig.from_pretrained(folder)) else AutoModelForCausalLM
     model = kind.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
+    use_torch_functions(model)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(not any(word in name for word in ("vision", "connector", "projector")))
     return model

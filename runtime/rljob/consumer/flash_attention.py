@@ -23,7 +23,7 @@ def choose_flash_attention(models: list[ShardedModel], asked: int | None, only_p
     _restore()
     if asked == 2:
         return []
-    samples = [KernelSample(model.config, model.dtype, model.dims.device) for model in models]
+    samples = [KernelSample(model.config, model.dtype, model.dims.device, _has_sinks(model)) for model in models]
     samples = [sample for sample in samples if sample.has_kernel]
     if not samples or not only_packed:
         need = "bfloat16 on a GPU, packed micro-batches, and no image encoder in the trainer's process"
@@ -37,6 +37,10 @@ def choose_flash_attention(models: list[ShardedModel], asked: int | None, only_p
         if asked or set(reasons) != {_MISSING}:
             notices.append(f"FlashAttention {version} is not used, because {next(filter(None, reasons))}.")
     return notices
+
+
+def _has_sinks(model: ShardedModel) -> bool:
+    return any(name.endswith(".sinks") for name in model.files.parameters)
 
 
 def _restore() -> None:

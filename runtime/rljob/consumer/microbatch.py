@@ -13,8 +13,8 @@ from torch import Tensor
 from rljob.consumer.parallel.dims import ParallelDims
 from rljob.core.batching import LOSS_WEIGHTS, Pack, PrefixTree, Trajectory, pack, trajectories_in
 from rljob.core.episode import LOSS_MASK, ROOT, ROUTED_EXPERTS, SAMPLING_MASK, Node, paths
-from rljob.models.attention import Segments
 from rljob.models.routing import Routing
+from rljob.models.segments import Segments
 from rljob.models.transfer import to_device
 
 _FILLER = PrefixTree(np.zeros(1, np.int32), [])

@@ -17,10 +17,12 @@ from rljob.consumer.microbatch import Microbatch
 from rljob.consumer.parallel.dims import ParallelDims, is_tensor_parallel, sum_over
 from rljob.core.roles import POLICY, NamedModel
 from rljob.models.attention import TREE_ATTENTION
+from rljob.models.delta_net import adapt_delta_nets
 from rljob.models.families import experts_per_token
 from rljob.models.loading import ModelFiles, decoder_of, named_tensors, unwrapped
-from rljob.models.logprobs import fused_logprobs, head_logprobs, logits_logprobs, truncated_logprobs
+from rljob.models.logprobs import LogitScaling, autograd_logprobs, fused_logprobs, head_logprobs, logits_logprobs
 from rljob.models.lora import adapter_off
+from rljob.models.recurrent import adapt_recurrent_layers, unpackable_reason
 from rljob.models.resolve import compute_dtype
 from rljob.models.routing import tap_routers
 from rljob_api.model import Model
@@ -64,6 +66,10 @@ class ShardedModel(nn.Module):
         self.temperature = rollout.temperature
         self.load_balancing_weight = load_balancing_weight(named.model) if named.name == POLICY else 0.0
         self.routers = tap_routers(lm) if named.name == POLICY and rollout.replay_routing else {}
+        self.logit_scaling = LogitScaling.of(self.config, rollout.temperature)
+        self.notices = adapt_delta_nets(lm, self.dtype, dims.device, backward=named.is_trained)
+        self.unpackable_reason = unpackable_reason(lm)
+        adapt_recurrent_layers(lm)
         self.passes: list[Pass] = []  # since the profiler last took them
         self.layer_forwards: list[LayerForward] = []  # of this stage's layers, from `parallelize`
         self.norm_forward: LayerForward | None = None  # of the final norm, where that is compiled
@@ -171,9 +177,11 @@ class ShardedModel(nn.Module):
             scores = nn.functional.linear(hidden.float(), self.value.weight.float(), self.value.bias.float()).squeeze(1)
             entropy = torch.zeros_like(scores)
         else:
-            inputs = hidden, self.lm.get_output_embeddings().weight, batch.targets[local], self.temperature
-            if batch.sampling_masks is not None:
-                scores, entropy = truncated_logprobs(*inputs, batch.sampling_masks[local.cpu().numpy()])
+            head = self.lm.get_output_embeddings()
+            inputs = hidden, head.weight, batch.targets[local], self.logit_scaling
+            masks = None if batch.sampling_masks is None else batch.sampling_masks[local.cpu().numpy()]
+            if masks is not None or head.bias is not None:
+                scores, entropy = autograd_logprobs(*inputs, head.bias, masks)
             elif self.compiler:
                 scores, entropy = fused_logprobs(*inputs, self.compiler.compile, self.keeps_logits)
             else:

@@ -43,11 +43,8 @@ class _Trial(NamedTuple):
 
 def packing_unsupported_reason(model: ShardedModel) -> str | None:
     """Why the model must train on plain rows, or None."""
-    if not model.lm._supports_attention_backend:
-        return "its attention cannot be replaced"
-    head = model.lm.get_output_embeddings()
-    if any(model.dims.all_gather(getattr(head, "bias", None) is not None)):
-        return "its head has a bias"
+    if model.unpackable_reason:
+        return model.unpackable_reason
     trees = _sample(model.config.vocab_size, episodes=1)
     batch = Microbatch(trees, model.dims)
     assert batch.segments

@@ -101,6 +101,7 @@ class Trainer:
             self._kl_scale = saved.state["klScale"]
         if self.models and named.model == self.spec.model:  # what there is to say has been said of the policy
             return model
+        self.notices += model.notices
         if self.dims.tensor > 1 and hasattr(model.config, "num_experts_per_tok"):
             self.notices.append("Tensor parallelism does not divide experts. Without it, they take less memory.")
         if named.name == POLICY and (names := gathered_names(model)):

@@ -3,61 +3,21 @@
 The micro-batch is one row of segments. A segment attends to itself, causally, and to the whole of its ancestors.
 """
 
-import math
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from torch.distributed._functional_collectives import all_to_all_single, wait_tensor
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedConfig
 
-from rljob.models.families import SCORE_OPTIONS, other_layer_types, stated
-from rljob.models.transfer import to_device
+from rljob.models.families import SCORE_OPTIONS, stated
+from rljob.models.segments import Segments, all_to_all, repeat_heads
+from rljob.models.softmax import Softmax, VarlenWithSinks
 
 TREE_ATTENTION = "rljob_tree"
 
-
-class _Varlen(NamedTuple):
-    """A micro-batch as the variable-length kernel takes it: each segment with a copy of its ancestors' keys."""
-
-    key_places: Tensor  # [copied keys]: where each is in the row
-    query_bounds: Tensor  # [segments + 1]
-    key_bounds: Tensor  # [segments + 1]
-    most_queries: int
-    most_keys: int
-
-
-@dataclass(eq=False)
-class Segments:
-    """The shape of one micro-batch. It reaches the attention function as the model's keyword argument `segments`."""
-
-    lengths: list[int]
-    parents: list[int | None]
-    device: torch.device
-    ranks: dist.ProcessGroup | None  # under sequence parallelism, those that each hold an equal shard of the row
-    unsupported_reason: str | None = None  # set by a layer that asked for something that is not computed here
-
-    def context(self, index: int) -> list[int]:
-        """The segments whose keys this one reads, in order."""
-        path = [index]
-        while (parent := self.parents[path[-1]]) is not None:
-            path.append(parent)
-        return path[::-1]
-
-    @cached_property
-    def gathered(self) -> _Varlen:
-        places = torch.arange(sum(self.lengths)).split(self.lengths)
-        keys = [torch.cat([places[part] for part in self.context(index)]) for index in range(len(places))]
-        key_lengths = [len(each) for each in keys]
-        bounds = torch.tensor([[0, *self.lengths], [0, *key_lengths]]).cumsum(1, dtype=torch.int32)
-        bounds = bounds.to(self.device, non_blocking=True)  # only so small a copy from pageable memory does not wait
-        (key_places,) = to_device(self.device, torch.cat(keys).numpy())
-        return _Varlen(key_places, bounds[0].clone(), bounds[1].clone(), max(self.lengths), max(key_lengths))
+_PLAIN = Softmax()
 
 
 def tree_attention(
@@ -92,26 +52,30 @@ def _attend(
     options: dict[str, Any],
 ) -> Tensor:
     segments.unsupported_reason = segments.unsupported_reason or _unsupported_reason(module, mask, options)
+    softmax = Softmax.of(options)
     if segments.ranks:  # from this rank's shard of the row with all heads, to the whole row with some heads
-        key, value = (_repeat_heads(states, segments.ranks.size()) for states in (key, value))
-        query, key, value = (_all_to_all(states, segments.ranks, scatter=1, gather=0) for states in (query, key, value))
-    attend = _varlen_attention if _has_kernel(query, value) else _looped_attention
-    output = attend(query, key, value, segments, scaling, options.get("sliding_window"))
+        key, value = (repeat_heads(states, segments.ranks.size()) for states in (key, value))
+        query, key, value = (all_to_all(states, segments.ranks, scatter=1, gather=0) for states in (query, key, value))
+        if softmax.sinks is not None:
+            softmax = softmax._replace(sinks=softmax.sinks.chunk(segments.ranks.size())[segments.ranks.rank()])
+    attend = _varlen_attention if _has_kernel(query, value) and not softmax.cap else _looped_attention
+    output = attend(query, key, value, segments, scaling, options.get("sliding_window"), softmax)
     if segments.ranks:
-        output = _all_to_all(output, segments.ranks, scatter=0, gather=1)
+        output = all_to_all(output, segments.ranks, scatter=0, gather=1)
     return output
 
 
 class KernelSample:
     """Random attention in a model's shape, on which the variable-length kernel is compared with SDPA."""
 
-    def __init__(self, config: PreTrainedConfig, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, config: PreTrainedConfig, dtype: torch.dtype, device: torch.device, has_sinks: bool) -> None:
         # A tree of depth three and a second root, with segments of one token and of several of a kernel's tiles.
         self._segments = Segments([300, 1, 450, 70, 200, 9], [None, 0, 0, 2, 2, None], device, None)
         heads = stated(config, "num_attention_heads") or 1
         key_heads = stated(config, "num_key_value_heads") or heads
         width = stated(config, "head_dim") or stated(config, "hidden_size") // heads
         self._shapes = [(sum(self._segments.lengths), count, width) for count in (heads, key_heads, key_heads, heads)]
+        self._sinks = [(heads,)] if has_sinks else []
         self._windows = [None, 100] if stated(config, "sliding_window") else [None]
         self._like = torch.empty(0, width, dtype=dtype, device=device)
         self.has_kernel = _has_kernel(self._like, self._like)
@@ -120,13 +84,14 @@ class KernelSample:
         """The kernel's largest relative error, in the output or a gradient. SDPA in float32 is never FlashAttention."""
         generator = torch.Generator().manual_seed(0)
         *states, seed = (torch.randn(shape, generator=generator).to(self._like) for shape in self._shapes)
+        states += [(torch.randn(shape, generator=generator) + 5).to(self._like) for shape in self._sinks]
         gaps = []
         for window in self._windows:
             results = []
             for attend, dtype in (_varlen_attention, seed.dtype), (_looped_attention, torch.float32):
-                query, key, value = (each.detach().to(dtype).requires_grad_() for each in states)
-                output = attend(query, key, value, self._segments, None, window)
-                results.append([output, *torch.autograd.grad(output, (query, key, value), seed.to(dtype))])
+                query, key, value, *sinks = inputs = [each.detach().to(dtype).requires_grad_() for each in states]
+                output = attend(query, key, value, self._segments, None, window, Softmax(None, *sinks))
+                results.append([output, *torch.autograd.grad(output, inputs, seed.to(dtype))])
             gaps += [(found - expected).norm() / expected.norm() for found, expected in zip(*results, strict=True)]
         return torch.stack(gaps).max()
 
@@ -136,8 +101,6 @@ def _unsupported_reason(module: torch.nn.Module, mask: Tensor | None, options: d
     config = getattr(module, "config", None)
     kinds = getattr(config, "layer_types", None)
     windowed = "sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None)
-    if other := other_layer_types(config):
-        return f"it has {min(other)} layers"
     if mask is not None or (windowed and "sliding_window" not in options):
         return "it builds its own attention mask"
     if any(options.get(name) is not None for name in SCORE_OPTIONS):
@@ -152,26 +115,41 @@ def _has_kernel(query: Tensor, value: Tensor) -> bool:
 
 
 def _varlen_attention(
-    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None, window: int | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    segments: Segments,
+    scale: float | None,
+    window: int | None,
+    softmax: Softmax = _PLAIN,
 ) -> Tensor:
     """One call of the kernel, which aligns a segment's last query with its last key. All [tokens, heads, width]."""
     places, *bounds = segments.gathered
     reach = (window - 1 if window else -1, 0)
+    if softmax.sinks is not None:
+        return VarlenWithSinks.apply(query, key[places], value[places], softmax.sinks, bounds, scale, reach)
     return varlen_attn(query, key[places], value[places], *bounds, scale=scale, window_size=reach, enable_gqa=True)  # type: ignore
 
 
 def _looped_attention(
-    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None, window: int | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    segments: Segments,
+    scale: float | None,
+    window: int | None,
+    softmax: Softmax = _PLAIN,
 ) -> Tensor:
-    """One call of SDPA for each segment. All [tokens, heads, width]."""
-    if query.device.type != "cpu":  # where SDPA would serve grouped heads by storing every score
+    """One call of SDPA, or one run of blocks, for each segment. All [tokens, heads, width]."""
+    attend = _attend_to_end if softmax.is_plain else softmax.attend_in_blocks
+    if softmax.is_plain and query.device.type != "cpu":  # where SDPA would serve grouped heads by storing every score
         key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
     queries, keys, values = (states.split(segments.lengths) for states in (query, key, value))
     outputs = []
     for index, own in enumerate(queries):
         context = (torch.cat([pieces[part] for part in segments.context(index)]) for pieces in (keys, values))
         heads_first = (states.transpose(0, 1).unsqueeze(0) for states in (own, *context))
-        outputs.append(_attend_to_end(*heads_first, scale=scale, window=window).squeeze(0).transpose(0, 1))
+        outputs.append(attend(*heads_first, scale=scale, window=window).squeeze(0).transpose(0, 1))
     return torch.cat(outputs)
 
 
@@ -190,16 +168,3 @@ def _attend_to_end(query: Tensor, key: Tensor, value: Tensor, *, scale: float | 
     line[max(0, everything - window) : everything] = 0
     mask = line.as_strided((own, everything), (1, 1))
     return scaled_dot_product_attention(query.flip(2), key, value, mask, scale=scale, enable_gqa=True).flip(2)
-
-
-def _repeat_heads(states: Tensor, ranks: int) -> Tensor:
-    """Repeats the heads of keys or values, [tokens, heads, width], until they divide among the ranks."""
-    times = ranks // math.gcd(ranks, states.shape[1])
-    return states if times == 1 else states.repeat_interleave(times, dim=1)
-
-
-def _all_to_all(states: Tensor, ranks: dist.ProcessGroup, scatter: int, gather: int) -> Tensor:
-    """Scatters one dimension over the ranks and gathers another, with a gradient."""
-    sent = torch.stack(states.chunk(ranks.size(), scatter))  # [ranks, tokens, heads, width]
-    received = wait_tensor(all_to_all_single(sent, None, None, ranks))
-    return torch.cat(received.unbind(), gather)

@@ -47,7 +47,7 @@ FAMILIES = {
     "qwen3_moe": Family(_LLAMA_PARTS, vllm_drops_attention_bias=True),
 }
 
-SCORE_OPTIONS = ("softcap", "s_aux", "position_bias")
+SCORE_OPTIONS = ("position_bias",)
 """The arguments by which a layer has its attention function alter the scores, which ours do not do."""
 
 

@@ -2,13 +2,15 @@
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedConfig
 
 from rljob import cpu_tuning
 
@@ -17,30 +19,61 @@ _ACCELERATOR_CHUNK_LOGITS = 2**28  # 1 GiB in float32
 Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
-def head_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+class LogitScaling(NamedTuple):
+    """What happens between the head's product and the softmax: a soft cap, and then a division."""
+
+    temperature: float
+    cap: float | None = None
+
+    @classmethod
+    def of(cls, config: PreTrainedConfig, temperature: float) -> "LogitScaling":
+        """Sampling's temperature, with the model's own cap (Gemma 2) and factor (Granite, Cohere) folded in."""
+        stated = config.to_dict()
+        factor = (stated.get("logit_scale") or 1) / (stated.get("logits_scaling") or 1)
+        cap = stated.get("final_logit_softcapping")
+        return cls(temperature / factor, cap / factor if cap else None)
+
+    def apply(self, logits: Tensor) -> Tensor:
+        """The softmax's inputs, in float32."""
+        logits = logits.float()
+        return (torch.tanh(logits / self.cap) * self.cap if self.cap else logits) / self.temperature
+
+    def slope(self, logits: Tensor) -> Tensor | float:
+        """The derivative of `apply`."""
+        return (1 - torch.tanh(logits.float() / self.cap).square() if self.cap else 1) / self.temperature
+
+
+def head_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, scaling: LogitScaling) -> tuple[Tensor, Tensor]:
     """The targets' log-probabilities and the entropies, float32 [tokens], from `hidden`, [tokens, hidden]."""
-    return _ChunkedLogprobs.apply(hidden, weight, targets, temperature, _rows(hidden.device, len(weight)))
+    if scaling.cap:
+        return autograd_logprobs(hidden, weight, targets, scaling)
+    return _ChunkedLogprobs.apply(hidden, weight, targets, scaling.temperature, _rows(hidden.device, len(weight)))
 
 
 def fused_logprobs(
-    hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, compile: Compile, keep_logits: bool
+    hidden: Tensor, weight: Tensor, targets: Tensor, scaling: LogitScaling, compile: Compile, keep_logits: bool
 ) -> tuple[Tensor, Tensor]:
     """The same, with one compiled pass over the logits each way. Unless they are kept, they are computed twice."""
-    return _FusedLogprobs.apply(hidden, weight, targets, temperature, compile, keep_logits and torch.is_grad_enabled())
+    return _FusedLogprobs.apply(hidden, weight, targets, scaling, compile, keep_logits and torch.is_grad_enabled())
 
 
-def truncated_logprobs(
-    hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, masks: NDArray[np.object_]
+def autograd_logprobs(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    scaling: LogitScaling,
+    bias: Tensor | None = None,
+    masks: NDArray[np.object_] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The same, with each log-probability normalised over its token's `SAMPLING_MASK`. The entropies stay whole."""
-    return _in_chunks(hidden, lambda rows: rows @ weight.T, len(weight), targets, temperature, masks)
+    """The same for any head. With `masks`, each log-probability is normalised over its token's `SAMPLING_MASK`."""
+    return _in_chunks(hidden, lambda rows: linear(rows, weight, bias), len(weight), targets, scaling, masks)
 
 
 def logits_logprobs(
     logits: Tensor, targets: Tensor, temperature: float, masks: NDArray[np.object_] | None = None
 ) -> tuple[Tensor, Tensor]:
     """The same from a model's own logits, which are [tokens, vocabulary]."""
-    return _in_chunks(logits, lambda rows: rows, logits.shape[1], targets, temperature, masks)
+    return _in_chunks(logits, lambda rows: rows, logits.shape[1], targets, LogitScaling(temperature), masks)
 
 
 def _in_chunks(
@@ -48,13 +81,13 @@ def _in_chunks(
     to_logits: Callable[[Tensor], Tensor],
     vocabulary: int,
     targets: Tensor,
-    temperature: float,
+    scaling: LogitScaling,
     masks: NDArray[np.object_] | None,
 ) -> tuple[Tensor, Tensor]:
     """Only a chunk's logits are float32 at a time, since the backward pass computes them again."""
 
     def score(inputs: Tensor, chunk: slice) -> tuple[Tensor, Tensor]:
-        logs = (to_logits(inputs).float() / temperature).log_softmax(-1)  # [rows, vocabulary]
+        logs = scaling.apply(to_logits(inputs)).log_softmax(-1)  # [rows, vocabulary]
         chosen = logs.gather(1, targets[chunk, None]).squeeze(1)
         if masks is not None:
             chosen = chosen - logs.masked_fill(_left_out(masks[chunk], logs), -torch.inf).logsumexp(-1)
@@ -138,7 +171,7 @@ class _FusedLogprobs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, compile: Compile, keep: bool
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, scaling: LogitScaling, compile: Compile, keep: bool
     ) -> tuple[Tensor, Tensor]:
         rows = _rows(hidden.device, len(weight))
         logprobs, entropy, normalizer = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(3))
@@ -148,9 +181,9 @@ class _FusedLogprobs(torch.autograd.Function):
             if not keep:
                 ctx.kept.clear()
             ctx.kept.append(cpu_tuning.product(hidden[chunk], weight))
-            scores = _run_fused(compile, _scores, temperature, ctx.kept[-1], targets[chunk])
+            scores = _run_fused(compile, _scores, scaling, ctx.kept[-1], targets[chunk])
             logprobs[chunk], entropy[chunk], normalizer[chunk] = scores
-        ctx.temperature = temperature
+        ctx.scaling = scaling
         ctx.compile = compile
         ctx.save_for_backward(hidden, weight, targets, entropy, normalizer)
         return logprobs, entropy
@@ -163,7 +196,7 @@ class _FusedLogprobs(torch.autograd.Function):
         for chunk in reversed(ctx.chunks):
             logits = ctx.kept.pop() if ctx.kept else cpu_tuning.product(hidden[chunk], weight)
             columns = (each[chunk] for each in (*saved, d_logprobs, d_entropy))
-            d_logits = _run_fused(ctx.compile, _logits_gradient, ctx.temperature, logits, *columns)
+            d_logits = _run_fused(ctx.compile, _logits_gradient, ctx.scaling, logits, *columns)
             torch.mm(d_logits, weight, out=d_hidden[chunk])
             if d_weight is not None:
                 d_weight.addmm_(d_logits.T, hidden[chunk])
@@ -172,27 +205,27 @@ class _FusedLogprobs(torch.autograd.Function):
 
 
 def _run_fused(
-    compile: Compile, function: Callable[..., Any], temperature: float, logits: Tensor, *columns: Tensor
+    compile: Compile, function: Callable[..., Any], scaling: LogitScaling, logits: Tensor, *columns: Tensor
 ) -> Any:
     """Calls a function of a chunk's logits and its columns, [rows], so that every chunk suits the same graph."""
     torch._dynamo.mark_static(logits, 1)
     fused = compile(function) if len(logits) > 1 else function
-    return fused(temperature, logits, *(each.clone(memory_format=torch.contiguous_format) for each in columns))
+    return fused(scaling, logits, *(each.clone(memory_format=torch.contiguous_format) for each in columns))
 
 
-def _scores(temperature: float, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _scores(scaling: LogitScaling, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The targets' log-probabilities, the entropies and the logs of the softmax's denominators, each [rows]."""
-    scaled = logits.float() / temperature  # [rows, vocabulary]
+    scaled = scaling.apply(logits)  # [rows, vocabulary]
     peak = scaled.amax(-1)
     shifted = scaled - peak[:, None]
     odds = shifted.exp()
     total = odds.sum(-1)
-    chosen = logits.gather(1, targets[:, None]).squeeze(1).float() / temperature
+    chosen = scaling.apply(logits.gather(1, targets[:, None]).squeeze(1))
     return chosen - peak - total.log(), total.log() - (odds * shifted).sum(-1) / total, peak + total.log()
 
 
 def _logits_gradient(
-    temperature: float,
+    scaling: LogitScaling,
     logits: Tensor,  # [rows, vocabulary], like the result. The others are [rows]
     targets: Tensor,
     entropy: Tensor,
@@ -200,7 +233,7 @@ def _logits_gradient(
     d_logprobs: Tensor,
     d_entropy: Tensor,
 ) -> Tensor:
-    logs = logits.float() / temperature - normalizer[:, None]
+    logs = scaling.apply(logits) - normalizer[:, None]
     is_chosen = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
     factor = d_logprobs[:, None] + d_entropy[:, None] * (logs + entropy[:, None])
-    return ((is_chosen * d_logprobs[:, None] - logs.exp() * factor) / temperature).to(logits.dtype)
+    return ((is_chosen * d_logprobs[:, None] - logs.exp() * factor) * scaling.slope(logits)).to(logits.dtype)

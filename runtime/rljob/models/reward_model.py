@@ -124,6 +124,7 @@ class RewardModel:
         import torch
         from transformers import AutoModelForSequenceClassification
 
+        from rljob.models.delta_net import adapt_delta_nets
         from rljob.models.loading import whole_model
         from rljob.models.offload import CpuOffload
 
@@ -136,6 +137,7 @@ class RewardModel:
         if missing:
             raise UserError(f"The reward model {model.name!r} lacks {min(missing)}, so it would score at random.")
         self._classifier.to(device).requires_grad_(False)
+        adapt_delta_nets(self._classifier, self._classifier.dtype, device, backward=False)  # for its choice of kernels
         self._text_config = self._classifier.config.get_text_config()
         self._text_config.use_cache = False
         self._own_pad = getattr(self._text_config, "pad_token_id", None)

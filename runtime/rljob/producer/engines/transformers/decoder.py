@@ -22,9 +22,13 @@ from transformers import AttentionInterface
 
 from rljob.core.episode import SamplingParams, StopReason
 from rljob.errors import UserError
+from rljob.models.delta_net import adapt_delta_nets, delta_nets_of
+from rljob.models.delta_rule import DeltaInputs
 from rljob.models.families import SCORE_OPTIONS, other_layer_types, sees_images
 from rljob.models.routing import RoutingRecorder
+from rljob.models.softmax import Softmax
 from rljob.producer.engines.base import ImageSet, Limits, Request
+from rljob.producer.engines.transformers.delta_states import DeltaStates
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +42,7 @@ def padded(length: int) -> int:
 
 
 class BatchedDecoder:
-    """Decodes all rows in one pass. It stands in for the model's attention, and owns the keys and values."""
+    """Decodes all rows in one pass. It stands in for the model's attention, and owns the cache."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -46,6 +50,8 @@ class BatchedDecoder:
         self._capacity = (0, 0)  # rows, tokens
         # By the order of the calls in a pass: keys and values, each [rows, heads, tokens, head size].
         self._layers: list[list[Tensor]] = []
+        self._states = DeltaStates()
+        self._keywords: dict[str, Any] = {"delta_mixer": self._mix} if delta_nets_of(model) else {}
         self.token_bytes = 0  # of cache, for one token of one row
         # Of the pass under way:
         self._layer = 0
@@ -54,8 +60,14 @@ class BatchedDecoder:
         self._rows = torch.empty(0)  # [rows]
         self._positions = torch.empty(0)  # [rows, new tokens]
 
+    @property
+    def state_tokens(self) -> int:
+        """How many tokens of cache weigh as much as a row's recurrent state."""
+        return self._states.row_bytes // self.token_bytes
+
     def reserve(self, rows: int, length: int) -> None:
         """Makes room for a batch that is about to become this large."""
+        self._states.reserve(rows)
         if rows > self._capacity[0] or length > self._capacity[1]:
             self._capacity = (rows, padded(length))
             for layer in self._layers:
@@ -82,6 +94,7 @@ class BatchedDecoder:
         freed = self._lengths[row]
         self._lengths[row] = self._lengths[last]
         moved = self._lengths.pop()
+        self._states.remove(row, last)
         if not self._lengths:  # an idle engine holds no cache
             self._layers = []
             self._capacity = (0, 0)
@@ -96,8 +109,13 @@ class BatchedDecoder:
         self._masks = {}
         self._rows = torch.arange(len(tokens), device=device)
         self._positions = torch.tensor(positions, device=device)
-        inputs = _inputs(self._model, tokens, features) | {"position_ids": self._positions}
+        inputs = _inputs(self._model, tokens, features) | {"position_ids": self._positions} | self._keywords
         return self._model(**inputs, use_cache=False, logits_to_keep=1, rljob_decoder=self).logits[:, -1]
+
+    def _mix(self, layer: Any, inputs: DeltaInputs) -> Tensor:
+        if self._joining is None:
+            return self._states.decode(layer, inputs)
+        return self._states.prefill(layer, inputs, self._joining)
 
     def _allocate(self, like: Tensor, old: Tensor | None = None) -> Tensor:
         # Zeros, since a masked position still multiplies its value by 0.
@@ -116,7 +134,9 @@ class BatchedDecoder:
             self._masks[window] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
         return self._masks[window]
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None, softmax: Softmax
+    ) -> Tensor:
         """Takes [rows, heads, new tokens, head size], and returns [rows, new tokens, heads, head size]."""
         if self._layer == len(self._layers):
             self._layers.append([self._allocate(key), self._allocate(value)])
@@ -127,6 +147,8 @@ class BatchedDecoder:
         if self._joining is not None:
             keys[self._joining, :, :length] = key
             values[self._joining, :, :length] = value
+            if not softmax.is_plain:
+                return softmax.attend_in_blocks(query, key, value, scale=scale, window=window).transpose(1, 2)
             mask = self._mask(length, window, query.dtype) if window and window < length else None
             if not query.is_cpu:  # where SDPA would often serve grouped heads by storing every score
                 key, value = (states.repeat_interleave(heads // states.shape[1], dim=1) for states in (key, value))
@@ -136,12 +158,17 @@ class BatchedDecoder:
         keys[self._rows, :, self._positions[:, 0]] = key[:, :, 0]
         values[self._rows, :, self._positions[:, 0]] = value[:, :, 0]
         length = max(self._lengths)
+        mask = self._mask(length, window, query.dtype)
+        if not softmax.is_plain:
+            return softmax.attend(query, keys[:rows, :, :length], values[:rows, :, :length], mask, scale).transpose(
+                1, 2
+            )
         # The heads that share a key pose as that many queries of one head, so the cache is read once and never copied.
         return scaled_dot_product_attention(
             query.reshape(rows, key.shape[1], -1, query.shape[3]),
             keys[:rows, :, :length],
             values[:rows, :, :length],
-            self._mask(length, window, query.dtype),
+            mask,
             scale=scale,
         ).reshape(rows, 1, heads, -1)
 
@@ -158,7 +185,8 @@ def _attention(
         kinds = getattr(module.config, "layer_types", None)
         slides = not kinds or kinds[module.layer_idx] == "sliding_attention"
         window = getattr(module.config, "sliding_window", None) if slides else None
-    return options["rljob_decoder"].attend(query, key, value, options.get("scaling"), window).contiguous(), None
+    output = options["rljob_decoder"].attend(query, key, value, options.get("scaling"), window, Softmax.of(options))
+    return output.contiguous(), None
 
 
 AttentionInterface.register(_ATTENTION, _attention)
@@ -172,6 +200,7 @@ class PlainDecoder:
         self._caches: list[Any] = []
         config = model.config.get_text_config()
         self.token_bytes = 2 * config.num_hidden_layers * config.hidden_size * model.dtype.itemsize
+        self.state_tokens = 0
 
     def reserve(self, rows: int, length: int) -> None:
         pass
@@ -213,12 +242,14 @@ def _inputs(model: Any, tokens: list[list[int]], features: Tensor | None) -> dic
 
 def make_decoder(model: Any) -> Decoder:
     """The batched decoder, if on a few tokens it agrees with the model as it came."""
+    for notice in adapt_delta_nets(model, model.dtype, model.device, backward=False):
+        log.warning(notice)
     expected = _probe(PlainDecoder(model))
     config = model.config.get_text_config()
     attention = config._attn_implementation
     text_model = model.get_decoder() if sees_images(model.config) else model
     try:
-        others = other_layer_types(config)
+        others = other_layer_types(config) - ({"linear_attention"} if delta_nets_of(model) else set())
         if others:
             raise NotImplementedError(f"it has {min(others)} layers")
         text_model.set_attn_implementation(_ATTENTION)
@@ -321,7 +352,8 @@ class Batch:
             prompt = next(iter(self._waiting))
             group = [row for row in self._waiting[prompt] if not row.abandoned]
             longest = max([longest, *(row.max_length for row in group)])
-            room = max(1, min(self._max_rows, self._max_tokens // padded(longest or 1))) - taken
+            row_tokens = padded(longest or 1) + self._decoder.state_tokens
+            room = max(1, min(self._max_rows, self._max_tokens // row_tokens)) - taken
             if len(group) > room:
                 if not taken:  # they will never fit at once
                     joining.append(group[:room])
