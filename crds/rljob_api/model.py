@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from rljob_api.section import Section
+from rljob_api.section import Section, is_unset, rule
 
 
 class Lora(Section):
@@ -14,10 +14,21 @@ class Lora(Section):
     """The adapter's rank."""
     alpha: float = Field(32, gt=0)
     """LoRA's alpha: the adapter's output is multiplied by this over the rank."""
-    target_modules: list[str] | None = Field(None, min_length=1, max_length=64)
+    target_modules: list[str] | None = Field(None, max_length=64)
     """The linear layers to adapt, such as `q_proj`. All of those in the decoder's layers if left out."""
+    target_parameters: list[str] | None = Field(None, min_length=1, max_length=64, exclude_if=is_unset)
+    """A mixture's fused tensors of experts to adapt, as in peft: `experts.gate_up_proj` and `experts.down_proj`. Each
+    expert gets an adapter of its own. The experts stay frozen if left out."""
     path: str | None = Field(None, min_length=1, max_length=1024)
-    """A peft adapter to go on training: a folder or a hub id. Its own rank, alpha and target modules apply."""
+    """A peft adapter to go on training: a folder or a hub id. Its own rank, alpha and targets apply."""
+
+    @rule(
+        "targetModules may be empty only beside targetParameters: leave it out to adapt every linear layer",
+        cel="!has(self.targetModules) || size(self.targetModules) > 0 || has(self.targetParameters)",
+        broken_by={"targetModules": []},
+    )
+    def adapts_something(self) -> bool:
+        return self.target_modules != [] or self.target_parameters is not None
 
     @property
     def scale(self) -> float:

@@ -178,6 +178,14 @@ def test_nodes_and_layouts():
     assert spec.producers.parallelism.tensor == 8
 
 
+@pytest.mark.parametrize("key", ["megatron.expert_model_parallel_size", "veomni.expert_parallel_size"])
+def test_expert_parallelism_and_adapters_on_experts(key):
+    lora = [f"{MODEL}.lora_rank=8", f"{MODEL}.target_parameters=[mlp.experts.down_proj]"]
+    spec = spec_of("trainer.nnodes=4", f"{ACTOR}.fsdp_config.fsdp_size=8", f"{ACTOR}.{key}=16", *lora)
+    assert (spec.consumers.parallelism.expert, spec.consumers.parallelism.replicate) == (16, 2)
+    assert spec.model.lora.target_parameters == ["mlp.experts.down_proj"]
+
+
 def test_a_mixture_keeps_its_routing_replay():
     assert spec_of(f"{ACTOR}.router_replay.mode=R3").rollout.replay_routing
     assert named(f"{ACTOR}.router_replay.mode=R2") == {f"{ACTOR}.router_replay.mode"}

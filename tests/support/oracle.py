@@ -12,7 +12,7 @@ from rljob.core.episode import ENGINE_LOGPROBS, LOSS_MASK, ROOT, SAMPLING_MASK
 from rljob.core.recipe import recipe_of
 from rljob.models.delta_rule import use_torch_functions
 from rljob.models.loading import empty_model
-from rljob.models.lora import add_adapter, initial_adapter
+from rljob.models.lora import add_adapter, from_peft, initial_adapter, to_peft
 
 
 class Oracle:
@@ -41,7 +41,8 @@ class Oracle:
         }
 
     def momentum(self, role="policy"):
-        return {name: self.optimizers[role].state[each]["exp_avg"] for name, each in self.parameters[role].items()}
+        found = {name: self.optimizers[role].state[each]["exp_avg"] for name, each in self.parameters[role].items()}
+        return from_peft(found, self.spec.model.lora) if self.spec.model.lora and role == "policy" else found
 
     def step(self, groups):
         self.reward_range = np.ptp([episode.reward for group in groups for episode in group.episodes])
@@ -242,12 +243,12 @@ def _add_peft_adapter(model, spec):
     from peft import LoraConfig, inject_adapter_in_model
 
     lora, ours = spec.model.lora, empty_model(spec.model, torch.float32)
-    inject_adapter_in_model(
-        LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.target_modules or "all-linear"), model
-    )
+    layers = "all-linear" if lora.target_modules is None else lora.target_modules
+    targets = {"target_modules": layers, "target_parameters": lora.target_parameters}
+    inject_adapter_in_model(LoraConfig(r=lora.rank, lora_alpha=lora.alpha, **targets), model)
     named = {name.replace(".default", ""): each for name, each in model.named_parameters() if each.requires_grad}
     add_adapter(ours, lora)
-    for name, values in initial_adapter(ours, spec.training.seed):
+    for name, values in to_peft(dict(initial_adapter(ours, spec.training.seed))).items():
         named[name].data = values
     return named
 

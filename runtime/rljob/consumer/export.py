@@ -24,7 +24,7 @@ from rljob.consumer.model import ShardedModel
 from rljob.models.chat import Chat
 from rljob.models.families import sees_images
 from rljob.models.loading import ModelFiles, empty_model, named_tensors
-from rljob.models.lora import add_adapter, merged, write_adapter
+from rljob.models.lora import LoraMerger, add_adapter, write_adapter
 from rljob.models.resolve import (
     WEIGHTS,
     WEIGHTS_INDEX,
@@ -80,7 +80,7 @@ def export_policy(policy: ShardedModel, model: Model, url: str, adapter_url: str
         if dims.rank == 0:
             with _noted(failures):
                 write_adapter(Folder(adapter_url), model, adapter)
-        values = partial(merged, policy.files, adapter=adapter, scale=policy.lora.scale, dtype=policy.dtype)
+        values = partial(LoraMerger(model, policy.files, policy.dtype).merge, adapter=adapter)
         every_file = _model_files(policy.files, policy.dtype, values)
         own_files: Iterable[_WeightsFile] = every_file[dims.rank :: dims.stages * dims.ranks_per_stage]
     else:
@@ -120,7 +120,7 @@ def export_checkpoint(spec: Spec, shards_url: str, output_url: str) -> None:
         shapes = add_adapter(lm, lora)
         adapter = {name: saved.whole(f"policy/lm.{name}", torch.empty(shape)) for name, shape in shapes.items()}
         write_adapter(folder / "adapter", spec.model, adapter)
-        values = partial(merged, files, adapter=adapter, scale=lora.scale, dtype=dtype)
+        values = partial(LoraMerger(spec.model, files, dtype).merge, adapter=adapter)
     written = _union(_write_weights(folder, files, file) for file in _model_files(files, dtype, values))
     write_description(folder, spec.model, lm, dtype, written)
 

@@ -19,6 +19,7 @@ from rljob.consumer.checkpoint import SavedShards, ShardWriter
 from rljob.consumer.compile_cache import signed_compile_cache, write_compile_cache
 from rljob.consumer.export import export_policy
 from rljob.consumer.flash_attention import choose_flash_attention
+from rljob.consumer.grouped_products import check_grouped_products
 from rljob.consumer.microbatch import Microbatches
 from rljob.consumer.model import ShardedModel
 from rljob.consumer.objective import Objective
@@ -35,6 +36,7 @@ from rljob.core.colocation import TrainerState
 from rljob.core.episode import Columns
 from rljob.core.recipe import recipe_of
 from rljob.core.roles import POLICY, NamedModel, models_of, trainer_roles
+from rljob.models.families import expert_count
 from rljob.models.offload import CpuOffload
 from rljob.stats.summary import Stats, Summary
 from rljob.weights.tensors import StoredShard
@@ -93,6 +95,7 @@ class Trainer:
             self.notices.append("The checkpoint has no critic of this model, so the critic starts untrained.")
             saved = None
         model = build_model(named, self.spec, self.dims, is_resumed=saved is not None)
+        self.notices += check_grouped_products(model)
         if named.is_trained:
             self.optimizers[named.name] = Optimizer(model, self.spec.training)
         if saved:  # which any layout may have written. The start-up checks need its weights
@@ -102,8 +105,8 @@ class Trainer:
         if self.models and named.model == self.spec.model:  # what there is to say has been said of the policy
             return model
         self.notices += model.notices
-        if self.dims.tensor > 1 and hasattr(model.config, "num_experts_per_tok"):
-            self.notices.append("Tensor parallelism does not divide experts. Without it, they take less memory.")
+        if self.dims.tensor > 1 and self.dims.expert == 1 and expert_count(model.config):
+            self.notices.append("Tensor parallelism does not divide experts. Set parallelism.expert, which does.")
         if named.name == POLICY and (names := gathered_names(model)):
             self.notices.append(
                 f"Each weight update gathers {len(names)} tensors such as {names[0]}, which is slower: "

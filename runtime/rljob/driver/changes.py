@@ -35,7 +35,7 @@ _FREE_IN_AN_EXTENSION = re.compile(
     r"|rewards\.\d+\.(timeoutSeconds|memoryLimit))(\..+)?"
 )
 _MODEL = re.compile(
-    r"model\.(name|revision|configOverrides|fingerprint\.weights|lora\.(rank|alpha|targetModules|path))"
+    r"model\.(name|revision|configOverrides|fingerprint\.weights|lora\.(rank|alpha|target(Modules|Parameters)|path))"
 )
 # rljob 0.1.0 stored these for fields that were left out. Now the preset decides.
 _FORMER_DEFAULTS = {"training.updatesPerStep": 1, "algorithm.lengthPenalty.factor": 1.0}
@@ -150,7 +150,8 @@ def without_secrets(record: Record) -> Record:
 
 def by_path(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """The values that are set in a stored spec, each with its dotted path. A list of plain values is one value."""
-    if isinstance(value, list) and (not value or any(isinstance(item, dict) for item in value)):
+    is_unset = value == [] and not path.endswith(".targetModules")  # which has every layer if it is left out
+    if isinstance(value, list) and (is_unset or any(isinstance(item, dict) for item in value)):
         value = dict(enumerate(value))
     if isinstance(value, dict) and path != "model.configOverrides":  # in which a null is a setting too
         for name, inner in value.items():

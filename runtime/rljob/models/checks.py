@@ -6,6 +6,7 @@ from rljob import usercode
 from rljob.core.recipe import check_recipe, recipe_of
 from rljob.core.roles import NamedModel, loaded_models, models_of, trainer_roles
 from rljob.errors import UserError
+from rljob.models.experts import check_expert_parallelism
 from rljob.models.families import FAMILIES, context_length, expert_count, family_of, rope_limit, sees_images
 from rljob.models.resolve import compute_dtype, load_config, load_tokenizer, resolve_model, within
 from rljob_api.job import Spec
@@ -40,6 +41,7 @@ def check_trainable(spec: Spec) -> Spec:
     if spec.teacher:
         _check_same_tokens(spec.teacher.model, spec.model)
     for named in models_of(spec).values():
+        check_expert_parallelism(spec, named)
         _check_layout(spec, named)
     return spec
 

@@ -293,16 +293,22 @@ def resolve_lora(lora: Lora) -> Lora:
     if not lora.path:
         return lora
     config, layers = _read_adapter(lora.path)
+    fused = _last_names(config.get("target_parameters"))
     rank = config["r"]
     alpha = config["lora_alpha"]
     own = {"rank": rank, "alpha": alpha * math.sqrt(rank) if config.get("use_rslora") else alpha}
     given = {"rank": lora.rank, "alpha": lora.alpha, "targetModules": sorted(lora.target_modules or layers)}
+    given["targetParameters"] = _last_names(lora.target_parameters)
     # The API server fills in defaults, so a default cannot be told from a field that was left out.
     defaults = Lora().model_dump()
-    for field, value in (own | {"targetModules": layers}).items():
-        if given[field] not in (value, defaults[field]):
+    for field, value in (own | {"targetModules": layers, "targetParameters": fused}).items():
+        if given[field] not in (value, defaults.get(field)):
             raise UserError(f"model.lora.{field} is {given[field]}, but {lora.path!r} has {value}. Remove the field.")
-    return lora.model_copy(update=own | {"target_modules": layers})
+    return lora.model_copy(update=own | {"target_modules": layers, "target_parameters": fused})
+
+
+def _last_names(paths: list[str] | None) -> list[str] | None:
+    return sorted({path.rpartition(".")[2] for path in paths or ()}) or None
 
 
 def adapter_file(path: str, name: str) -> str:
@@ -321,7 +327,7 @@ def adapter_file(path: str, name: str) -> str:
 
 
 def _read_adapter(path: str) -> tuple[dict[str, Any], list[str]]:
-    """The adapter's config, and the kinds of layer that it adapts."""
+    """The adapter's config, and the kinds of linear layer that it adapts."""
     try:
         config = json.loads(Path(adapter_file(path, ADAPTER_CONFIG)).read_text())
         config["r"] = int(config.get("r", 8))  # peft's defaults
@@ -341,4 +347,4 @@ def _read_adapter(path: str) -> tuple[dict[str, Any], list[str]]:
             f"model.lora.path: {path!r} is not plain LoRA: it has {extras[0] if extras else 'no tensors'}. "
             "Merge it into the model with peft, and name the result in model.name."
         )
-    return config, sorted({name.split(".")[-3] for name in names})
+    return config, sorted({name.split(".")[-3] for name in names} - {"experts", "base_layer"})

@@ -170,6 +170,7 @@ def _lora(settings: Settings) -> Fields:
         "rank": rank,
         "alpha": settings.number("lora_alpha") * (math.sqrt(rank) if settings.flag("use_rslora") else 1),
         "targetModules": None if targets == ["all-linear"] else targets,
+        "targetParameters": settings.items("lora_target_parameters") or None,
     }
 
 

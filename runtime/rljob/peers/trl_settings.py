@@ -22,6 +22,7 @@ _DEFAULTS: dict[str, Any] = {
     "lora_alpha": 32,
     "lora_dropout": 0.05,
     "lora_target_modules": None,
+    "lora_target_parameters": None,
     "use_rslora": False,
     # accelerate's.
     "num_processes": 1,
@@ -94,11 +95,10 @@ _DEFAULTS: dict[str, Any] = {
 }
 
 _ADAMW = "The optimiser is AdamW, with an epsilon of 1e-8."
-_ADAPTERS = "Only linear layers of the decoder are trained, through plain LoRA."
+_ADAPTERS = "Only the linear layers and experts of the decoder are trained, through plain LoRA."
 _SAMPLING = "Training samples from the policy itself, at its temperature."
 _UNQUANTISED = "The model's weights are not quantised."
 _LACKING: dict[str, tuple[Any, str]] = {
-    "lora_target_parameters": (None, _ADAPTERS),
     "lora_modules_to_save": (None, _ADAPTERS),
     "use_dora": (False, _ADAPTERS),
     "load_in_8bit": (False, _UNQUANTISED),

@@ -77,6 +77,7 @@ def _lora(settings: Settings) -> Fields | None:
         "rank": rank,
         "alpha": settings.number(f"{MODEL}.lora_alpha"),
         "targetModules": None if targets == ["all-linear"] else targets,
+        "targetParameters": settings.items(f"{MODEL}.target_parameters") or None,
     }
 
 
@@ -250,6 +251,9 @@ def _roles(settings: Settings) -> Fields:
     }
     shards = settings.count(f"{ACTOR}.fsdp_config.fsdp_size") or nodes * gpus
     split["replicate"] = math.gcd(max(1, nodes * gpus // shards), max(1, nodes * gpus // math.prod(split.values())))
+    expert_keys = ("megatron.expert_model_parallel_size", "veomni.expert_parallel_size")
+    split["expert"] = max(settings.size(f"{ACTOR}.{key}") for key in expert_keys)
+    split["replicate"] = math.gcd(split["replicate"], max(1, nodes * gpus // (split["pipeline"] * split["expert"])))
     return {
         "producers": {
             "colocate": True,

@@ -62,6 +62,7 @@ _DEFAULTS: dict[str, Any] = {
         "lora_rank": 0,
         "lora_alpha": 16,
         "target_modules": "all-linear",
+        "target_parameters": None,
         "lora_adapter_path": None,
     },
     ACTOR: {
@@ -89,7 +90,13 @@ _DEFAULTS: dict[str, Any] = {
             "optimizer_offload": False,
             "ulysses_sequence_parallel_size": 1,
         },
-        "megatron": {"tensor_model_parallel_size": 1, "pipeline_model_parallel_size": 1, "context_parallel_size": 1},
+        "megatron": {
+            "tensor_model_parallel_size": 1,
+            "pipeline_model_parallel_size": 1,
+            "context_parallel_size": 1,
+            "expert_model_parallel_size": 1,
+        },
+        "veomni": {"expert_parallel_size": 1},
     },
     ROLLOUT: {
         "name": "vllm",
@@ -185,7 +192,6 @@ _LACKING: dict[str, tuple[Any, str]] = {
     f"{ACTOR}.fsdp_config.model_dtype": ("fp32", _PRECISION),
     f"{ACTOR}.fsdp_config.dtype": ("bfloat16", _PRECISION),
     f"{ACTOR}.fsdp_config.mixed_precision.param_dtype": ("bf16", _PRECISION),
-    f"{ACTOR}.megatron.expert_model_parallel_size": (1, "Experts are sharded like the other weights."),
     f"{ROLLOUT}.do_sample": (True, "Training always samples."),
     f"{ROLLOUT}.ignore_eos": (False, "A turn ends at the end-of-sequence token."),
     f"{ROLLOUT}.over_sample_rate": (0, "A step waits for all its groups, unless rollout.maxStaleness is above 0."),

@@ -15,8 +15,9 @@ trainer's device computed it (see `checksum.py`), and a delta's `base` is that o
 checksums of a tensor's boxes add up to the tensor's, so an engine can prove what it holds however it divides it.
 
 **Adapters.** With LoRA a version has only the adapter, in float32 and unscaled. The names are those of peft, for the
-class that is trained and without the `base_model.model.` of its files: `model.layers.0.mlp.up_proj.lora_A.weight`. An
-engine serves the adapter as such, or merges it into the base model's weights by itself.
+class that is trained and without the `base_model.model.` of its files: `model.layers.0.mlp.up_proj.lora_A.weight`. The
+experts' factors are as `LoraExperts` has them, such as `model.layers.0.mlp.experts.lora_A.down_proj`. An engine serves
+the adapter as such, or merges it into the base model's weights by itself.
 """
 
 import math

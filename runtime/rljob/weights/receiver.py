@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rljob.models.loading import ModelFiles, empty_model, named_tensors
-from rljob.models.lora import add_adapter, merged, saved_adapter
+from rljob.models.lora import LoraMerger, add_adapter, saved_adapter
 from rljob.models.resolve import compute_dtype
 from rljob.weights.checksum import add_checksums
 from rljob.weights.format import Chunk, SliceKey, TensorSlice
@@ -76,9 +76,10 @@ class LoraReceiver(Receiver):
         assert model.lora
         self.lora = model.lora
         self._device = device
-        self._dtype = compute_dtype(model, device.type)
-        lm = empty_model(model, self._dtype)
+        dtype = compute_dtype(model, device.type)
+        lm = empty_model(model, dtype)
         self.files = ModelFiles(model, lm)
+        self._merger = LoraMerger(model, self.files, dtype)
         self._due = set(named_tensors(lm))  # an engine's first update must bring every tensor
         shapes = add_adapter(lm, model.lora)
         self.adapted = {name.replace(".lora_A.", ".") for name in shapes} & self._due  # the base model's weights
@@ -95,7 +96,7 @@ class LoraReceiver(Receiver):
 
     def receive_adapter(self, version: int, chunks: Sequence[Chunk]) -> dict[str, Tensor]:
         for each in super().receive(version, chunks):
-            Placement((0, 0), self.adapter[each.name]).write(each)
+            Placement((0,) * len(each.shape), self.adapter[each.name]).write(each)
         self.checksums = {}  # the trainer has none of merged tensors
         return self.adapter
 
@@ -103,7 +104,7 @@ class LoraReceiver(Receiver):
         """Snapshots of the base model's tensors with an adapter added: of all at first, then of the adapted ones."""
         on_device = {name: values.to(self._device) for name, values in adapter.items()}
         slices = []
-        for name, tensor in merged(self.files, self._due, on_device, self.lora.scale, self._dtype):
+        for name, tensor in self._merger.merge(self._due, on_device):
             for key, stored in self.files.as_stored(name, tensor).items():
                 shape = tuple(stored.shape)
                 dtype = str(stored.dtype).removeprefix("torch.")

@@ -318,17 +318,28 @@ spec:
                         items:
                           type: string
                         maxItems: 64
-                        minItems: 1
                         type: array
                         description: The linear layers to adapt, such as `q_proj`. All of those in the decoder's layers if
                           left out.
+                      targetParameters:
+                        items:
+                          type: string
+                        maxItems: 64
+                        minItems: 1
+                        type: array
+                        description: 'A mixture''s fused tensors of experts to adapt, as in peft: `experts.gate_up_proj` and
+                          `experts.down_proj`. Each expert gets an adapter of its own. The experts stay frozen if left out.'
                       path:
                         maxLength: 1024
                         minLength: 1
                         type: string
-                        description: 'A peft adapter to go on training: a folder or a hub id. Its own rank, alpha and target
-                          modules apply.'
+                        description: 'A peft adapter to go on training: a folder or a hub id. Its own rank, alpha and targets
+                          apply.'
                     type: object
+                    x-kubernetes-validations:
+                    - message: 'targetModules may be empty only beside targetParameters: leave it out to adapt every linear
+                        layer'
+                      rule: '!has(self.targetModules) || size(self.targetModules) > 0 || has(self.targetParameters)'
                 required:
                 - name
                 type: object
@@ -990,17 +1001,29 @@ spec:
                               items:
                                 type: string
                               maxItems: 64
-                              minItems: 1
                               type: array
                               description: The linear layers to adapt, such as `q_proj`. All of those in the decoder's layers
                                 if left out.
+                            targetParameters:
+                              items:
+                                type: string
+                              maxItems: 64
+                              minItems: 1
+                              type: array
+                              description: 'A mixture''s fused tensors of experts to adapt, as in peft: `experts.gate_up_proj`
+                                and `experts.down_proj`. Each expert gets an adapter of its own. The experts stay frozen if
+                                left out.'
                             path:
                               maxLength: 1024
                               minLength: 1
                               type: string
                               description: 'A peft adapter to go on training: a folder or a hub id. Its own rank, alpha and
-                                target modules apply.'
+                                targets apply.'
                           type: object
+                          x-kubernetes-validations:
+                          - message: 'targetModules may be empty only beside targetParameters: leave it out to adapt every
+                              linear layer'
+                            rule: '!has(self.targetModules) || size(self.targetModules) > 0 || has(self.targetParameters)'
                       required:
                       - name
                       type: object
@@ -1571,17 +1594,29 @@ spec:
                             items:
                               type: string
                             maxItems: 64
-                            minItems: 1
                             type: array
                             description: The linear layers to adapt, such as `q_proj`. All of those in the decoder's layers
                               if left out.
+                          targetParameters:
+                            items:
+                              type: string
+                            maxItems: 64
+                            minItems: 1
+                            type: array
+                            description: 'A mixture''s fused tensors of experts to adapt, as in peft: `experts.gate_up_proj`
+                              and `experts.down_proj`. Each expert gets an adapter of its own. The experts stay frozen if
+                              left out.'
                           path:
                             maxLength: 1024
                             minLength: 1
                             type: string
                             description: 'A peft adapter to go on training: a folder or a hub id. Its own rank, alpha and
-                              target modules apply.'
+                              targets apply.'
                         type: object
+                        x-kubernetes-validations:
+                        - message: 'targetModules may be empty only beside targetParameters: leave it out to adapt every linear
+                            layer'
+                          rule: '!has(self.targetModules) || size(self.targetModules) > 0 || has(self.targetParameters)'
                     required:
                     - name
                     type: object
@@ -1769,17 +1804,29 @@ spec:
                             items:
                               type: string
                             maxItems: 64
-                            minItems: 1
                             type: array
                             description: The linear layers to adapt, such as `q_proj`. All of those in the decoder's layers
                               if left out.
+                          targetParameters:
+                            items:
+                              type: string
+                            maxItems: 64
+                            minItems: 1
+                            type: array
+                            description: 'A mixture''s fused tensors of experts to adapt, as in peft: `experts.gate_up_proj`
+                              and `experts.down_proj`. Each expert gets an adapter of its own. The experts stay frozen if
+                              left out.'
                           path:
                             maxLength: 1024
                             minLength: 1
                             type: string
                             description: 'A peft adapter to go on training: a folder or a hub id. Its own rank, alpha and
-                              target modules apply.'
+                              targets apply.'
                         type: object
+                        x-kubernetes-validations:
+                        - message: 'targetModules may be empty only beside targetParameters: leave it out to adapt every linear
+                            layer'
+                          rule: '!has(self.targetModules) || size(self.targetModules) > 0 || has(self.targetParameters)'
                     required:
                     - name
                     type: object
@@ -1985,17 +2032,29 @@ spec:
                             items:
                               type: string
                             maxItems: 64
-                            minItems: 1
                             type: array
                             description: The linear layers to adapt, such as `q_proj`. All of those in the decoder's layers
                               if left out.
+                          targetParameters:
+                            items:
+                              type: string
+                            maxItems: 64
+                            minItems: 1
+                            type: array
+                            description: 'A mixture''s fused tensors of experts to adapt, as in peft: `experts.gate_up_proj`
+                              and `experts.down_proj`. Each expert gets an adapter of its own. The experts stay frozen if
+                              left out.'
                           path:
                             maxLength: 1024
                             minLength: 1
                             type: string
                             description: 'A peft adapter to go on training: a folder or a hub id. Its own rank, alpha and
-                              target modules apply.'
+                              targets apply.'
                         type: object
+                        x-kubernetes-validations:
+                        - message: 'targetModules may be empty only beside targetParameters: leave it out to adapt every linear
+                            layer'
+                          rule: '!has(self.targetModules) || size(self.targetModules) > 0 || has(self.targetParameters)'
                     required:
                     - name
                     type: object
@@ -3241,17 +3300,29 @@ spec:
                               items:
                                 type: string
                               maxItems: 64
-                              minItems: 1
                               type: array
                               description: The linear layers to adapt, such as `q_proj`. All of those in the decoder's layers
                                 if left out.
+                            targetParameters:
+                              items:
+                                type: string
+                              maxItems: 64
+                              minItems: 1
+                              type: array
+                              description: 'A mixture''s fused tensors of experts to adapt, as in peft: `experts.gate_up_proj`
+                                and `experts.down_proj`. Each expert gets an adapter of its own. The experts stay frozen if
+                                left out.'
                             path:
                               maxLength: 1024
                               minLength: 1
                               type: string
                               description: 'A peft adapter to go on training: a folder or a hub id. Its own rank, alpha and
-                                target modules apply.'
+                                targets apply.'
                           type: object
+                          x-kubernetes-validations:
+                          - message: 'targetModules may be empty only beside targetParameters: leave it out to adapt every
+                              linear layer'
+                            rule: '!has(self.targetModules) || size(self.targetModules) > 0 || has(self.targetParameters)'
                       required:
                       - name
                       type: object

@@ -23,6 +23,8 @@ class ServedAdapter:
 
     def __init__(self, model: Model, device: torch.device, folder: str) -> None:
         """ValueError where vLLM is known not to serve it."""
+        if model.lora and model.lora.target_parameters:
+            raise ValueError("it adapts experts")
         self.request = internals.lora_request(folder, replaces=False)  # for every sample
         self._model = model
         self._folder = folder
