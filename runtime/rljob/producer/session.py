@@ -38,6 +38,11 @@ from rljob_api.agent import Truncation
 class ContextFull(GroupFailed):
     """A request's tokens leave no room for a reply."""
 
+    def __init__(self, message: str, length: int = 0, limit: int = 0) -> None:
+        super().__init__(message)
+        self.length = length  # the request's tokens
+        self.limit = limit  # the most that it may have
+
 
 @dataclass
 class GroupContext:
@@ -72,6 +77,9 @@ class Reply:
     opened: str  # the tag of the reasoning that the turn began in, if it began in any
     end: str  # what the model closed its message with; nothing if it was stopped
     stop_reason: StopReason
+    context: int  # how many tokens the model read,
+    sampled: int  # and how many it wrote
+    span: "_Span"  # ends with them
 
 
 @dataclass(eq=False)
@@ -144,15 +152,35 @@ class Session:
             given = chat.observation_tokens(heard[1:], base.end)
         else:
             given = self.group.prompt_tokens(heard, tools)
-        above = base.span if base else None
-        context = _path_tokens(above) + given
-        sampled = await self._generate(context, len(given))
-        reply = self._read(messages, context, sampled, continuing)
-        span = self._record(above, given, sampled)
+        reply = await self._sample(base.span if base else None, given, messages, self.group.sampling, continuing)
         content = reply.messages[-1]["content"]
         added = content[base.length :] if base and continuing else content
-        self._turns.append(_Turn(base, span, list(tools), heard, index, added, len(content), reply.end))
+        self._turns.append(_Turn(base, reply.span, list(tools), heard, index, added, len(content), reply.end))
         return reply
+
+    async def sample_after(
+        self,
+        earlier: Reply | None,
+        heard: list[Message],
+        tools: list[Schema],
+        max_new_tokens: int | None = None,
+        stop: Sequence[str] = (),
+    ) -> Reply:
+        """As `sample`, for a caller that knows which reply its messages follow, if any.
+
+        It may lower the group's limit on new tokens, and add to its stop texts.
+        """
+        own = self.group.sampling
+        limit = min(own.max_new_tokens, max_new_tokens or own.max_new_tokens)
+        sampling = replace(own, max_new_tokens=limit, stop=(*own.stop, *stop))
+        given = self._given_after(earlier, heard, tools)
+        if not earlier:
+            return await self._sample(None, given, heard, sampling)
+        return await self._sample(earlier.span, given, earlier.messages + heard, sampling)
+
+    def count_after(self, earlier: Reply | None, heard: list[Message], tools: list[Schema]) -> int:
+        """How many tokens the model would read in `sample_after`."""
+        return (earlier.context + earlier.sampled if earlier else 0) + len(self._given_after(earlier, heard, tools))
 
     def opening(self) -> list[int]:
         """The given tokens with which all requests began."""
@@ -198,16 +226,36 @@ class Session:
                     usable.append(turn)
         return max(reversed(usable), key=lambda turn: (turn.index, turn.length), default=None)
 
-    async def _generate(self, context: list[int], given: int) -> Completion:
+    def _given_after(self, earlier: Reply | None, heard: list[Message], tools: list[Schema]) -> list[int]:
+        if earlier:
+            return self.group.chat.observation_tokens(heard, earlier.end)
+        return self.group.prompt_tokens(heard, tools)
+
+    async def _sample(
+        self,
+        above: _Span | None,
+        given: list[int],
+        messages: list[Message],
+        sampling: SamplingParams,
+        continuing: bool = False,
+    ) -> Reply:
+        """Samples after the given tokens, which follow a node, and records them all."""
+        context = _path_tokens(above) + given
+        sampled = await self._generate(context, len(given), sampling)
+        return self._read(messages, context, sampled, self._record(above, given, sampled), continuing)
+
+    async def _generate(self, context: list[int], given: int, sampling: SamplingParams) -> Completion:
         """`given` is how many tokens at the context's end are not yet recorded."""
         group = self.group
-        self._prompt_length = self._prompt_length or len(context)
+        prompt_length = self._prompt_length or len(context)
         room = group.max_tokens - len(context)
         if group.max_response_tokens:
-            room = min(room, self._prompt_length + group.max_response_tokens - len(context))
+            room = min(room, prompt_length + group.max_response_tokens - len(context))
         if room <= 0:
-            raise ContextFull(f"the prompt has {len(context):,} tokens, which leaves no room for an answer")
-        sampling = replace(group.sampling, max_new_tokens=min(group.sampling.max_new_tokens, room))
+            message = f"the prompt has {len(context):,} tokens, which leaves no room for an answer"
+            raise ContextFull(message, len(context), len(context) + room - 1)
+        self._prompt_length = prompt_length
+        sampling = replace(sampling, max_new_tokens=min(sampling.max_new_tokens, room))
         if self._end_text:
             sampling = replace(sampling, stop=(*sampling.stop, self._end_text))
         seed = int(np.random.SeedSequence([group.seed, self._index, self._calls]).generate_state(1)[0])
@@ -222,7 +270,9 @@ class Session:
             return replace(sampled, stop_reason=StopReason.MAX_EPISODE_TOKENS)
         return sampled
 
-    def _read(self, messages: list[Message], context: list[int], sampled: Completion, continuing: bool) -> Reply:
+    def _read(
+        self, messages: list[Message], context: list[int], sampled: Completion, span: _Span, continuing: bool
+    ) -> Reply:
         """The sampled tokens as text, and the conversation with them."""
         chat = self.group.chat
         if continuing:
@@ -244,7 +294,7 @@ class Session:
             messages = [*messages[:-1], messages[-1] | {"content": content}]
         else:
             messages = [*messages, {"role": "assistant", "content": completion}]
-        return Reply(messages, completion, written, opened, end, stop_reason)
+        return Reply(messages, completion, written, opened, end, stop_reason, len(context), len(sampled.tokens), span)
 
     def _record(self, above: _Span | None, given: list[int], sampled: Completion) -> _Span:
         """Adds a node with the sampled tokens, and with those of the given ones that are not yet below `above`."""

@@ -1,0 +1,289 @@
+"""What the endpoint's three APIs share: a request and an answer in our own form, and the means to read a request."""
+
+import functools
+import json
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from pydantic import TypeAdapter, ValidationError
+
+from rljob.core import reasoning
+from rljob.core.episode import Message, StopReason
+from rljob.models.tool_calls import Schema, ToolCall
+from rljob.producer.session import shared_length
+
+Json = dict[str, Any]
+
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 512
+MAX_STOPS = 16
+MAX_STOP_CHARACTERS = 256
+_HISTORIES_KEPT = 8  # for sub-agents that take turns
+
+
+class Refusal(Exception):
+    """An error that a client gets in place of a reply."""
+
+    def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None) -> None:
+        super().__init__(f"{param}: {message}" if param else message)
+        self.param = param
+        self.status = status
+        self.code = code
+
+
+@dataclass(frozen=True)
+class ModelCall:
+    """One request for a reply."""
+
+    model: str  # any name means the policy
+    messages: list[Message]  # as chat templates take them, with an assistant's reasoning in `reasoning_content`
+    tools: list[Schema]
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    max_tool_calls: int | None = None
+    stream: bool = False
+    parameters: Json = field(default_factory=dict)  # those that shape the response, in the API's own form
+
+    def __post_init__(self) -> None:
+        if not self.messages:
+            raise Refusal("the request has no messages.")
+        if self.max_tokens is not None and self.max_tokens < 1:
+            raise Refusal(f"the limit on the reply's tokens is {self.max_tokens}. Make it 1 or more.")
+        if len(self.stop) > MAX_STOPS or not all(0 < len(text) <= MAX_STOP_CHARACTERS for text in self.stop):
+            raise Refusal(f"give at most {MAX_STOPS} stop sequences, each of 1 to {MAX_STOP_CHARACTERS} characters.")
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A reply as a client is shown it."""
+
+    reasoning: str
+    text: str
+    tool_calls: dict[str, ToolCall]  # by id
+    stop_reason: StopReason
+    stop_text: str | None  # the request's own stop sequence that ended it
+    input_tokens: int
+    output_tokens: int
+    reasoning_tokens: int
+    id: str = field(default_factory=lambda: secrets.token_hex(12))
+    created: int = field(default_factory=lambda: int(time.time()))
+
+    @property
+    def has_text(self) -> bool:
+        """Whether it has a part for text. One without calls always has, since clients index it."""
+        return bool(self.text) or not self.tool_calls
+
+
+class _ReadHistory(NamedTuple):
+    """An earlier request's items, and the messages that each gave."""
+
+    items: list[Any]
+    messages: list[list[Message]]
+
+
+class Api(ABC):
+    """One provider's wire format. An instance serves one episode, and reads only what is new in each request."""
+
+    def __init__(self) -> None:
+        self._histories: deque[_ReadHistory] = deque(maxlen=_HISTORIES_KEPT)
+        self._last_tools: tuple[Any, list[Schema]] = ([], [])
+
+    @abstractmethod
+    def read(self, body: Json) -> ModelCall:
+        """Raises Refusal for a request that is malformed, or asks for what we cannot do."""
+
+    @abstractmethod
+    def response(self, call: ModelCall, answer: Answer) -> Json: ...
+
+    @abstractmethod
+    def events(self, call: ModelCall, answer: Answer) -> Iterator[str]:
+        """The response as server-sent events."""
+
+    @staticmethod
+    @abstractmethod
+    def error(refusal: Refusal) -> Json: ...
+
+    @staticmethod
+    @abstractmethod
+    def context_full(length: int, limit: int) -> Refusal:
+        """The provider's own words for a prompt that is too long, since agents look for them."""
+
+    def error_event(self, refusal: Refusal) -> str:
+        """An error in a stream that has begun."""
+        return event(self.error(refusal))
+
+    @abstractmethod
+    def _item(self, item: Json, where: str) -> list[Message]:
+        """The messages in one item of a request's history."""
+
+    @abstractmethod
+    def _tool(self, tool: Json, where: str) -> Schema: ...
+
+    def _history(self, items: Any, param: str, system: str = "") -> tuple[list[Any], list[Message]]:
+        """A request's items, of which the repeated ones take no more memory, and its conversation."""
+        require_list(items, param, MAX_MESSAGES)
+        lengths = [shared_length(each.items, items) for each in self._histories]
+        shared = max(lengths, default=0)
+        known = _ReadHistory([], [])
+        if shared:
+            known = self._histories[lengths.index(shared)]
+            if 2 * shared > len(known.items):
+                del self._histories[lengths.index(shared)]
+        read = _ReadHistory(known.items[:shared] + items[shared:], known.messages[:shared])
+        for index in range(shared, len(items)):
+            where = f"{param}[{index}]"
+            read.messages.append(self._item(without_nulls(items[index], where), where))
+        self._histories.append(read)
+        return read.items, _conversation(system, read.messages)
+
+    def _tools(self, tools: Any) -> list[Schema]:
+        if tools != self._last_tools[0]:
+            require_list(tools, "tools", MAX_TOOLS)
+            places = [f"tools[{index}]" for index in range(len(tools))]
+            schemas = [self._tool(without_nulls(tool, at), at) for tool, at in zip(tools, places, strict=True)]
+            self._last_tools = tools, schemas
+        return self._last_tools[1]
+
+
+def _conversation(system: str, items: list[list[Message]]) -> list[Message]:
+    """The items' messages, with one for each of the model's turns.
+
+    Only the first can be the system's, since chat templates refuse a later one or leave it out.
+    """
+    messages: list[Message] = [{"role": "system", "content": system}] if system else []
+    for item in items:
+        for message in item:
+            role = message["role"]
+            follows_its_kind = messages and messages[-1]["role"] == role
+            if role == "assistant" and follows_its_kind and _completes(messages[-1], message):
+                last = messages[-1]
+                calls = last.get("tool_calls", []) + message.get("tool_calls", [])
+                messages[-1] = last | message | {"content": last["content"] + message["content"]}
+                if calls:
+                    messages[-1]["tool_calls"] = calls
+            elif role == "system" and follows_its_kind:
+                messages[-1] = {"role": role, "content": f"{messages[-1]['content']}\n\n{message['content']}"}
+            elif role == "system" and messages:
+                messages.append(message | {"role": "user"})
+            else:
+                messages.append(message)
+    return messages
+
+
+def _completes(first: Message, second: Message) -> bool:
+    """Whether two messages of the assistant are parts of one turn: its reasoning, its text and its calls."""
+    if "reasoning_content" in second:
+        return False
+    return not first["content"] or ("tool_calls" in second and not second["content"])
+
+
+def check_parameters(body: Json, accepted: Collection[str], fixed: Mapping[str, tuple[Any, ...]]) -> None:
+    """Refuses a parameter unless it is accepted with any value, or has one of the values that are fixed for it."""
+    for name, value in body.items():
+        if name in accepted or value in fixed.get(name, ()):
+            continue
+        remedy = f"Set it to {json.dumps(fixed[name][0])}, or leave it out." if name in fixed else "Leave it out."
+        raise Refusal(f"{shown(value)} is not supported. {remedy}", name[:100], code="unsupported_parameter")
+
+
+def checked(kind: Any, value: Any, where: str = "") -> Any:
+    """A value, validated as one of the provider's own request types."""
+    try:
+        return _adapter(kind).validate_python(value)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise Refusal(f"{first['msg']}.", ".".join(filter(None, [where, *map(str, first["loc"][:1])]))) from None
+
+
+@functools.cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def without_nulls(value: Any, where: str) -> Json:
+    """An object without its null fields, which clients send for those that are not set."""
+    if not isinstance(value, dict):
+        raise Refusal(f"{shown(value)} is not an object.", where)
+    return {name: each for name, each in value.items() if each is not None}
+
+
+def require_list(value: Any, where: str, most: int) -> None:
+    if not isinstance(value, list):
+        raise Refusal(f"{shown(value)} is not a list.", where)
+    if len(value) > most:
+        raise Refusal(f"it has {len(value):,} items, and at most {most:,} are allowed.", where)
+
+
+def shown(value: Any) -> str:
+    return f"{json.dumps(value):.80}"
+
+
+def texts_of(content: Any, where: str) -> list[str]:
+    """The texts of a content that is one text, or a list of parts. No other part is read, so no URL is fetched."""
+    if isinstance(content, str):
+        return [content]
+    require_list(content, where, MAX_MESSAGES)
+    for part in content:
+        kind = part.get("type") if isinstance(part, dict) else part
+        is_text = kind in ("text", "input_text", "output_text", "reasoning_text", "summary_text")
+        if not (is_text and isinstance(part, dict) and isinstance(part.get("text"), str)):
+            raise Refusal(f"a part of type {shown(kind)} is not supported. Send only text.", where)
+    return [part["text"] for part in content]
+
+
+def text_of(content: Any, where: str) -> str:
+    return "\n".join(texts_of(content, where))
+
+
+def split_reasoning(completion: str) -> tuple[str, str]:
+    """The reasoning with which a turn opens, and the rest."""
+    if not completion.lstrip().startswith(reasoning.OPEN):
+        return "", completion
+    thought, _, rest = completion.lstrip().removeprefix(reasoning.OPEN).partition(reasoning.CLOSE)
+    return thought.strip(), rest.lstrip()
+
+
+def assistant_message(text: str, thought: str = "", calls: Collection[Json] = ()) -> Message:
+    """A turn of the model in a request. Some clients put its reasoning back in its text."""
+    inline, text = split_reasoning(text)
+    message: Message = {"role": "assistant", "content": text}
+    if thought.strip() or inline:
+        message["reasoning_content"] = thought.strip() or inline
+    if calls:
+        message["tool_calls"] = list(calls)
+    return message
+
+
+def call_entry(id: str, name: str, arguments: str | Json, where: str = "") -> Json:
+    """One of a message's `tool_calls`."""
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments or "{}")
+        except (ValueError, RecursionError):
+            raise Refusal(f"the arguments {shown(arguments)} are not valid JSON.", where) from None
+    if not isinstance(arguments, dict):
+        raise Refusal(f"the arguments {shown(arguments)} are not an object.", where)
+    return {"type": "function", "id": id, "function": {"name": name, "arguments": arguments}}
+
+
+def result_message(id: str, text: str) -> Message:
+    return {"role": "tool", "tool_call_id": id, "content": text}
+
+
+def tool_schema(tool: Json, parameters: Json | None, where: str) -> Schema:
+    """A function as chat templates take it. `strict` is beside it, and is not shown to the model."""
+    parameters = parameters or {"type": "object", "properties": {}}
+    checked(dict[str, Json | bool], parameters.get("properties", {}), f"{where}.properties")
+    function = {"name": tool["name"], "description": tool.get("description", ""), "parameters": parameters}
+    return {"type": "function", "function": function} | ({"strict": True} if tool.get("strict") else {})
+
+
+def event(data: Json) -> str:
+    """A server-sent event, named by its type if it has one."""
+    name = f"event: {data['type']}\n" if "type" in data else ""
+    return f"{name}data: {json.dumps(data)}\n\n"

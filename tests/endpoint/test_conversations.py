@@ -1,0 +1,151 @@
+"""Which reply a request goes on from, and what a client is shown of a turn."""
+
+import asyncio
+import json
+import random
+
+import pytest
+
+PARAMETERS = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
+TOOLS = [{"type": "function", "function": {"name": "f", "description": "Does.", "parameters": PARAMETERS}}]
+STRICT = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def calling(arguments):
+    return f'<tool_call>\n{{"name": "f", "arguments": {arguments}}}\n</tool_call>'
+
+
+def results(message):
+    return [{"role": "tool", "tool_call_id": call["id"], "content": "ok"} for call in message.get("tool_calls", ())]
+
+
+async def ask(served, messages, tools=TOOLS, **parameters):
+    status, body = await served.post(
+        "chat/completions", {"model": "m", "messages": messages, "tools": tools} | parameters
+    )
+    assert status == 200, body
+    return body["choices"][0]["message"]
+
+
+def with_call(message, **changes):
+    [call] = message["tool_calls"]
+    id = changes.pop("id", call["id"])
+    return message | {"tool_calls": [call | {"id": id, "function": call["function"] | changes}]}
+
+
+SAME = {
+    "as it came": lambda message: [message],
+    "no reasoning": lambda message: [message | {"reasoning_content": None}],
+    "vLLM's name": lambda message: [message | {"reasoning_content": None, "reasoning": "ab"}],
+    "inline reasoning": lambda message: [message | {"reasoning_content": None, "content": "<think>ab</think>\nTable"}],
+    "spaced": lambda message: [message | {"content": " Table\n"}],
+    "parts": lambda message: [message | {"content": [{"type": "text", "text": "Table"}]}],
+    "printed anew": lambda message: [with_call(message, arguments='{\n "m":2, "n":1}', id="other")],
+    "in two": lambda message: [
+        message | {"tool_calls": None},
+        {"role": "assistant", "tool_calls": message["tool_calls"]},
+    ],
+}
+REWRITTEN = {
+    "text": lambda message: [message | {"content": "Chair"}],
+    "reasoning": lambda message: [message | {"reasoning_content": "other"}],
+    "arguments": lambda message: [with_call(message, arguments='{"n": 2}')],
+    "no call": lambda message: [message | {"tool_calls": None}],
+    "role": lambda message: [user(message["content"])],
+}
+
+
+async def test_a_reply_that_is_spelt_anew_is_continued_and_one_that_is_changed_is_not(serve):
+    for name, spell in (SAME | REWRITTEN).items():
+        async with serve("<think>ab</think>Table" + calling('{"n":1,"m":2}'), "Done") as served:
+            message = await ask(served, [user("Q")])
+            await ask(served, [user("Q"), *spell(message), *results(message)])
+        assert served.parents() == [None, 0 if name in SAME else None], name
+
+
+async def test_a_sub_agent_and_a_compacted_history_are_branches(serve):
+    async with serve(calling('{"n": 1}'), "Sub ab", "Main ab", "Summary", "Last ab", "End") as served:
+        main = [user("Q"), await ask(served, [user("Q")])]
+        await ask(served, [{"role": "system", "content": "You help."}, user("Part")], [])
+        main += results(main[-1])
+        main.append(await ask(served, main))
+        summary = await ask(served, [*main, user("Summarise")], tool_choice="none")
+        compacted = [user(summary["content"]), main[-1], user("Go on")]
+        await ask(served, [*compacted, await ask(served, compacted), user("And?")])
+    assert served.parents() == [None, None, 0, 2, None, 4]
+    assert [branch[-1]["content"] for branch in served.episode.branches] == ["Sub ab", "Summary", "End"]
+    assert [each["content"] for each in served.episode.replies] == ["Last ab", "And?", "End"]
+
+
+async def test_equal_replies_are_told_apart_by_their_ids_and_by_what_followed(serve):
+    turns = [f"<think>{thought}</think>{said}" for said in (calling('{"n": 1}'), "Same") for thought in "xy"]
+    async with serve(*turns[:2], turns[2], turns[3], "A", "B", "C") as served:
+        first, _ = [await ask(served, [user("Q")]) | {"reasoning_content": None} for _ in range(2)]
+        history = [user("Q"), first, *results(first)]
+        same, _ = [await ask(served, history) for _ in range(2)]
+        answer = await ask(served, [*history, same, user("1")])
+        await ask(served, [*history, same | {"reasoning_content": None}, user("1"), answer, user("2")])
+        await ask(served, [*history, same | {"reasoning_content": None}, user("3")])
+    assert served.parents() == [None, None, 0, 0, 2, 4, 3]
+
+
+@pytest.mark.parametrize(
+    ("turn", "parameters", "arguments"),
+    [
+        (calling('{"n": 1}') + calling('{"n": 2}'), {"parallel_tool_calls": False}, [{"n": 1}]),
+        (calling('{"n": "one"}'), {}, [{"n": "one"}]),
+        (calling('{"n": 1}'), {"tools": STRICT}, [{"n": 1}]),
+        (calling('{"n": "one"}'), {"tools": STRICT}, []),
+        (calling('{"n": 1}'), {"tool_choice": "none"}, []),
+        (calling('{"n": 1}'), {"tools": []}, []),
+        (calling('{"n": 1}') + "and more", {"max_tokens": 64}, []),
+        (calling('{"n": }'), {}, []),
+        (calling('{"n": NaN}'), {}, []),
+        (calling('{"n": "\\ud800"}'), {}, []),
+        ("", {}, []),
+    ],
+)
+async def test_a_turn_without_a_usable_call_comes_as_text(serve, turn, parameters, arguments):
+    async with serve(turn, "Done") as served:
+        message = await ask(served, [user("Q")], **parameters)
+        assert [json.loads(call["function"]["arguments"]) for call in message.get("tool_calls", ())] == arguments
+        assert message["content"] == (None if arguments else turn[:64] if "max_tokens" in parameters else turn)
+        await ask(served, [user("Q"), message, *results(message), user("Go on")], **parameters)
+    assert served.parents() == [None, 0]
+    assert "strict" not in served.context(0)
+
+
+@pytest.mark.parametrize("seed", range(6))
+async def test_agents_that_fork_rewrite_and_compact_at_once(serve, seed):
+    """Each call's context is checked when the episode ends. Here, one that repeats a reply must go on from it."""
+    chance = random.Random(seed)
+    pieces = ["ab", " ", "\n", "<think>", "</think>", calling('{"n": 1}'), "<tool_call>"]
+    texts = [f"{chance.choice(pieces)}{number}." + "".join(chance.choices(pieces, k=2)) for number in range(30)]
+    histories = []
+    expected = {}
+
+    async def call(number):
+        base, history = chance.choice(histories) if histories else (None, [])
+        move = chance.choice(["continue", "continue", "continue", "rewrite", "compact"])
+        if history and move == "rewrite":
+            base, history = None, [user("Other"), *history[1:]]
+        if move == "compact":
+            base, history = None, [user("Summary"), *history[-1:]]
+        history = [*history, *(results(history[-1]) if history else ()), user(f"<{number}>")]
+        message = await ask(served, history)
+        expected[number] = base
+        histories.append((number, [*history, message | {"reasoning_content": None}]))
+
+    async with serve(*texts) as served:
+        for first in range(0, 30, 3):
+            await asyncio.gather(*(call(number) for number in range(first, first + 3)))
+    numbers = [int(served.context(call).rpartition("user\n<")[2].partition(">")[0]) for call in range(30)]
+    found = {
+        number: parent if parent is None else numbers[parent]
+        for number, parent in zip(numbers, served.parents(), strict=True)
+    }
+    assert all(found[number] == base for number, base in expected.items() if base is not None)
