@@ -8,6 +8,7 @@ from pathlib import Path
 import yaml
 from dashboards import dashboard_files
 from metric_reference import metric_reference
+from model_reference import model_reference
 
 from rljob_api.schema import DEFINITIONS, Schema, crd, when_fields_change
 from rljob_operator.settings import Settings
@@ -136,6 +137,7 @@ def generated_files() -> dict[Path, str]:
     crds = {kind: crd(kind) for kind in DEFINITIONS}
     files = {ROOT / "charts/rljob/values.schema.json": values_schema(), ROOT / "docs/fields.md": field_reference(crds)}
     files[ROOT / "docs/metrics.md"] = f"<!-- {NOTICE} -->\n{metric_reference()}"
+    files[ROOT / "docs/models.md"] = f"<!-- {NOTICE} -->\n{model_reference()}"
     for definition in crds.values():
         text = f"# {NOTICE}\n" + yaml.dump(definition, Dumper=Dumper, sort_keys=False, width=120, allow_unicode=True)
         for folder in ("crds", "charts/rljob/files/crds"):

@@ -41,7 +41,9 @@ def add_sampling_masks(groups):
         node.columns[SAMPLING_MASK] = np.array([each.astype(np.int32).tobytes() for each in kept], object)
 
 
-def check(folder, tmp_path, *, steps=1, groups=4, before=(), lora=None, masks=False, training=None, **sections):
+def check(
+    folder, tmp_path, *, steps=1, groups=4, before=(), after=(), lora=None, masks=False, training=None, **sections
+):
     """Compares Adam's momentum, which after one update is a tenth of the gradient, and the stats. Returns both."""
     training = {"learningRate": 1e-4, "maxTokensPerMicrobatch": 48, "promptsPerStep": 4} | (training or {})
     spec = make_spec(folder, rollout={"temperature": 0.7, "maxNewTokens": 10}, training=training, **sections)
@@ -54,7 +56,8 @@ def check(folder, tmp_path, *, steps=1, groups=4, before=(), lora=None, masks=Fa
         for episode in group.episodes[: 4 if group.prompt.row == 2 else 1]:
             episode.stop_reason = StopReason.MAX_NEW_TOKENS
     actions = [(train, batch, step) for step, batch in enumerate(batches, 1)]
-    *_, stats, _, told = run(spec, *before, *actions, (save, tmp_path), (notices,))
+    results = run(spec, *before, *actions, (save, tmp_path), *after, (notices,))
+    stats = results[len(before) + steps - 1]
     oracle = Oracle(spec)
     expected = [oracle.step(batch) for batch in batches][-1]
 
@@ -62,7 +65,7 @@ def check(folder, tmp_path, *, steps=1, groups=4, before=(), lora=None, masks=Fa
         assert_close(saved_tensors(tmp_path, role, "/exp_avg"), oracle.momentum(role))
     stats = merged(stats)
     assert {name: stats[name] for name in expected} == pytest.approx(expected, rel=1e-4, abs=1e-6)
-    return stats, told[0]
+    return stats, results[-1][0]
 
 
 @pytest.mark.parametrize(("ranks", "budget"), [(1, 1), (1, 48), (1, 4096), (2, 30), (3, 4096)])

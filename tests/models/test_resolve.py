@@ -267,7 +267,7 @@ def split(**sizes):
         ({}, {}, split(tensor=4), "tensor is 4. Use a divisor of the model's 2 key-value heads"),
         ({}, {}, split(sequence=3), "4 attention heads"),
         ({}, {}, split(pipeline=3), "at most the 2 layers"),
-        ({"model_type": "granite"}, {}, split(pipeline=2), "the model is a granite"),
+        ({"model_type": "gpt2"}, {}, split(pipeline=2), "no pipeline plan for a gpt2 model"),
         (
             {},
             {},

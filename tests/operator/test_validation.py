@@ -218,6 +218,7 @@ def test_every_field_has_a_description(kind):
 
 def test_a_stale_generated_file_fails_the_check(tmp_path):
     script = shutil.copytree(ROOT / "hack", tmp_path / "hack") / "generate.py"
+    shutil.copytree(ROOT / "tests/support", tmp_path / "tests/support")
     subprocess.run([sys.executable, script], check=True)
     (tmp_path / "docs/fields.md").write_text("edited")
     check = subprocess.run([sys.executable, script, "--check"], capture_output=True, text=True)

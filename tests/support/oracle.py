@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from rljob.core.episode import ENGINE_LOGPROBS, LOSS_MASK, ROOT, SAMPLING_MASK
 from rljob.core.recipe import recipe_of
 from rljob.models.delta_rule import use_torch_functions
+from rljob.models.families import sees_images
 from rljob.models.loading import empty_model
 from rljob.models.lora import add_adapter, from_peft, initial_adapter, to_peft
 
@@ -144,7 +145,7 @@ class Oracle:
             output = model(tokens[None], **{"output_router_logits": True} if _is_mixture(model) else row["pixels"])
             logits.append(output.logits[0, places - 1] / self.spec.rollout.temperature)
             targets.append(tokens[places])
-            routers.append([layer[places - 1] for layer in getattr(output, "router_logits", ())])
+            routers.append([layer[places - 1] for layer in getattr(output, "router_logits", None) or ()])
         distribution = torch.distributions.Categorical(logits=torch.cat(logits))
         layers = [torch.cat(layer) for layer in zip(*routers, strict=True)]
         logprobs = distribution.log_prob(torch.cat(targets))
@@ -235,7 +236,7 @@ def _load(folder):
 
 
 def _sees(config):
-    return hasattr(config, "vision_config")
+    return sees_images(config)
 
 
 def _add_peft_adapter(model, spec):

@@ -4,6 +4,7 @@ A family's name may follow the folder.
 """
 
 import sys
+from pathlib import Path
 
 from rljob_api.job import Spec
 
@@ -16,6 +17,14 @@ VISION_TEMPLATE = CHAT_TEMPLATE.replace(
     "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
     "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}{% endif %}",
 )
+_FEATURES = {
+    "gemma2": {"sliding_window": 5, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 1.0},
+    "granite": {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "logits_scaling": 4.0},
+    "mistral": {"sliding_window": 6},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+}
 
 
 def peculiarities(family, head_dim=32):
@@ -72,6 +81,28 @@ def write_model(folder, family="llama", seed=0, **overrides):
         enliven(model)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def write_family(folder, family, **overrides):
+    """Any family of docs/models.md, in the class of its checkpoints, enlivened and with its own features in play."""
+    import torch
+    import transformers as hf
+
+    from support.tiny_vision import TEMPLATES, write_image_model
+
+    if family in ("idefics3", "llava"):
+        write_vision_model(folder, family, **overrides)
+    elif family in TEMPLATES:
+        write_image_model(folder, family, **overrides)
+    else:
+        write_model(folder, family, **_FEATURES.get(family, {}) | overrides)
+    own_class = getattr(hf, hf.AutoConfig.from_pretrained(folder).architectures[0])
+    model = own_class.from_pretrained(folder)
+    torch.manual_seed(0)
+    enliven(model)
+    Path(folder, "model.safetensors").unlink()  # the model may map it
+    model.save_pretrained(folder)
     return str(folder)
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from rljob.consumer.microbatch import Microbatch
 from rljob.consumer.model import ModelOutput, ShardedModel
+from rljob.consumer.parallel.agreement import is_met_by_all
 from rljob.consumer.parallel.dims import local_shard
 from rljob.consumer.parallel.fsdp import deferred_sync, discard_passes
 from rljob.consumer.parallel.pipeline import accumulate_gradients, forward_only
@@ -127,8 +128,8 @@ def _on_trial(model: ShardedModel) -> Iterator[None]:
 
 
 def _recovered(model: ShardedModel, error: Exception) -> str:
-    """Recovers from an error in a fast path, which the same code has raised on every rank. Returns its text."""
-    if model.dims.stages > 1:  # the other stages are waiting for this one
+    """Recovers from an error in a fast path, if the same code has raised it on every rank. Returns its text."""
+    if model.dims.stages > 1 or not is_met_by_all(error):  # the others are waiting for this one
         raise error
     discard_passes(model)
     return first_line(error)
@@ -144,7 +145,7 @@ def _difference(model: ShardedModel, plain: _Trial, fast: _Trial, where: str) ->
     gap = np.max(model.dims.all_gather(gaps))
     if not gap <= _OUTPUT_TOLERANCE[model.dtype]:  # or is NaN
         return f"its outputs {where} differ by {gap:.2g}"
-    for kind, share in _gradient_errors(model, plain, fast).items():
+    for kind, share in gradient_errors(model, plain.gradients, fast.gradients).items():
         if not share <= _GRADIENT_TOLERANCE[model.dtype]:
             return f"its gradients {where} differ by {share:.0%}, in {kind}"
     return None
@@ -185,15 +186,15 @@ def _compared(output: ModelOutput) -> list[Tensor]:
     return [output.scores.detach(), output.entropy.detach(), output.load_balancing_loss.detach()]
 
 
-def _gradient_errors(model: ShardedModel, plain: _Trial, fast: _Trial) -> dict[str, float]:
+def gradient_errors(model: ShardedModel, plain: dict[str, Tensor], fast: dict[str, Tensor]) -> dict[str, float]:
     """The relative error of each kind of parameter, over all layers and ranks. A collective.
 
     One parameter's alone would be noisy, as where rounding sends a token to another expert.
     """
     own = []
-    for name, expected in plain.gradients.items():
+    for name, expected in plain.items():
         kind = re.sub(r"\.\d+\.", ".*.", name.removeprefix("lm."))
-        own.append((kind, [(fast.gradients[name] - expected).norm().item(), expected.norm().item()]))
+        own.append((kind, [(fast[name] - expected).norm().item(), expected.norm().item()]))
     squares: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
     for entries in model.dims.all_gather(own):
         for kind, norms in entries:

@@ -20,6 +20,7 @@ from rljob.consumer.compile_cache import signed_compile_cache, write_compile_cac
 from rljob.consumer.export import export_policy
 from rljob.consumer.flash_attention import choose_flash_attention
 from rljob.consumer.grouped_products import check_grouped_products
+from rljob.consumer.layout_check import check_layout
 from rljob.consumer.microbatch import Microbatches
 from rljob.consumer.model import ShardedModel
 from rljob.consumer.objective import Objective
@@ -94,6 +95,9 @@ class Trainer:
         if saved and named.name == CRITIC and saved.state.get("criticModel", "none") != self._critic_model():
             self.notices.append("The checkpoint has no critic of this model, so the critic starts untrained.")
             saved = None
+        is_known = self.models and named.model == self.spec.model  # what there is to say has been said of the policy
+        if not is_known:
+            check_layout(named, self.spec, self.dims)
         model = build_model(named, self.spec, self.dims, is_resumed=saved is not None)
         self.notices += check_grouped_products(model)
         if named.is_trained:
@@ -102,7 +106,7 @@ class Trainer:
             saved.fill(list(self.optimizers[named.name].shards(primary_only=False)))
             self.optimizers[named.name].updates = saved.state[f"{named.name}Updates"]
             self._kl_scale = saved.state["klScale"]
-        if self.models and named.model == self.spec.model:  # what there is to say has been said of the policy
+        if is_known:
             return model
         self.notices += model.notices
         if self.dims.tensor > 1 and self.dims.expert == 1 and expert_count(model.config):

@@ -68,6 +68,11 @@ def trainer_roles(spec: Spec) -> dict[str, Consumers]:
     return {name: role for name, role in spec.worker_roles.items() if isinstance(role, Consumers)}
 
 
+def parallelism_field(role: str) -> str:
+    """Where the spec has the layout of one of `TRAINER_ROLES`."""
+    return "consumers.parallelism" if role == CONSUMER else f"{role}.role.parallelism"
+
+
 def learning_roles(spec: Spec) -> list[str]:
     """The roles that hold a trained model."""
     return list(dict.fromkeys(each.role for each in models_of(spec).values() if each.is_trained))

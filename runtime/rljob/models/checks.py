@@ -4,14 +4,14 @@ import logging
 
 from rljob import usercode
 from rljob.core.recipe import check_recipe, recipe_of
-from rljob.core.roles import NamedModel, loaded_models, models_of, trainer_roles
+from rljob.core.roles import NamedModel, loaded_models, models_of, parallelism_field, trainer_roles
 from rljob.errors import UserError
 from rljob.models.experts import check_expert_parallelism
-from rljob.models.families import FAMILIES, context_length, expert_count, family_of, rope_limit, sees_images
+from rljob.models.families import context_length, expert_count, rope_limit, sees_images
 from rljob.models.resolve import compute_dtype, load_config, load_tokenizer, resolve_model, within
 from rljob_api.job import Spec
 from rljob_api.model import Model
-from rljob_api.roles import CONSUMER, MODEL_SECTIONS, TEACHER
+from rljob_api.roles import MODEL_SECTIONS, TEACHER
 
 log = logging.getLogger(__name__)
 
@@ -78,25 +78,12 @@ def _check_layout(spec: Spec, named: NamedModel) -> None:
     split = trainer_roles(spec)[named.role].parallelism
     if split.ranks_per_copy == 1:
         return
-    field = "consumers.parallelism" if named.role == CONSUMER else f"{named.role}.role.parallelism"
-    whole = load_config(named.model)
-    config = whole.get_text_config() if sees_images(whole) else whole
-    if not family_of(config).parts:
-        splittable = [name for name, family in FAMILIES.items() if family.parts]
-        raise UserError(
-            f"{field} works for {', '.join(splittable)}, but the model is a {config.model_type}. "
-            "Remove it: the weights are sharded over all ranks anyway."
-        )
-    if split.pipeline > config.num_hidden_layers:
-        raise UserError(f"{field}.pipeline is {split.pipeline}. Use at most the {config.num_hidden_layers} layers.")
-    for count, what in ((config.num_key_value_heads, "key-value heads"), (config.intermediate_size, "MLP units")):
-        if count % split.tensor:
-            raise UserError(f"{field}.tensor is {split.tensor}. Use a divisor of the model's {count} {what}.")
-    if config.num_attention_heads % (split.tensor * split.sequence):
-        raise UserError(
-            f"{field}: tensor times sequence is {split.tensor * split.sequence}. "
-            f"Make it a divisor of the model's {config.num_attention_heads} attention heads."
-        )
+    # Imported here because model code takes seconds to import, and other jobs' preflight needs none.
+    from rljob.models.loading import empty_model
+    from rljob.models.plans import layout_problem
+
+    if problem := layout_problem(empty_model(named.model, compute_dtype(named.model, "cpu")), split):
+        raise UserError(parallelism_field(named.role) + problem)
 
 
 def _resolve_beside(name: str, model: Model, policy: Model) -> Model:

@@ -1,9 +1,10 @@
 """What we know of each model family: one table, and the facts that a config states itself.
 
-A family is a `model_type` of transformers. One that is not in the table trains on text, under data parallelism.
+A family is a `model_type` of transformers. One that is not in the table trains on text, divided by its own plans.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -11,40 +12,38 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class DecoderParts:
-    """The names of a decoder's modules, at which a pipeline is cut."""
-
-    embedding: str
-    layers: str
-    final_norm: str
-
-
-@dataclass(frozen=True)
 class Family:
     """What a family's config does not say."""
 
-    parts: DecoderParts | None = None
-    """Naming them allows tensor, pipeline and sequence parallelism, under each of which the family must be tested."""
     sees_images: bool = False
     """Its decoder reads an image as embeddings in its placeholders' places, with ordinary positions and attention."""
     vllm_drops_attention_bias: bool = False
     """vLLM's version of it has no bias on the attention's output, whatever the config says."""
     reads_longrope_mscale: bool = False
     """transformers takes its LongRoPE attention factor from `*_mscale`, as vLLM does for every family."""
+    tensor_plan: Mapping[str, str] = field(default_factory=dict)
+    """Entries that its `base_model_tp_plan` lacks."""
+    pipeline_plan: tuple[str, ...] = ()
+    """The names in a `base_model_pp_plan`, if it has none."""
 
 
-_LLAMA_PARTS = DecoderParts(embedding="embed_tokens", layers="layers", final_norm="norm")
+def _layer_plan(block: str, columns: tuple[str, ...], rows: str) -> dict[str, str]:
+    """A block of each layer that is split by columns and then by rows, in the terms of transformers' plans."""
+    return {f"layers.*.{block}.{name}": "colwise" for name in columns} | {f"layers.*.{block}.{rows}": "rowwise"}
+
+
+_ATTENTION = _layer_plan("self_attn", ("q_proj", "k_proj", "v_proj", "sinks"), "o_proj")
+_LATENT_ATTENTION = _layer_plan("self_attn", ("q_proj", "q_b_proj", "kv_b_proj"), "o_proj")
+_MLP = _layer_plan("mlp", ("gate_proj", "up_proj"), "down_proj")
 
 FAMILIES = {
+    "deepseek_v3": Family(tensor_plan=_LATENT_ATTENTION),
+    "gpt_oss": Family(tensor_plan=_ATTENTION),
     "idefics3": Family(sees_images=True),
-    "llama": Family(_LLAMA_PARTS),
     "llava": Family(sees_images=True),
-    "mistral": Family(_LLAMA_PARTS),
-    "mixtral": Family(_LLAMA_PARTS),
     "phimoe": Family(reads_longrope_mscale=True),
-    "qwen2": Family(_LLAMA_PARTS),
-    "qwen3": Family(_LLAMA_PARTS),
-    "qwen3_moe": Family(_LLAMA_PARTS, vllm_drops_attention_bias=True),
+    "qwen3_moe": Family(vllm_drops_attention_bias=True),
+    "qwen3_vl_text": Family(tensor_plan=_ATTENTION | _MLP, pipeline_plan=("embed_tokens", "layers", "norm")),
 }
 
 SCORE_OPTIONS = ("position_bias",)

@@ -8,8 +8,8 @@ from rljob.consumer.parallel.expert import split_experts
 from rljob.consumer.parallel.fsdp import apply_fsdp
 from rljob.consumer.parallel.pipeline import keep_own_stage
 from rljob.consumer.parallel.tensor import split_linear_layers
-from rljob.models.families import family_of
-from rljob.models.loading import decoder_of, layers_of
+from rljob.models.loading import layers_of
+from rljob.models.plans import pipeline_plan, text_decoder
 
 
 def parallelize(model: ShardedModel) -> None:
@@ -24,7 +24,7 @@ def parallelize(model: ShardedModel) -> None:
         keep_experts_uncompiled(model.lm)
     layers = layers_of(model.lm)
     model.layer_forwards = [LayerForward(layer, model.routers.get(layer)) for layer in layers]
-    decoder = decoder_of(model.lm)
-    if model.compiler and dims.is_last_stage and (parts := family_of(decoder.config).parts):
-        model.norm_forward = LayerForward(decoder.get_submodule(parts.final_norm))
+    decoder = text_decoder(model.lm)
+    if model.compiler and dims.is_last_stage and (plan := pipeline_plan(decoder.config)):
+        model.norm_forward = LayerForward(decoder.get_submodule(plan.last[-1]))
     apply_fsdp(model, layers)

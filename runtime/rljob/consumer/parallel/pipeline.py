@@ -17,8 +17,8 @@ from rljob.consumer.model import ModelOutput, ShardedModel
 from rljob.consumer.parallel.dims import ParallelDims
 from rljob.consumer.parallel.fsdp import last_backward
 from rljob.consumer.parallel.gradients import reduce_gradients
-from rljob.models.families import family_of
-from rljob.models.loading import decoder_of
+from rljob.models.loading import towers_of
+from rljob.models.plans import LAYERS, pipeline_plan, stage_layers, text_decoder
 
 LossFunction = Callable[[Microbatch, ModelOutput], Tensor]
 
@@ -30,22 +30,65 @@ class StagePlaceholder(nn.Module):
         return hidden
 
 
+class _StageEntry(nn.Module):
+    """Stands in for the last layer of the stage before, and gives that layer's output.
+
+    A stage runs the decoder's whole forward pass, with what it has received as `inputs_embeds`. What the decoder then
+    does to those, such as Granite's scaling, has been done by the first stage, and its result is dropped here.
+    """
+
+    def __init__(self, decoder: PreTrainedModel) -> None:
+        super().__init__()
+        self._received: list[Tensor] = []
+        decoder.register_forward_pre_hook(self._keep, with_kwargs=True)
+
+    def _keep(self, decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        self._received = [kwargs["inputs_embeds"]]
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self._received.pop()
+
+
+def _end_after(layer: nn.Module, decoder: PreTrainedModel) -> None:
+    """Makes a layer's output the decoder's. What the decoder does between and after layers is a later stage's work."""
+    outputs: list[Tensor] = []
+    width = decoder.config.hidden_size
+
+    def keep(layer: nn.Module, args: Any, output: Any) -> None:
+        if not isinstance(output, Tensor) or output.shape[2:] != (width,):  # the next stage makes room for just that
+            raise TypeError("a layer gives more than one hidden state for each token")
+        outputs[:] = [output]
+
+    def put(decoder: nn.Module, args: Any, result: Any) -> None:
+        result.last_hidden_state = outputs.pop()
+
+    layer.register_forward_hook(keep)
+    decoder.register_forward_hook(put)
+
+
 def keep_own_stage(lm: PreTrainedModel, dims: ParallelDims) -> None:
     """Drops the modules of other stages. The last stage keeps a tied embedding, as its head."""
-    decoder = decoder_of(lm)
-    parts = family_of(decoder.config).parts
-    assert parts  # the preflight refuses other families
-    layers = decoder.get_submodule(parts.layers)
+    decoder = text_decoder(lm)
+    plan = pipeline_plan(decoder.config)
+    assert plan  # the preflight refuses other models
+    layers = decoder.get_submodule(LAYERS)
+    own = stage_layers(dims.stage, dims.stages, len(layers))
     for index in range(len(layers)):
-        if index * dims.stages // len(layers) != dims.stage:
-            layers[index] = StagePlaceholder()
+        if index not in own:
+            layers[index] = _StageEntry(decoder) if index == own.start - 1 else StagePlaceholder()
     if not dims.is_last_stage:
-        decoder.set_submodule(parts.final_norm, StagePlaceholder())
+        _end_after(layers[own[-1]], decoder)
+        for name in plan.last:
+            decoder.set_submodule(name, StagePlaceholder())
         lm.set_output_embeddings(None)
-    head = lm.get_output_embeddings()
-    is_head = head is not None and head.weight is lm.get_input_embeddings().weight
-    if not dims.is_first_stage and not is_head:
-        decoder.set_submodule(parts.embedding, StagePlaceholder())
+    if not dims.is_first_stage:
+        for tower in towers_of(lm):
+            setattr(lm.base_model, tower, None)
+        head = lm.get_output_embeddings()
+        tied = None if head is None else head.weight
+        for name in plan.first:
+            if not any(parameter is tied for parameter in decoder.get_submodule(name).parameters()):
+                decoder.set_submodule(name, StagePlaceholder())
 
 
 @torch.no_grad()

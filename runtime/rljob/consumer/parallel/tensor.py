@@ -4,63 +4,90 @@ Weights are DTensors and activations are not: DTensor plans each operation anew 
 while no two micro-batches have the same shape.
 """
 
+from functools import cache
 from typing import Any
 
 import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 from transformers import PreTrainedModel
 
 from rljob.consumer.parallel.dims import sum_over
-from rljob.models.loading import decoder_of, layers_of, replace_modules
-from rljob.models.lora import LoraLinear
+from rljob.models.loading import replace_modules
+from rljob.models.plans import Split, split_linears, tensor_plan, text_decoder
 
 _sum_between_graphs = torch.compiler.disable(sum_over)
 
 
 class ColumnParallelLinear(nn.Module):
-    """A linear layer that gives each rank a share of the outputs: [..., in] to [..., out / ranks]."""
+    """A linear layer that gives each rank a share of the outputs, [..., in] to [..., out / ranks], or `gathers` all."""
 
-    def __init__(self, linear: nn.Linear, mesh: DeviceMesh) -> None:
+    def __init__(self, linear: nn.Linear, mesh: DeviceMesh, gathers: bool) -> None:
         super().__init__()
         self.weight = _sharded(linear.weight, mesh, dim=0)
         self.bias = None if linear.bias is None else _sharded(linear.bias, mesh, dim=0)
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        bias = None if self.bias is None else self.bias.to_local()
-        return nn.functional.linear(inputs, self.weight.to_local(), bias)
-
-
-class RowParallelLinear(nn.Module):
-    """A linear layer that takes each rank's share of the inputs, and all-reduces: [..., in / ranks] to [..., out]."""
-
-    def __init__(self, linear: nn.Linear, mesh: DeviceMesh) -> None:
-        super().__init__()
-        self.weight = _sharded(linear.weight, mesh, dim=1)
-        self.bias = linear.bias
+        self.gathers = gathers
         self.group = mesh.get_group()
 
     def forward(self, inputs: Tensor) -> Tensor:
-        outputs = _sum_between_graphs(nn.functional.linear(inputs, self.weight.to_local()), self.group)
+        bias = None if self.bias is None else self.bias.to_local()
+        outputs = nn.functional.linear(inputs, self.weight.to_local(), bias)
+        return _gather_between_graphs(outputs, self.group) if self.gathers else outputs
+
+
+class RowParallelLinear(nn.Module):
+    """A linear layer that takes each rank's share of the inputs, and all-reduces: [..., in / ranks] to [..., out].
+
+    If it `cuts`, it is given the whole inputs.
+    """
+
+    def __init__(self, linear: nn.Linear, mesh: DeviceMesh, cuts: bool) -> None:
+        super().__init__()
+        self.weight = _sharded(linear.weight, mesh, dim=1)
+        self.bias = linear.bias
+        self.cuts = cuts
+        self.group = mesh.get_group()
+        self.ranks = mesh.size()
+        self.rank = mesh.get_local_rank()
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        share = inputs.chunk(self.ranks, -1)[self.rank] if self.cuts else inputs
+        outputs = _sum_between_graphs(nn.functional.linear(share, self.weight.to_local()), self.group)
         return outputs if self.bias is None else outputs + self.bias
 
 
 def split_linear_layers(lm: PreTrainedModel, mesh: DeviceMesh) -> None:
-    """Divides the layers that the model's own plan names. Experts stay whole on each rank."""
-    plan = decoder_of(lm).config.base_model_tp_plan
+    """Divides the layers that the model's own plan names."""
+    plan = tensor_plan(lm)
+    assert not plan.unknown, plan.unknown  # the preflight refuses those
+    for path in plan.vectors:
+        owner, _, name = path.rpartition(".")
+        module = text_decoder(lm).get_submodule(owner)
+        kind: type = type(module)
+        module.__class__ = _reading_own_share(kind, name, mesh.get_local_rank(), mesh.size())
     replacements: dict[nn.Module, nn.Module] = {}
-    for layer in layers_of(lm):
-        for path, module in layer.named_modules():
-            style = plan.get(f"layers.*.{path}")
-            if style not in ("colwise", "rowwise"):
-                continue
-            parallel = ColumnParallelLinear if style == "colwise" else RowParallelLinear
-            linears = [module]
-            if isinstance(module, LoraLinear):  # of the adapter, the matrix that meets the divided side is divided
-                linears = [module.frozen_linear, module.lora_B if style == "colwise" else module.lora_A]
-            replacements |= {linear: parallel(linear, mesh) for linear in linears}
+    for linear, split in split_linears(lm):
+        if split.dim == 0:
+            replacements[linear] = ColumnParallelLinear(linear, mesh, gathers=split == Split.GATHERED_COLUMNS)
+        else:
+            replacements[linear] = RowParallelLinear(linear, mesh, cuts=split == Split.ROWS_OF_WHOLE)
     replace_modules(lm, replacements)
+
+
+@cache  # so that layers still have one class, and share their compiled graphs
+def _reading_own_share(kind: type, name: str, rank: int, ranks: int) -> type:
+    """A subclass whose code sees only this rank's share of a parameter, which it holds whole under the same name."""
+    return type(kind.__name__, (kind,), {name: property(lambda module: module._parameters[name].chunk(ranks)[rank])})
+
+
+@torch.compiler.disable
+def _gather_between_graphs(share: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """From [..., width / ranks] to [..., width]. Its gradient is a reduce-scatter."""
+    shares = funcol.wait_tensor(funcol.all_gather_single(share.unsqueeze(0).contiguous(), 0, group))
+    return torch.cat(shares.unbind(), -1)
 
 
 def _sharded(whole: Tensor, mesh: DeviceMesh, dim: int) -> Any:
