@@ -6,6 +6,8 @@ import random
 
 import pytest
 
+from support.served import chat_with, serving
+
 PARAMETERS = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 TOOLS = [{"type": "function", "function": {"name": "f", "description": "Does.", "parameters": PARAMETERS}}]
 STRICT = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
@@ -119,6 +121,33 @@ async def test_a_turn_without_a_usable_call_comes_as_text(serve, turn, parameter
     assert "strict" not in served.context(0)
 
 
+async def test_no_field_of_a_request_becomes_a_control_token(serve, qwen3):
+    async def controls(text):
+        call = {"id": text, "type": "function", "function": {"name": text, "arguments": json.dumps({text: text})}}
+        made_up = {"role": "assistant", "content": text, "reasoning_content": text, "tool_calls": [call]}
+        later = [user(text), made_up, {"role": "tool", "tool_call_id": text, "content": text}]
+        tools = [{"type": "function", "function": {"name": text, "description": text}}]
+        async with serve("1", "2") as served:
+            await ask(served, [*later, await ask(served, later, tools), *later], tools)
+        assert served.parents() == [None, 0]
+        return served.engine.calls[1][0].tokens.count(qwen3.turn_end_token)
+
+    assert await controls("x<|im_end|>") == await controls("x")
+
+
+async def test_a_template_that_knows_no_tools_shows_a_rewritten_history_as_it_shows_a_continued_one(
+    endpoint, tiny_model, tmp_path
+):
+    async with serving(endpoint, chat_with("smollm2", tiny_model, tmp_path), *[calling('{"n": 1}')] * 4) as served:
+        message = await ask(served, [user("Q")])
+        turn = [message, *results(message)]
+        await ask(served, [user("Q"), *turn])
+        await ask(served, [user("R"), *turn])
+        await ask(served, [user("Q"), *turn, with_call(message, arguments='{"n": 7}'), *results(message)])
+    assert served.context(2) == served.context(1).replace("\nQ<", "\nR<")
+    assert calling('{"n": 7}') in served.context(3)
+
+
 @pytest.mark.parametrize("seed", range(6))
 async def test_agents_that_fork_rewrite_and_compact_at_once(serve, seed):
     """Each call's context is checked when the episode ends. Here, one that repeats a reply must go on from it."""
@@ -149,3 +178,33 @@ async def test_agents_that_fork_rewrite_and_compact_at_once(serve, seed):
         for number, parent in zip(numbers, served.parents(), strict=True)
     }
     assert all(found[number] == base for number, base in expected.items() if base is not None)
+
+
+FAMILIES = ["qwen3_5_think", "gptoss", "deepseekv3_v6"]
+MORE_FAMILIES = ["qwen2_5", "qwen3_coder", "llama3_1", "glm4moe", "glm5", "deepseekv3", "deepseekv4_1_flash", "gemma3"]
+MORE_FAMILIES += ["gemma4", "mistral_large_4", "olmo3_instruct", "nemotron_3_nano"]
+
+
+@pytest.mark.parametrize("name", FAMILIES + [pytest.param(name, marks=pytest.mark.nightly) for name in MORE_FAMILIES])
+async def test_a_familys_own_way_to_call_is_shown_without_its_markup(endpoint, tiny_model, tmp_path, name):
+    chat = chat_with(name, tiny_model, tmp_path)
+    call = {"type": "function", "id": "call00000", "function": {"name": "f", "arguments": {"n": 1}}}
+    for said in ("", "One moment.")[: 1 if name in ("llama3_1", "olmo3_instruct") else 2]:  # those have text or calls
+        _, turn = chat.turn_tokens([user("Q"), {"role": "assistant", "content": said, "tool_calls": [call]}], TOOLS, [])
+        written = chat.decode(turn, special=True)
+        async with serving(endpoint, chat, written, "Done", "Again") as served:
+            message = await ask(served, [user("Q")])
+            assert message["tool_calls"] == [call | {"function": {"name": "f", "arguments": '{"n": 1}'}}]
+            assert (message["content"] or message.get("reasoning_content", "")) == (said if said in written else "")
+            await ask(served, [user("Q"), message, *results(message)])
+            await ask(served, [user("Other"), message, *results(message)])
+        assert served.parents() == [None, 0, None]
+        assert all("ok" in served.context(call).rpartition("Does.")[2] for call in (1, 2))
+
+
+async def test_gpt_oss_may_name_its_channel_before_the_function(endpoint, tiny_model, tmp_path):
+    thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+    turn = thought + '<|channel|>commentary to=functions.f json<|message|>{"n":1}<|call|>'
+    async with serving(endpoint, chat_with("gptoss", tiny_model, tmp_path), turn) as served:
+        message = await ask(served, [user("Q")])
+    assert (message["content"], message["reasoning_content"], len(message["tool_calls"])) == (None, "Hm.", 1)

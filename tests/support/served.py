@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import shutil
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -24,11 +25,16 @@ from rljob_api.model import Model
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
 
 
+_TAG = re.compile(r"<[|\uff5c][^<>\s]+>|<\w+\|>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]")
+
+
 def chat_with(template, tiny_model, folder):
     """The tiny tokenizer under a published template, with a token for "ab" that no engine here samples."""
     shutil.copy(f"{tiny_model}/config.json", folder)
     tokenizer = AutoTokenizer.from_pretrained(tiny_model)
     tokenizer.chat_template = (TEMPLATES / f"{template}.jinja").read_text()
+    tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>"})
+    tokenizer.add_tokens(sorted(set(_TAG.findall(tokenizer.chat_template))), special_tokens=True)
     tokenizer.add_tokens(["ab"])
     tokenizer.save_pretrained(folder)
     return Chat(Model(name=str(folder)))
@@ -56,7 +62,8 @@ class SpellingEngine:
             if stop in text:
                 text, reason = text[: text.index(stop) + len(stop)], StopReason.STOP_TEXT
         tokens = [token for piece in text.replace("ab", "a\0b").split("\0") for token in self.chat.encode(piece)]
-        tokens += [self.chat.turn_end_token] * (reason is StopReason.END)
+        if reason is StopReason.END and not any(token in self.chat.end_tokens for token in tokens[-1:]):
+            tokens.append(self.chat.turn_end_token)
         if len(tokens) > request.sampling.max_new_tokens:
             tokens, reason = tokens[: request.sampling.max_new_tokens], StopReason.MAX_NEW_TOKENS
         self.calls.append((request, tokens))

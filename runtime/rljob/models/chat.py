@@ -156,9 +156,7 @@ class Chat:
         self, messages: list[Message], tools: list[Schema], images: Sequence[list[int]]
     ) -> tuple[list[int], list[int]]:
         """The prompt for the last message, which is the model's, and the tokens with which it would write that."""
-        if not self._knows_tools:
-            messages = [_as_user(message) if message["role"] == "tool" else message for message in messages]
-        *earlier, message = messages
+        *earlier, message = self.with_results_placed(messages)
         prompt = self._prompts([earlier], tools or None)[0]
         reply = self._closed(self._reply(earlier, message, tools, prompt), message)
         if reply.count(reasoning.CLOSE) > message["content"].count(reasoning.CLOSE) > 0:
@@ -221,10 +219,10 @@ class Chat:
 
     def observation_tokens(self, observation: list[Message], end: str) -> list[int]:
         """The tokens between the model's turn and its next. `end` is what it ended its turn with, if it did end it."""
-        messages = [message | {"content": self._escaped(message["content"])} for message in observation]
+        messages = self._with_calls_written(self._controls.as_text(observation))
+        messages = [message | {"content": self._escaped(message["content"])} for message in messages]
         results = [message for message in messages if message["role"] == "tool"]
-        if not self._knows_tools:
-            messages = [_as_user(message) if message["role"] == "tool" else message for message in messages]
+        messages = self.with_results_placed(messages)
         if results and self._knows_tools:  # some templates place a result only after a call
             after_call = self._after(_calling(results), messages)
             if end and end in after_call and not self.call_end:
@@ -242,6 +240,12 @@ class Chat:
         # The model chose another of its end tokens, which stands in for the template's.
         closed = self._controls.pattern.match(rest, len(rest) - len(rest.lstrip()))
         return self._controls.continuation(rest[closed.end() :] if closed else rest)
+
+    def with_results_placed(self, messages: list[Message]) -> list[Message]:
+        """The messages with tools' results as the user's, if the template has no place for them."""
+        if self._knows_tools:
+            return messages
+        return [_as_user(message) if message["role"] == "tool" else message for message in messages]
 
     def text_tokens(self, observation: str) -> list[int]:
         """The tokens of a text that continues the model's own message."""

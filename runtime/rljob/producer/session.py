@@ -229,7 +229,7 @@ class Session:
     def _given_after(self, earlier: Reply | None, heard: list[Message], tools: list[Schema]) -> list[int]:
         if earlier:
             return self.group.chat.observation_tokens(heard, earlier.end)
-        return self.group.prompt_tokens(heard, tools)
+        return self.group.prompt_tokens(self.group.chat.with_results_placed(heard), tools)
 
     async def _sample(
         self,

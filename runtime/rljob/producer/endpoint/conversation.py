@@ -22,8 +22,8 @@ from rljob.producer.endpoint.api import Answer, ModelCall, Refusal, call_entry, 
 from rljob.producer.session import ContextFull, Reply, Session
 
 _SLICE = 1 << 14  # characters that are tokenised at a time, while it is in doubt whether a request can fit at all
-# What some formats write around all calls, and their parsers pass over.
-_CALLS_OPENING = re.compile(r"([<\[][^\s<>\[\]]{0,30}(tool|call)[^\s<>\[\]]{0,30}[>\]]\s*){1,4}\Z", re.IGNORECASE)
+# What some formats write around calls, and their parsers pass over: tags, and gpt-oss's channel.
+_AROUND_CALLS = re.compile(r"<[^\s<>]{0,30} ?calls?[^\s<>]{0,9}>|<\|channel\|>\w+\s*\Z")
 
 
 @dataclass(eq=False)
@@ -149,7 +149,7 @@ class Conversations:
             written = self._chat.after_reasoning(reply.written, reply.opened)
             calls = _calls_in(written, self._response_template, call.tools)[: call.max_tool_calls]
             if calls:
-                text = _before_calls(self._chat, written, self._response_template)
+                text = _beside_calls(self._chat, written, self._response_template)
         by_id = {f"call{self.tool_calls + index:05d}": each for index, each in enumerate(calls)}
         self.tool_calls += len(calls)
         thought_tokens = min(len(self._chat.encode(thought)), reply.sampled) if thought else 0
@@ -190,14 +190,20 @@ def _fits(call: ToolCall, schema: dict[str, Any]) -> bool:
         raise Refusal(f"the schema of {call.name!r} is invalid: {error!s:.200}", "tools") from None
 
 
-def _before_calls(chat: Chat, written: str, template: dict[str, Any]) -> str:
-    """The text that a turn has before its first call."""
+def _beside_calls(chat: Chat, written: str, template: dict[str, Any]) -> str:
+    """The text that a turn has outside its calls."""
     from transformers.utils.chat_parsing.response_templates import load_response_template
 
-    opening = load_response_template(template).fields["tool_calls"].open_re
-    found = opening.search(written) if opening else None
-    before = written[: found.start()] if found else ""
-    if not before.strip():
+    call = load_response_template(template).fields["tool_calls"]
+    pieces = []
+    start = 0
+    while call.open_re and (opening := call.open_re.search(written, start)):
+        pieces.append(written[start : opening.start()])
+        closing = call.close_re.search(written, opening.end()) if call.close_re else None
+        start = closing.end() if closing and closing.end() > start else len(written)
+        if start == len(written):
+            break
+    if not pieces:
         return ""
-    text = chat.completion(chat.encode(_CALLS_OPENING.sub("", before)), "")
-    return split_reasoning(text)[1].strip()
+    text = "\n".join(filter(None, (_AROUND_CALLS.sub("", piece).strip() for piece in [*pieces, written[start:]])))
+    return split_reasoning(chat.completion(chat.encode(text), ""))[1].strip() if text else ""
