@@ -293,6 +293,11 @@ spec:
                       are laid over the part's own.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
+                  images:
+                    default: false
+                    description: 'Shows images to a model that can also train on text alone: Qwen3.5 or Gemma 3. An `imagesField`
+                      or a `visionEncoder` implies it. Set it if images come only from tools, agents or parts of messages.'
+                    type: boolean
                   imageProcessorArgs:
                     default: {}
                     description: Values that replace the image processor's own, such as `size`, which decides how many tokens
@@ -976,6 +981,12 @@ spec:
                             are laid over the part's own.
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
+                        images:
+                          default: false
+                          description: 'Shows images to a model that can also train on text alone: Qwen3.5 or Gemma 3. An
+                            `imagesField` or a `visionEncoder` implies it. Set it if images come only from tools, agents or
+                            parts of messages.'
+                          type: boolean
                         imageProcessorArgs:
                           default: {}
                           description: Values that replace the image processor's own, such as `size`, which decides how many
@@ -1569,6 +1580,11 @@ spec:
                           are laid over the part's own.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
+                      images:
+                        default: false
+                        description: 'Shows images to a model that can also train on text alone: Qwen3.5 or Gemma 3. An `imagesField`
+                          or a `visionEncoder` implies it. Set it if images come only from tools, agents or parts of messages.'
+                        type: boolean
                       imageProcessorArgs:
                         default: {}
                         description: Values that replace the image processor's own, such as `size`, which decides how many
@@ -1779,6 +1795,11 @@ spec:
                           are laid over the part's own.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
+                      images:
+                        default: false
+                        description: 'Shows images to a model that can also train on text alone: Qwen3.5 or Gemma 3. An `imagesField`
+                          or a `visionEncoder` implies it. Set it if images come only from tools, agents or parts of messages.'
+                        type: boolean
                       imageProcessorArgs:
                         default: {}
                         description: Values that replace the image processor's own, such as `size`, which decides how many
@@ -2007,6 +2028,11 @@ spec:
                           are laid over the part's own.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
+                      images:
+                        default: false
+                        description: 'Shows images to a model that can also train on text alone: Qwen3.5 or Gemma 3. An `imagesField`
+                          or a `visionEncoder` implies it. Set it if images come only from tools, agents or parts of messages.'
+                        type: boolean
                       imageProcessorArgs:
                         default: {}
                         description: Values that replace the image processor's own, such as `size`, which decides how many
@@ -2182,11 +2208,16 @@ spec:
                 - model
                 type: object
               visionEncoder:
-                description: 'The vision tower: the frozen part of a vision-language model, which turns images into embeddings.'
+                description: 'The vision tower: the part of a vision-language model that turns images into embeddings.'
                 properties:
-                  role:
-                    description: Pods of its own, with one copy on each accelerator. It lives in the consumers' processes
+                  train:
+                    default: false
+                    description: Trains the tower and its connector with the policy, at the same learning rate. They are frozen
                       if left out.
+                    type: boolean
+                  role:
+                    description: Pods of its own for a frozen tower, with one copy on each accelerator. It lives in the consumers'
+                      processes if left out.
                     properties:
                       pool:
                         maxLength: 63
@@ -3275,6 +3306,12 @@ spec:
                             are laid over the part's own.
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
+                        images:
+                          default: false
+                          description: 'Shows images to a model that can also train on text alone: Qwen3.5 or Gemma 3. An
+                            `imagesField` or a `visionEncoder` implies it. Set it if images come only from tools, agents or
+                            parts of messages.'
+                          type: boolean
                         imageProcessorArgs:
                           default: {}
                           description: Values that replace the image processor's own, such as `size`, which decides how many

@@ -186,7 +186,10 @@ class Teacher(Section):
 
 
 class VisionEncoder(Section):
-    """The vision tower: the frozen part of a vision-language model, which turns images into embeddings."""
+    """The vision tower: the part of a vision-language model that turns images into embeddings."""
 
+    train: bool = Field(False, exclude_if=is_unset)
+    """Trains the tower and its connector with the policy, at the same learning rate. They are frozen if left out."""
     role: Role | None = None
-    """Pods of its own, with one copy on each accelerator. It lives in the consumers' processes if left out."""
+    """Pods of its own for a frozen tower, with one copy on each accelerator. It lives in the consumers' processes if
+    left out."""

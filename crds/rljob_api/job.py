@@ -189,6 +189,11 @@ class Spec(Lifecycle):
         return min(context, max(tokens or context for tokens in self.episode_limits.values()))
 
     @property
+    def trains_tower(self) -> bool:
+        """Whether the policy's vision tower learns too."""
+        return bool(self.vision_encoder and self.vision_encoder.train)
+
+    @property
     def engine_pods(self) -> Role:
         """The pods that the producers' engines are in."""
         return self.consumers if self.producers.colocate else self.producers

@@ -55,6 +55,9 @@ class Model(Section):
     config_overrides: dict[str, Any] = Field(default_factory=dict)
     """Values that replace those in the model's `config.json`. Those for a part, such as `text_config`, are laid over
     the part's own."""
+    images: bool = Field(False, exclude_if=is_unset)
+    """Shows images to a model that can also train on text alone: Qwen3.5 or Gemma 3. An `imagesField` or a
+    `visionEncoder` implies it. Set it if images come only from tools, agents or parts of messages."""
     image_processor_args: dict[str, Any] = Field(default_factory=dict)
     """Values that replace the image processor's own, such as `size`, which decides how many tokens an image takes.
     Only the policy's apply."""

@@ -48,7 +48,7 @@ def test_from_pixels_to_the_export(model, tmp_path, family, sections):
         for number in (1, 2):  # the second on plain rows, after the accelerator was lent
             stats, expected = step(spec, workers, groups, number), oracle.step(groups)
             assert {name: stats[name] for name in expected} == pytest.approx(expected, rel=1e-4, abs=1e-6)
-            assert stats["images/encoded"] == 3
+            assert stats["images/encoded"] == 7
             workers["consumer"].all(use_plain_rows)
             workers["consumer"].all(park)
         workers["consumer"].all(save, tmp_path / "shards")

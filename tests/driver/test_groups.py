@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from rljob.core.episode import ROOT, Episode, Group, SamplingParams, StopReason, Task
+from rljob.core.pictures import Picture
 from rljob.core.recipe import PRESETS
 from rljob.driver.buffer import passes
 from rljob.driver.eval_results import evaluation_stats
@@ -38,16 +39,16 @@ def test_pickling_changes_nothing():
     episodes = [episode_of([0]), episode_of([0, 0], [-1, -1], [0, -1, 1]), episode_of([1, 1])]
     for node in (node for episode in episodes for node in episode.nodes):
         node.columns["experts"] = np.stack([node.tokens, -node.tokens], axis=1)
-    sent = Group(prompt_at(0), np.int32([1, 2]), episodes, images=(b"a",))
+    sent = Group(prompt_at(0), np.int32([1, 2]), episodes, images={-1: Picture(b"a", 1)})
     sent.stats.total("calls", 2)
     got = pickle.loads(pickle.dumps(sent, protocol=5))
     for before, after in zip(sent.episodes, got.episodes, strict=True):
         np.testing.assert_equal(asdict(after), asdict(before))
         assert after.tokens.dtype == np.int32
         assert all(after.column(name).dtype == before.column(name).dtype for name in before.nodes[0].columns)
-    assert (got.prompt, got.images, got.stats, list(got.prompt_tokens)) == (
+    assert (got.prompt, got.images[-1].file, got.stats, list(got.prompt_tokens)) == (
         sent.prompt,
-        sent.images,
+        b"a",
         sent.stats,
         [1, 2],
     )

@@ -16,16 +16,19 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from rljob.core.episode import ENGINE_LOGPROBS, LOSS_MASK, SamplingParams, StopReason
+from rljob.core.pictures import Picture
 from rljob.errors import GroupFailed, UserError
 from rljob.models.chat import Chat
 from rljob.producer.engines import start_engine
-from rljob.producer.engines.base import ImageSet, Request
+from rljob.producer.engines.base import Request
 from rljob.producer.engines.transformers.decoder import BatchedDecoder
 from rljob.weights.receiver import make_receiver
 from rljob.weights.sender import WeightSender
 from rljob_api.manifest import load_job
+from support.oracle import with_pixels
 from support.scripted_engine import ScriptedEngine, checked_data, producing
 from support.tiny import make_spec, write_vision_model
+from support.tiny_vision import noise
 from support.user_modules import own_modules  # noqa: F401
 from support.weight_versions import put_copy, whole_shards
 
@@ -42,12 +45,6 @@ class Dice:
         return os.urandom(8).hex() + "<image>"
     def step(self, text): ...
 """
-
-
-def noise(seed, width=24, height=24):
-    file = io.BytesIO()
-    Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)).save(file, "PNG")
-    return file.getvalue()
 
 
 ROWS = [
@@ -105,10 +102,11 @@ def plain_inputs(folder, row):
 
 def largest_gap(folder, row, group):
     model, inputs = AutoModelForImageTextToText.from_pretrained(folder).requires_grad_(False), plain_inputs(folder, row)
-    assert group.prompt_tokens.tolist() == inputs["input_ids"][0].tolist()
+    prompt, _ = with_pixels(group.prompt_tokens, group.images, AutoProcessor.from_pretrained(folder), model.config)
+    assert prompt.tolist() == inputs["input_ids"][0].tolist()
     gaps = []
     for episode in group.episodes:
-        ids = torch.tensor([[*group.prompt_tokens.tolist(), *episode.tokens[:-1].tolist()]])
+        ids = torch.tensor([[*prompt.tolist(), *episode.tokens[:-1].tolist()]])
         logits = model(**inputs | {"input_ids": ids, "attention_mask": None}).logits[0, -len(episode.tokens) :]
         logprobs = logits.log_softmax(-1)[range(len(logits)), episode.tokens.tolist()].numpy()
         gaps.append(abs(logprobs - episode.column(ENGINE_LOGPROBS))[episode.column(LOSS_MASK)].max())
@@ -121,7 +119,7 @@ async def test_groups_see_their_own_images_and_carry_them_once(started):
         groups = await asyncio.gather(*(generate(row, samples=3) for row in range(len(ROWS))))
     for row, group in zip(ROWS, groups, strict=True):
         assert largest_gap(folder, row, group) < 1e-3
-        assert list(group.images) == row["images"] and not group.prompt.images
+        assert [each.file for each in group.images.values()] == row["images"] and not group.prompt.images
         assert pickle.dumps(group).count(b"IHDR") == len(row["images"])
     assert largest_gap(folder, ROWS[1], groups[0]) > 0.01  # so the image does matter
 
@@ -138,7 +136,7 @@ async def test_an_image_is_encoded_once_for_all_turns_and_samples(started, monke
     monkeypatch.setattr(owner, name, lambda *args, **kwargs: calls.append(1) or original(*args, **kwargs))
     async with producing(job(folder, game="Again"), engine) as generate:
         group = await generate(2, samples=4)
-    assert len(calls) == 1
+    assert len(calls) == len(ROWS[2]["images"])
     assert max(len(episode.messages) for episode in group.episodes) == 6
     assert largest_gap(folder, ROWS[2], group) < 1e-3
     assert hasattr(engine, "llm") or isinstance(engine._batch._decoder, BatchedDecoder)
@@ -160,7 +158,7 @@ async def test_a_sampled_placeholder_ends_the_episode(started):
 async def test_a_bad_image_fails_only_its_group(started):
     engine, folder = started
     with pytest.raises(GroupFailed, match="has 0 image placeholders"):
-        await engine.generate(Request([1, 2], SamplingParams(2, 1.0), 0, images=ImageSet([noise(0)])))
+        await engine.generate(Request([1, 2], SamplingParams(2, 1.0), 0, images=(Picture(noise(0), 4),)))
     async with producing(job(folder, [{"prompt": "?", "images": [noise(0)[:200]]}, ROWS[0]]), engine) as generate:
         with pytest.raises(GroupFailed, match="truncated"):
             await generate(0, samples=2)
@@ -192,11 +190,12 @@ async def test_an_update_is_expected_under_the_checkpoints_own_prefixes(folders,
     assert {piece.name for piece in receiver.receive(1, chunks)} == older.keys() != weights.keys()
 
 
-async def test_episodes_must_share_all_that_comes_before_their_images(folders):
+async def test_episodes_may_differ_before_their_images(folders):
     spec = job(folders["llava"], game="Dice")
     async with producing(spec, ScriptedEngine(spec, ["a"])) as generate:
-        with pytest.raises(GroupFailed, match="differ before an image"):
-            await generate(samples=2)
+        group = await generate(samples=2)
+    assert len(group.images) == 1 and group.prompt_tokens.min() >= 0
+    assert [np.count_nonzero(episode.tokens == -1) for episode in group.episodes] == [4, 4]
 
 
 @pytest.mark.parametrize("family", ["idefics3", "llava"])

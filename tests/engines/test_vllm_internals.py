@@ -44,8 +44,12 @@ USES = {
     "on_core_death": {LLM: "self.output_handler = asyncio.create_task("},
     "stop_reading_outputs": {f"{LLM}.__init__": "self.output_handler"},
     "is_dead": {f"{LLM}.generate": "except EngineDeadError", "vllm.v1.engine.exceptions": "class EngineDeadError"},
-    "render_images": {"vllm.renderers:BaseRenderer.process_for_engine_async": "arrival_time"},
-    "with_images": {"vllm.inputs.engine": "mm_placeholders:", "vllm.multimodal.inputs:PlaceholderRange": "offset: int"},
+    "render_image": {"vllm.renderers:BaseRenderer.process_for_engine_async": "arrival_time"},
+    "with_images": {
+        "vllm.inputs.engine:mm_input": "mm_placeholders:",
+        "vllm.multimodal.inputs:PlaceholderRange": "is_embed:",
+        "vllm.v1.engine.input_processor": "base_mm_hash = decoder_mm_hashes[modality][idx]",
+    },
     "_register_dequantizing_loader": {
         "vllm.model_executor.model_loader.default_loader:DefaultModelLoader": "self.get_all_weights(model_config,"
     },

@@ -140,7 +140,7 @@ def changed(source, folder, **config):
     [
         ({"model_type": "t5"}, "decoder-only"),
         ({"model_type": "bert"}, "decoder-only"),
-        ({"model_type": "paligemma"}, "of the families idefics3, llava"),
+        ({"model_type": "paligemma"}, "of the families gemma3, idefics3, llava, qwen2_5_vl"),
         ({"model_type": "novel"}, "cannot read the config"),
         ({"model_type": "novel", "auto_map": {"AutoConfig": "own.Config"}}, "model.trustRemoteCode"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised"),

@@ -34,7 +34,6 @@ ROWS = {
 
 MIXTURES = ["mixtral", "qwen3_moe", "qwen3_next", "qwen3_5_moe", "gpt_oss", "glm4_moe", "deepseek_v3", "qwen3_vl_moe"]
 WITH_TOWERS = ["qwen3_5", "qwen3_5_moe", "gemma3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "idefics3", "llava"]
-READY = [family for family in ROWS if family not in ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")]
 
 
 @dataclass(frozen=True)
@@ -63,20 +62,20 @@ ONE_RANK = Column(
     "A step on packed episodes that share their prompts has the gradients of transformers' own model on plain rows, "
     "within 1e-4. The export loads in transformers, with the source's architecture and tensor names",
     "consumer/test_families.py::test_one_rank",
-    tested=READY,
+    tested=list(ROWS),
     slow=["glm4_moe", "gemma3_text"],
 )
 FSDP = Column(
     "FSDP",
     "The same, sharded over 3 ranks",
     "consumer/test_families.py::test_fsdp",
-    tested=READY,
+    tested=list(ROWS),
 )
 TENSOR = Column(
     "Tensor",
     "The same with `tensor: 2`",
     "consumer/test_families.py::test_tensor_parallelism",
-    tested=READY,
+    tested=list(ROWS),
     quick=["gpt_oss", "olmo3"],
     slow=["qwen3_next", "deepseek_v3"],
 )
@@ -84,21 +83,21 @@ PIPELINE = Column(
     "Pipeline",
     "The same with `pipeline: 2`",
     "consumer/test_families.py::test_pipeline_parallelism",
-    tested=READY,
+    tested=list(ROWS),
     quick=["granite"],
 )
 SEQUENCE = Column(
     "Sequence",
     "The same with `sequence: 2`",
     "consumer/test_families.py::test_sequence_parallelism",
-    tested=READY,
+    tested=list(ROWS),
     slow=["deepseek_v3"],
 )
 COMBINED = Column(
     "All three",
     "The same with those three at once, on 8 ranks",
     "consumer/test_families.py::test_all_three_at_once",
-    tested=READY,
+    tested=list(ROWS),
 )
 EXPERT = Column(
     "Expert",
@@ -107,14 +106,17 @@ EXPERT = Column(
 )
 IMAGES = Column(
     "Images",
-    "The gradients are transformers' own on prompts with images",
+    "The gradients are those of transformers' whole model, with [images](vision.md) in prompts and in later turns",
+    "consumer/test_image_families.py::test_a_frozen_tower",
+    tested=WITH_TOWERS,
+    quick=["gemma3"],
     applies_to=WITH_TOWERS,
 )
 ENGINE = Column(
     "transformers engine",
     "After each weight update, the engine's log-probabilities are the trainer's within 1e-3",
     "engines/test_families.py::test_the_engine_agrees_with_the_trainer",
-    tested=READY,
+    tested=list(ROWS),
     slow=["gpt_oss", "deepseek_v3"],
 )
 VLLM = Column(

@@ -6,7 +6,7 @@ import statistics
 import numpy as np
 import torch
 from PIL import Image
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
 from rljob.core.episode import ENGINE_LOGPROBS, LOSS_MASK, ROOT, SAMPLING_MASK
 from rljob.core.recipe import recipe_of
@@ -14,15 +14,18 @@ from rljob.models.delta_rule import use_torch_functions
 from rljob.models.families import sees_images
 from rljob.models.loading import empty_model
 from rljob.models.lora import add_adapter, from_peft, initial_adapter, to_peft
+from rljob.models.resolve import load_config
 
 
 class Oracle:
     def __init__(self, spec):
         self.spec, self.recipe = spec, recipe_of(spec)
-        self.policy, self.critic = _load(spec.model.name), _load(spec.model.name).base_model
-        self.reference = _load(((spec.reference and spec.reference.model) or spec.model).name)
-        self.teacher = _load(spec.teacher.model.name) if spec.teacher else None
-        self.processor = AutoProcessor.from_pretrained(spec.model.name) if _sees(self.policy.config) else None
+        self.policy, self.critic = _load(spec.model, spec.trains_tower), _load(spec.model).base_model
+        self.reference = _load((spec.reference and spec.reference.model) or spec.model)
+        self.teacher = _load(spec.teacher.model) if spec.teacher else None
+        self.processor = (
+            AutoProcessor.from_pretrained(spec.model.name) if sees_images(load_config(spec.model)) else None
+        )
         self.value = torch.nn.Linear(self.policy.config.get_text_config().hidden_size, 1)
         for parameter in self.value.parameters():
             torch.nn.init.zeros_(parameter)
@@ -42,7 +45,8 @@ class Oracle:
         }
 
     def momentum(self, role="policy"):
-        found = {name: self.optimizers[role].state[each]["exp_avg"] for name, each in self.parameters[role].items()}
+        state = self.optimizers[role].state  # which has nothing of what is never used, as a tower's last layer may be
+        found = {name: state[each].get("exp_avg", 0 * each.data) for name, each in self.parameters[role].items()}
         return from_peft(found, self.spec.model.lora) if self.spec.model.lora and role == "policy" else found
 
     def step(self, groups):
@@ -89,12 +93,12 @@ class Oracle:
         for node in episode.nodes:
             before = [*group.prompt_tokens, *_ancestors(episode, node, lambda each: each.tokens)]
             places = torch.tensor(np.flatnonzero(node.columns[LOSS_MASK])) + len(before)
-            lines.append((torch.tensor([*before, *node.tokens]).long(), places))
+            tokens, pixels = with_pixels([*before, *node.tokens], group.images, self.processor, self.policy.config)
+            lines.append((tokens, places, pixels))
         places = np.flatnonzero(episode.column(LOSS_MASK))
         row = {"lines": lines, "engine": torch.tensor(episode.column(ENGINE_LOGPROBS)[places])}
         if SAMPLING_MASK in episode.nodes[0].columns:
             row["kept"] = [np.frombuffer(each, np.int32).tolist() for each in episode.column(SAMPLING_MASK)[places]]
-        row["pixels"] = self._pixels(group.images) if group.images else {}
         row["old"], row["reference"] = (self._scores(model, row)[0] for model in (self.policy, self.reference))
         row["values"] = self._values(row) if self.recipe.has_critic else torch.zeros(len(places))
 
@@ -109,11 +113,6 @@ class Oracle:
         row["advantages"] = torch.tensor(sums)
         row["returns"] = row["advantages"] + row["values"]
         return row
-
-    def _pixels(self, images):
-        pictures = [Image.open(io.BytesIO(image)) for image in images]
-        inputs = self.processor(text=["<image>" * len(images)], images=[pictures], return_tensors="pt")
-        return {name: tensor for name, tensor in inputs.items() if name.startswith("pixel")}
 
     def _outcome(self, group, episode):
         own, rewards = self._reward(episode), [self._reward(each) for each in group.episodes]
@@ -141,8 +140,8 @@ class Oracle:
 
     def _scores(self, model, row):
         logits, targets, routers = [], [], []
-        for tokens, places in row["lines"]:
-            output = model(tokens[None], **{"output_router_logits": True} if _is_mixture(model) else row["pixels"])
+        for tokens, places, pixels in row["lines"]:
+            output = model(tokens[None], **{"output_router_logits": True} if _is_mixture(model) else {}, **pixels)
             logits.append(output.logits[0, places - 1] / self.spec.rollout.temperature)
             targets.append(tokens[places])
             routers.append([layer[places - 1] for layer in getattr(output, "router_logits", None) or ()])
@@ -156,8 +155,8 @@ class Oracle:
 
     def _values(self, row):
         hidden = [
-            self.critic(tokens[None], **row["pixels"]).last_hidden_state[0, places - 1]
-            for tokens, places in row["lines"]
+            self.critic(tokens[None], **pixels).last_hidden_state[0, places - 1]
+            for tokens, places, pixels in row["lines"]
         ]
         return self.value(torch.cat(hidden))[:, 0]
 
@@ -219,6 +218,23 @@ class Oracle:
         return torch.maximum((values - row["returns"]) ** 2, (clipped - row["returns"]) ** 2) / 2
 
 
+def with_pixels(tokens, images, processor, config):
+    """A row with the model's own placeholders, and what else its processor gives the model for the row's images."""
+    tokens = torch.tensor(tokens).long()
+    ids = tokens[tokens < 0].tolist()
+    files = []
+    while ids:
+        files.append(images[ids[0]].file)
+        del ids[: images[ids[0]].placeholders]
+    if not files:
+        return tokens, {}
+    pictures = [Image.open(io.BytesIO(file)) for file in files]
+    inputs = processor(text=[processor.image_token * len(files)], images=[pictures], return_tensors="pt")
+    pixels = {name: each for name, each in inputs.items() if name.startswith(("pixel", "image"))}
+    pixels |= {name: (tokens < 0).long()[None] for name in inputs if name.endswith("token_type_ids")}
+    return tokens.where(tokens >= 0, config.image_token_id), pixels
+
+
 def _ancestors(episode, node, values_of):
     if node.parent == ROOT:
         return []
@@ -226,17 +242,14 @@ def _ancestors(episode, node, values_of):
     return [*_ancestors(episode, parent, values_of), *values_of(parent)]
 
 
-def _load(folder):
-    kind = AutoModelForImageTextToText if _sees(AutoConfig.from_pretrained(folder)) else AutoModelForCausalLM
-    model = kind.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
+def _load(source, trains_tower=False):
+    kind = AutoModelForImageTextToText if sees_images(load_config(source)) else AutoModelForCausalLM
+    model = kind.from_pretrained(source.name, attn_implementation="eager", dtype=torch.float32)
     use_torch_functions(model)
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_(not any(word in name for word in ("vision", "connector", "projector")))
+        is_tower = any(word in name for word in ("vision", "visual", "connector", "projector"))
+        parameter.requires_grad_(trains_tower or not is_tower)
     return model
-
-
-def _sees(config):
-    return sees_images(config)
 
 
 def _add_peft_adapter(model, spec):

@@ -6,7 +6,6 @@ Ranks are forked from one server, so torch is imported only once, and they go on
 import asyncio
 import atexit
 import gc
-import io
 import multiprocessing
 import os
 import pickle
@@ -24,9 +23,7 @@ import numpy as np
 import safetensors.torch
 import torch
 import torch.distributed as dist
-from PIL import Image
 from torch.distributed.tensor.debug import CommDebugMode
-from transformers import AutoProcessor
 from transformers.core_model_loading import Interleave, WeightConverter
 
 from rljob import usercode
@@ -40,11 +37,14 @@ from rljob.core.episode import ROOT, Group, Prompt
 from rljob.core.roles import trainer_roles
 from rljob.driver.train_step import train_step
 from rljob.models import attention
+from rljob.models.images import Album, Images
 from rljob.stats.summary import Stats
 from rljob.weights.format import box_at
 from rljob.weights.sender import WeightSender
+from rljob_api.model import Model
 from rljob_api.roles import CONSUMER, VISION
 from support.episodes import episode_of, node_of, train_here
+from support.tiny_vision import noise
 from support.weight_versions import put_copy
 
 _FORKS = multiprocessing.get_context("forkserver")
@@ -94,20 +94,26 @@ def with_trees(groups, vocabulary=258):
 
 
 def with_images(groups, folder):
-    """The groups with none, one and two images in turn, among their prompts' tokens."""
-    processor, random = AutoProcessor.from_pretrained(folder), np.random.default_rng(0)
+    """The groups with none, one and two images in turn in their prompts.
+
+    The first and third also have images in their nodes: one of the node's own, and one that all its turns show again.
+    """
+    processor = Images(Model(name=folder))
+
+    def shown(album, *files):
+        tokens = album.tokens_in([album.content(files)])
+        return np.int32([token for each in tokens for token in (*each, 7)])
+
     for index, group in enumerate(groups):
-        pictures = [Image.fromarray(random.integers(256, size=(12, side, 3), dtype=np.uint8)) for side in (30, 12)]
-        if pictures := pictures[: index % 3]:
-            tokens = processor(text=["<image>x" * len(pictures)], images=[pictures])["input_ids"][0]
-            group.prompt_tokens = np.int32([*group.prompt_tokens[:2], *tokens, *group.prompt_tokens[2:]])
-            group.images = tuple(map(_png, pictures))
+        album, repeated = Album(processor), noise(index, 12, 22)
+        tokens = shown(album, *[noise(index, 30, 14), noise(index, 12, 12)][: index % 3])
+        group.prompt_tokens = np.insert(group.prompt_tokens, 1, tokens)
+        for number, node in enumerate(group.episodes[-1].nodes[:4] if index in (0, 2) else ()):
+            tokens = shown(album, noise(index, 22, 8) if number == 2 else repeated)
+            node.tokens = np.insert(node.tokens, 1, tokens)
+            node.columns = {name: np.insert(each, 1, [0] * len(tokens)) for name, each in node.columns.items()}
+        group.images = album.pictures
     return groups
-
-
-def _png(picture):
-    picture.save(file := io.BytesIO(), "PNG")
-    return file.getvalue()
 
 
 class _Processes:
@@ -181,8 +187,8 @@ class Pods:
     async def train(self, batches):
         return await asyncio.to_thread(self._each, Trainer.train, [(batch,) for batch in batches])
 
-    async def encode(self, prompts):
-        return await asyncio.to_thread(self._each, _encode, [(own,) for own in prompts])
+    async def encode(self, files):
+        return await asyncio.to_thread(self._each, _encode, [(own,) for own in files])
 
     def _each(self, action, arguments):
         start, self._start = self._start, None
@@ -241,8 +247,8 @@ def _start(place, spec, role, environment):
     return ImageEncoder(spec, place) if role == VISION else Trainer(spec, place, role)
 
 
-def _encode(worker, prompts):
-    return worker.encode(prompts)
+def _encode(worker, files):
+    return worker.encode(files)
 
 
 def train(trainer, groups, step=1):

@@ -1,5 +1,6 @@
 """Two-layer vision-language models, with transformers' real processors and TRL's copies of the real chat templates."""
 
+import io
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -53,6 +54,16 @@ def write_image_model(folder, family="qwen3_vl", seed=0, **overrides):
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return str(folder)
+
+
+def noise(seed, width=24, height=24):
+    """A PNG file of random pixels."""
+    import numpy as np
+    from PIL import Image
+
+    file = io.BytesIO()
+    Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)).save(file, "PNG")
+    return file.getvalue()
 
 
 def _qwen(family, template, text):

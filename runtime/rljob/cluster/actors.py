@@ -205,8 +205,8 @@ class EncoderActor(Worker):
 
         self._encoder = ImageEncoder(config.spec, device)
 
-    async def encode(self, prompts: Sequence[Sequence[bytes]]) -> list[NDArray]:
-        return self._encoder.encode(prompts)
+    async def encode(self, files: Sequence[bytes]) -> list[NDArray]:
+        return self._encoder.encode(files)
 
 
 class RewardModelActor(Worker):
@@ -328,8 +328,8 @@ class ConsumerActor(Worker):
     async def train(self, batch: Batch) -> Stats:
         return await self._compute(self._trainer.train, batch)
 
-    async def encode(self, prompts: Sequence[Sequence[bytes]]) -> list[NDArray]:
-        return await self._compute(self._trainer.encode, prompts)
+    async def encode(self, files: Sequence[bytes]) -> list[NDArray]:
+        return await self._compute(self._trainer.encode, files)
 
     async def device_bytes(self) -> int:
         """The whole memory of its accelerator, or 0 on a CPU."""

@@ -202,10 +202,10 @@ class RayConsumers:
         ranks = await self._policy_ranks.each("start", Worker.device_info)
         return colocated_slots(self._job.spec, ranks, self._policy_ranks.threads)
 
-    async def encode(self, prompts: Sequence[Sequence[Sequence[bytes]]]) -> list[list[NDArray]]:
+    async def encode(self, files: Sequence[Sequence[bytes]]) -> list[list[NDArray]]:
         if self._vision:
-            return await self._vision.scatter("encode", EncoderActor.encode, prompts)
-        return await self._policy_ranks.scatter("encode", ConsumerActor.encode, prompts)
+            return await self._vision.scatter("encode", EncoderActor.encode, files)
+        return await self._policy_ranks.scatter("encode", ConsumerActor.encode, files)
 
     @asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:

@@ -14,7 +14,7 @@ from rljob.consumer.model import ShardedModel
 from rljob.consumer.parallel.dims import ParallelDims, global_offset, local_shard
 from rljob.consumer.parallel.parallelize import parallelize
 from rljob.core.batching import compiles
-from rljob.core.roles import NamedModel
+from rljob.core.roles import POLICY, NamedModel
 from rljob.cpu_tuning import speed_up_linear_layers
 from rljob.models.families import disable_cudnn_attention
 from rljob.models.loading import ModelFiles, empty_model, named_tensors, vision_parts
@@ -32,10 +32,12 @@ def build_model(named: NamedModel, spec: Spec, dims: ParallelDims, is_resumed: b
     dtype = compute_dtype(source, dims.device.type)
     has_master_weights = named.is_trained and not lora
     lm = empty_model(source, torch.float32 if has_master_weights else dtype)
-    files = ModelFiles(source, lm)
+    trains_tower = spec.trains_tower and named.name == POLICY
+    files = ModelFiles(source, lm, trains_tower)
 
-    for part in vision_parts(lm):  # images arrive as embeddings
-        setattr(lm.base_model, part, None)
+    if not (trains_tower and dims.is_first_stage):
+        for part in vision_parts(lm):  # images arrive as features
+            setattr(lm.base_model, part, None)
     for name, parameter in lm.named_parameters():
         # Text gives a tower no gradient, but weight decay would wear it down.
         parameter.requires_grad_(named.is_trained and name not in files.towers)

@@ -105,7 +105,7 @@ def export_checkpoint(spec: Spec, shards_url: str, output_url: str) -> None:
     folder = Folder(output_url)
     dtype = compute_dtype(spec.model, saved.state["deviceType"])
     lm = empty_model(spec.model, torch.float32)
-    files = ModelFiles(spec.model, lm)
+    files = ModelFiles(spec.model, lm, spec.trains_tower)
     tensors = named_tensors(lm)
 
     def trained(names: list[str]) -> Iterator[tuple[str, Tensor]]:
@@ -165,7 +165,7 @@ def _gathered_files(policy: ShardedModel) -> Iterator[_WeightsFile]:
 
 
 def stage_tensors(policy: ShardedModel) -> dict[str, Tensor]:
-    """This stage's tensors. The first also speaks for a vision tower, which it reads from the model's own files."""
+    """This stage's tensors. The first also speaks for a frozen tower, which it reads from the model's own files."""
     tensors = policy.tensors().items()
     own = {name.removeprefix("lm."): tensor for name, tensor in tensors if not policy.is_tied_copy(name)}
     if policy.files.vision and policy.dims.is_first_stage and not policy.lora:

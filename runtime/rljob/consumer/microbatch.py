@@ -1,15 +1,15 @@
 """Lays a pack of prefix trees out as the tensors of one micro-batch."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate, chain
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rljob.consumer.images import ImageLayout
 from rljob.consumer.parallel.dims import ParallelDims
 from rljob.core.batching import LOSS_WEIGHTS, Pack, PrefixTree, Trajectory, pack, trajectories_in
 from rljob.core.episode import LOSS_MASK, ROOT, ROUTED_EXPERTS, SAMPLING_MASK, Node, paths
@@ -41,7 +41,9 @@ class Microbatch:
         layout.add_segment(np.zeros(-layout.size % shards, np.int32))
         start = dims.sequence_rank * layout.size // shards if packed else 0
         self._shard = slice(start, start + layout.size // shards)
-        self._prompts = layout.prompts
+        self.images = None
+        if any(tree.images for tree in trees):
+            self.images = ImageLayout(layout.tokens, layout.parents, layout.prompts, self._shard, dims.device)
 
         self.rows = layout.rows
         lengths = [len(tokens) for tokens in layout.tokens]
@@ -68,7 +70,7 @@ class Microbatch:
             *values,
         ) = to_device(
             dims.device,
-            _joined(layout.tokens)[self._shard],
+            _joined(layout.tokens)[self._shard].clip(min=0),  # features replace the embeddings of images' ids
             _joined(layout.positions)[self._shard],
             np.repeat(np.arange(len(trajectories)), self.counts),
             _joined([node.tokens[node.columns[LOSS_MASK]] for node in nodes]),
@@ -79,19 +81,6 @@ class Microbatch:
         self.columns = dict(zip(columns[0], values, strict=True))
         self.weights = self.columns[LOSS_WEIGHTS]  # [trained], like every column
         self.routing = self._routing(layout) if layout.routed_places else None
-
-    def images(self, placeholder: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """For each prompt with images: its placeholders' indices into `tokens`, and their embeddings [n, hidden]."""
-        for tree, start in self._prompts:
-            if tree.image_embeddings is None:
-                continue
-            places = start + np.flatnonzero(tree.prompt == placeholder)
-            if len(places) != len(tree.image_embeddings):
-                raise ValueError(f"{len(tree.image_embeddings)} image embeddings for {len(places)} placeholders")
-            here = self._in_shard(places)
-            shifted = places[here] - self._shard.start
-            indices, embeddings = to_device(self.tokens.device, shifted, tree.image_embeddings[here])
-            yield indices, embeddings.view(torch.bfloat16) if embeddings.dtype == torch.int16 else embeddings
 
     def by_trajectory(self, values: Tensor) -> dict[int, NDArray]:
         """Splits [trained, ...] values into each trajectory's, by its index."""

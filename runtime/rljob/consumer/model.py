@@ -12,13 +12,14 @@ from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
 from rljob.consumer.compiler import Compiler
+from rljob.consumer.images import ImageReader
 from rljob.consumer.layers import LayerForward
 from rljob.consumer.microbatch import Microbatch
 from rljob.consumer.parallel.dims import ParallelDims, is_tensor_parallel, sum_over
 from rljob.core.roles import POLICY, NamedModel
 from rljob.models.attention import TREE_ATTENTION
 from rljob.models.delta_net import adapt_delta_nets
-from rljob.models.families import experts_per_token
+from rljob.models.families import experts_per_token, sees_images
 from rljob.models.loading import ModelFiles, decoder_of, named_tensors, unwrapped
 from rljob.models.logprobs import LogitScaling, autograd_logprobs, fused_logprobs, head_logprobs, logits_logprobs
 from rljob.models.lora import adapter_off
@@ -75,6 +76,9 @@ class ShardedModel(nn.Module):
         self.norm_forward: LayerForward | None = None  # of the final norm, where that is compiled
         self.compiler: Compiler | None = None
         self._own_attention = lm.config._attn_implementation
+        self.image_reader = None
+        if sees_images(lm.config):
+            self.image_reader = ImageReader(lm, named.model, self.dtype, dims.is_first_stage)
 
         embedding = lm.get_input_embeddings().weight
         self.embedding_name = next(name for name, parameter in self.named_parameters() if parameter is embedding)
@@ -108,8 +112,9 @@ class ShardedModel(nn.Module):
         """A counted forward pass, with the attention that suits the micro-batch."""
         self.passes.append(Pass(len(batch.tokens), len(batch.local), batch.pairs, torch.is_grad_enabled()))
         attention = TREE_ATTENTION if batch.segments else self._own_attention
-        if self.lm.config._attn_implementation != attention:  # only around the start-up check
-            self.lm.config._attn_implementation = attention
+        config = self.config if self.image_reader else self.lm.config  # a tower keeps its own attention
+        if config._attn_implementation != attention:  # only around the start-up check
+            config._attn_implementation = attention
         is_compiled = batch.segments and len(batch.tokens) > 1  # plain rows are the reference
         for forward in filter(None, [*self.layer_forwards, self.norm_forward]):
             forward.compiler = self.compiler if is_compiled else None
@@ -130,14 +135,17 @@ class ShardedModel(nn.Module):
 
     def forward(self, batch: Microbatch, received: Tensor | None) -> ModelOutput:
         """Runs this stage. After the first, `received` has the hidden states of the stage before."""
-        inputs: dict[str, Any] = self._embed(batch) if received is None else {"inputs_embeds": received}
+        tokens = batch.tokens.view(batch.rows, -1)
+        inputs: dict[str, Any] = {"input_ids": tokens} if received is None else {"inputs_embeds": received}
         if self.load_balancing_weight:
             inputs["output_router_logits"] = True
         if self.routers and batch.routing:
             inputs["routing"] = batch.routing
         if batch.segments:
             inputs |= {"position_ids": batch.positions[None], "segments": batch.segments}
-        elif self.dims.is_last_stage and not self.has_value_head:
+        if self.image_reader and batch.images:
+            inputs = self.image_reader.inputs(batch.images, inputs, batch.positions.view_as(tokens))
+        if not batch.segments and self.dims.is_last_stage and not self.has_value_head:
             return self._forward_with_own_head(batch, inputs)
 
         result = decoder_of(self.lm)(**inputs, use_cache=False)
@@ -147,15 +155,6 @@ class ShardedModel(nn.Module):
             return ModelOutput(zeros, zeros, load_balancing_loss, result.last_hidden_state)
         hidden = result.last_hidden_state.flatten(0, 1).index_select(0, batch.local_sources)
         return ModelOutput(*self._head(batch, hidden), load_balancing_loss)
-
-    def _embed(self, batch: Microbatch) -> dict[str, Tensor]:
-        """The first stage's inputs, with images' embeddings in their placeholders' places."""
-        if not self.files.vision:
-            return {"input_ids": batch.tokens.view(batch.rows, -1)}
-        embedded = self.lm.get_input_embeddings()(batch.tokens)  # [tokens, hidden]
-        for places, images in batch.images(self.lm.config.image_token_id):
-            embedded = embedded.index_copy(0, places, images.to(embedded.dtype))
-        return {"inputs_embeds": embedded.unflatten(0, (batch.rows, -1))}
 
     def _forward_with_own_head(self, batch: Microbatch, inputs: dict[str, Any]) -> ModelOutput:
         """Plain rows go through the model's own head, whatever that does to the logits."""

@@ -47,6 +47,8 @@ def packing_unsupported_reason(model: ShardedModel) -> str | None:
     if model.unpackable_reason:
         return model.unpackable_reason
     trees = _sample(model.config.vocab_size, episodes=1)
+    if model.image_reader:
+        trees = model.image_reader.with_sample(trees)
     batch = Microbatch(trees, model.dims)
     assert batch.segments
     with _on_trial(model):

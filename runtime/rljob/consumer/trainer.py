@@ -36,7 +36,7 @@ from rljob.core.batching import Batch, ForwardResult, HeldBatch, Pack, RankBatch
 from rljob.core.colocation import TrainerState
 from rljob.core.episode import Columns
 from rljob.core.recipe import recipe_of
-from rljob.core.roles import POLICY, NamedModel, models_of, trainer_roles
+from rljob.core.roles import POLICY, NamedModel, models_of, needs_frozen_tower, trainer_roles
 from rljob.models.families import expert_count
 from rljob.models.offload import CpuOffload
 from rljob.stats.summary import Stats, Summary
@@ -75,8 +75,8 @@ class Trainer:
         for named in self._named:
             own = saved if named.is_trained else None
             self.models[named.name] = self.policy if named.is_policy_base else self._build(named, own)
-        encodes = role == CONSUMER and self.policy.files.vision and VISION not in spec.worker_roles
-        self._encoder = ImageEncoder(spec, device) if encodes else None
+        encodes = role == CONSUMER and self.policy.image_reader and VISION not in spec.worker_roles
+        self._encoder = ImageEncoder(spec, device) if encodes and needs_frozen_tower(spec) else None
         distinct = list(dict.fromkeys(self.models.values()))
         self.notices += choose_flash_attention(distinct, spec.training.flash_attention, self.packed and not encodes)
         for model in distinct:
@@ -125,11 +125,11 @@ class Trainer:
 
     # A step. `driver/train_step.py` makes these calls.
 
-    def encode(self, prompts: Sequence[Sequence[bytes]]) -> list[NDArray]:
-        """The embeddings of each prompt's image files."""
+    def encode(self, files: Sequence[bytes]) -> list[NDArray]:
+        """The frozen tower's features of each image."""
         assert self._encoder
         self.onload()
-        return self._encoder.encode(prompts)
+        return self._encoder.encode(files)
 
     def hold(self, batch: RankBatch) -> None:
         """Keeps a later step's batch. Another thread may call this while a step trains."""

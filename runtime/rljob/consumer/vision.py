@@ -7,14 +7,15 @@ from numpy.typing import NDArray
 
 from rljob.consumer.build import materialize
 from rljob.cpu_tuning import speed_up_linear_layers
-from rljob.models.images import Images, image_features
+from rljob.models.images import Images
 from rljob.models.loading import ModelFiles, empty_model, vision_parts
 from rljob.models.resolve import compute_dtype
+from rljob.models.vision import image_features
 from rljob_api.job import Spec
 
 
 class ImageEncoder:
-    """Turns images into embeddings. It needs no process group, and keeps nothing from one call to the next."""
+    """Turns images into features. It needs no process group, and keeps nothing from one call to the next."""
 
     def __init__(self, spec: Spec, device: torch.device) -> None:
         self._images = Images(spec.model)
@@ -29,7 +30,8 @@ class ImageEncoder:
         self.lm = lm
 
     @torch.no_grad()
-    def encode(self, prompts: Sequence[Sequence[bytes]]) -> list[NDArray]:
-        """For each prompt's images, [placeholders, hidden]. One at a time, so that none depends on its neighbours."""
-        embeddings = (image_features(self.lm, self._images.inputs(images)).cpu() for images in prompts)
-        return [(each.view(torch.int16) if each.dtype == torch.bfloat16 else each).numpy() for each in embeddings]
+    def encode(self, files: Sequence[bytes]) -> list[NDArray]:
+        """Each image's `Picture.features`. One at a time, so that none depends on its neighbours."""
+        like = next(self.lm.parameters())
+        features = (image_features(self.lm, self._images.inputs(file), like).cpu() for file in files)
+        return [(each.view(torch.int16) if each.dtype == torch.bfloat16 else each).numpy() for each in features]

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from rljob.core.advantages import ADVANTAGES
 from rljob.core.episode import CUT_OFF, LOSS_MASK, ROOT, ROUTED_EXPERTS, VERSIONS, Columns, Group, Node
+from rljob.core.pictures import Pictures, shown_in
 from rljob.core.recipe import recipe_of
 from rljob.stats.summary import Stats
 from rljob_api.algorithm import Normalization
@@ -58,7 +59,7 @@ class PrefixTree:
 
     prompt: NDArray[np.int32]
     trajectories: list[Trajectory]
-    image_embeddings: NDArray | None = None  # [the prompt's placeholders, hidden]; bfloat16 as int16
+    images: Pictures = field(default_factory=dict)
     prompt_routing: NDArray | None = None  # its `ROUTED_EXPERTS`
 
     @cached_property
@@ -74,6 +75,11 @@ class PrefixTree:
     def cost(self) -> float:
         """What it takes of a micro-batch's budget: its tokens, unless the copies of its prompt's keys weigh more."""
         return max(self.size, self.copied_keys / _GATHERED_KEYS)
+
+    def with_own_images(self) -> "PrefixTree":
+        """Without the images that only its group's other episodes were shown."""
+        runs = [self.prompt, *(node.tokens for each in self.trajectories for node in each.nodes)]
+        return replace(self, images=shown_in(runs, self.images))
 
     @property
     def has_advantage(self) -> bool:
@@ -146,9 +152,9 @@ Batch = RankBatch | HeldBatch
 
 
 def split_minibatches(
-    groups: Sequence[Group], advantages: Sequence[NDArray], embeddings: Mapping[int, NDArray], spec: Spec
+    groups: Sequence[Group], advantages: Sequence[NDArray], images: Mapping[int, Pictures], spec: Spec
 ) -> list[list[PrefixTree]]:
-    """Each update's groups. `advantages` has [episodes] for each group, and `embeddings` is by a group's index."""
+    """Each update's groups. `advantages` has [episodes] for each group, and `images` is by a group's index."""
     recipe = recipe_of(spec)
     numbers = count()
     minibatches = []
@@ -165,7 +171,7 @@ def split_minibatches(
                 if length
             ]
             if trajectories:
-                trees.append(PrefixTree(group.prompt_tokens, trajectories, embeddings.get(index), group.prompt_routing))
+                trees.append(PrefixTree(group.prompt_tokens, trajectories, images.get(index, {}), group.prompt_routing))
         minibatches.append(trees)
     return minibatches
 
@@ -270,6 +276,7 @@ def pack(trees: list[PrefixTree], ranks: int, budget: int, at_least: int = 1) ->
     if not trees:
         return [[] for _ in range(ranks)]
     pieces = _halved([piece for tree in trees for piece in _fitted(tree, budget)], ranks * at_least)
+    pieces = [piece.with_own_images() if piece.images else piece for piece in pieces]
     pieces.sort(key=lambda piece: -piece.cost)
     most = math.ceil(len(pieces) / ranks)  # then each piece has a micro-batch to itself
     fewest = math.ceil(sum(min(piece.cost, budget) for piece in pieces) / (budget * ranks))

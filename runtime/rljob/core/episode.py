@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rljob.core.pictures import Pictures
 from rljob.stats.summary import Stats
 
 Message = dict[str, Any]
@@ -31,7 +32,8 @@ ROUTED_EXPERTS = "routed_experts"
 
 ROOT = -1  # the parent of a node that directly follows the group's prompt
 
-IMAGE_MARK = "<image>"  # stands for the prompt's next image in a message's text, if the prompt has images
+IMAGE_MARK = "<image>"  # stands for the next image in a message's text
+IMAGE_DIGESTS = "image_digests"  # a message's field that names those. To a session, a message without it is only text
 
 
 @dataclass(frozen=True)
@@ -153,10 +155,10 @@ class Group:
     """The episodes of one prompt, which is the root of their trees."""
 
     prompt: Prompt  # without its images
-    prompt_tokens: NDArray[np.int32]  # with as many placeholders as its images have features
+    prompt_tokens: NDArray[np.int32]
     episodes: list[Episode]
     stats: Stats = field(default_factory=Stats)  # whatever the producer recorded while making it
-    images: tuple[bytes, ...] = field(default=(), repr=False)  # image files, in the order of their placeholders
+    images: Pictures = field(default_factory=dict)  # by their negative ids among the prompt's and the nodes' tokens
     prompt_routing: NDArray | None = field(default=None, repr=False)  # the prompt's `ROUTED_EXPERTS`
 
     @cached_property

@@ -63,6 +63,11 @@ def loaded_models(spec: Spec, role: str | None = None) -> list[NamedModel]:
     return [each for each in models_of(spec).values() if not each.is_policy_base and role in (None, each.role)]
 
 
+def needs_frozen_tower(spec: Spec) -> bool:
+    """Whether a model reads images through the tower as it came. Only the policy's own can be trained."""
+    return not spec.trains_tower or len(models_of(spec)) > 1
+
+
 def trainer_roles(spec: Spec) -> dict[str, Consumers]:
     """Those of `TRAINER_ROLES` that have pods in this job, beginning with the consumers."""
     return {name: role for name, role in spec.worker_roles.items() if isinstance(role, Consumers)}

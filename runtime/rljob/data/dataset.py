@@ -302,7 +302,7 @@ class _Loader:
         if not self.image_tokens:
             raise UserError(
                 f"the row has images, but {self.spec.model.name!r} is read as a text model. "
-                "Name a vision-language model of the families idefics3 (SmolVLM) or llava."
+                "Name a vision-language model. For Qwen3.5 or Gemma 3, set model.images to true."
             )
         messages = with_image_marks(messages, images)
         marks = sum(message["content"].count(IMAGE_MARK) for message in messages)

@@ -36,6 +36,7 @@ _FREE_IN_AN_EXTENSION = re.compile(
 )
 _MODEL = re.compile(
     r"model\.(name|revision|configOverrides|fingerprint\.weights|lora\.(rank|alpha|target(Modules|Parameters)|path))"
+    r"|model\.images|visionEncoder\.train"
 )
 # rljob 0.1.0 stored these for fields that were left out. Now the preset decides.
 _FORMER_DEFAULTS = {"training.updatesPerStep": 1, "algorithm.lengthPenalty.factor": 1.0}

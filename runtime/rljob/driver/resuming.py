@@ -264,7 +264,7 @@ def saved_bytes(spec: Spec) -> tuple[int, int]:
             dtype = compute_dtype(named.model, "cuda" if spec.consumers.gpus else "cpu")
             exported = lm.num_parameters() * dtype.itemsize
         for name in vision_parts(lm):
-            getattr(lm.base_model, name).requires_grad_(False)
+            getattr(lm.base_model, name).requires_grad_(spec.trains_tower and named.name == POLICY)
         if named.model.lora:
             add_adapter(lm, named.model.lora)
         trained = decoder_of(lm) if named.has_value_head else lm

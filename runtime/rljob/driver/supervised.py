@@ -14,7 +14,6 @@ import numpy as np
 
 from rljob.core.episode import (
     ENGINE_LOGPROBS,
-    IMAGE_MARK,
     LOSS_MASK,
     ROOT,
     VERSIONS,
@@ -24,12 +23,12 @@ from rljob.core.episode import (
     Prompt,
     StopReason,
 )
-from rljob.core.images import image_size, read_image
 from rljob.data.messages import is_taught
 from rljob.driver.buffer import Buffer, LedgerEntry, LedgerState, Ticket, TrainingStep
 from rljob.driver.failures import FailureLog
 from rljob.errors import GroupFailed, UserError
 from rljob.models.chat import Chat
+from rljob.models.images import Album, with_row_images
 from rljob.models.tool_calls import Schema
 from rljob.producer.session import shared_length
 
@@ -51,26 +50,24 @@ class Demonstrations:
 
     def group(self, prompt: Prompt, version: int) -> Group:
         """Raises UserError for a conversation that cannot be trained on."""
-        files = tuple(read_image(image) for image in prompt.images)
-        paths = self._paths(prompt, files)
-        root, nodes = _tree(paths, version)
-        images = self.chat.images
-        if images and any(images.placeholder_id in node.tokens for node in nodes):
-            raise UserError("an image follows the assistant's first turn. Put all images before it")
-        episode = Episode(nodes, StopReason.END, prompt.messages, completion=prompt.messages[-1]["content"])
-        return Group(replace(prompt, images=()), np.array(root, np.int32), [episode], images=files)
+        album = Album(self.chat.images)
+        messages = with_row_images(prompt.messages, album.add(prompt.images))
+        root, nodes = _tree(self._paths(replace(prompt, messages=messages), album), version)
+        episode = Episode(nodes, StopReason.END, messages, completion=messages[-1]["content"])
+        return Group(replace(prompt, images=()), np.array(root, np.int32), [episode], images=album.pictures)
 
-    def _paths(self, prompt: Prompt, files: Sequence[bytes]) -> list[_Path]:
+    def _paths(self, prompt: Prompt, album: Album) -> list[_Path]:
         tools = list(self.tools.get(prompt.source, ()))
         names = {tool["function"]["name"] for tool in tools}
         tools += [tool for tool in prompt.tools or () if tool["function"]["name"] not in names]
-        images = [self.chat.images.tokens(image_size(file)) for file in files] if self.chat.images else []
         paths = []
         for index, message in enumerate(prompt.messages):
             if not is_taught(message):
                 continue
-            shown = sum(each["content"].count(IMAGE_MARK) for each in prompt.messages[:index]) if images else 0
-            context, reply = self.chat.turn_tokens(prompt.messages[: index + 1], tools, images[:shown])
+            if album.tokens_in([message]):
+                raise UserError("an assistant's turn has an image, which a model cannot write. Move it to the user's")
+            images = album.tokens_in(prompt.messages[:index])
+            context, reply = self.chat.turn_tokens(prompt.messages[: index + 1], tools, images)
             if len(context) + len(reply) > self.max_tokens:
                 raise UserError(f"a turn ends after {self.max_tokens:,} tokens, the most of an episode. Shorten it")
             paths.append(_Path(context + reply, len(context)))

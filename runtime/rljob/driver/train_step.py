@@ -6,6 +6,7 @@ Each model turns the batch into a column, the columns become advantages, and eac
 import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Protocol
 
 import numpy as np
@@ -24,8 +25,9 @@ from rljob.core.batching import (
     trajectories_in,
 )
 from rljob.core.episode import Group
+from rljob.core.pictures import Picture, Pictures
 from rljob.core.recipe import Recipe, recipe_of
-from rljob.core.roles import learning_roles, models_of, trainer_roles
+from rljob.core.roles import learning_roles, models_of, needs_frozen_tower, trainer_roles
 from rljob.stats.summary import Stats
 from rljob_api.job import Spec
 from rljob_api.roles import CONSUMER, VISION
@@ -43,10 +45,10 @@ class TrainerGroup(Protocol):
 
 
 class ImageEncoders(Protocol):
-    """The ranks that hold the vision tower: those of its own role, or the consumers'."""
+    """The ranks that hold the frozen vision tower: those of its own role, or the consumers'."""
 
-    async def encode(self, prompts: Sequence[Sequence[Sequence[bytes]]]) -> list[list[NDArray]]:
-        """Takes the image files of each prompt of each rank, and returns the embeddings of each prompt of each."""
+    async def encode(self, files: Sequence[Sequence[bytes]]) -> list[list[NDArray]]:
+        """Takes each rank's image files, and returns their features."""
 
 
 @dataclass
@@ -95,11 +97,9 @@ async def pack_step(
 ) -> PackedStep:
     """Does all of a step that needs no trained weights. `rooms` are for the roles that have run out of memory."""
     stats = Stats()
-    embeddings = await _encode_images(groups, spec, encoders, stats)
+    images = await _encode_images(groups, spec, encoders, stats)
     trace = _trace(spec, step, run_url)
-    trajectories, batches = await asyncio.to_thread(
-        plan_step, groups, spec, embeddings, step, total_steps, trace, stats
-    )
+    trajectories, batches = await asyncio.to_thread(plan_step, groups, spec, images, step, total_steps, trace, stats)
     for role, room in rooms.items():
         limited = {id(batch): replace(batch, room=room) for batch in batches[role]}
         batches[role] = [limited[id(batch)] for batch in batches[role]]
@@ -136,7 +136,7 @@ async def train_packed(packed: PackedStep, spec: Spec, trainers: Mapping[str, Tr
 def plan_step(
     groups: Sequence[Group],
     spec: Spec,
-    embeddings: Mapping[int, NDArray],
+    images: Mapping[int, Pictures],
     step: int,
     total_steps: int,
     trace: Trace | None,
@@ -144,7 +144,7 @@ def plan_step(
 ) -> tuple[list[Trajectory], dict[str, list[RankBatch]]]:
     """The step's trajectories, in the order of their indices, and each role's batches, which hold the same objects."""
     advantages = episode_advantages(groups, recipe_of(spec), spec.rollout.max_new_tokens, stats)
-    minibatches = split_minibatches(groups, advantages, embeddings, spec)
+    minibatches = split_minibatches(groups, advantages, images, spec)
     trees = [tree for trees in minibatches for tree in trees]
     if not spec.is_supervised:
         stats.total("groups/no_advantage", [not tree.has_advantage and not spec.teacher for tree in trees])
@@ -163,18 +163,22 @@ def _assign_advantages(trajectories: list[Trajectory], recipe: Recipe, kl_coeffi
 
 async def _encode_images(
     groups: Sequence[Group], spec: Spec, encoders: ImageEncoders | None, stats: Stats
-) -> dict[int, NDArray]:
-    """The embeddings of each group's images, by its index. The tower is frozen, so every pass can use them."""
-    indices = [index for index, group in enumerate(groups) if group.images]
-    if not indices:
-        return {}
+) -> dict[int, Pictures]:
+    """Each group's images, by its index, as trainers need them. Every pass can use the frozen tower's features."""
+    images = {index: group.images for index, group in enumerate(groups) if group.images}
+    if not images or not needs_frozen_tower(spec):
+        return images
     assert encoders
+    pictures = [picture for own in images.values() for picture in own.values()]
     ranks = spec.worker_roles.get(VISION, spec.consumers).ranks
-    by_rank = [indices[rank::ranks] for rank in range(ranks)]
+    by_rank = [pictures[rank::ranks] for rank in range(ranks)]
     with stats.phase("encode"):
-        results = await encoders.encode([[groups[index].images for index in own] for own in by_rank])
-    stats.total("images/encoded", [len(groups[index].images) for index in indices])
-    return {index: each for pair in zip(by_rank, results, strict=True) for index, each in zip(*pair, strict=True)}
+        results = await encoders.encode([[picture.file for picture in own] for own in by_rank])
+    stats.total("images/encoded", len(pictures))
+    encoded: dict[Picture, Picture] = {}
+    for picture, features in zip(chain(*by_rank), chain(*results), strict=True):
+        encoded[picture] = replace(picture, file=picture.file if spec.trains_tower else b"", features=features)
+    return {index: {id: encoded[picture] for id, picture in own.items()} for index, own in images.items()}
 
 
 def _trace(spec: Spec, step: int, run_url: str | None) -> Trace | None:

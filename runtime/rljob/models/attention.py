@@ -14,6 +14,7 @@ from transformers import AttentionInterface, PreTrainedConfig
 from rljob.models.families import SCORE_OPTIONS, stated
 from rljob.models.segments import Segments, all_to_all, repeat_heads
 from rljob.models.softmax import Softmax, VarlenWithSinks
+from rljob.models.vision import attend_within_images
 
 TREE_ATTENTION = "rljob_tree"
 
@@ -60,6 +61,8 @@ def _attend(
             softmax = softmax._replace(sinks=softmax.sinks.chunk(segments.ranks.size())[segments.ranks.rank()])
     attend = _varlen_attention if _has_kernel(query, value) and not softmax.cap else _looped_attention
     output = attend(query, key, value, segments, scaling, options.get("sliding_window"), softmax)
+    if segments.images:
+        output = attend_within_images(output, query, key, value, segments.images, scaling, options["sliding_window"])
     if segments.ranks:
         output = all_to_all(output, segments.ranks, scatter=0, gather=1)
     return output

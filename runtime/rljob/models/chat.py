@@ -16,7 +16,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from rljob.core import reasoning
-from rljob.core.episode import IMAGE_MARK, Message
+from rljob.core.episode import IMAGE_DIGESTS, IMAGE_MARK, Message
 from rljob.errors import UserError
 from rljob.models import tool_calls
 from rljob.models.control_tokens import ControlTokens, control_names, has_breaks, special_names
@@ -64,13 +64,14 @@ class Chat:
         self._formats = self._reasoning_formats()
         frame = self._probe([_QUESTION, _ANSWER, _QUESTION])
         controls = control_names(self.tokenizer, [frame, self._after_last_turn])
-        image_marks = {self.images.placeholder, IMAGE_MARK} if self.images else set()
+        image_marks = {self.images.mark, self.images.placeholder, IMAGE_MARK} if self.images else set()
         self._controls = ControlTokens(self.tokenizer, controls | image_marks)
         # A prompt may tell the model of its reasoning tags, show it earlier reasoning, and place its images.
         added = self.tokenizer.get_added_vocab()
         tags = {tag for each in self._formats if each.open in added for tag in (each.open, each.close)}
         tags -= set(self._controls.pattern.findall(self._between_turns)[:1])
         self._prompt_controls = ControlTokens(self.tokenizer, controls - tags - (image_marks & {IMAGE_MARK}))
+        self._image_mark = ControlTokens(self.tokenizer, image_marks & {IMAGE_MARK})
         self._is_plain = not self._controls.pattern.search(frame.removeprefix(self._bos))
 
         markup = "".join(text for each in self._formats for text in each.markup)
@@ -142,13 +143,17 @@ class Chat:
         self, messages: list[Message], tools: list[Schema] | None = None, images: Sequence[list[int]] = ()
     ) -> list[int]:
         """The conversation, and the opening of the model's turn. `images` are the tokens of each image in it."""
-        tokens = self.encode(self._prompts([messages], tools or None)[0])
+        messages = [each if IMAGE_DIGESTS in each else self._image_mark.as_text(each) for each in messages]
+        return self._with_images(self.encode(self._prompts([messages], tools or None)[0]), images)
+
+    def _with_images(self, tokens: list[int], images: Sequence[list[int]]) -> list[int]:
+        """Puts each image's tokens in the place of its one placeholder."""
         if not self.images:
             return tokens
         placeholder = self.images.placeholder_id
         marks = tokens.count(placeholder)
         if marks != len(images):
-            raise UserError(f"the chat template made room for {marks} images, but the row has {len(images)}")
+            raise UserError(f"the chat template made room for {marks} images, but the messages have {len(images)}")
         waiting = iter(images)
         return [each for token in tokens for each in (next(waiting) if token == placeholder else [token])]
 
@@ -217,10 +222,16 @@ class Chat:
         ends = {names[-1] for names in found if names} if found[0] else set()
         return ends | {self.turn_end, self.tokenizer.eos_token}
 
-    def observation_tokens(self, observation: list[Message], end: str) -> list[int]:
+    def observation_tokens(self, observation: list[Message], end: str, images: Sequence[list[int]] = ()) -> list[int]:
         """The tokens between the model's turn and its next. `end` is what it ended its turn with, if it did end it."""
         messages = self._with_calls_written(self._controls.as_text(observation))
         messages = [message | {"content": self._escaped(message["content"])} for message in messages]
+        for message in messages:
+            if IMAGE_DIGESTS in message:  # whose marks are no text
+                message["content"] = message["content"].replace(self._escaped(IMAGE_MARK), IMAGE_MARK)
+        return self._with_images(self._observed(messages, end), images)
+
+    def _observed(self, messages: list[Message], end: str) -> list[int]:
         results = [message for message in messages if message["role"] == "tool"]
         messages = self.with_results_placed(messages)
         if results and self._knows_tools:  # some templates place a result only after a call
@@ -353,7 +364,7 @@ class Chat:
     @functools.cached_property
     def _takes_parts(self) -> bool:
         """Whether the template wants a message's content as a list of parts, as most for images do."""
-        wanted = self.images.placeholder if self.images else _MARK
+        wanted = self.images.mark if self.images else _MARK
         with suppress(UserError):
             if not self.images and _MARK in self._apply([[_QUESTION | {"content": _MARK}]])[0]:
                 return False
@@ -410,13 +421,14 @@ class Chat:
             conversations = [list(map(tool_calls.with_arguments_as_text, talk)) for talk in conversations]
         if self.images or self._takes_parts:
             conversations = [[each | {"content": self._content(each)} for each in talk] for talk in conversations]
-        return self._apply(conversations, tools, opens_turn)
+        texts = self._apply(conversations, tools, opens_turn)
+        return list(map(self.images.framed, texts)) if self.images else texts
 
     def _content(self, message: Message) -> str | list[dict[str, str]]:
         if self._takes_parts:
             return self._parts(message["content"])
         assert self.images
-        return message["content"].replace(IMAGE_MARK, self.images.placeholder)
+        return message["content"].replace(IMAGE_MARK, self.images.mark)
 
     def _parts(self, text: str) -> list[dict[str, str]]:
         if not self.images:
@@ -444,4 +456,5 @@ def _calling(results: list[Message]) -> Message:
 
 
 def _as_user(result: Message) -> Message:
-    return {"role": "user", "content": f"<tool_response>\n{result['content']}\n</tool_response>"}
+    images = {IMAGE_DIGESTS: result[IMAGE_DIGESTS]} if IMAGE_DIGESTS in result else {}
+    return {"role": "user", "content": f"<tool_response>\n{result['content']}\n</tool_response>"} | images

@@ -9,6 +9,7 @@ from rljob.errors import UserError
 from rljob.models.experts import check_expert_parallelism
 from rljob.models.families import context_length, expert_count, rope_limit, sees_images
 from rljob.models.resolve import compute_dtype, load_config, load_tokenizer, resolve_model, within
+from rljob.models.vision_checks import check_vision
 from rljob_api.job import Spec
 from rljob_api.model import Model
 from rljob_api.roles import MODEL_SECTIONS, TEACHER
@@ -24,8 +25,7 @@ def check_trainable(spec: Spec) -> Spec:
         if function and not callable(usercode.load(function, f"algorithm.{field}.function")):
             raise UserError(f"algorithm.{field}.function is {function!r}, which is not a function. Name one.")
 
-    if spec.vision_encoder and not sees_images(load_config(spec.model)):
-        raise UserError(f"visionEncoder is set, but {spec.model.name!r} is trained on text alone. Remove it.")
+    spec = check_vision(spec)
     if spec.rollout.replay_routing and not expert_count(load_config(spec.model)):
         raise UserError(f"rollout.replayRouting is set, but {spec.model.name!r} has no experts. Remove it.")
     if spec.reference and spec.reference.model and spec.reference.model.lora:
@@ -105,7 +105,7 @@ def _resolve_beside(name: str, model: Model, policy: Model) -> Model:
             f"{name}.model.name is {model.name!r}, but images are encoded once, by the policy's own tower, and another "
             f"model cannot read the result. Remove {name}.model."
         )
-    return model
+    return model.model_copy(update={"images": policy.images})
 
 
 def _check_same_tokens(teacher: Model, policy: Model) -> None:
@@ -127,7 +127,7 @@ def _check_same_tokens(teacher: Model, policy: Model) -> None:
 
 def _check_reads_tokens(name: str, model: Model, policy: Model) -> None:
     """Settings that make tokens can only repeat the policy's, as they do where a YAML alias copies its model."""
-    settings = model.model_dump(include={"chat_template", "chat_template_args", "image_processor_args"})
+    settings = model.model_dump(include={"chat_template", "chat_template_args", "images", "image_processor_args"})
     for field, value in settings.items():
         if value and value != policy.model_dump()[field]:
             raise UserError(

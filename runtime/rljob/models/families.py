@@ -16,7 +16,13 @@ class Family:
     """What a family's config does not say."""
 
     sees_images: bool = False
-    """Its decoder reads an image as embeddings in its placeholders' places, with ordinary positions and attention."""
+    """Its decoder reads an image as embeddings in its placeholders' places."""
+    images_are_optional: bool = False
+    """It does so only under `model.images`. Otherwise it is the text model that `AutoModelForCausalLM` builds."""
+    has_mrope: bool = False
+    """An image's tokens have positions in two dimensions."""
+    attends_within_images: bool = False
+    """An image's tokens attend to each other in both directions."""
     vllm_drops_attention_bias: bool = False
     """vLLM's version of it has no bias on the attention's output, whatever the config says."""
     reads_longrope_mscale: bool = False
@@ -38,13 +44,21 @@ _MLP = _layer_plan("mlp", ("gate_proj", "up_proj"), "down_proj")
 
 FAMILIES = {
     "deepseek_v3": Family(tensor_plan=_LATENT_ATTENTION),
+    "gemma3": Family(sees_images=True, images_are_optional=True, attends_within_images=True),
     "gpt_oss": Family(tensor_plan=_ATTENTION),
     "idefics3": Family(sees_images=True),
     "llava": Family(sees_images=True),
     "phimoe": Family(reads_longrope_mscale=True),
+    "qwen2_5_vl": Family(sees_images=True, has_mrope=True),
+    "qwen3_5": Family(sees_images=True, images_are_optional=True, has_mrope=True),
+    "qwen3_5_moe": Family(sees_images=True, images_are_optional=True, has_mrope=True),
     "qwen3_moe": Family(vllm_drops_attention_bias=True),
+    "qwen3_vl": Family(sees_images=True, has_mrope=True),
+    "qwen3_vl_moe": Family(sees_images=True, has_mrope=True),
     "qwen3_vl_text": Family(tensor_plan=_ATTENTION | _MLP, pipeline_plan=("embed_tokens", "layers", "norm")),
 }
+
+SHOW_IMAGES = "Name a vision-language model. For Qwen3.5 or Gemma 3, set model.images to true."
 
 SCORE_OPTIONS = ("position_bias",)
 """The arguments by which a layer has its attention function alter the scores, which ours do not do."""
@@ -55,7 +69,14 @@ def family_of(config: "PreTrainedConfig") -> Family:
 
 
 def sees_images(config: "PreTrainedConfig") -> bool:
-    return family_of(config).sees_images
+    """Whether the model is trained with its vision tower. `load_config` marks a config for `model.images`."""
+    family = family_of(config)
+    return family.sees_images and (not family.images_are_optional or "is_shown_images" in vars(config))
+
+
+def deepstack_layers(config: "PreTrainedConfig") -> int:
+    """How many of the decoder's first layers are each followed by features from within the vision tower."""
+    return len(getattr(getattr(config, "vision_config", None), "deepstack_visual_indexes", None) or ())
 
 
 def model_class(config: "PreTrainedConfig") -> Any:

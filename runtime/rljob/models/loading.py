@@ -123,7 +123,7 @@ def _box_of(offset: tuple[int, ...], extent: Iterable[int]) -> Box:
 class ModelFiles:
     """The weights that a model starts from. `empty` must still have all its layers."""
 
-    def __init__(self, model: Model, empty: PreTrainedModel) -> None:
+    def __init__(self, model: Model, empty: PreTrainedModel, trains_tower: bool = False) -> None:
         self.name = model.name
         self._stored = WeightFiles(Path(model_folder(model)))
         self._files = self._stored.paths
@@ -131,9 +131,9 @@ class ModelFiles:
         self._model = model
         self._empty = empty
         self.shapes = {name: tensor.shape for name, tensor in named_tensors(empty).items()}
-        parts = tuple(f"{empty.base_model_prefix}.{part}." for part in towers_of(empty))
+        parts = tuple(f"{empty.base_model_prefix}.{part}." for part in towers_of(empty) if not trains_tower)
         self.towers = {name for name in self.shapes if name.startswith(parts)}  # which training never changes
-        self.vision = self.towers if sees_images(empty.config) else set()  # the tower that encodes prompts' images
+        self.vision = self.towers if sees_images(empty.config) else set()  # a frozen one, which trainers drop
 
         self._conversion = Conversion(empty, self._stored.shapes)
         self._views: dict[str, dict[str, StoredView] | None] = {}

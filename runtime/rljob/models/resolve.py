@@ -101,6 +101,8 @@ def load_config(model: Model) -> "PreTrainedConfig":
     config = _overridden(config, model) if model.config_overrides else config
     for part in (config, config.get_text_config()):
         _check_quantization(model, vars(part).pop("quantization_config", None))
+    if model.images:
+        config.is_shown_images = True
     return config
 
 

@@ -242,8 +242,9 @@ def resolve_reward_models(spec: Spec) -> Spec:
     for index, reward in enumerate(rewards):
         if reward.model:
             with within(f"rewards[{index}]"):
-                if reward.model.image_processor_args:
-                    raise UserError("model.imageProcessorArgs is set, but a reward model sees only text. Remove it.")
+                if reward.model.image_processor_args or reward.model.images:
+                    field = "images" if reward.model.images else "imageProcessorArgs"
+                    raise UserError(f"model.{field} is set, but a reward model sees only text. Remove it.")
                 model = pin(reward.model)
                 rewards[index] = reward.model_copy(update={"model": model})
                 RewardTokenizer(rewards[index]).encode(_SAMPLE)

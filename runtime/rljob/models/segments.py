@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.distributed._functional_collectives import all_to_all_single, wait_tensor
 
 from rljob.models.transfer import to_device
+from rljob.models.vision import ImageKeys
 
 
 class _Varlen(NamedTuple):
@@ -48,6 +49,7 @@ class Segments:
     device: torch.device
     ranks: dist.ProcessGroup | None  # under sequence parallelism, those that each hold an equal shard of the row
     unsupported_reason: str | None = None  # set by a layer that asked for something that is not computed here
+    images: list[ImageKeys] = field(default_factory=list)  # whose tokens also attend to their own later ones
     _windows: dict[int, list[Tensor]] = field(default_factory=dict, init=False)
 
     def context(self, index: int) -> list[int]:

@@ -6,10 +6,11 @@ import contextlib
 import re
 from typing import Any, NamedTuple
 
-from rljob.core.episode import CUT_OFF, Message, Prompt, StopReason, with_image_marks
+from rljob.core.episode import CUT_OFF, Message, Prompt, StopReason
 from rljob.errors import GroupFailed, UserError
 from rljob.models import tool_calls
 from rljob.models.chat import Chat
+from rljob.models.images import with_row_images
 from rljob.models.tool_calls import MalformedCall, Schema, ToolCall
 from rljob.processes.pool import Pool, all_or_none, check_import
 from rljob.producer.environment import EnvironmentClient, load, open_environment, serve
@@ -81,6 +82,7 @@ class AgentLoop:
             deadline = asyncio.get_running_loop().time() + seconds if seconds else None
             if environment:
                 await self._reset(environment)
+            self.messages = with_row_images(self.messages, self._session.group.row_images)
             reply = await self._take_turn(self.messages)  # outside the deadline: an episode needs a sampled token
             try:
                 async with asyncio.timeout_at(deadline) as clock:
@@ -107,7 +109,6 @@ class AgentLoop:
             self.messages = opening if opening[0]["role"] == "system" else system + opening
         if all(message["role"] == "system" for message in self.messages):
             raise GroupFailed("the row has no prompt, and the environment's reset returned none")
-        self.messages = with_image_marks(self.messages, len(self._session.group.image_tokens))
         self._prompt_messages = len(self.messages)
 
     async def _converse(self, reply: Reply, environment: EnvironmentClient | None) -> StopReason:

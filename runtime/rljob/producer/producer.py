@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rljob.core.episode import IMAGE_MARK, Episode, Group, Node, Prompt, StopReason, Task
-from rljob.core.images import image_size, read_image
+from rljob.core.episode import Episode, Group, Node, Prompt, StopReason, Task
+from rljob.core.pictures import shown_in
 from rljob.errors import GroupFailed, UserError
 from rljob.models.chat import Chat
 from rljob.models.reward_model import RewardModel
@@ -17,7 +17,7 @@ from rljob.models.tool_calls import Schema
 from rljob.processes import peak_bytes
 from rljob.processes.pool import all_or_none, stats_to
 from rljob.producer.agent import AgentLoop, RunningAgent, start_agents
-from rljob.producer.engines.base import Engine, ImageSet
+from rljob.producer.engines.base import Engine
 from rljob.producer.session import GroupContext, Session, shared_length
 from rljob.redaction import remember_secrets
 from rljob.rewards.scorer import RewardModelClient, Scorer, Scoring
@@ -103,7 +103,7 @@ class Producer:
         context.max_response_tokens = agent.spec.max_response_tokens
         context.truncation = self._truncation
         if task.prompt.images:
-            context.images, context.image_tokens = await asyncio.to_thread(self._read_images, task.prompt)
+            context.row_images = await asyncio.to_thread(context.album.add, task.prompt.images)
         sessions = [Session(context, index, own) for index, own in enumerate(stats)]
         scorings = await all_or_none(self._episode(agent, tools, task.prompt, session) for session in sessions)
         stats_to.set(stats[0])
@@ -115,8 +115,9 @@ class Producer:
             self._scored(scoring, session.nodes(len(prompt)))
             for scoring, session in zip(scorings, sessions, strict=True)
         ]
-        files = tuple(context.images.files) if context.images else ()
-        group = Group(replace(task.prompt, images=()), np.array(prompt, np.int32), episodes, images=files)
+        runs = [np.array(prompt), *(node.tokens for episode in episodes for node in episode.nodes)]
+        images = shown_in(runs, context.album.pictures)
+        group = Group(replace(task.prompt, images=()), np.array(prompt, np.int32), episodes, images=images)
         group.prompt_routing = sessions[0].opening_routing(len(prompt))
         return group
 
@@ -152,12 +153,4 @@ class Producer:
         length = shared_length(min(openings), max(openings))
         if not length:
             raise GroupFailed("the environment's openings share no first token. Start them with the same text")
-        if self._chat.images and self._chat.images.placeholder_id in openings[0][length:]:
-            raise GroupFailed(f"the environment's openings differ before an image. Put {IMAGE_MARK} first")
         return openings[0][:length]
-
-    def _read_images(self, prompt: Prompt) -> tuple[ImageSet, list[list[int]]]:
-        """The prompt's image files, and the tokens of each."""
-        assert self._chat.images
-        files = [read_image(image) for image in prompt.images]
-        return ImageSet(files), [self._chat.images.tokens(image_size(file)) for file in files]

@@ -27,10 +27,12 @@ from rljob.core.episode import (
     SamplingParams,
     StopReason,
 )
+from rljob.core.pictures import Picture
 from rljob.errors import GroupFailed
 from rljob.models.chat import Chat
+from rljob.models.images import Album
 from rljob.models.tool_calls import Schema
-from rljob.producer.engines.base import Completion, Engine, ImageSet, Request
+from rljob.producer.engines.base import Completion, Engine, Request
 from rljob.stats.summary import Stats
 from rljob_api.agent import Truncation
 
@@ -53,16 +55,19 @@ class GroupContext:
     sampling: SamplingParams
     seed: int
     max_tokens: int  # of a request with its reply
-    images: ImageSet | None = None
-    image_tokens: Sequence[list[int]] = ()  # of each image
+    album: Album = field(init=False)
+    row_images: list[str] = field(default_factory=list)  # their digests
     max_response_tokens: int | None = None  # after a conversation's prompt
     truncation: tuple[Truncation, int] | None = None  # what a prompt loses, and the length that it keeps
     _rendered: tuple[list[Message], list[Schema], list[int]] | None = field(default=None, init=False)
 
+    def __post_init__(self) -> None:
+        self.album = Album(self.chat.images)
+
     def prompt_tokens(self, messages: list[Message], tools: list[Schema]) -> list[int]:
         """A whole conversation's tokens. The last are kept, since a group's episodes mostly open alike."""
         if not self._rendered or self._rendered[:2] != (messages, tools):
-            tokens = self.chat.prompt_tokens(messages, tools, self.image_tokens)
+            tokens = self.chat.prompt_tokens(messages, tools, self.album.tokens_in(messages))
             self._rendered = messages, tools, _truncated(tokens, *self.truncation) if self.truncation else tokens
         return self._rendered[2]
 
@@ -149,7 +154,7 @@ class Session:
                 raise ValueError("only a reply that the model left open can be continued")
             given = chat.text_tokens(messages[-1]["content"][base.length :])
         elif base:
-            given = chat.observation_tokens(heard[1:], base.end)
+            given = chat.observation_tokens(heard[1:], base.end, self.group.album.tokens_in(heard[1:]))
         else:
             given = self.group.prompt_tokens(heard, tools)
         reply = await self._sample(base.span if base else None, given, messages, self.group.sampling, continuing)
@@ -228,7 +233,7 @@ class Session:
 
     def _given_after(self, earlier: Reply | None, heard: list[Message], tools: list[Schema]) -> list[int]:
         if earlier:
-            return self.group.chat.observation_tokens(heard, earlier.end)
+            return self.group.chat.observation_tokens(heard, earlier.end, self.group.album.tokens_in(heard))
         return self.group.prompt_tokens(self.group.chat.with_results_placed(heard), tools)
 
     async def _sample(
@@ -240,11 +245,13 @@ class Session:
         continuing: bool = False,
     ) -> Reply:
         """Samples after the given tokens, which follow a node, and records them all."""
-        context = _path_tokens(above) + given
-        sampled = await self._generate(context, len(given), sampling)
+        context, images = self.group.album.for_engine(_path_tokens(above) + given)
+        sampled = await self._generate(context, images, len(given), sampling)
         return self._read(messages, context, sampled, self._record(above, given, sampled), continuing)
 
-    async def _generate(self, context: list[int], given: int, sampling: SamplingParams) -> Completion:
+    async def _generate(
+        self, context: list[int], images: tuple[Picture, ...], given: int, sampling: SamplingParams
+    ) -> Completion:
         """`given` is how many tokens at the context's end are not yet recorded."""
         group = self.group
         prompt_length = self._prompt_length or len(context)
@@ -260,7 +267,7 @@ class Session:
             sampling = replace(sampling, stop=(*sampling.stop, self._end_text))
         seed = int(np.random.SeedSequence([group.seed, self._index, self._calls]).generate_state(1)[0])
         self._calls += 1
-        request = Request(context, sampling, seed, group.images, end_tokens=group.chat.end_tokens)
+        request = Request(context, sampling, seed, images, end_tokens=group.chat.end_tokens)
         request = replace(request, routing_start=max(0, len(context) - given - 1))
         with self.stats.phase("generate"):
             sampled = await group.engine.generate(request)
@@ -352,7 +359,7 @@ def shared_length(first: list[int], second: list[int]) -> int:
 
 
 def _truncated(tokens: list[int], side: Truncation, length: int) -> list[int]:
-    if len(tokens) <= length:
+    if len(tokens) <= length or min(tokens) < 0:  # an image's tokens cannot be cut
         return tokens
     head = {"left": 0, "middle": length // 2, "right": length}[side]
     return tokens[:head] + tokens[len(tokens) - length + head :]

@@ -15,6 +15,7 @@ from typing import Any, Generic, TypeVar
 from numpy.typing import NDArray
 
 from rljob.core.episode import SamplingParams, StopReason
+from rljob.core.pictures import Picture
 from rljob.errors import GroupFailed, ProducerCrashed, WorkerLost
 from rljob.models.families import sees_images, within_rope_limit
 from rljob.models.resolve import load_config, load_tokenizer, model_folder
@@ -34,13 +35,6 @@ PATCH_FAILED = (
 )
 
 
-@dataclass(frozen=True, eq=False)
-class ImageSet:
-    """A prompt's image files. The requests of a group share one, by which an engine knows to encode them once."""
-
-    files: Sequence[bytes] = field(repr=False)
-
-
 @dataclass(frozen=True)
 class Request:
     """An order for one sample after these tokens."""
@@ -48,7 +42,7 @@ class Request:
     tokens: Sequence[int]
     sampling: SamplingParams
     seed: int
-    images: ImageSet | None = None  # `tokens` has a placeholder for each of their features
+    images: tuple[Picture, ...] = ()  # in the order of their placeholders, for which `tokens` has the model's own id
     ignore_end: bool = False  # the end-of-sequence token does not end it, so that a measurement can set its length
     end_tokens: Sequence[int] = ()  # the chat template's ends of a turn, which end it as an end-of-sequence token does
     routing_start: int = 0  # with `keeps_routing`, the first token whose experts are wanted
@@ -174,12 +168,10 @@ class Limits:
             raise GroupFailed(f"cannot sample {sampling.max_new_tokens} tokens at temperature {sampling.temperature}")
         if request.images and self.placeholder is None:
             raise GroupFailed("a prompt has images, but the model reads only text")
-        return min(length + sampling.max_new_tokens, self.context)
-
-    def check_placeholders(self, request: Request, features: int) -> None:
-        found = request.tokens.count(self.placeholder)
-        if found != features:
+        features = sum(picture.placeholders for picture in request.images)
+        if features and (found := request.tokens.count(self.placeholder)) != features:
             raise GroupFailed(f"a prompt has {found} image placeholders, but its images have {features} features")
+        return min(length + sampling.max_new_tokens, self.context)
 
     def last_tokens(self, request: Request) -> list[int]:
         """The tokens that end the request as soon as they are sampled."""
@@ -202,20 +194,20 @@ class Limits:
         return StopReason.MAX_EPISODE_TOKENS if len(request.tokens) + len(tokens) >= self.context else None
 
 
-class OncePerGroup(Generic[T]):
-    """Work on a group's images, which its first request starts. The result is kept for as long as the images are."""
+class OncePerImage(Generic[T]):
+    """Work on an image, which its first request starts. The result is kept for as long as its group keeps the image."""
 
-    def __init__(self, work: Callable[[Sequence[bytes]], Coroutine[Any, Any, T]]) -> None:
+    def __init__(self, work: Callable[[Picture], Coroutine[Any, Any, T]]) -> None:
         self._work = work
-        self._tasks: weakref.WeakKeyDictionary[ImageSet, asyncio.Task[T]] = weakref.WeakKeyDictionary()
+        self._tasks: weakref.WeakKeyDictionary[Picture, asyncio.Task[T]] = weakref.WeakKeyDictionary()
 
-    async def __call__(self, images: ImageSet) -> T:
-        if images not in self._tasks:
-            self._tasks[images] = asyncio.create_task(self._work(images.files))
+    async def __call__(self, picture: Picture) -> T:
+        if picture not in self._tasks:
+            self._tasks[picture] = asyncio.create_task(self._work(picture))
         try:
-            return await asyncio.shield(self._tasks[images])
+            return await asyncio.shield(self._tasks[picture])
         except Exception:
-            self._tasks.pop(images, None)  # the error's traceback would keep the images alive
+            self._tasks.pop(picture, None)  # the error's traceback would keep the image alive
             raise
 
 

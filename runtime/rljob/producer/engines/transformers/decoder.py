@@ -21,14 +21,16 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from rljob.core.episode import SamplingParams, StopReason
+from rljob.core.pictures import Picture
 from rljob.errors import UserError
 from rljob.models.delta_net import adapt_delta_nets, delta_nets_of
 from rljob.models.delta_rule import DeltaInputs
 from rljob.models.families import SCORE_OPTIONS, other_layer_types, sees_images
 from rljob.models.routing import RoutingRecorder
 from rljob.models.softmax import Softmax
-from rljob.producer.engines.base import ImageSet, Limits, Request
+from rljob.producer.engines.base import Limits, Request
 from rljob.producer.engines.transformers.delta_states import DeltaStates
+from rljob.producer.engines.transformers.images import PromptImages
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +49,7 @@ class BatchedDecoder:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._lengths: list[int] = []
+        self._shifts: list[int] = []  # from a row's length to its next position, which images may set apart
         self._capacity = (0, 0)  # rows, tokens
         # By the order of the calls in a pass: keys and values, each [rows, heads, tokens, head size].
         self._layers: list[list[Tensor]] = []
@@ -56,6 +59,7 @@ class BatchedDecoder:
         # Of the pass under way:
         self._layer = 0
         self._joining: slice | None = None
+        self._spans: list[slice] = []  # of a prompt, in which tokens attend in both directions
         self._masks: dict[int | None, Tensor] = {}
         self._rows = torch.empty(0)  # [rows]
         self._positions = torch.empty(0)  # [rows, new tokens]
@@ -73,12 +77,13 @@ class BatchedDecoder:
             for layer in self._layers:
                 layer[:] = map(self._allocate, layer, layer)
 
-    def prefill(self, prompt: Sequence[int], copies: int, features: Tensor | None = None) -> Tensor:
-        """Appends that many rows, with `features` at image placeholders. Returns the next logits, [1, vocabulary]."""
+    def prefill(self, prompt: Sequence[int], copies: int, images: PromptImages | None = None) -> Tensor:
+        """Appends that many rows. Returns the next logits, [1, vocabulary]."""
         self._joining = slice(len(self._lengths), len(self._lengths) + copies)
         self._lengths += [len(prompt)] * copies
+        self._shifts += [images.shift if images else 0] * copies
         self.reserve(len(self._lengths), max(self._lengths))
-        return self._forward([list(prompt)], [list(range(len(prompt)))], features)
+        return self._forward([list(prompt)], [list(range(len(prompt)))], images)
 
     def decode(self, tokens: Sequence[int]) -> Tensor:
         """Extends each row by its token. Returns the logits, [rows, vocabulary]."""
@@ -94,6 +99,8 @@ class BatchedDecoder:
         freed = self._lengths[row]
         self._lengths[row] = self._lengths[last]
         moved = self._lengths.pop()
+        self._shifts[row] = self._shifts[last]
+        self._shifts.pop()
         self._states.remove(row, last)
         if not self._lengths:  # an idle engine holds no cache
             self._layers = []
@@ -103,13 +110,18 @@ class BatchedDecoder:
             if row < last:
                 cache[row, :, :moved] = cache[last, :, :moved]
 
-    def _forward(self, tokens: list[list[int]], positions: list[list[int]], features: Tensor | None = None) -> Tensor:
+    def _forward(
+        self, tokens: list[list[int]], positions: list[list[int]], images: PromptImages | None = None
+    ) -> Tensor:
         device = self._model.device
         self._layer = 0
         self._masks = {}
         self._rows = torch.arange(len(tokens), device=device)
         self._positions = torch.tensor(positions, device=device)
-        inputs = _inputs(self._model, tokens, features) | {"position_ids": self._positions} | self._keywords
+        self._spans = images.spans if images else []
+        inputs = {"position_ids": self._positions} | _inputs(self._model, tokens, images) | self._keywords
+        if self._joining is None and any(self._shifts):
+            inputs["position_ids"] = self._positions + self._positions.new_tensor(self._shifts)[:, None]
         return self._model(**inputs, use_cache=False, logits_to_keep=1, rljob_decoder=self).logits[:, -1]
 
     def _mix(self, layer: Any, inputs: DeltaInputs) -> Tensor:
@@ -130,7 +142,10 @@ class BatchedDecoder:
         """The causal mask to add to the scores, [rows, 1, queries, length]."""
         if window not in self._masks:
             distance = self._positions[:, None, :, None] - torch.arange(length, device=self._positions.device)
-            hidden = (distance < 0) | (distance >= (window or length))
+            hidden = distance < 0
+            for span in self._spans:
+                hidden[..., span, span] = False
+            hidden |= distance >= (window or length)
             self._masks[window] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
         return self._masks[window]
 
@@ -149,7 +164,7 @@ class BatchedDecoder:
             values[self._joining, :, :length] = value
             if not softmax.is_plain:
                 return softmax.attend_in_blocks(query, key, value, scale=scale, window=window).transpose(1, 2)
-            mask = self._mask(length, window, query.dtype) if window and window < length else None
+            mask = self._mask(length, window, query.dtype) if self._spans or (window and window < length) else None
             if not query.is_cpu:  # where SDPA would often serve grouped heads by storing every score
                 key, value = (states.repeat_interleave(heads // states.shape[1], dim=1) for states in (key, value))
             return scaled_dot_product_attention(
@@ -197,7 +212,7 @@ class PlainDecoder:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._caches: list[Any] = []
+        self._caches: list[tuple[Any, int]] = []  # each with the shift of its positions
         config = model.config.get_text_config()
         self.token_bytes = 2 * config.num_hidden_layers * config.hidden_size * model.dtype.itemsize
         self.state_tokens = 0
@@ -205,20 +220,25 @@ class PlainDecoder:
     def reserve(self, rows: int, length: int) -> None:
         pass
 
-    def prefill(self, prompt: Sequence[int], copies: int, features: Tensor | None = None) -> Tensor:
-        logits, cache = self._forward(prompt, None, features)
-        self._caches += [copy.deepcopy(cache) for _ in range(copies)]
+    def prefill(self, prompt: Sequence[int], copies: int, images: PromptImages | None = None) -> Tensor:
+        logits, cache = self._forward(_inputs(self._model, [list(prompt)], images), None)
+        self._caches += [(copy.deepcopy(cache), images.shift if images else 0) for _ in range(copies)]
         return logits
 
     def decode(self, tokens: Sequence[int]) -> Tensor:
-        return torch.cat([self._forward([token], cache)[0] for token, cache in zip(tokens, self._caches, strict=True)])
+        logits = []
+        for token, (cache, shift) in zip(tokens, self._caches, strict=True):
+            inputs = _inputs(self._model, [[token]], None)
+            if shift:
+                inputs["position_ids"] = torch.full_like(inputs["input_ids"], cache.get_seq_length() + shift)
+            logits.append(self._forward(inputs, cache)[0])
+        return torch.cat(logits)
 
     def remove(self, row: int) -> None:
         self._caches[row] = self._caches[-1]
         self._caches.pop()
 
-    def _forward(self, tokens: Sequence[int], cache: Any, features: Tensor | None = None) -> tuple[Tensor, Any]:
-        inputs = _inputs(self._model, [list(tokens)], features)
+    def _forward(self, inputs: dict[str, Any], cache: Any) -> tuple[Tensor, Any]:
         output = self._model(**inputs, past_key_values=cache, use_cache=True, logits_to_keep=1)
         if output.get("past_key_values") is None:
             raise UserError(
@@ -231,13 +251,9 @@ class PlainDecoder:
 Decoder = BatchedDecoder | PlainDecoder
 
 
-def _inputs(model: Any, tokens: list[list[int]], features: Tensor | None) -> dict[str, Tensor]:
+def _inputs(model: Any, tokens: list[list[int]], images: PromptImages | None) -> dict[str, Any]:
     ids = torch.tensor(tokens, device=model.device)
-    if features is None:
-        return {"input_ids": ids}
-    embedded = model.get_input_embeddings()(ids)
-    embedded[ids == model.config.image_token_id] = features.to(embedded.dtype)
-    return {"inputs_embeds": embedded}
+    return images.inputs(ids) if images else {"input_ids": ids}
 
 
 def make_decoder(model: Any) -> Decoder:
@@ -276,7 +292,7 @@ class Row:
 
     request: Request
     max_length: int  # with the prompt
-    features: Tensor | None = None  # of its images, [placeholders, hidden]
+    images: PromptImages | None = None
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     masks: list[bytes] = field(default_factory=list)
@@ -304,7 +320,7 @@ class Batch:
         self._limits = limits
         self._max_rows = max_rows
         self._max_tokens = max_tokens
-        self._waiting: dict[tuple[ImageSet | None, tuple[int, ...]], list[Row]] = {}  # by prompt
+        self._waiting: dict[tuple[tuple[Picture, ...], tuple[int, ...]], list[Row]] = {}  # by prompt
         self._running: list[Row] = []  # in the decoder's order
 
     @property
@@ -326,7 +342,7 @@ class Batch:
             rows = self._running + [row for group in joining for row in group]
             self._decoder.reserve(len(rows), max(len(row.request.tokens) + len(row.tokens) for row in rows))
             for group in joining:
-                after_prompt = self._decoder.prefill(group[0].request.tokens, len(group), group[0].features)
+                after_prompt = self._decoder.prefill(group[0].request.tokens, len(group), group[0].images)
                 logits.append(after_prompt.expand(len(group), -1))
                 if self.recorder:
                     routed = self.recorder.take()

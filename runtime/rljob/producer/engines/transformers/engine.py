@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from rljob.core.pictures import Picture
 from rljob.cpu_tuning import pack_linear_layers
 from rljob.errors import GroupFailed
 from rljob.models.families import disable_cudnn_attention, model_class, sees_images
-from rljob.models.images import Images, image_features
+from rljob.models.images import Images
 from rljob.models.loading import whole_model
 from rljob.models.resolve import load_config
 from rljob.models.routing import RoutingRecorder
@@ -22,11 +23,12 @@ from rljob.producer.engines.base import (
     Completion,
     Engine,
     Limits,
-    OncePerGroup,
+    OncePerImage,
     Request,
     reserved_bytes,
 )
 from rljob.producer.engines.transformers.decoder import Batch, Row, make_decoder
+from rljob.producer.engines.transformers.images import PromptImages, Tower
 from rljob.producer.engines.transformers.weights import ModelWeights
 from rljob.weights.format import Chunk, TensorSlice
 from rljob.weights.receiver import make_receiver
@@ -61,8 +63,9 @@ class TransformersEngine(Engine):
         self._batch = Batch(decoder, self._limits, arguments.max_batch_size, max_tokens)
         self._batch.recorder = RoutingRecorder(self.model) if spec.rollout.replay_routing else None
         self._thread = thread
-        self._images = Images(spec.model) if sees_images(config) else None
-        self._features = OncePerGroup(self._encode)
+        self._tower = Tower(self.model, Images(spec.model)) if sees_images(config) else None
+        self._tower_changes = spec.trains_tower
+        self._encoded = OncePerImage(self._encode)
         self._arrivals: list[Row] = []
         self._unfinished: set[Row] = set()
         self._runner: asyncio.Task[None] | None = None
@@ -77,9 +80,10 @@ class TransformersEngine(Engine):
         row = Row(request, self._limits.max_length(request))
         if self.weights.is_discarded:
             await asyncio.shield(self._restore())  # a cancelled request must not leave it half done
-        if request.images:
-            row.features = await self._features(request.images)
-            self._limits.check_placeholders(request, len(row.features))
+        if self._tower and request.images:
+            for picture in request.images:
+                await self._encoded(picture)
+            row.images = PromptImages(self._tower, request.tokens, request.images)
             self._require_awake()
         self._arrivals.append(row)
         self._unfinished.add(row)
@@ -127,17 +131,19 @@ class TransformersEngine(Engine):
         self.weights.write(slices, self._receiver.checksums)
         pack_linear_layers(self.model)
         self._batch.version = version
+        if self._tower and self._tower_changes:
+            self._tower.forget()
 
-    async def _encode(self, files: Sequence[bytes]) -> torch.Tensor:
-        """The images' features, [placeholders, hidden]. They outlast updates, since the encoder is frozen."""
-        assert self._images
+    async def _encode(self, picture: Picture) -> None:
+        """Encodes an image before its rows join the batch, where an error would end the engine."""
+        assert self._tower
         try:
-            inputs = await asyncio.to_thread(self._images.inputs, files)
+            inputs = await asyncio.to_thread(self._tower.processor.inputs, picture.file)
             self._require_awake()
-            return await self._on_thread(torch.inference_mode()(image_features), self.model, inputs)
+            await self._on_thread(self._tower.encode, picture, inputs)
         except Exception as error:
             self._require_alive()
-            raise GroupFailed(f"the images could not be encoded: {error}") from None
+            raise GroupFailed(f"an image could not be encoded: {error}") from None
 
     async def _run(self) -> None:
         try:

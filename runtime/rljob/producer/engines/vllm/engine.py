@@ -22,10 +22,12 @@ from vllm.sampling_params import RequestOutputKind
 
 from rljob.core.episode import SamplingParams, StopReason
 from rljob.core.images import decoded
+from rljob.core.pictures import Picture
 from rljob.errors import GroupFailed, ProducerCrashed, UserError
+from rljob.models.images import Images
 from rljob.models.loading import ModelFiles, empty_model
 from rljob.processes.lifetime import Watchdog
-from rljob.producer.engines.base import Completion, Engine, Limits, OncePerGroup, Request, some_of
+from rljob.producer.engines.base import Completion, Engine, Limits, OncePerImage, Request, some_of
 from rljob.producer.engines.vllm import internals
 from rljob.producer.engines.vllm.adapter import ServedAdapter
 from rljob.producer.engines.vllm.launch import check_room, ignored_by_vllm, launch, with_a_mask
@@ -66,7 +68,8 @@ class VllmEngine(Engine):
             self.llm = launch(spec, device, adapter_args, self._folder, self._watchdog.env)
             check_room(spec, self.llm.model_config.max_model_len, self._limits.context)
             self._receiver = make_receiver(spec.model, device)
-            self._files = ModelFiles(spec.model, empty_model(spec.model, torch.float32))
+            self._files = ModelFiles(spec.model, empty_model(spec.model, torch.float32), spec.trains_tower)
+            self._images = Images(spec.model) if self._limits.placeholder is not None else None
             self._trained_keys = self._files.trained_keys()
         except BaseException as error:
             cause = internals.recorded_errors(self._folder)
@@ -89,7 +92,8 @@ class VllmEngine(Engine):
         # Requests wait here and not in vLLM, where one would keep the salt of weights that are gone when it starts.
         self._slots = asyncio.Semaphore(self.llm.vllm_config.scheduler_config.max_num_seqs)
         self._calls: set[asyncio.Task[Any]] = set()
-        self._rendered = OncePerGroup(self._render)
+        self._rendered = OncePerImage(self._render)
+        self._tower_changes = spec.trains_tower
 
     @classmethod
     async def start(cls, spec: Spec, device: torch.device) -> "VllmEngine":
@@ -295,13 +299,18 @@ class VllmEngine(Engine):
         tokens = list(map(int, request.tokens))
         if not request.images:
             return tokens_input(tokens)
-        rendered = await self._rendered(request.images)
-        self._limits.check_placeholders(request, rendered["prompt_token_ids"].count(self._limits.placeholder))
-        return internals.with_images(tokens, rendered, self._limits.placeholder)
+        rendered = [await self._rendered(picture) for picture in request.images]
+        salt = str(self._updates) if self._tower_changes else ""
+        return internals.with_images(tokens, rendered, self._limits.placeholder, salt)
 
-    async def _render(self, files: Sequence[bytes]) -> dict[str, Any]:
-        images = await asyncio.to_thread(lambda: [decoded(file) for file in files])
-        return await internals.render_images(self.llm, images, self._limits.placeholder)
+    async def _render(self, picture: Picture) -> dict[str, Any]:
+        assert self._images
+        image = await asyncio.to_thread(decoded, picture.file)
+        rendered = await internals.render_image(self.llm, image, self._images.mark_id)
+        features = rendered["prompt_token_ids"].count(self._limits.placeholder)
+        if features != picture.placeholders:
+            raise GroupFailed(f"it makes {features} features of an image, and transformers {picture.placeholders}")
+        return rendered
 
     async def _swap(self, version: int) -> None:
         """Has the workers load what is staged, between two of the scheduler's steps."""

@@ -5,14 +5,12 @@ so each function imports what it needs of vLLM.
 """
 
 import ast
-import bisect
 import contextlib
 import logging
 import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from importlib.util import find_spec
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -159,21 +157,30 @@ def is_dead(llm: Any, error: Exception) -> bool:
     return isinstance(error, EngineDeadError) or llm.errored
 
 
-async def render_images(llm: Any, images: list[Any], placeholder: int) -> dict[str, Any]:
-    """The engine's input for these images alone. vLLM knows an image by its content, and encodes it once."""
-    prompt = {"prompt_token_ids": [placeholder] * len(images), "multi_modal_data": {"image": images}}
+async def render_image(llm: Any, image: Any, mark: int) -> dict[str, Any]:
+    """The engine's input for this image alone. vLLM knows an image by its content, and encodes it once."""
+    prompt = {"prompt_token_ids": [mark], "multi_modal_data": {"image": [image]}}
     return await llm.renderer.process_for_engine_async(prompt, time.time())
 
 
-def with_images(tokens: list[int], rendered: dict[str, Any], placeholder: int) -> dict[str, Any]:
-    """Moves rendered images to the placeholders in our tokens, which vLLM would expand a second time."""
-    own = [place for place, token in enumerate(rendered["prompt_token_ids"]) if token == placeholder]
-    wanted = [place for place, token in enumerate(tokens) if token == placeholder]
+def with_images(tokens: list[int], rendered: list[dict[str, Any]], placeholder: int, salt: str) -> dict[str, Any]:
+    """Puts rendered images at the placeholders in our tokens, which vLLM would expand a second time.
+
+    vLLM caches an image's features by its hash, so another `salt` has it encoded again.
+    """
+    import torch
+    from vllm.inputs.engine import mm_input
+    from vllm.multimodal.inputs import MultiModalKwargsItems, PlaceholderRange
+
+    is_placeholder = torch.tensor(tokens) == placeholder
+    counts = [each["prompt_token_ids"].count(placeholder) for each in rendered]
     spans = []
-    for span in rendered["mm_placeholders"]["image"]:
-        first = bisect.bisect_left(own, span.offset)
-        spans.append(replace(span, offset=span.offset + wanted[first] - own[first]))
-    return rendered | {"prompt_token_ids": tokens, "mm_placeholders": {"image": spans}}
+    for places in is_placeholder.nonzero()[:, 0].split(counts):
+        within = is_placeholder[places[0] : places[-1] + 1]
+        spans.append(PlaceholderRange(int(places[0]), len(within), None if within.all() else within.clone()))
+    items = MultiModalKwargsItems({"image": [each["mm_kwargs"]["image"][0] for each in rendered]})
+    hashes = [each["mm_hashes"]["image"][0] + salt for each in rendered]
+    return mm_input(tokens, items, {"image": hashes}, {"image": spans})
 
 
 def lora_ranks() -> tuple[int, ...]:
@@ -228,7 +235,7 @@ def reload_workarounds(worker: Any) -> Iterator[None]:
     kernels = {method: method.moe_kernel for method in methods if isinstance(method, UnquantizedFusedMoEMethod)}
     for method in kernels:
         method.moe_kernel = None  # experts are packed only when their kernel is built
-    # A reload would drop images' features behind the scheduler's back. They stay right, as the encoder is frozen.
+    # A reload would drop images' features behind the scheduler's back. `with_images` keeps stale ones from use.
     worker.model_runner.reset_encoder_cache = lambda: None
     yield
     del worker.model_runner.reset_encoder_cache

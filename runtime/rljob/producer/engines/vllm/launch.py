@@ -140,6 +140,11 @@ def check_vllm_model(spec: Spec) -> None:
     config = load_config(spec.model)
     if family_of(config).vllm_drops_attention_bias and config.attention_bias:
         raise ignored_by_vllm(spec, "the bias of each attention output (o_proj.bias)")
+    if sees_images(config) and family_of(config).attends_within_images and not spec.engine_pods.gpus:
+        raise UserError(
+            f"rollout.engine is vllm, but on a CPU its attention is causal within an image, unlike that of "
+            f"{spec.model.name!r}. Set rollout.engine to transformers, or give the producers GPUs."
+        )
     limit = rope_limit(config)
     length = spec.rollout.engine_args.get("max_model_len")
     if limit is None or not uses_longrope(config) or length is None:
@@ -238,6 +243,7 @@ def _arguments(spec: Spec, device: "torch.device") -> dict[str, Any]:
     if sees_images(config):
         # With its cache of processed images on, vLLM renders only references, which are good for one request.
         defaults |= {"mm_processor_kwargs": spec.model.image_processor_args, "mm_processor_cache_gb": 0}
+        defaults["limit_mm_per_prompt"] = {"video": 0}  # or it would keep room for the longest
     tensor = spec.producers.parallelism.tensor
     return dict(
         defaults | spec.rollout.engine_args,
