@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -81,6 +82,8 @@ def _narrow_decoder(values: dict[str, Any], config: PreTrainedConfig, split: Con
         # Every token goes to every expert, or rounding would now and then send one to another.
         r"(num|num_local|n_routed|moe_num)_experts|num_experts_per_tok|moe_k|moe_topk|top_k_experts": experts,
         r"n_group|topk_group": 1,
+        # A narrow head's values are often all near zero, where a norm would magnify rounding from layer to layer.
+        r"\w*norm_eps(ilon)?": 0.01,
     }
     return _resized(values, sizes)
 
@@ -101,7 +104,7 @@ def _narrow_tower(values: dict[str, Any], text_width: int) -> dict[str, Any]:
     return _resized(values, sizes)
 
 
-def _resized(values: dict[str, Any], sizes: dict[str, int]) -> dict[str, Any]:
+def _resized(values: dict[str, Any], sizes: Mapping[str, float]) -> dict[str, Any]:
     """Gives each number that is set, and whose name matches a pattern, that pattern's size."""
     resized = dict(values)
     for name, value in values.items():
