@@ -63,7 +63,7 @@ def test_a_family_that_no_table_lists(tmp_path, family, settings):
 )
 def test_lora_on_layers_that_gather_or_cut(model, tmp_path, family, split):
     training = {"learningRate": 3e-3}
-    check(model(family), tmp_path, steps=2, lora={"rank": 3}, training=training, consumers=layout(**split))
+    check(model(family, seed=1), tmp_path, steps=2, lora={"rank": 3}, training=training, consumers=layout(**split))
 
 
 @pytest.mark.parametrize(

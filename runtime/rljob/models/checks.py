@@ -79,10 +79,14 @@ def _check_layout(spec: Spec, named: NamedModel) -> None:
     if split.ranks_per_copy == 1:
         return
     # Imported here because model code takes seconds to import, and other jobs' preflight needs none.
+    import torch
+
     from rljob.models.loading import empty_model
     from rljob.models.plans import layout_problem
 
-    if problem := layout_problem(empty_model(named.model, compute_dtype(named.model, "cpu")), split):
+    with torch.device("meta"):
+        lm = empty_model(named.model, torch.float32)
+    if problem := layout_problem(lm, split):
         raise UserError(parallelism_field(named.role) + problem)
 
 
