@@ -1,9 +1,10 @@
-"""`spec.agent`: tools and environments."""
+"""`spec.agent`: tools, environments and programs."""
 
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from rljob_api.program import Program
 from rljob_api.section import Section, is_unset, rule
 
 Truncation = Literal["left", "middle", "right"]  # the part that is cut away
@@ -76,13 +77,14 @@ class Environment(Section):
 
 
 class Agent(Section):
-    """Multi-turn rollouts: the tools and the environment that answer the model between its turns."""
+    """Multi-turn rollouts: the tools and the environment that answer the model between its turns, or a program."""
 
     tools: list[Tool] = Field(default_factory=list, max_length=32)
     """Tools for function calling: what the model may call."""
     environment: Environment | None = None
-    max_turns: int = Field(8, ge=1)
-    """The most turns of the model in an episode."""
+    program: Program | None = Field(None, exclude_if=is_unset)
+    max_turns: int = Field(default_factory=lambda fields: 256 if fields.get("program") else 8, ge=1)
+    """The most turns of the model in an episode. If left out it is 8, or 256 calls of a program."""
     max_response_tokens: int | None = Field(None, ge=1, exclude_if=is_unset)
     """The multi-turn response length: the most tokens after the prompt, in all turns and observations together."""
     max_calls_per_turn: int | None = Field(None, ge=1, le=16, exclude_if=is_unset)
@@ -91,3 +93,18 @@ class Agent(Section):
     """Ends an episode after this long, though never during its first turn. It is then scored as it stands."""
     response_template: dict[str, Any] | None = None
     """A transformers response template that finds tool calls, for a model whose format is not recognised."""
+
+    @model_validator(mode="after")
+    def _check_program(self) -> Self:
+        if self.program and (self.tools or self.environment or self.max_calls_per_turn):
+            raise ValueError("a program answers the model itself. Remove tools, environment and maxCallsPerTurn.")
+        return self
+
+    @property
+    def is_self_contained(self) -> bool:
+        """Whether it can open and score its episodes, and so needs no prompts and no rewards."""
+        return bool(self.environment or self.program)
+
+    @property
+    def is_multi_turn(self) -> bool:
+        return bool(self.tools) or self.is_self_contained

@@ -66,7 +66,7 @@ class Data(Section):
     """The prompts to train and evaluate on."""
 
     train: list[Source] = Field(default_factory=list, max_length=64)
-    """Training sources. An environment that needs none is given rows that hold only a `seed`."""
+    """Training sources. An environment or a program that needs none is given rows that hold only a `seed`."""
     eval: list[Source] = Field(default_factory=list, max_length=64)
     """Evaluation (validation) sets, each reported under its own name."""
     prompt_field: str = "prompt"

@@ -103,15 +103,16 @@ class Spec(Lifecycle):
     """A strategic merge patch for every pod, applied before the role's own. Our container is named `main`."""
 
     @rule(
-        "a job needs data.train and rewards, unless it has an environment. sft and a teacher need no rewards",
-        cel="has(self.agent.environment) || size(self.data.train) > 0 && "
+        "a job needs data.train and rewards, or an environment, or a program. sft and a teacher need no rewards",
+        cel="has(self.agent.environment) || has(self.agent.program) || size(self.data.train) > 0 && "
         "(size(self.rewards) > 0 || has(self.teacher) || self.algorithm.name == 'sft' || "
-        "self.data.train.all(s, has(s.agent) && has(s.agent.environment)))",
+        "self.data.train.all(s, has(s.agent) && (has(s.agent.environment) || has(s.agent.program))))",
         broken_by={"model": {"name": "org/model"}, "training": {"steps": 1}, "rewards": [{"type": "math"}]},
     )
     def has_something_to_learn(self) -> bool:
-        is_scored = self.rewards or all(source.agent and source.agent.environment for source in self.data.train)
-        return bool(self.agent.environment or (self.data.train and (is_scored or self.teacher or self.is_supervised)))
+        is_scored = self.rewards or all(each.agent and each.agent.is_self_contained for each in self.data.train)
+        has_task = self.data.train and (is_scored or self.teacher or self.is_supervised)
+        return bool(self.agent.is_self_contained or has_task)
 
     @rule(
         "rollout.samplesPerPrompt must be at least 2, but for sft, a teacher or an advantage that compares no group",
@@ -136,6 +137,16 @@ class Spec(Lifecycle):
         return not self.producers.colocate or (not self.rollout.max_staleness and fills_pod)
 
     @rule(
+        "rollout.whenStale: mask needs a rollout.maxStaleness of at least 1, and so producers that are not colocated",
+        cel="!has(self.rollout.whenStale) || self.rollout.whenStale == 'wait' || "
+        "!self.producers.colocate && (!has(self.rollout.maxStaleness) || self.rollout.maxStaleness > 0)",
+        broken_by=_MINIMAL_SPEC | {"rollout": {"whenStale": "mask", "maxStaleness": 0}},
+    )
+    def can_overtake(self) -> bool:
+        is_synchronous = self.producers.colocate or self.rollout.max_staleness == 0
+        return self.rollout.when_stale == "wait" or not is_synchronous
+
+    @rule(
         "producers.autoscale cannot be used with scheduling.queue, which admits a job at one size",
         cel="!(has(self.producers.autoscale) && has(self.scheduling.queue))",
         broken_by=_MINIMAL_SPEC | {"producers": {"autoscale": {"maxReplicas": 2}}, "scheduling": {"queue": "team"}},
@@ -149,8 +160,8 @@ class Spec(Lifecycle):
 
     @property
     def is_scored(self) -> bool:
-        """Whether a reward or an environment scores any episode."""
-        return bool(self.rewards) or any(agent.environment for agent in self.data.agents(self.agent).values())
+        """Whether a reward, an environment or a program scores any episode."""
+        return bool(self.rewards) or any(agent.is_self_contained for agent in self.data.agents(self.agent).values())
 
     @property
     def has_producers(self) -> bool:
@@ -166,6 +177,10 @@ class Spec(Lifecycle):
         if self.rollout.max_staleness is not None:
             return self.rollout.max_staleness
         return 0 if self.producers.colocate else 1
+
+    def oldest_version(self, step: int) -> int:
+        """The oldest policy version whose tokens get a loss in this step, which trains version `step - 1`."""
+        return max(0, step - 1 - self.staleness_bound)
 
     def evaluation_of(self, name: str) -> Evaluation:
         """The settings of the evaluation set with this name."""

@@ -83,7 +83,7 @@ def validated(root: type[S], document: dict[str, Any], where: str) -> S:
     try:
         return root.model_validate(_without_nulls(document, root))
     except ValidationError as error:
-        errors = error.errors()
+        errors = [each for each in error.errors() if each["type"] != "default_factory_not_called"]  # due to another
     # A misspelt field is also a missing one, and one message is enough.
     meant = {(*e["loc"][:-1], _closest_field(root, e["loc"])) for e in errors if e["type"] == "extra_forbidden"}
     mistakes = [_describe(root, e) for e in errors if not (e["type"] == "missing" and e["loc"] in meant)]

@@ -34,6 +34,13 @@ def bytes_of(quantity: str) -> int:
     return int(float(number) * (1024 if is_binary else 1000) ** power)
 
 
+def check_memory_limit(limit: str) -> str:
+    """A validator of the memory that a process of the user's may take."""
+    if bytes_of(limit) < bytes_of("16Mi"):
+        raise ValueError(f"{limit} is less than 16Mi. Give it a unit, as in 512Mi or 2Gi.")
+    return limit
+
+
 class Resources(Section):
     """CPU, memory and other resources of a container."""
 

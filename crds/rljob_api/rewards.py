@@ -8,7 +8,7 @@ from pydantic import Field, field_validator, model_validator
 
 from rljob_api.data import NAME_PATTERN, distinct_names
 from rljob_api.model import Model
-from rljob_api.pods import Quantity, bytes_of
+from rljob_api.pods import Quantity, check_memory_limit
 from rljob_api.roles import Role
 from rljob_api.section import Section, rule
 
@@ -58,12 +58,7 @@ class Reward(Section):
     def has_model_if_model(self) -> bool:
         return self.model is not None if self.type == "model" else self.model is None and self.role is None
 
-    @field_validator("memory_limit")
-    @classmethod
-    def _check_memory_limit(cls, limit: str) -> str:
-        if bytes_of(limit) < bytes_of("16Mi"):
-            raise ValueError(f"{limit} is less than 16Mi. Give it a unit, as in 512Mi or 2Gi.")
-        return limit
+    _check_memory_limit = field_validator("memory_limit")(check_memory_limit)
 
     def applies_to(self, source: str) -> bool:
         return self.sources is None or source in self.sources

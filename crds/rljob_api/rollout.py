@@ -32,6 +32,9 @@ class Rollout(Section):
     max_staleness: int | None = Field(None, ge=0, le=64)
     """The staleness (off-policy) bound: how many policy versions old a token may be when it is trained on. 0 is
     synchronous and on-policy. If left out it is 1, or 0 with `producers.colocate`."""
+    when_stale: Literal["wait", "mask"] = Field("wait", exclude_if=lambda value: value == "wait")
+    """What keeps that bound for a slow group. With `wait`, the last step that may train on it waits for it. With
+    `mask`, steps go on without it, and its tokens that are past the bound when it is trained on get no loss."""
     timeout_seconds: float = Field(3600, gt=0)
     """A group's deadline, for generation and scoring together. A prompt that misses it three times is given up."""
     replay_routing: bool = Field(False, exclude_if=is_unset)

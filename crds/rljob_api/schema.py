@@ -95,6 +95,8 @@ class _WithFactories(GenerateJsonSchema):
     def get_default_value(self, schema: core_schema.WithDefaultSchema) -> Any:
         if "default_factory" not in schema:
             return super().get_default_value(schema)
+        if schema.get("default_factory_takes_data"):  # it depends on other fields, so the API server cannot fill it in
+            return None
         value = schema["default_factory"]()  # type: ignore[call-arg]
         return value.model_dump(mode="json", exclude_none=True) if isinstance(value, BaseModel) else value
 

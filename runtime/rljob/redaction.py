@@ -7,7 +7,9 @@ from typing import Any
 from urllib.parse import unquote
 
 HIDDEN = "***"
+EPISODE_KEY_PREFIX = "sk-rljob-"  # by which any process knows a key of the endpoint's
 
+_EPISODE_KEY = re.compile(rf"{EPISODE_KEY_PREFIX}[\w-]+", re.ASCII)
 _SHORTEST_SECRET = 6  # shorter values, such as `1` or `INFO`, occur in any text by chance
 _URL = re.compile(r"(?<=\w)://[^\s\"<>]+")
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
@@ -62,12 +64,21 @@ class RedactingFormatter(logging.Formatter):
 
 def redact(text: str) -> str:
     """An error or a log line without the credentials of any URL, and without the secrets that were remembered."""
-    text = _without_credentials(text, {})
+    text = without_episode_keys(_without_credentials(text, {}))
     if not _known:
         return text
     # In one pass, and past what an earlier pass has put in, so that a second changes nothing.
     texts = sorted({*_known, *_known.values()}, key=len, reverse=True)
     return re.sub("|".join(map(re.escape, texts)), lambda found: _known.get(found[0], found[0]), text)
+
+
+def without_episode_keys(value: Any) -> Any:
+    """A copy of a text, or of the lists and dicts that hold texts. An agent may show the model its own environment."""
+    if isinstance(value, list):
+        return [without_episode_keys(item) for item in value]
+    if isinstance(value, dict):
+        return {name: without_episode_keys(item) for name, item in value.items()}
+    return _EPISODE_KEY.sub(HIDDEN, value) if isinstance(value, str) else value
 
 
 def _hidden(value: Any, found: Found, name: str = "", in_args: bool = False) -> Any:

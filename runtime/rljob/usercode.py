@@ -12,11 +12,13 @@ import inspect
 import json
 import os
 import re
+import shutil
 import sys
 import tempfile
 import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import redirect_stdout, suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +36,7 @@ folders: list[str] = []
 """Where the user's files are, in the order in which they are searched."""
 
 _NOT_THE_USERS = {"rljob", "rljob_api", *sys.stdlib_module_names}
+_LARGEST_COMMAND_FILE = 2**18  # bytes. A larger one is data, for which a manifest has no room.
 _INSTALLED = {"site-packages", "dist-packages"}
 # Not searched for `module:name`, since pods' settings hold such words too, as in the image `trainer:latest`.
 _POD_FIELDS = {"env", "env_from", "image", "pod_template", "node_pools", "driver", "head", "producers", "consumers"}
@@ -92,6 +95,20 @@ def load(reference: str, field: str) -> Any:
             raise UserError(f"{field} is {reference!r}, but `{module_name}` has no `{name}`. {remedy}")
         found = getattr(found, part)
     return found
+
+
+def located(command: list[str]) -> list[str]:
+    """The command with whole paths. `python` is our own, and a script is looked for among the user's modules."""
+    searched = [*folders, *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+
+    def find(word: str) -> str:
+        paths = (os.path.join(folder, word) for folder in searched if "." in word or "/" in word)
+        return next((path for path in paths if os.path.isfile(path)), word)
+
+    program = sys.executable if command[0] in ("python", "python3") else shutil.which(find(command[0]))
+    if not program:
+        raise UserError(f"there is no program {command[0]!r}. Install it, or give its whole path.")
+    return [program, *map(find, command[1:])]
 
 
 def with_environment(text: str, field: str) -> str:
@@ -163,12 +180,14 @@ def _write_inline(files: dict[str, str]) -> str:
         path = Path(folder, name)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")
+        if text.startswith("#!"):
+            path.chmod(0o755)
     return folder
 
 
 def local_modules(spec: "Spec", folder: str) -> dict[str, str]:
-    """The modules in `folder` that the job refers to and those that they import, but for those in `code.files`."""
-    texts = module_texts(_named_modules(spec), spec.code.files, [Path(folder)])
+    """The files in `folder` that the job refers to and the modules that they import, but for those in `code.files`."""
+    texts = _command_files(spec, folder) | module_texts(_named_modules(spec), spec.code.files, [Path(folder)])
     return {name: text for name, text in texts.items() if name not in spec.code.files}
 
 
@@ -201,7 +220,8 @@ def user_sources(spec: "Spec", folder: str | None, imported: Iterable[str] = ())
                 installed |= {name: (home / name).read_bytes() for name in _files_of(module) if (home / name).is_file()}
             elif home not in homes:
                 homes.append(home)
-    sources = installed | _reached(named, _encoded(spec.code.files), homes)
+    sources = installed | _encoded(_command_files(spec, folder) if folder else {})
+    sources |= _reached(named, _encoded(spec.code.files), homes)
     for module in imported:
         file = Path(getattr(sys.modules.get(module), "__file__", None) or "")
         is_own = module.partition(".")[0] not in _NOT_THE_USERS and not _INSTALLED.intersection(file.parts)
@@ -228,6 +248,21 @@ def _reached(
     return sources
 
 
+def _command_files(spec: "Spec", folder: str) -> dict[str, str]:
+    """The scripts and settings in `folder` that programs' commands name. An installed program is not among them."""
+    programs = [agent.program for agent in spec.data.agents(spec.agent).values() if agent.program]
+    texts = {}
+    for word in (word for program in programs for word in program.command or ()):
+        name = word.removeprefix("./")
+        path = Path(folder, name)
+        is_plain = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)*", name) and ("." in word or "/" in word)
+        if is_plain and os.path.isfile(path) and not (path.parent.parent / "pyvenv.cfg").exists():
+            with suppress(UnicodeDecodeError):
+                if path.stat().st_size <= _LARGEST_COMMAND_FILE:
+                    texts[name] = path.read_bytes().decode()
+    return texts
+
+
 def _encoded(files: Mapping[str, str]) -> dict[str, bytes]:
     return {name: text.encode() for name, text in files.items()}
 
@@ -252,10 +287,13 @@ def _named_modules(spec: "Spec") -> list[str]:
 
 
 def _referenced_modules(value: Any) -> Iterator[str]:
-    """The module of each `module:name` or `script.py` in a value, so that a new field needs no entry here."""
+    """The module of each `module:name`, `script.py` or `-m module` in a value, whatever its field."""
     if isinstance(value, dict):
         value = [item for key, item in value.items() if key != "rows"]
     if isinstance(value, list):
+        for flag, word in pairwise(value):
+            if flag == "-m" and re.fullmatch(r"\w+(\.\w+)*", str(word)):
+                yield f"{word}.__main__"  # which reaches the module too, if it is no package
         for item in value:
             yield from _referenced_modules(item)
     elif isinstance(value, str) and (parsed := REFERENCE.fullmatch(value)):

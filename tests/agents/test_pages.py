@@ -12,7 +12,7 @@ from support.scripted_engine import ScriptedEngine, checked_data, producing, too
 from support.tiny import spec_fields
 
 DOCS = Path(__file__).parents[2] / "docs"
-PAGES = {name: (DOCS / f"{name}.md").read_text() for name in ("data", "rewards", "agents")}
+PAGES = {name: (DOCS / f"{name}.md").read_text() for name in ("data", "rewards", "agents", "programs")}
 BLOCKS = {
     f"{page}-{index}": (page, block)
     for page, text in PAGES.items()

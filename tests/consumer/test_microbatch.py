@@ -20,17 +20,18 @@ SPEC = make_spec(algorithm={"advantage": {"type": "reinforce"}})
 shapes = st.lists(st.tuples(st.integers(1, 4), st.lists(st.booleans(), min_size=1, max_size=3)), min_size=1, max_size=9)
 
 
-def microbatch_of(shape, packed):
+def microbatch_of(shape, packed, prompt=PROMPT):
     """Every token is a different number. Also returns each trained one with its history."""
-    nodes, histories, expected = [], {ROOT: PROMPT}, []
+    nodes, histories, expected = [], {ROOT: prompt}, []
     for index, (back, mask) in enumerate(shape):
         parent = max(ROOT, index - back)
+        mask = mask if histories[parent] else [False, *mask]  # a request has at least one token
         tokens = [10 * (index + 1) + offset for offset in range(len(mask))]
         nodes.append(node_of(tokens, tokens, np.array(mask) - 1, parent))
         nodes[-1].columns["experts"] = np.array([[token, -token] for token in tokens])
         expected += [(histories[parent] + tokens[:at], tokens[at]) for at in np.flatnonzero(mask)]
         histories[index] = histories[parent] + tokens
-    group = Group(Prompt("train", 0, [], None, {}), np.int32(PROMPT), [Episode(nodes, StopReason.END, reward=1)])
+    group = Group(Prompt("train", 0, [], None, {}), np.int32(prompt), [Episode(nodes, StopReason.END, reward=1)])
     (batch,), _ = consumer_batches([group], SPEC)
     (trees,) = batch.minibatches[0].trainable
     return Microbatch(trees, ONE_RANK, packed), expected
@@ -44,10 +45,10 @@ def visible_from(batch, place):
     return [each for index in batch.segments.context(own) for each in places[index].tolist() if each <= place]
 
 
-@given(shapes, st.booleans())
-def test_each_trained_token_has_its_own_history_and_columns(shape, packed):
+@given(shapes, st.booleans(), st.sampled_from([PROMPT, []]))
+def test_each_trained_token_has_its_own_history_and_columns(shape, packed, prompt):
     assume(any(any(mask) for _, mask in shape))
-    batch, expected = microbatch_of(shape, packed)
+    batch, expected = microbatch_of(shape, packed, prompt)
     visible = [visible_from(batch, place) for place in batch.local_sources.tolist()]
     histories = [batch.tokens[places].tolist() for places in visible]
     assert list(zip(histories, batch.targets.tolist(), strict=True)) == expected

@@ -5,10 +5,14 @@ from functools import cache
 
 import pytest
 
-from rljob.core.episode import VERSIONS, Group, SamplingParams, Task
+from rljob.core.batching import LOSS_WEIGHTS
+from rljob.core.episode import LOSS_MASK, VERSIONS, Group, SamplingParams, Task
+from rljob.core.staleness import without_stale_tokens
 from rljob.driver.buffer import Buffer, Ledger, LedgerState, passes
 from rljob.driver.evaluation import Evaluation
+from rljob.driver.metrics import step_stats
 from rljob.driver.scheduler import FIRST_WAVE, Generate, Load, Scheduler
+from rljob.driver.train_step import plan_step
 from rljob.errors import GroupFailed, UserError, WorkerLost
 from rljob.stats.summary import Stats
 from rljob.weights.format import WeightShard
@@ -22,10 +26,10 @@ EVAL_SETS = {"test": [prompt_at(row, source="test") for row in range(3)]}
 
 
 @cache
-def job(size=2, staleness=1, steps=50, epochs=None):
+def job(size=2, staleness=1, steps=50, epochs=None, when_stale="wait"):
     return make_spec(
         training={"steps": None if epochs else steps, "epochs": epochs, "promptsPerStep": size},
-        rollout={"maxStaleness": staleness, "samplesPerPrompt": 2},
+        rollout={"maxStaleness": staleness, "samplesPerPrompt": 2, "whenStale": when_stale},
         algorithm={"filter": {"above": 0, "below": 1}},
     )
 
@@ -61,15 +65,17 @@ def result_of(ticket, versions, rewards=(0, 1)):
 class World:
     """Plays producers, consumers and a driver, one random event at a time, and checks what the scheduler promises."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, when_stale):
         self.random = dice = random.Random(seed)
-        self.bound = dice.choice([0, 0, 1, 1, 2, 4])
+        self.masks = when_stale == "mask"
+        self.bound = dice.choice([1, 1, 2, 4] if self.masks else [0, 0, 1, 1, 2, 4])
         epochs = dice.choice([None, 1, 3])
-        self.spec = job(dice.randint(1, 4), self.bound, dice.randint(1, 8), epochs)
+        self.spec = job(dice.randint(1, 4), self.bound, dice.randint(1, 8), epochs, when_stale)
         self.lockstep = self.bound == 0 and dice.random() < 0.5
         self.mishaps = dice.choice([0, 3, 12])
         self.names = (f"producer {number}" for number in range(1000))
         self.checkpoint = (0, LedgerState(), [])
+        self.met = Counter()  # the rare cases
         self.resume()
 
     def resume(self):
@@ -101,6 +107,8 @@ class World:
             if not self.training and (step := self.scheduler.buffer.take_step()):
                 self.training = step
                 continue
+            if self.masks and not self.training and not self.scheduler.buffer.finished:
+                assert len(self.scheduler.buffer._ready) < self.spec.training.prompts_per_step, "a step is held up"
             events = [self.deliver] * bool(self.running) * 3 + [self.load] * bool(self.loads)
             events += [self.publish] * bool(self.unpublished) + [self.train] * bool(self.training)
             events += [self.join] * (not self.holds)
@@ -150,10 +158,13 @@ class World:
         self.scheduler.loaded(name)
 
     def deliver(self):
-        ticket = self.random.choice(list(self.running))
+        tickets = list(self.running)
+        slowness = [1e4 if self.masks and ticket.position % 5 == 1 else 1 for ticket in tickets]
+        (ticket,) = self.random.choices(tickets, [1 / each for each in slowness])
         name, seen = self.running.pop(ticket)
         luck = self.random.random()
         seen = seen[self.random.randrange(len(seen)) :] if luck > 0.8 else seen  # it stood in the engine's queue
+        seen = seen[:1] if self.masks and 0.3 < luck < 0.4 else seen  # its reward was slow
         result = GroupFailed("no") if luck < 0.15 else result_of(ticket, seen, (0,) if luck < 0.3 else (0, 1))
         self.scheduler.finish(name, ticket, result)
         self.stale_results.append((name, ticket))
@@ -166,8 +177,13 @@ class World:
         step, self.training = self.training, None
         assert step.number == self.step + 1 <= step.total
         for group in step.groups:
-            for episode in group.episodes:
-                assert all(0 <= self.step - version <= self.bound for version in episode.column(VERSIONS))
+            trained = without_stale_tokens(group, self.spec.oldest_version(step.number))
+            assert self.masks or trained is group
+            for episode in trained.episodes:
+                is_in_bound = [0 <= self.step - version <= self.bound for version in episode.column(VERSIONS)]
+                assert episode.column(LOSS_MASK).tolist() == is_in_bound and any(is_in_bound)
+            self.met["masked"] += trained is not group
+        self.met.update(stale=len(step.stale), displaced=step.displaced)
         short = len(step.groups) < self.spec.training.prompts_per_step
         assert step.groups and (not short or (self.spec.training.epochs and self.scheduler.buffer.finished))
         self.step, self.ledger_state = step.number, step.ledger_state
@@ -190,11 +206,13 @@ class World:
         self.scheduler.published(self.versions.add(version, [WeightShard([chunk], 10 if whole else 3, whole)]))
 
 
-def test_any_schedule_keeps_the_bound_ends_and_settles_each_prompt_once(monkeypatch):
+@pytest.mark.parametrize(("when_stale", "seeds"), [("wait", 2000), ("mask", 600)])
+def test_any_schedule_keeps_the_bound_ends_and_settles_each_prompt_once(monkeypatch, when_stale, seeds):
     monkeypatch.setattr("rljob.driver.eval_results.evaluation_stats", lambda group: Stats())  # slow, and unread
     completed = 0
-    for seed in range(2000):
-        world = World(seed)
+    met = Counter()
+    for seed in range(seeds):
+        world = World(seed, when_stale)
         try:
             entries = world.run()
         except UserError as error:
@@ -211,7 +229,9 @@ def test_any_schedule_keeps_the_bound_ends_and_settles_each_prompt_once(monkeypa
             trained = sum(entry.outcome == "trained" for entry in entries)
             assert trained == world.spec.training.steps * world.spec.training.prompts_per_step, seed
         completed += 1
-    assert completed > 1950
+        met += world.met
+    assert completed > 0.975 * seeds
+    assert met.keys() == ({"masked", "stale", "displaced"} if when_stale == "mask" else set())
 
 
 def tickets_of(orders):
@@ -235,6 +255,44 @@ def test_a_step_waits_for_a_slow_group_at_its_last_version():
     assert scheduler.buffer.take_step() is None
     deliver(scheduler, [slow])
     assert scheduler.buffer.take_step().groups[0].prompt.row == 0
+
+
+def advance(scheduler, step):
+    """Publishes a version, has the only producer load it, and returns the tickets that it then gets."""
+    scheduler.published(at(step))
+    tickets = tickets_of(scheduler.orders())
+    scheduler.loaded("a")
+    return tickets + tickets_of(scheduler.orders())
+
+
+def test_with_masking_no_step_waits_for_slow_groups_however_many_have_piled_up():
+    scheduler = scheduler_of(job(size=2, steps=12, when_stale="mask"), ["a"])
+    tickets = tickets_of(scheduler.orders())
+    for step in range(1, 13):
+        deliver(scheduler, [entry for entry in tickets if entry[1].position % 4 != 3])  # the others never end
+        assert scheduler.buffer.take_step().number == step
+        tickets = advance(scheduler, step)
+    assert scheduler.buffer.finished and scheduler.buffer.running > 4 and not tickets
+
+
+def test_a_late_group_goes_first_and_trains_on_its_new_tokens_and_the_one_that_it_displaces_is_made_again():
+    spec = job(size=1, when_stale="mask")
+    buffer = buffer_of(spec, 0, LedgerState())
+    slow = buffer.admit(0)
+    for version in (0, 0, 1, 2):
+        quick = buffer.admit(version)
+        buffer.accept(quick, result_of(quick, [version]))
+        if version < 2:
+            assert buffer.take_step().groups[0].prompt.row == quick.position
+    buffer.accept(slow, result_of(slow, [0, 1, 2, 2, 3]))
+    step = buffer.take_step()
+    assert (step.number, step.groups[0].prompt.row, buffer.admit(3).position) == (4, 0, quick.position)
+    stats = step_stats(step, spec).flatten()
+    assert [stats[key] for key in ("tokens/stale", "staleness/max", "groups/displaced", "length/avg")] == [4, 1, 1, 5]
+    trajectories, _ = plan_step(step.groups, spec, {}, 4, 50, None, Stats(), spec.oldest_version(4))
+    for trajectory in trajectories:
+        assert trajectory.nodes[0].columns[LOSS_MASK].tolist() == [False, False, True, True, True]
+        assert (trajectory.length, trajectory.constants[LOSS_WEIGHTS]) == (3, pytest.approx(1 / 6))
 
 
 def test_a_resumed_run_admits_no_more_than_a_new_one_and_only_on_its_own_weights():

@@ -79,7 +79,7 @@ async def test_a_sub_agent_and_a_compacted_history_are_branches(serve):
         compacted = [user(summary["content"]), main[-1], user("Go on")]
         await ask(served, [*compacted, await ask(served, compacted), user("And?")])
     assert served.parents() == [None, None, 0, 2, None, 4]
-    assert [branch[-1]["content"] for branch in served.episode.branches] == ["Sub ab", "Summary", "End"]
+    assert [branch[-1]["content"] for branch in served.episode.branches] == ["Summary", "Sub ab", "End"]
     assert [each["content"] for each in served.episode.replies] == ["Last ab", "And?", "End"]
 
 

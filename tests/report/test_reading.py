@@ -115,6 +115,23 @@ def test_a_long_episode_keeps_its_start_and_its_end(run_folder, episode, tmp_pat
     assert shown.messages[-1].text.startswith("start") and shown.messages[-1].text.endswith("answer")
 
 
+def test_a_tree_is_shown_branch_by_branch_and_a_large_one_is_cut(run_folder, episode, tmp_path):
+    def tree(reward, count):
+        line = episode(reward, "Q", "last")
+        first = {"parent": None, "after": 0, "messages": line["messages"]}
+        others = [{"parent": 0, "after": 1, "messages": [{"role": "assistant", "content": "other"}]}] * (count - 1)
+        return line | {"branches": [first, *others], "rljob": line["rljob"] | {"branches": count}}
+
+    lines = [tree(3, 2), tree(2, 100), episode(0, "Q", "A", branches="a column of the row's")]
+    [file] = read(run_folder(tmp_path, episodes={"step-1": lines})).samples
+    small, large = file.best
+    titles = ["Branch 1: a new conversation", "Branch 2: after message 1 of branch 1"]
+    assert [message.text for message in small.messages] == [titles[0], "Q", "last", titles[1], "other"]
+    assert small.ending == "last" and "2 branches" in small.facts
+    assert "[… 84 branches left out …]" in [message.text for message in large.messages]
+    assert [message.text for message in file.worst[0].messages] == ["Q", "A"]
+
+
 def test_a_large_timeline_is_cut_to_the_latest_work():
     every = [(1000 + 10 * step, 1008 + 10 * step) for step in range(1000)]
     tracks = {(f"producer {n}", phase): every for n in range(100) for phase in ("generate", "score")}

@@ -89,12 +89,16 @@ def group_in_words(group: Group) -> Iterator[str]:
     yield f"=== {prompt.source}, row {prompt.row}"
     openings = zip(*map(_opening, group.episodes), strict=False)
     shared = len(list(itertools.takewhile(lambda messages: len(set(messages)) == 1, openings)))
-    yield from map(_in_words, group.episodes[0].messages[:shared])
+    yield from _opening(group.episodes[0])[:shared]
     if prompt.answer is not None:
         yield _labelled("answer", str(prompt.answer))
     for number, episode in enumerate(group.episodes, 1):
         yield f"--- Episode {number}: reward {episode.reward:.4g}, {episode.length:,} tokens, {episode.stop_reason}"
-        yield from map(_in_words, episode.messages[shared:])
+        for index, branch in enumerate(episode.branches):
+            yield f"  > {branch.title(index)}"
+            yield from map(_in_words, branch.messages[0 if index else shared :])
+        if not episode.branches:
+            yield from map(_in_words, episode.messages[shared:])
         for name in episode.reward_parts | episode.reward_notes:
             score = f"{episode.reward_parts[name]:.4g}" if name in episode.reward_parts else "no score"
             notes = episode.reward_notes.get(name, {}).items()
@@ -103,13 +107,19 @@ def group_in_words(group: Group) -> Iterator[str]:
 
 
 def _opening(episode: Episode) -> list[str]:
-    """The messages before the model's first one, in words. An environment may open each episode differently."""
-    first = next(index for index, message in enumerate(episode.messages) if message["role"] == "assistant")
-    return [_in_words(message) for message in episode.messages[:first]]
+    """The messages before the model's first one, in words. An agent may open each episode differently."""
+    messages = episode.branches[0].messages if episode.branches else episode.messages
+    first = next(index for index, message in enumerate(messages) if message["role"] == "assistant")
+    return [_in_words(message) for message in messages[:first]]
 
 
 def _in_words(message: Message) -> str:
-    return _labelled(message["role"], message["content"])
+    """A message's text, and the tool calls that are not written in it."""
+    text = message["content"]
+    for call in (each["function"] for each in message.get("tool_calls", ())):
+        if call["name"] not in message["content"]:
+            text += f"\n{call['name']}({json.dumps(call['arguments'], ensure_ascii=False)})"
+    return _labelled(message["role"], text if message["content"] else text.lstrip())
 
 
 def _labelled(label: str, text: str) -> str:

@@ -92,6 +92,10 @@ def portable_manifest(manifest: Path, overrides: Sequence[str], name: str | None
     if modules := local_modules(spec, folder):
         document["spec"]["code"] = (document["spec"].get("code") or {}) | {"files": spec.code.files | modules}
         log.info("Inlined %s. Whoever can read the job can read them.", ", ".join(modules))
+    programs = [agent.program for agent in spec.data.agents(spec.agent).values() if agent.program]
+    for word in (word for program in programs for word in program.command or ()):
+        if word.removeprefix("./") not in modules and "/" in word and os.path.exists(os.path.join(folder, word)):
+            log.warning("%s is on this machine. The job's pods need it in their image or on their claim.", word)
     for path in (*(model.name for model in models), *(source.path for source in sources)):
         if path and os.path.exists(path):
             log.warning("%s is on this machine. The job's pods need it on their claim, at a URL or on the hub.", path)

@@ -23,7 +23,8 @@ from rljob.models.chat import Chat
 from rljob.models.reward_model import RewardModel, resolve_reward_models
 from rljob.redaction import remember_secrets
 from rljob.rewards.checks import check_rewards, reads_tokens
-from rljob.rewards.scorer import ENVIRONMENT_PART, Scorer, Scoring
+from rljob.rewards.functions import RewardResult
+from rljob.rewards.scorer import ENVIRONMENT_PART, PROGRAM_PART, Scorer, Scoring
 from rljob.sandbox import Sandbox
 from rljob.stats.summary import Stats
 from rljob_api.data import Source
@@ -43,6 +44,7 @@ class _Completion(NamedTuple):
     source: str
     inputs: dict[str, Any]
     from_environment: float | None
+    from_program: RewardResult | None
 
     @property
     def group(self) -> tuple[Any, ...]:
@@ -110,7 +112,8 @@ def _completion(
     shape = shapes[source]
     columns = logged["columns"] if isinstance(logged.get("columns"), dict) else {}
     if "step" in logged:
-        row = {name: value for name, value in line.items() if name not in _LOGGED} | columns
+        added = (*_LOGGED, "branches") if "branches" in logged else _LOGGED
+        row = {name: value for name, value in line.items() if name not in added} | columns
     elif "completion" in shape.columns and "completion" not in columns and shape.transformed(line) is line:
         raise UserError("the job reads a column `completion` of its own. Give that as rljob.columns.completion.")
     else:
@@ -130,8 +133,14 @@ def _completion(
         "tokens": chat.encode(text) if chat else [],
         "stop_reason": line.get("stop_reason") or "end",
     }
-    earlier = look_up(line, f"reward_parts.{ENVIRONMENT_PART}")  # an environment cannot be asked again
-    return _Completion(place, source, inputs, earlier if isinstance(earlier, int | float) else None)
+    # Neither an environment nor a program can be asked again.
+    from_program = RewardResult(_logged_part(line, PROGRAM_PART)) if shape.agent.program else None
+    return _Completion(place, source, inputs, _logged_part(line, ENVIRONMENT_PART), from_program)
+
+
+def _logged_part(line: dict[str, Any], name: str) -> float | None:
+    part = look_up(line, f"reward_parts.{name}")
+    return part if isinstance(part, int | float) else None
 
 
 def _reward_models(spec: Spec) -> dict[int, RewardModel]:
@@ -172,7 +181,9 @@ async def _score_group(scorer: Scorer, group: list[_Completion], places: asyncio
     async def begin(completion: _Completion) -> Scoring | GroupFailed:
         try:
             async with places:
-                return await scorer.begin(completion.source, completion.inputs, completion.from_environment)
+                return await scorer.begin(
+                    completion.source, completion.inputs, completion.from_environment, completion.from_program
+                )
         except GroupFailed as error:
             return error
 

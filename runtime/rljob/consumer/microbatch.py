@@ -170,7 +170,7 @@ class _Layout:
     def add_tree(self, tree: PrefixTree) -> None:
         self._note_prompt(tree)
         self.add_segment(tree.prompt)
-        prompt_end = self._end()
+        prompt_end = self._end() if len(tree.prompt) else (None, 0)  # an agent's requests may share no token
         for trajectory in tree.trajectories:
             self._add_trajectory(trajectory, prompt_end)
 
@@ -193,7 +193,7 @@ class _Layout:
         self.rows = len(rows)
         self.sources += [_sources(node, starts[index] - 1, starts[index]) for index, node in enumerate(nodes)]
 
-    def _add_trajectory(self, trajectory: Trajectory, prompt_end: tuple[int, int]) -> None:
+    def _add_trajectory(self, trajectory: Trajectory, prompt_end: tuple[int | None, int]) -> None:
         """Attention copies a segment's ancestors' keys, so a chain of nodes, such as a dialogue, is one segment."""
         nodes = trajectory.nodes
         children = Counter(node.parent for node in nodes)

@@ -122,6 +122,36 @@ def paths(nodes: list[Node]) -> list[list[int]]:
     return found
 
 
+@dataclass(frozen=True)
+class Branch:
+    """One of an episode's several conversations, such as a sub-agent's, or that after a history was shortened."""
+
+    parent: int | None  # the index of the earlier branch with whose conversation it begins
+    after: int  # how many messages of that conversation come before its own
+    messages: list[Message]
+
+    def title(self, index: int) -> str:
+        """Says how it began. Readers count branches from 1."""
+        if self.parent is None:
+            return f"Branch {index + 1}: a new conversation"
+        return f"Branch {index + 1}: after message {self.after} of branch {self.parent + 1}"
+
+
+def branches_of(conversations: list[list[Message]]) -> list[Branch]:
+    """Whole conversations, with no message told twice. A lone conversation is no branch."""
+    branches = []
+    for index, messages in enumerate(conversations):
+        shared = [_shared_messages(messages, earlier) for earlier in conversations[:index]]
+        after = min(max(shared, default=0), len(messages) - 1)  # its last reply is its own, even if it repeats another
+        branches.append(Branch(shared.index(max(shared)) if after else None, after, messages[after:]))
+    return branches if len(branches) > 1 else []
+
+
+def _shared_messages(first: list[Message], second: list[Message]) -> int:
+    differences = (place for place, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differences, min(len(first), len(second)))
+
+
 @dataclass
 class Episode:
     """All that followed the prompt in one try. A sampled token is in one node, so it is trained on once."""
@@ -134,6 +164,7 @@ class Episode:
     completion: str = ""  # the text of the last turn
     reward_notes: dict[str, dict[str, str | None]] = field(default_factory=dict)  # by reward, such as what it read
     is_correct: bool | None = None  # by the reward that judges correctness; None where that skipped the episode
+    branches: list[Branch] = field(default_factory=list)  # for logs: all its conversations, if there are several
 
     @property
     def tokens(self) -> NDArray[np.int32]:
@@ -160,6 +191,7 @@ class Group:
     stats: Stats = field(default_factory=Stats)  # whatever the producer recorded while making it
     images: Pictures = field(default_factory=dict)  # by their negative ids among the prompt's and the nodes' tokens
     prompt_routing: NDArray | None = field(default=None, repr=False)  # the prompt's `ROUTED_EXPERTS`
+    failures: tuple[str, ...] = ()  # why tries at its episodes failed, each of which was played again
 
     @cached_property
     def versions(self) -> set[int]:

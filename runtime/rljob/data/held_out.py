@@ -51,12 +51,12 @@ def _same_prompts(train: Prompts, suspects: list[int], evaluation: Prompts) -> I
     if not suspects:
         return
     agents = (train.shape.agent, evaluation.shape.agent)
-    has_environment = any(agent.environment for agent in agents)
-    reads_columns = has_environment or any(agent.tools for agent in agents)
+    opens_episodes = any(agent.is_self_contained for agent in agents)
+    reads_columns = any(agent.is_multi_turn for agent in agents)
     evaluated = _by_question(evaluation, range(len(evaluation)), reads_columns)
     for question, rows in _by_question(train, suspects, reads_columns).items():
         if others := evaluated.get(question):
-            is_generic = not any(question) or any(_is_generic(each, has_environment) for each in (rows, others))
+            is_generic = not any(question) or any(_is_generic(each, opens_episodes) for each in (rows, others))
             contexts = {other.context for other in others}
             yield from (row.place for row in rows if not is_generic or row.context in contexts)
 
@@ -70,12 +70,12 @@ def _same_rows(train: Prompts, evaluation: Prompts) -> Iterator[int]:
         yield from (index for index, number in enumerate(train.rows) if number in numbers)
 
 
-def _is_generic(rows: list[_Asking], has_environment: bool) -> bool:
+def _is_generic(rows: list[_Asking], opens_episodes: bool) -> bool:
     """Whether the rows that ask one question are different tasks. With one answer, they are one task in variants."""
     if len({row.context for row in rows}) == 1:
         return False
     answers = {row.answer for row in rows}
-    return has_environment or len(answers) > 1 or None in answers
+    return opens_episodes or len(answers) > 1 or None in answers
 
 
 def _by_question(prompts: Prompts, indices: Sequence[int], reads_columns: bool) -> dict[_Question, list[_Asking]]:

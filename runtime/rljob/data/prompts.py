@@ -58,12 +58,24 @@ class RowShape:
         self._images, self.images_setting = setting("images_field", "imagesField")
         self._tools, self._tools_setting = setting("tools_field", "toolsField")
         self._template, self._template_setting = setting("prompt_template", "promptTemplate")
-        self.system_prompt, _ = setting("system_prompt", "systemPrompt")
+        self.system_prompt, system_setting = setting("system_prompt", "systemPrompt")
         reference, self._transform_setting = setting("transform", "transform")
+        unread = {
+            system_setting: self.system_prompt,
+            self._template_setting: self._template,
+            self.images_setting: self._images,
+            self._tools_setting: self._tools,
+            "data.truncation": data.truncation,
+        }
+        if self.agent.program and (ignored := [name for name, value in unread.items() if value]):
+            raise UserError(
+                f"{ignored[0]} is set, but {field} is played by a program, which gets the row and writes its own "
+                "prompts. Remove it, or set it only for the other sources."
+            )
         if reference:
             check_import(reference, self._transform_setting)
         self.transform = usercode.load(reference, self._transform_setting) if reference else None
-        needs_prompt = needs_prompt and self.agent.environment is None
+        needs_prompt = needs_prompt and not self.agent.is_self_contained
         self._needs_prompt = needs_prompt or self._prompt != "prompt" or bool(self._template)
         self._answer_was_named = source.answer_field is not None or (
             data.answer_field != "answer" and not self.has_replies
@@ -116,6 +128,8 @@ class RowShape:
             messages = [{"role": "user", "content": self._filled(row, prompt)}]
         elif isinstance(prompt, str) and prompt.strip():
             messages = [{"role": "user", "content": prompt}]
+        elif self.agent.program:  # which may make of the column what it likes
+            return []
         else:
             raise UserError(f"{self._prompt!r} is {prompt!r:.60}, but a prompt is text or a list of messages.")
         if self.has_replies:

@@ -3,6 +3,10 @@
 A group begun at version v is due by the step that trains version v + maxStaleness. The buffer keeps one invariant:
 for every version d, the groups due by d fit in the steps up to d. So no group is ever dropped for its age. A step
 that would break the invariant waits for the groups that are due.
+
+With `whenStale: mask` a step waits only for enough groups. One that misses its step gives up its place, and when it
+comes it goes first, with the tokens that are still within the bound. A ready group that loses its last such token by
+that is made again.
 """
 
 import heapq
@@ -10,7 +14,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, zip_longest
 from typing import Literal
 
@@ -26,7 +30,7 @@ from rljob_api.job import Spec
 
 log = logging.getLogger(__name__)
 
-Outcome = Literal["trained", "filtered", "failed"]
+Outcome = Literal["trained", "filtered", "failed", "stale"]
 RowId = tuple[str, int]  # a source, and a row of it
 TRIES = 3  # at one prompt, before it is given up
 
@@ -144,12 +148,14 @@ class TrainingStep:
     filtered: list[Group]
     entries: list[LedgerEntry]
     ledger_state: LedgerState
+    stale: list[Group] = field(default_factory=list)  # came with every token past the bound
+    displaced: int = 0  # groups that lost their place to late ones, and are made again
 
     def outcomes(self) -> list[tuple[Group, Outcome]]:
-        """Trained and filtered groups in turn, so that the first few show both."""
-        pairs = zip_longest(self.groups, self.filtered)
-        outcomes: tuple[Outcome, Outcome] = ("trained", "filtered")
-        return [(group, outcome) for pair in pairs for group, outcome in zip(pair, outcomes, strict=True) if group]
+        """Groups of each outcome in turn, so that the first few show all."""
+        turns = zip_longest(self.groups, self.filtered, self.stale)
+        outcomes: tuple[Outcome, ...] = ("trained", "filtered", "stale")
+        return [(group, outcome) for turn in turns for group, outcome in zip(turn, outcomes, strict=True) if group]
 
 
 def task_seed(*keys: int) -> int:
@@ -204,11 +210,13 @@ class Buffer:
         self._prompt_at = prompt_at
         self._size = spec.training.prompts_per_step
         self._bound = spec.staleness_bound
+        self._waits = spec.rollout.when_stale == "wait"
         self._filter = recipe_of(spec).filter
         self._retire_above = recipe_of(spec).retire_above
         self._ready: dict[int, tuple[int, Group]] = {}  # position: due version, group
         self._due: Counter[int] = Counter()  # running and ready groups, by due version
         self._filtered: list[Group] = []
+        self._stale: list[Group] = []
         self._failures: Counter[int] = Counter()  # by position
         self._unusable: Counter[str] = Counter()  # outcomes since the last usable group
         self._last_error: Exception | None = None
@@ -223,10 +231,12 @@ class Buffer:
         return len(self._running)
 
     def room(self, version: int) -> int:
-        room = min(self.ledger.available, self._steps_left * self._size - self._due.total())
         due = version + self._bound
-        if due < self.version:
+        if due < self.version or self._steps_left <= 0:
             return 0
+        # Without waiting, even the last step needs groups to spare.
+        places = (self._steps_left if self._waits else self._steps_left + 1) * self._size
+        room = min(self.ledger.available, places - sum(self._due[each] for each in self._next_versions(self.version)))
         return max(0, int(min(room, *self._slack(self._due, self.version)[due - self.version :])))
 
     def admit(self, version: int) -> Ticket:
@@ -243,9 +253,13 @@ class Buffer:
             raise RuntimeError(f"A producer that held version {ticket.version} sampled from version {oldest}.")
         self._release(ticket)
         del self._failures[ticket.position]
-        if passes(group, self._filter):
-            self._ready[ticket.position] = (oldest + self._bound, group)
-            self._due[oldest + self._bound] += 1
+        if self._steps_left <= 0:  # a spare group, whose prompt a longer run would still need
+            self.ledger.hand_back(ticket.position)
+        elif self._is_past_bound(group):
+            self.ledger.settle(ticket.position, ticket.task.prompt, "stale")
+            self._stale.append(group)
+        elif passes(group, self._filter):
+            self._make_ready(ticket.position, group)
             self._unusable.clear()
             self._causes = Causes()
         else:
@@ -258,7 +272,7 @@ class Buffer:
         self._last_error = error
         self._causes.add(error)
         self._failures[ticket.position] += 1
-        if self._failures[ticket.position] < TRIES:
+        if self._failures[ticket.position] < TRIES or self._steps_left <= 0:
             self.ledger.hand_back(ticket.position)
             return
         del self._failures[ticket.position]
@@ -277,14 +291,17 @@ class Buffer:
         for position in sorted(chosen):
             groups.append(self._ready.pop(position)[1])
             self.ledger.settle(position, groups[-1].prompt, "trained", is_solved(groups[-1], self._retire_above))
+        displaced = self._move_on_overdue()
         filtered = self._filtered
+        stale = self._stale
         self._filtered = []
-        return TrainingStep(self.version, self.total_steps, groups, filtered, *self.ledger.freeze())
+        self._stale = []
+        return TrainingStep(self.version, self.total_steps, groups, filtered, *self.ledger.freeze(), stale, displaced)
 
     def upcoming(self) -> list[Group]:
         """The groups that `take_step` would take now, unless a running group would displace one of them."""
         chosen = self._choose()
-        running = [(due, position) for position, due in self._running.items()]
+        running = [(due, position) for position, due in self._running.items() if due >= self.version]
         if not chosen or (running and min(running) < (self._ready[chosen[-1]][0], chosen[-1])):
             return []
         return [self._ready[position][1] for position in sorted(chosen)]
@@ -308,12 +325,42 @@ class Buffer:
         if self.finished or (len(self._ready) < self._size and not self._drained):
             return []
         chosen = sorted(self._ready, key=lambda position: (self._ready[position][0], position))[: self._size]
+        if not self._waits:
+            return chosen
         left = self._due - Counter(self._ready[position][0] for position in chosen)
         return [] if left[self.version] or min(self._slack(left, self.version + 1)) < 0 else chosen
 
     def _slack(self, due: Counter[int], first: int) -> list[int]:
         """For each version from `first` on: the places in the steps up to it, less the groups due by then."""
-        return list(accumulate(self._size - due[version] for version in range(first, first + self._bound + 1)))
+        return list(accumulate(self._size - due[version] for version in self._next_versions(first)))
+
+    def _next_versions(self, first: int) -> range:
+        """Those at which a group that holds a place can be due."""
+        return range(first, first + self._bound + 1)
+
+    def _is_past_bound(self, group: Group) -> bool:
+        """Whether the next step could train on none of its tokens."""
+        return max(group.versions) + self._bound < self.version
+
+    def _make_ready(self, position: int, group: Group) -> None:
+        due = max(min(group.versions) + self._bound, self.version)
+        self._ready[position] = (due, group)
+        self._due[due] += 1
+
+    def _move_on_overdue(self) -> int:
+        """Makes the ready groups that have missed their step due at the next. Returns how many were handed back."""
+        displaced = 0
+        for position, (due, group) in list(self._ready.items()):
+            if due >= self.version:
+                continue
+            del self._ready[position]
+            self._due[due] -= 1
+            if self._is_past_bound(group):
+                self.ledger.hand_back(position)
+                displaced += 1
+            else:
+                self._make_ready(position, group)
+        return displaced
 
     def _release(self, ticket: Ticket) -> None:
         del self._running[ticket.position]

@@ -26,13 +26,13 @@ _NO_EFFECT = re.compile(
     r"|training\.(maxTokensPerMicrobatch|activationCheckpointing|syncEveryMicrobatch|offload)|code\.configMap"
     r"|training\.(compile|flashAttention|prefetch|weightDelta)"
     r"|rollout\.(patchWeights|mergeLora|discardWeights)"
-    r"|(rewards|.*\.tools)\.\d+\.concurrency"
+    r"|((rewards|.*\.tools)\.\d+|.*\.program)\.concurrency"
     r"|data\.train\.\d+\.(path|subset|split|encoding)|data\.eval\.\d+\.encoding"  # the rows themselves are compared
     r")(\..+)?"
 )
 _FREE_IN_AN_EXTENSION = re.compile(
     r"(training\.(steps|epochs)|evaluation|data\.eval|sandbox|rollout\.(engine|engineArgs|timeoutSeconds)"
-    r"|rewards\.\d+\.(timeoutSeconds|memoryLimit))(\..+)?"
+    r"|(rewards\.\d+|.*\.program)\.(timeoutSeconds|memoryLimit))(\..+)?"
 )
 _MODEL = re.compile(
     r"model\.(name|revision|configOverrides|fingerprint\.weights|lora\.(rank|alpha|target(Modules|Parameters)|path))"

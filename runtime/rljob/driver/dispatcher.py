@@ -182,6 +182,8 @@ class Dispatcher:
             self._scheduler.finish(producer.name, ticket, group)
             self._health.succeeded(producer.name)
             self._monitor.try_ended(failed=False)
+            for cause in group.failures:
+                self._failures.add(f"an episode of row {group.prompt.row} of {group.prompt.source}", GroupFailed(cause))
         self.notify()
 
     def _fail(self, producer: ProducerHandle, ticket: Ticket, error: GroupFailed, late: bool) -> None:

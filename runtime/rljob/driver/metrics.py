@@ -19,6 +19,7 @@ from typing import IO, Any, get_args
 import numpy as np
 
 from rljob.core.episode import Group, StopReason
+from rljob.core.staleness import stale_tokens
 from rljob.driver.buffer import LedgerEntry, Outcome, TrainingStep
 from rljob.driver.dispatcher import Dispatcher
 from rljob.driver.run_folder import RunFolder
@@ -256,16 +257,22 @@ def step_values(stats: Stats) -> dict[str, float]:
 
 
 def step_stats(step: TrainingStep, spec: Spec) -> Stats:
-    """The stats of a step's groups, the filtered ones included."""
-    groups = [*step.groups, *step.filtered]
+    """The stats of a step's groups, those that were not trained on included."""
+    groups = [*step.groups, *step.filtered, *step.stale]
+    oldest = spec.oldest_version(step.number)
     stats = _length_stats(groups) if spec.is_supervised else episode_stats(groups)
     for group in groups if len(spec.data.train) > 1 else []:
         stats.total(f"source/{group.prompt.source}/groups", 1)
         if not spec.is_supervised:
             stats.spread(f"source/{group.prompt.source}/reward", [episode.reward for episode in group.episodes])
     if not spec.is_supervised:
-        stats.spread("staleness", [step.number - 1 - min(group.versions) for group in step.groups])
-    for outcome in get_args(Outcome):
+        ages = [step.number - 1 - min(each for each in group.versions if each >= oldest) for group in step.groups]
+        stats.spread("staleness", ages)
+    masks = spec.rollout.when_stale == "mask"
+    if masks:
+        stats.total("tokens/stale", sum(stale_tokens(group, oldest) for group in [*step.groups, *step.stale]))
+        stats.total("groups/displaced", step.displaced)
+    for outcome in (each for each in get_args(Outcome) if masks or each != "stale"):
         stats.total(f"groups/{outcome}", sum(entry.outcome == outcome for entry in step.entries))
     if retired := sum(entry.retired for entry in step.entries):
         stats.total("prompts/retired", retired)
@@ -355,6 +362,9 @@ def episode_lines(step: int, groups: Iterable[tuple[Group, str]]) -> Iterator[by
                 "stop_reason": episode.stop_reason,
                 "rljob": about,
             }
+            if episode.branches:
+                about["branches"] = len(episode.branches)
+                added["branches"] = [vars(branch) for branch in episode.branches]
             if overwritten := {name: prompt.fields[name] for name in added if name in prompt.fields}:
                 about["columns"] = overwritten
             yield _line(prompt.fields | added)

@@ -70,4 +70,6 @@ class Prefetcher:
         return None
 
     async def _pack(self, groups: Sequence[Group], number: int, total: int) -> PackedStep:
-        return await pack_step(groups, self._spec, self._consumers.encoders, number, total, self._run_url, self._rooms)
+        oldest = self._spec.oldest_version(number)
+        encoders = self._consumers.encoders
+        return await pack_step(groups, self._spec, encoders, number, total, self._run_url, self._rooms, oldest)

@@ -188,7 +188,8 @@ def _check_filter(spec: Spec) -> None:
     if not part or part in names:
         return
     # The user's own code names further parts only when it runs.
-    if spec.rewards and not any(reward.type in ("python", "http") for reward in spec.rewards):
+    has_program = any(agent.program for agent in spec.data.agents(spec.agent).values())
+    if spec.rewards and not has_program and not any(reward.type in ("python", "http") for reward in spec.rewards):
         raise UserError(f"algorithm.filter.reward is {part!r}, but the rewards are {', '.join(names)}. Name one.")
     log.warning("algorithm.filter.reward: no reward is named %r. Groups without such a part are all kept.", part)
 

@@ -28,6 +28,7 @@ from rljob.core.episode import Group
 from rljob.core.pictures import Picture, Pictures
 from rljob.core.recipe import Recipe, recipe_of
 from rljob.core.roles import learning_roles, models_of, needs_frozen_tower, trainer_roles
+from rljob.core.staleness import without_stale_tokens
 from rljob.stats.summary import Stats
 from rljob_api.job import Spec
 from rljob_api.roles import CONSUMER, VISION
@@ -94,12 +95,18 @@ async def pack_step(
     total_steps: int,
     run_url: str | None,
     rooms: Mapping[str, float],
+    oldest_version: int = 0,
 ) -> PackedStep:
-    """Does all of a step that needs no trained weights. `rooms` are for the roles that have run out of memory."""
+    """Does all of a step that needs no trained weights.
+
+    `rooms` are for the roles that have run out of memory. Tokens from before `oldest_version` get no loss.
+    """
     stats = Stats()
     images = await _encode_images(groups, spec, encoders, stats)
     trace = _trace(spec, step, run_url)
-    trajectories, batches = await asyncio.to_thread(plan_step, groups, spec, images, step, total_steps, trace, stats)
+    trajectories, batches = await asyncio.to_thread(
+        plan_step, groups, spec, images, step, total_steps, trace, stats, oldest_version
+    )
     for role, room in rooms.items():
         limited = {id(batch): replace(batch, room=room) for batch in batches[role]}
         batches[role] = [limited[id(batch)] for batch in batches[role]]
@@ -141,9 +148,11 @@ def plan_step(
     total_steps: int,
     trace: Trace | None,
     stats: Stats,
+    oldest_version: int = 0,
 ) -> tuple[list[Trajectory], dict[str, list[RankBatch]]]:
     """The step's trajectories, in the order of their indices, and each role's batches, which hold the same objects."""
     advantages = episode_advantages(groups, recipe_of(spec), spec.rollout.max_new_tokens, stats)
+    groups = [without_stale_tokens(group, oldest_version) for group in groups]  # after the lengths were judged
     minibatches = split_minibatches(groups, advantages, images, spec)
     trees = [tree for trees in minibatches for tree in trees]
     if not spec.is_supervised:

@@ -11,20 +11,31 @@ import inspect
 import os
 import pickle
 import resource
+import select
 import signal
 import socket
 import struct
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from rljob import usercode
-from rljob.processes.lifetime import die_with_parent, kill_group
+from rljob.processes.lifetime import adopt_orphans, children, die_with_parent, kill_children, kill_group
 from rljob.stats.summary import Stats
 from rljob.stats.tracker import collect
 
 LENGTH = struct.Struct("!Q")
 OUT_OF_MEMORY = "it ran out of memory"
+
+
+class Setup(NamedTuple):
+    """What a template is told first."""
+
+    folders: list[str]  # of the user's modules
+    factory: Callable[..., Any]
+    arguments: tuple
+    memory_bytes: int = 0
+    ends_descendants: bool = False
 
 
 def framed(message: Any) -> bytes:
@@ -44,9 +55,9 @@ def main(descriptor: int) -> None:
     control.set_inheritable(False)
     die_with_parent()  # nothing watches the control socket during the import
     try:
-        folders, factory, arguments, memory_bytes = pickle.load(control.makefile("rb"))
-        usercode.search(folders)
-        function = factory(*arguments)
+        setup: Setup = pickle.load(control.makefile("rb"))
+        usercode.search(setup.folders)
+        function = setup.factory(*setup.arguments)
     except Exception as error:
         control.sendall(pickle.dumps((usercode.describe(error), False)))
         return
@@ -54,29 +65,52 @@ def main(descriptor: int) -> None:
     control.sendall(pickle.dumps((None, inspect.iscoroutinefunction(function))))
     gc.freeze()  # or each fork's first collection would copy every page
     forks: set[int] = set()
+    imported: set[int] = set()  # the processes that the import started, which all forks may use
+    if setup.ends_descendants:
+        imported = children()
+        adopt_orphans()
+    deaths, announce = os.pipe()
+    os.set_blocking(announce, False)
 
-    def reap(*_: Any) -> None:
-        with contextlib.suppress(ChildProcessError):
-            while pid := os.waitpid(-1, os.WNOHANG)[0]:
-                forks.discard(pid)
-                kill_group(pid)
+    def wake(*_: Any) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.write(announce, b".")
 
-    signal.signal(signal.SIGCHLD, reap)
+    signal.signal(signal.SIGCHLD, wake)
     try:
-        while descriptors := socket.recv_fds(control, 1, 1)[1]:
-            with socket.socket(fileno=descriptors[0]) as connection:
-                forks.add(_fork(function, connection, control, memory_bytes))
+        while True:
+            if deaths in select.select([control.fileno(), deaths], [], [])[0]:
+                os.read(deaths, 65536)
+                if _reap(forks) and setup.ends_descendants:
+                    kill_children(forks | imported)
+            elif descriptors := socket.recv_fds(control, 1, 1)[1]:
+                with socket.socket(fileno=descriptors[0]) as connection:
+                    forks.add(_fork(function, connection, control, setup))
+            else:
+                break
     finally:
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         for pid in forks:
             kill_group(pid)
         for pid in forks:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(pid, 0)
+        if setup.ends_descendants:
+            kill_children()
         os._exit(0)  # without waiting for any thread that the user's module started
 
 
-def _fork(function: Callable[..., Any], connection: socket.socket, control: socket.socket, memory_bytes: int) -> int:
+def _reap(forks: set[int]) -> bool:
+    """Forgets the forks that have ended, and kills their process groups. Returns whether there were any."""
+    before = len(forks)
+    with contextlib.suppress(ChildProcessError):
+        while pid := os.waitpid(-1, os.WNOHANG)[0]:
+            if pid in forks:
+                forks.remove(pid)
+                kill_group(pid)
+    return len(forks) < before
+
+
+def _fork(function: Callable[..., Any], connection: socket.socket, control: socket.socket, setup: Setup) -> int:
     pid = os.fork()
     if pid:
         with contextlib.suppress(OSError):
@@ -89,19 +123,21 @@ def _fork(function: Callable[..., Any], connection: socket.socket, control: sock
         control.close()
         connection.set_inheritable(False)
         connection.setblocking(True)
-        _limit_memory(memory_bytes)
+        _limit_memory(setup.memory_bytes)
         if "numpy.random" in sys.modules:  # unlike `random`, it would repeat itself in every fork
             sys.modules["numpy.random"].seed()
         connection.sendall(framed(os.getpid()))
         if inspect.iscoroutinefunction(function):
             asyncio.run(_serve_many(function, connection))
         else:
-            _serve_one_by_one(function, connection)
+            _serve_one_by_one(function, connection, setup.ends_descendants)
     finally:
         os._exit(0)
 
 
-def _serve_one_by_one(function: Callable[..., Any], connection: socket.socket) -> None:
+def _serve_one_by_one(function: Callable[..., Any], connection: socket.socket, ends_descendants: bool) -> None:
+    if ends_descendants:
+        adopt_orphans()
     requests = connection.makefile("rb")
     while True:
         (length,) = LENGTH.unpack(requests.read(LENGTH.size))
@@ -113,6 +149,8 @@ def _serve_one_by_one(function: Callable[..., Any], connection: socket.socket) -
             reply = framed((call, None, result, stats))
         except BaseException as error:
             reply = _failure(call, error, stats)
+        if ends_descendants:
+            kill_children()
         connection.sendall(reply)
 
 

@@ -12,9 +12,10 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 _PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 _MARK_PREFIX = "RLJOB_WATCHDOG_"
 _POLL_SECONDS = 0.2
 
@@ -34,6 +35,34 @@ def kill_group(leader: int) -> None:
     """Kills a process group, if any of it is left."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, signal.SIGKILL)
+
+
+def adopt_orphans() -> None:
+    """Has Linux make this process the parent of any descendant whose own parent ends. A fork does not inherit it."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def children() -> set[int]:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:  # which spares a search through all processes
+        return set()
+    import psutil
+
+    return {child.pid for child in psutil.Process().children()}
+
+
+def kill_children(spared: Collection[int] = ()) -> None:
+    """Kills and reaps this process's children. After `adopt_orphans` that is every descendant, in any session."""
+    passed = set(spared)
+    while sys.platform == "linux" and (found := children() - passed):
+        for pid in found:
+            try:
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+            except OSError:  # it is another user's, or gone
+                passed.add(pid)
 
 
 class Watchdog:

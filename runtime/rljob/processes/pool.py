@@ -27,6 +27,7 @@ from rljob.stats.summary import Stats
 T = TypeVar("T")
 
 _IMPORT_SECONDS = 300
+_STDERR = 2  # where users' prints go, since they are not data
 _MOST_PROCESSES = 256
 _MOST_ASYNC_CALLS = 1024
 _CANCEL_SECONDS = 2  # an async call that takes longer to stop is blocking its process
@@ -128,10 +129,21 @@ class Pool:
     """The processes of one function: a template that imports it once, and as many forks of that as calls need."""
 
     def __init__(
-        self, factory: Callable[..., Any], arguments: tuple, concurrency: int | None = None, memory_bytes: int = 2**31
+        self,
+        factory: Callable[..., Any],
+        arguments: tuple,
+        concurrency: int | None = None,
+        memory_bytes: int = 2**31,
+        output: int = _STDERR,
+        ends_descendants: bool = False,
     ) -> None:
-        """`factory(*arguments)` makes the function, in the template process, which starts at once."""
-        self._setup = pickle.dumps((usercode.folders, factory, arguments, memory_bytes))
+        """`factory(*arguments)` makes the function, in the template process, which starts at once.
+
+        All that the processes print goes to the descriptor `output`. A killed process takes its process group with it.
+        With `ends_descendants` it takes all that it started, and so does the end of a sync function's call.
+        """
+        self._setup = child.Setup(list(usercode.folders), factory, arguments, memory_bytes, ends_descendants)
+        self._output = output
         self._concurrency = concurrency
         self._places: asyncio.Semaphore | None = None  # once we know whether the function is async
         self._shared = False
@@ -183,7 +195,7 @@ class Pool:
         await asyncio.to_thread(self._template.wait)
 
     def _start_template(self) -> None:
-        self._control, self._template = _new_template(self._setup)
+        self._control, self._template = _new_template(self._setup, self._output)
         self._control.setblocking(False)
         self._ready = False
 
@@ -236,7 +248,7 @@ def check_import(reference: str, field: str) -> None:
     """Raises UserError if the import blocks. It is tried in another process, since here nothing could stop it."""
     if reference.partition(":")[0] in sys.modules:
         return
-    control, template = _new_template(pickle.dumps((usercode.folders, usercode.load, (reference, field), 0)))
+    control, template = _new_template(child.Setup(usercode.folders, usercode.load, (reference, field)), _STDERR)
     try:
         control.settimeout(_IMPORT_SECONDS)
         with contextlib.suppress(ConnectionError):
@@ -253,17 +265,18 @@ def _slow_import() -> str:
     return f"importing its module took over {_IMPORT_SECONDS:g} s. Move what waits or serves into a function."
 
 
-def _new_template(setup: bytes) -> tuple[socket.socket, subprocess.Popen[bytes]]:
+def _new_template(setup: child.Setup, output: int) -> tuple[socket.socket, subprocess.Popen[bytes]]:
     control, theirs = socket.socketpair()
     with theirs:
         template = subprocess.Popen(
             [sys.executable, "-u", "-c", _START, str(theirs.fileno()), *sys.path],
             stdin=subprocess.DEVNULL,
-            stdout=2,  # users' prints are not data
+            stdout=output,
+            stderr=output,
             pass_fds=[theirs.fileno()],
             start_new_session=True,  # Ctrl-C is for the driver to handle
         )
-    control.sendall(setup)
+    control.sendall(pickle.dumps(setup))
     return control, template
 
 

@@ -14,8 +14,10 @@ from rljob.models.images import with_row_images
 from rljob.models.tool_calls import MalformedCall, Schema, ToolCall
 from rljob.processes.pool import Pool, all_or_none, check_import
 from rljob.producer.environment import EnvironmentClient, load, open_environment, serve
+from rljob.producer.program import RunningProgram
 from rljob.producer.session import ContextFull, Reply, Session
 from rljob.producer.tools import Toolbox, ToolFailed
+from rljob.producer.transcript import Transcript
 from rljob.redaction import redact
 from rljob.sandbox import Sandbox
 from rljob_api.agent import Agent
@@ -25,13 +27,14 @@ MAX_CALLS_PER_TURN = 16
 
 
 class RunningAgent:
-    """An agent's tools and its environments' processes, which all its episodes share."""
+    """An agent's tools, and the processes of its environments or its program, which all its episodes share."""
 
     def __init__(self, spec: Agent, field: str, chat: Chat, sandbox: Sandbox) -> None:
         self.spec = spec
         self.field = field
         self.response_template = _response_template(spec, field, chat) if spec.tools else {}
         self.toolbox = Toolbox(spec.tools, f"{field}.tools", sandbox)
+        self.program = RunningProgram(spec, field) if spec.program else None
         self._environments = None
         if spec.environment:
             self._environments = Pool(serve, (spec.environment.class_, spec.environment.args, f"{field}.environment"))
@@ -43,6 +46,8 @@ class RunningAgent:
 
     async def close(self) -> None:
         await self.toolbox.close()
+        if self.program:
+            await self.program.close()
         if self._environments:
             await self._environments.close()
 
@@ -67,14 +72,8 @@ class AgentLoop:
         self._calls = 0
         self._errors = 0
 
-    @property
-    def replies(self) -> list[Message]:
-        """The messages after the prompt. A lone reply is spelt as `completion` is."""
-        replies = self.messages[self._prompt_messages :]
-        return [replies[0] | {"content": self.completion}] if self._turns == 1 else replies
-
-    async def run(self) -> StopReason:
-        """Takes turns until the episode ends, and returns why it did."""
+    async def run(self) -> Transcript:
+        """Takes turns until the episode ends."""
         async with self._agent.open_environment() as environment:
             if self._tools or environment:
                 self._stats.average("time/tools", 0)  # an episode that calls no tool counts too
@@ -96,7 +95,10 @@ class AgentLoop:
         if self._tools:
             self._stats.spread("tool_calls", self._calls)
             self._stats.spread("tool_errors", self._errors)
-        return stop_reason
+        replies = self.messages[self._prompt_messages :]
+        if self._turns == 1:  # a lone reply is spelt as `completion` is
+            replies = [replies[0] | {"content": self.completion}]
+        return Transcript(self.messages, replies, self.completion, stop_reason, self.environment_reward)
 
     async def _reset(self, environment: EnvironmentClient) -> None:
         """Lets the environment replace the row's prompt."""
@@ -210,7 +212,7 @@ class ShownTools(NamedTuple):
 
 
 def check_agents(spec: Spec, chat: Chat) -> dict[str, ShownTools]:
-    """Loads every tool and environment, or raises UserError. Returns the tools of each source."""
+    """Loads every tool, environment and program, or raises UserError. Returns the tools of each source."""
 
     async def check() -> dict[str, ShownTools]:
         agents = start_agents(spec, chat, Sandbox(spec.sandbox))
@@ -224,6 +226,8 @@ def check_agents(spec: Spec, chat: Chat) -> dict[str, ShownTools]:
 
 
 async def _check(agent: RunningAgent, chat: Chat) -> ShownTools:
+    if agent.program:
+        await agent.program.check()
     named = agent.spec.environment
     if named:
         check_import(named.class_, f"{agent.field}.environment.class")

@@ -4,8 +4,6 @@ import asyncio
 import contextlib
 import json
 import os
-import shutil
-import sys
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
@@ -91,23 +89,9 @@ class _Connection:
                 transport: Any = streamable_http_client(server.url, http_client=http)
             else:
                 # The SDK starts a server in a session of its own, where killing our process group would miss it.
-                program, *arguments = dying_with_parent(_located(server.command or []))
+                program, *arguments = dying_with_parent(usercode.located(server.command or []))
                 transport = mcp.StdioServerParameters(command=program, args=arguments, env=dict(os.environ))
             yield await stack.enter_async_context(mcp.Client(transport))
-
-
-def _located(command: list[str]) -> list[str]:
-    """The command with whole paths. `python` is our own, and a script is looked for among the user's modules."""
-    folders = [*usercode.folders, *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
-
-    def find(word: str) -> str:
-        paths = (os.path.join(folder, word) for folder in folders if "." in word)
-        return next((path for path in paths if os.path.isfile(path)), word)
-
-    program = sys.executable if command[0] in ("python", "python3") else shutil.which(find(command[0]))
-    if not program:
-        raise UserError(f"there is no program {command[0]!r}. Install it, or give its whole path.")
-    return [program, *map(find, command[1:])]
 
 
 async def _schemas(client: Any, server: Mcp, field: str) -> list[dict[str, Any]]:

@@ -3,12 +3,12 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rljob.core.episode import Episode, Group, Node, Prompt, StopReason, Task
+from rljob.core.episode import Episode, Group, Prompt, Task
 from rljob.core.pictures import shown_in
 from rljob.errors import GroupFailed, UserError
 from rljob.models.chat import Chat
@@ -17,10 +17,12 @@ from rljob.models.tool_calls import Schema
 from rljob.processes import peak_bytes
 from rljob.processes.pool import all_or_none, stats_to
 from rljob.producer.agent import AgentLoop, RunningAgent, start_agents
+from rljob.producer.endpoint import Endpoint
 from rljob.producer.engines.base import Engine
-from rljob.producer.session import GroupContext, Session, shared_length
+from rljob.producer.session import ContextFull, GroupContext, Session, shared_length
+from rljob.producer.transcript import Transcript
 from rljob.redaction import remember_secrets
-from rljob.rewards.scorer import RewardModelClient, Scorer, Scoring
+from rljob.rewards.scorer import RewardModelClient, Score, Scorer, Scoring
 from rljob.sandbox import Sandbox
 from rljob.stats.summary import Stats
 from rljob.stats.tracker import PREFIX as USERS_PREFIX
@@ -28,6 +30,19 @@ from rljob_api.job import Spec
 
 if TYPE_CHECKING:
     import torch
+
+EPISODE_TRIES = 3  # at an agent's episode, before its group fails
+
+
+@dataclass(frozen=True)
+class _Played:
+    """An episode that waits for the rest of its group."""
+
+    session: Session
+    transcript: Transcript
+    scoring: Scoring
+    score: Score | None  # unless a reward takes the whole group
+    failures: tuple[str, ...] = ()  # of earlier tries
 
 
 class Producer:
@@ -60,6 +75,8 @@ class Producer:
         clients |= {index: model.score for index, model in self._models.items()}
         self._scorer = Scorer(spec, sandbox, self._unreported, clients)
         self._agents = start_agents(spec, self._chat, sandbox)
+        self._endpoint: Endpoint | None = None  # only a program's episode starts it
+        self._starting_endpoint = asyncio.Lock()
 
     async def generate(self, task: Task) -> Group:
         """The task's group. Raises GroupFailed if this try failed, and WorkerLost if the engine did."""
@@ -68,9 +85,8 @@ class Producer:
         try:
             group = await self._group(task, own)
         except (GroupFailed, UserError) as error:  # a mistake may show only now, as when an MCP server has gone
-            for name, summary in (entry for stats in own for entry in stats.summaries.items()):
-                if name.startswith(USERS_PREFIX):
-                    leftover.add(name, summary)
+            for stats in own:
+                leftover.merge(_users_own(stats))
             raise GroupFailed(str(error)) from None
         for stats in (*own, leftover.take(), self._unreported.take()):
             group.stats.merge(stats)
@@ -93,6 +109,8 @@ class Producer:
     async def close(self) -> None:
         await asyncio.gather(self._scorer.close(), *(agent.close() for agent in set(self._agents.values())))
         await asyncio.gather(*(model.close() for model in self._models.values()))
+        if self._endpoint:
+            await self._endpoint.close()
 
     async def _group(self, task: Task, stats: list[Stats]) -> Group:
         # A prompt that came from no source, as in a benchmark, gets the first source's agent.
@@ -104,53 +122,100 @@ class Producer:
         context.truncation = self._truncation
         if task.prompt.images:
             context.row_images = await asyncio.to_thread(context.album.add, task.prompt.images)
-        sessions = [Session(context, index, own) for index, own in enumerate(stats)]
-        scorings = await all_or_none(self._episode(agent, tools, task.prompt, session) for session in sessions)
+        played = await all_or_none(
+            self._episode(agent, tools, task, context, index, own) for index, own in enumerate(stats)
+        )
         stats_to.set(stats[0])
-        if scorings[0].waiting_for:
+        if played[0].scoring.waiting_for:
             with stats[0].phase("score"):
-                await self._scorer.compare(scorings)
-        prompt = self._shared_prompt([session.opening() for session in sessions])
-        episodes = [
-            self._scored(scoring, session.nodes(len(prompt)))
-            for scoring, session in zip(scorings, sessions, strict=True)
-        ]
-        runs = [np.array(prompt), *(node.tokens for episode in episodes for node in episode.nodes)]
+                await self._scorer.compare([each.scoring for each in played])
+        prompt = self._shared_prompt([each.session.opening() for each in played])
+        if not prompt and task.sampling.keeps_routing:
+            raise GroupFailed("rollout.replayRouting needs requests with one first token. Give each a system message")
+        episodes = [self._scored(each, len(prompt)) for each in played]
+        runs = [np.array(prompt, np.int32), *(node.tokens for episode in episodes for node in episode.nodes)]
         images = shown_in(runs, context.album.pictures)
-        group = Group(replace(task.prompt, images=()), np.array(prompt, np.int32), episodes, images=images)
-        group.prompt_routing = sessions[0].opening_routing(len(prompt))
+        group = Group(replace(task.prompt, images=()), runs[0], episodes, images=images)
+        group.prompt_routing = played[0].session.opening_routing(len(prompt))
+        group.failures = tuple(cause for each in played for cause in each.failures)
         return group
 
-    async def _episode(self, agent: RunningAgent, tools: list[Schema], prompt: Prompt, session: Session) -> Scoring:
-        """Runs an episode, and calls the rewards that need no other."""
-        stats_to.set(session.stats)  # each episode is a task, with a context of its own
-        loop = AgentLoop(agent, tools, prompt, session)
-        stop_reason = await loop.run()
+    async def _episode(
+        self, agent: RunningAgent, tools: list[Schema], task: Task, context: GroupContext, index: int, stats: Stats
+    ) -> _Played:
+        """Plays an episode. An agent's is long and leans on the world outside, so if it fails it is played again alone.
+
+        A plain completion's failure is seldom by chance, and its group is cheap to make again on another producer.
+        """
+        stats_to.set(stats)  # each episode is a task, with a context of its own
+        tries = EPISODE_TRIES if agent.spec.is_multi_turn else 1
+        failures: list[str] = []
+        while True:
+            session = Session(context, index + len(failures) * task.samples, stats)  # each try has its own seeds
+            try:
+                played = await self._try(agent, tools, task.prompt, session)
+            except GroupFailed as error:
+                failures.append(str(error))
+                if len(failures) == tries or isinstance(error, ContextFull):
+                    raise
+                stats.merge(_users_own(stats.take()))
+            else:
+                if agent.spec.is_multi_turn:
+                    stats.total("episodes/retried", len(failures))
+                return replace(played, failures=tuple(failures))
+
+    async def _try(self, agent: RunningAgent, tools: list[Schema], prompt: Prompt, session: Session) -> _Played:
+        """One try at an episode, with the rewards that need no other episode."""
+        if agent.program:
+            transcript = await agent.program.run(await self._started_endpoint(), prompt, session)
+        else:
+            transcript = await AgentLoop(agent, tools, prompt, session).run()
         inputs = {
-            "completion": loop.completion,
+            "completion": transcript.completion,
             "row": prompt.fields,
             "answer": prompt.answer,
-            "messages": loop.messages,
-            "replies": loop.replies,
+            "messages": transcript.messages,
+            "replies": transcript.replies,
             "step": session.newest_version(),
             "tokens": session.sampled_tokens(),
-            "stop_reason": stop_reason.value,
+            "stop_reason": transcript.stop_reason.value,
         }
         with session.stats.phase("score"):
-            return await self._scorer.begin(prompt.source, inputs, loop.environment_reward)
+            scoring = await self._scorer.begin(
+                prompt.source, inputs, transcript.environment_reward, transcript.program_result
+            )
+        return _Played(session, transcript, scoring, None if scoring.waiting_for else self._scorer.weigh(scoring))
 
-    def _scored(self, scoring: Scoring, nodes: list[Node]) -> Episode:
-        score = self._scorer.weigh(scoring)
-        inputs = scoring.inputs
-        stop_reason = StopReason(inputs["stop_reason"])
-        messages = inputs["messages"]
+    async def _started_endpoint(self) -> Endpoint:
+        async with self._starting_endpoint:
+            self._endpoint = self._endpoint or await Endpoint.start()
+        return self._endpoint
+
+    def _scored(self, played: _Played, prompt_length: int) -> Episode:
+        score = played.score or self._scorer.weigh(played.scoring)
+        transcript = played.transcript
         return Episode(
-            nodes, stop_reason, messages, score.reward, score.parts, inputs["completion"], score.notes, score.is_correct
+            played.session.nodes(prompt_length),
+            transcript.stop_reason,
+            transcript.messages,
+            score.reward,
+            score.parts,
+            transcript.completion,
+            score.notes,
+            score.is_correct,
+            transcript.branches,
         )
 
     def _shared_prompt(self, openings: list[list[int]]) -> list[int]:
-        """The group's prompt: what all episodes begin with. An environment may open each differently."""
+        """The group's prompt: what all episodes begin with, if anything. An agent may open each differently."""
         length = shared_length(min(openings), max(openings))
-        if not length:
-            raise GroupFailed("the environment's openings share no first token. Start them with the same text")
         return openings[0][:length]
+
+
+def _users_own(stats: Stats) -> Stats:
+    """What users' code recorded, which counts even in a try that failed."""
+    own = Stats()
+    for name, summary in stats.summaries.items():
+        if name.startswith(USERS_PREFIX):
+            own.add(name, summary)
+    return own

@@ -226,7 +226,7 @@ def episode_tokens(plan: Plan) -> tuple[int, int]:
     if spec.is_supervised:  # the count is of whole conversations
         return 1, prompt
     agents = spec.data.agents(spec.agent).values()
-    turns = max(agent.max_turns if agent.tools or agent.environment else 1 for agent in agents)
+    turns = max(agent.max_turns if agent.is_multi_turn else 1 for agent in agents)
     longest = min(spec.rollout.max_episode_tokens or plan.context_length, plan.context_length)
     return prompt, max(1, min(turns * spec.rollout.max_new_tokens, longest - prompt))
 

@@ -9,16 +9,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rljob.core.episode import Branch
 from rljob.storage import Folder, read_lines
 
 MAX_FILES = 6  # of training, and as many of evaluation
 EACH_END = 5  # episodes of a file, at the top and at the bottom
 MAX_MESSAGES = 60
+MAX_BRANCHES = 16
 MAX_CHARACTERS = 30_000  # of one episode
+BRANCH = "branch"  # stands for the role in a branch's title
+_FEWEST_MESSAGES = 8  # of a branch
+_ENDING_CHARACTERS = 300
 
 
 class MessageView(NamedTuple):
-    """A message or a tool call, as text."""
+    """A message, a tool call or the title of a branch, as text."""
 
     role: str
     text: str
@@ -30,6 +35,7 @@ class EpisodeView(NamedTuple):
     reward: float
     facts: list[str]
     messages: list[MessageView]
+    ending: str  # the beginning of its last message
     copies: int  # episodes of the file with these very messages and reward
 
 
@@ -62,7 +68,7 @@ def _has_reward(line: dict[str, Any]) -> bool:
 
 def _ends(lines: list[dict[str, Any]]) -> tuple[list[EpisodeView], list[EpisodeView]]:
     """Copies are shown once, and no episode is both among the best and the worst."""
-    keys = [(line["reward"], json.dumps(line.get("messages"))) for line in lines]
+    keys = [(line["reward"], json.dumps([line.get("messages"), _branches(line)], default=vars)) for line in lines]
     copies = Counter(keys)
     distinct = dict(zip(keys, lines, strict=True))
     ranked = sorted(distinct, key=lambda key: -key[0])
@@ -78,15 +84,15 @@ def _episode(line: dict[str, Any], copies: int) -> EpisodeView:
     parts = line.get("reward_parts", {})
     facts = [f"{name} {score:.3g}" for name, score in parts.items()] if len(parts) > 1 else []
     facts += [f"{about.get('source')} row {about.get('row')}", f"stop: {line.get('stop_reason')}"]
-    if about.get("outcome") == "filtered":
-        facts.append("filtered")
+    if about.get("outcome") in ("filtered", "stale"):
+        facts.append(about["outcome"])
     if line.get("answer") is not None:
         facts.append(f"answer: {_shortened(_text(line['answer']), 120)}")
     for reward, notes in line.get("reward_notes", {}).items():
         facts += [f"{reward} {name}: {_shortened(_text(note), 120)}" for name, note in notes.items()]
-    messages = [part for message in line.get("messages", []) for part in _parts(message)]
-    if (extra := len(messages) - MAX_MESSAGES) > 0:
-        messages[MAX_MESSAGES // 2 : -MAX_MESSAGES // 2] = [MessageView("", f"[… {extra:,} messages left out …]")]
+    branches = _branches(line)
+    facts += [f"{len(branches)} branches"] if branches else []
+    messages = list(_tree(branches)) if branches else _conversation(line.get("messages", []), MAX_MESSAGES)
     # What short messages leave of their share goes to the long ones.
     room = MAX_CHARACTERS
     limit = room
@@ -96,7 +102,33 @@ def _episode(line: dict[str, Any], copies: int) -> EpisodeView:
             break
         room -= length
     shown = [MessageView(role, _shortened(text, limit)) for role, text in messages]
-    return EpisodeView(line["reward"], facts, shown, copies)
+    ending = _conversation(line.get("messages", [])[-1:], MAX_MESSAGES)
+    return EpisodeView(line["reward"], facts, shown, ending[-1].text[:_ENDING_CHARACTERS] if ending else "", copies)
+
+
+def _branches(line: dict[str, Any]) -> list[Branch]:
+    """Those that the line has. A column of the row's may have the same name."""
+    count = line.get("rljob", {}).get("branches")
+    return [Branch(**fields) for fields in line["branches"]] if count else []
+
+
+def _tree(branches: list[Branch]) -> Iterator[MessageView]:
+    """Each branch under its title, in the order of the log. They share the room for messages."""
+    half = MAX_BRANCHES // 2
+    most = max(_FEWEST_MESSAGES, MAX_MESSAGES // len(branches))
+    for index, branch in enumerate(branches):
+        if index < half or index >= len(branches) - half:
+            yield MessageView(BRANCH, branch.title(index))
+            yield from _conversation(branch.messages, most)
+        elif index == half:
+            yield MessageView(BRANCH, f"[… {len(branches) - MAX_BRANCHES:,} branches left out …]")
+
+
+def _conversation(messages: list[dict[str, Any]], most: int) -> list[MessageView]:
+    parts = [part for message in messages for part in _parts(message)]
+    if (extra := len(parts) - most) > 0:
+        parts[most // 2 : most // 2 + extra] = [MessageView("", f"[… {extra:,} messages left out …]")]
+    return parts
 
 
 def _parts(message: dict[str, Any]) -> Iterator[MessageView]:

@@ -12,7 +12,7 @@ from rljob.core.episode import Prompt
 from rljob.errors import GroupFailed, UserError
 from rljob.processes.pool import check_import
 from rljob.rewards import cases, final_answer, functions, text
-from rljob.rewards.scorer import ENVIRONMENT_PART, Scorer
+from rljob.rewards.scorer import ENVIRONMENT_PART, PROGRAM_PART, Scorer
 from rljob.rewards.settings import arguments_of
 from rljob.sandbox import Sandbox
 from rljob.stats.summary import Stats
@@ -49,12 +49,17 @@ def check_rewards(spec: Spec) -> None:
         sources[len(spec.data.train_sources) :] if spec.teacher or spec.is_supervised else sources
     )  # an evaluation always needs one
     for source, agent in spec.data.agents(spec.agent).items():
-        if (
-            source in needing
-            and not agent.environment
-            and not any(reward.applies_to(source) for reward in spec.rewards)
-        ):
+        if agent.program and PROGRAM_PART in reward_names(spec.rewards):
+            raise UserError(f"rewards: one is named {PROGRAM_PART!r}, as a program's own is. Give it another name.")
+        if source not in needing or any(reward.applies_to(source) for reward in spec.rewards):
+            continue
+        if not agent.is_self_contained:
             raise UserError(f"rewards: none scores the source {source!r}. Add it to a reward's `sources`.")
+        if agent.program and agent.timeout_seconds:
+            raise UserError(
+                f"agent.timeoutSeconds is {agent.timeout_seconds:g}, which stops a program before it returns its "
+                f"reward, and no other reward scores {source!r}. Add one, or use agent.program.timeoutSeconds."
+            )
 
 
 def reads_tokens(spec: Spec) -> bool:
@@ -139,7 +144,7 @@ async def _try_all(spec: Spec, prompts: Mapping[str, Prompt], encode: Encode, as
                     continue
                 message = f"rewards[{index}], tried on row {prompts[source].row} of {source}: {failure}"
                 lacks_accelerator = spec.engine_pods.gpus and re.search("cuda|nvidia", failure, re.IGNORECASE)
-                if as_producers and not (lacks_accelerator or agents[source].tools or agents[source].environment):
+                if as_producers and not (lacks_accelerator or agents[source].is_multi_turn):
                     raise UserError(f"{message}. Mend it, and try it with `rljob score`.")
                 log.warning("%s. If it fails on real episodes too, the run will end.", message)
                 break

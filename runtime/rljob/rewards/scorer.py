@@ -21,6 +21,7 @@ from rljob_api.pods import bytes_of
 from rljob_api.rewards import Reward, reward_names
 
 ENVIRONMENT_PART = "environment"
+PROGRAM_PART = "program"
 
 RewardModelClient = Callable[[list[Message]], Awaitable[tuple[float, bool]]]
 """A reward model, wherever it lives. It gives a score and whether it had to cut the text, or raises GroupFailed."""
@@ -97,6 +98,8 @@ class Scorer:
             name: self._function(name, reward, f"rewards[{index}]", (reward_models or {}).get(index))
             for index, (name, reward) in enumerate(self._rewards.items())
         }
+        if any(agent.program for agent in spec.data.agents(spec.agent).values()):
+            self._rewards[PROGRAM_PART] = Reward.model_construct(type="python")  # weighed like one, but never called
 
     async def score(self, source: str, inputs: RewardInputs, from_environment: float | None = None) -> Score:
         """Scores an episode that is a group of its own. Raises GroupFailed, as do the three stages below."""
@@ -104,12 +107,20 @@ class Scorer:
         await self.compare([scoring])
         return self.weigh(scoring)
 
-    async def begin(self, source: str, inputs: RewardInputs, from_environment: float | None = None) -> Scoring:
+    async def begin(
+        self,
+        source: str,
+        inputs: RewardInputs,
+        from_environment: float | None = None,
+        from_program: RewardResult | None = None,
+    ) -> Scoring:
         """Calls the source's rewards that score an episode alone, which need not wait for the rest of its group."""
         inputs = inputs | {"source": source}
-        names = [name for name, reward in self._rewards.items() if reward.applies_to(source)]
+        names = [name for name in self._functions if self._rewards[name].applies_to(source)]
         returned = await all_or_none(self._call(name, [inputs], is_whole_group=False) for name in names)
         results = {name: each[0] if each else None for name, each in zip(names, returned, strict=True)}
+        if from_program and (from_program.reward is not None or from_program.notes):
+            results[PROGRAM_PART] = replace(_redacted(from_program), reads_the_answer=True, reads_the_row=True)
         return Scoring(inputs, from_environment, results)
 
     async def compare(self, group: Sequence[Scoring]) -> None:
@@ -150,7 +161,7 @@ class Scorer:
 
     def _require_a_score(self, results: dict[str, RewardResult]) -> None:
         """A reward of weight 0 only reports, so it does not stand in for one that counts."""
-        if self._has_teacher and not results:
+        if self._has_teacher and not results.keys() - {PROGRAM_PART}:
             return
         counting = {name: result for name, result in results.items() if self._rewards[name].weight} or results
         if any(result.reward is not None for result in counting.values()):
@@ -171,9 +182,7 @@ class Scorer:
         if results is None:
             self._group_rewards.add(name)
             return None
-        return [
-            replace(each, notes={part: note and redact(note) for part, note in each.notes.items()}) for each in results
-        ]
+        return [_redacted(each) for each in results]
 
     def _function(self, name: str, reward: Reward, field: str, reward_model: RewardModelClient | None) -> _Function:
         args = arguments_of(reward, field)
@@ -240,6 +249,10 @@ class Scorer:
             found.append((evidence, from_environment))
         ranked = sorted(found or of_style, key=lambda candidate: candidate[0], reverse=True)
         return next((score >= 1 for _, score in ranked if score is not None), None)
+
+
+def _redacted(result: RewardResult) -> RewardResult:
+    return replace(result, notes={part: note and redact(note) for part, note in result.notes.items()})
 
 
 def _for_each(function: Callable[[RewardInputs], Awaitable[RewardResult]]) -> _Function:

@@ -51,6 +51,7 @@ _EPISODES = [
     Stat("tool_calls/*", "tool_calls", "calls", "The tool calls of an episode."),
     Stat("tool_errors/*", "tool_errors", "calls", "The tool calls of an episode that failed."),
     Stat("episodes", "episodes", "episodes", "Episodes scored, before filtering."),
+    Stat("episodes/retried", "episodes_retried", "tries", "Failed tries at an agent's episode, played again alone."),
     Stat("tokens/generated", "tokens_generated", "tokens", "Sampled tokens, before filtering."),
     Stat("groups/failed", "groups_failed", "groups", "Prompts given up after three tries."),
     Stat("time/generate", "time_generate_seconds", "s", "How long an episode waits for the engine."),
@@ -63,9 +64,12 @@ _GROUPS = [
     Stat("source/{source}/groups", "source_groups", "groups", "Groups from this source, before filtering."),
     Stat("groups/trained", "groups_trained", "groups", "Groups trained on."),
     Stat("groups/filtered", "groups_filtered", "groups", "Dynamic sampling: groups that algorithm.filter dropped."),
+    Stat("groups/stale", "groups_stale", "groups", "With whenStale: mask, groups that came with no token in bound."),
+    Stat("groups/displaced", "groups_displaced", "groups", "With it, groups made again as late ones took their place."),
+    Stat("tokens/stale", "tokens_stale", "tokens", "With it, sampled tokens that got no loss for their age."),
     Stat("prompts/retired", "prompts_retired", "prompts", "Prompts that algorithm.filter.retireAbove retired."),
     Stat("groups/no_advantage", "groups_no_advantage", "groups", "Trained groups whose advantages are all 0."),
-    Stat("staleness/*", "staleness", "versions", "Staleness, or off-policy lag: a trained group's age."),
+    Stat("staleness/*", "staleness", "versions", "Staleness (off-policy lag) of a group's oldest trained token."),
     Stat("length_penalty/*", "length_penalty", "", "What algorithm.lengthPenalty takes from a reward."),
 ]
 _TRAINING = [

@@ -94,7 +94,7 @@ def _bottleneck(steps: Sequence[Line], spec: Spec | None) -> Finding:
         remedy = f"{more}, or use prompts that the model solves some of the time."
         return late_groups("filter", "Filtering", f", and {dropped:.0%} of groups are dropped", remedy)
     if not synchronous and resting > 0.25:
-        remedy = "Raise rollout.maxStaleness, or lower rollout.maxNewTokens."
+        remedy = "Raise rollout.maxStaleness, have rollout.whenStale be mask, or lower rollout.maxNewTokens."
         return late_groups("generation", "Long episodes", f", while producers are idle for {resting:.0%}", remedy)
     return late_groups("generation", "Generation", "", f"{more}, or lower rollout.maxNewTokens.")
 

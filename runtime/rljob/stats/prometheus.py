@@ -34,7 +34,7 @@ RUN_METRICS: dict[str, tuple[str, tuple[str, ...], str]] = {
     "generated_episodes_total": ("counter", (), "Episodes scored for training."),
     "tries_total": ("counter", ("outcome",), "Tries at a group, done or failed. It also counts between steps."),
     "idle_seconds_total": ("counter", ("role",), "How long the consumers, and the average producer, were idle."),
-    "settled_prompts_total": ("counter", ("outcome",), "Prompts settled: trained, filtered or failed."),
+    "settled_prompts_total": ("counter", ("outcome",), "Prompts settled: trained, filtered, failed or stale."),
     "failed_reward_calls_total": ("counter", (), "Calls of rewards that failed."),
     "skipped_steps_total": ("counter", (), "Steps with non-finite gradients."),
     "accelerator_seconds_total": ("counter", ("role",), "Accelerators times the duration of steps."),
@@ -138,7 +138,9 @@ def _gains(values: Mapping[str, float], outcomes: Sequence[str]) -> dict[tuple[s
         ("generated_episodes_total",): values.get("episodes", 0),
         ("failed_reward_calls_total",): sum(_under("reward_errors/", values).values()),
         ("skipped_steps_total",): values.get("steps/skipped", 0),
-        **{("settled_prompts_total", each): outcomes.count(each) for each in ("trained", "filtered", "failed")},
+        **{
+            ("settled_prompts_total", each): outcomes.count(each) for each in ("trained", "filtered", "failed", "stale")
+        },
         **{("idle_seconds_total", role): values.get(f"time/{role}_idle", 0) for role in ("consumer", "producer")},
         **{("accelerator_seconds_total", role): used for role, used in _under("accelerator_seconds/", values).items()},
     }

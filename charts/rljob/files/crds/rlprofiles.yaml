@@ -353,7 +353,8 @@ spec:
                 properties:
                   train:
                     default: []
-                    description: Training sources. An environment that needs none is given rows that hold only a `seed`.
+                    description: Training sources. An environment or a program that needs none is given rows that hold only
+                      a `seed`.
                     items:
                       description: One dataset.
                       properties:
@@ -528,9 +529,56 @@ spec:
                               required:
                               - class
                               type: object
+                            program:
+                              description: Your own agent. It drives each episode, and calls the policy through an OpenAI
+                                and Anthropic endpoint.
+                              properties:
+                                function:
+                                  minLength: 1
+                                  type: string
+                                  description: '`module:function`: `run(row, base_url, api_key)`, sync or async. It returns
+                                    what a reward may return, or None to leave the scoring to `rewards`.'
+                                command:
+                                  items:
+                                    type: string
+                                  maxItems: 64
+                                  minItems: 1
+                                  type: array
+                                  description: A program and its arguments. It gets the row as JSON on its standard input,
+                                    and the endpoint in `OPENAI_BASE_URL`, `OPENAI_API_KEY`, `ANTHROPIC_BASE_URL` and `ANTHROPIC_API_KEY`.
+                                    If its last line of output is JSON with a `reward`, that is its reward.
+                                args:
+                                  default: {}
+                                  description: Settings that the function receives, each under its name.
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                timeoutSeconds:
+                                  default: 1200
+                                  description: The longest that one run may take, not counting time in the queue. A longer
+                                    run is killed, and has failed.
+                                  exclusiveMinimum: true
+                                  type: number
+                                  minimum: 0
+                                concurrency:
+                                  minimum: 1
+                                  type: integer
+                                  description: The most runs at a time in each producer. If left out, 64 for a command, 256
+                                    for a sync function and 1,024 for an async one.
+                                memoryLimit:
+                                  default: 4Gi
+                                  description: The memory that each of its processes may take, beyond what importing the function
+                                    took.
+                                  maxLength: 32
+                                  minimum: 0
+                                  pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                                  x-kubernetes-int-or-string: true
+                              type: object
+                              x-kubernetes-validations:
+                              - message: set function or command, not both
+                                rule: has(self.function) != has(self.command)
                             maxTurns:
-                              default: 8
-                              description: The most turns of the model in an episode.
+                              description: The most turns of the model in an episode. If left out it is 8, or 256 calls of
+                                a program.
                               minimum: 1
                               type: integer
                             maxResponseTokens:
@@ -774,9 +822,56 @@ spec:
                               required:
                               - class
                               type: object
+                            program:
+                              description: Your own agent. It drives each episode, and calls the policy through an OpenAI
+                                and Anthropic endpoint.
+                              properties:
+                                function:
+                                  minLength: 1
+                                  type: string
+                                  description: '`module:function`: `run(row, base_url, api_key)`, sync or async. It returns
+                                    what a reward may return, or None to leave the scoring to `rewards`.'
+                                command:
+                                  items:
+                                    type: string
+                                  maxItems: 64
+                                  minItems: 1
+                                  type: array
+                                  description: A program and its arguments. It gets the row as JSON on its standard input,
+                                    and the endpoint in `OPENAI_BASE_URL`, `OPENAI_API_KEY`, `ANTHROPIC_BASE_URL` and `ANTHROPIC_API_KEY`.
+                                    If its last line of output is JSON with a `reward`, that is its reward.
+                                args:
+                                  default: {}
+                                  description: Settings that the function receives, each under its name.
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                timeoutSeconds:
+                                  default: 1200
+                                  description: The longest that one run may take, not counting time in the queue. A longer
+                                    run is killed, and has failed.
+                                  exclusiveMinimum: true
+                                  type: number
+                                  minimum: 0
+                                concurrency:
+                                  minimum: 1
+                                  type: integer
+                                  description: The most runs at a time in each producer. If left out, 64 for a command, 256
+                                    for a sync function and 1,024 for an async one.
+                                memoryLimit:
+                                  default: 4Gi
+                                  description: The memory that each of its processes may take, beyond what importing the function
+                                    took.
+                                  maxLength: 32
+                                  minimum: 0
+                                  pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                                  x-kubernetes-int-or-string: true
+                              type: object
+                              x-kubernetes-validations:
+                              - message: set function or command, not both
+                                rule: has(self.function) != has(self.command)
                             maxTurns:
-                              default: 8
-                              description: The most turns of the model in an episode.
+                              description: The most turns of the model in an episode. If left out it is 8, or 256 calls of
+                                a program.
                               minimum: 1
                               type: integer
                             maxResponseTokens:
@@ -1132,7 +1227,8 @@ spec:
                 maxItems: 32
                 type: array
               agent:
-                description: 'Multi-turn rollouts: the tools and the environment that answer the model between its turns.'
+                description: 'Multi-turn rollouts: the tools and the environment that answer the model between its turns,
+                  or a program.'
                 properties:
                   tools:
                     default: []
@@ -1237,9 +1333,54 @@ spec:
                     required:
                     - class
                     type: object
+                  program:
+                    description: Your own agent. It drives each episode, and calls the policy through an OpenAI and Anthropic
+                      endpoint.
+                    properties:
+                      function:
+                        minLength: 1
+                        type: string
+                        description: '`module:function`: `run(row, base_url, api_key)`, sync or async. It returns what a reward
+                          may return, or None to leave the scoring to `rewards`.'
+                      command:
+                        items:
+                          type: string
+                        maxItems: 64
+                        minItems: 1
+                        type: array
+                        description: A program and its arguments. It gets the row as JSON on its standard input, and the endpoint
+                          in `OPENAI_BASE_URL`, `OPENAI_API_KEY`, `ANTHROPIC_BASE_URL` and `ANTHROPIC_API_KEY`. If its last
+                          line of output is JSON with a `reward`, that is its reward.
+                      args:
+                        default: {}
+                        description: Settings that the function receives, each under its name.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      timeoutSeconds:
+                        default: 1200
+                        description: The longest that one run may take, not counting time in the queue. A longer run is killed,
+                          and has failed.
+                        exclusiveMinimum: true
+                        type: number
+                        minimum: 0
+                      concurrency:
+                        minimum: 1
+                        type: integer
+                        description: The most runs at a time in each producer. If left out, 64 for a command, 256 for a sync
+                          function and 1,024 for an async one.
+                      memoryLimit:
+                        default: 4Gi
+                        description: The memory that each of its processes may take, beyond what importing the function took.
+                        maxLength: 32
+                        minimum: 0
+                        pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                        x-kubernetes-int-or-string: true
+                    type: object
+                    x-kubernetes-validations:
+                    - message: set function or command, not both
+                      rule: has(self.function) != has(self.command)
                   maxTurns:
-                    default: 8
-                    description: The most turns of the model in an episode.
+                    description: The most turns of the model in an episode. If left out it is 8, or 256 calls of a program.
                     minimum: 1
                     type: integer
                   maxResponseTokens:
@@ -2330,6 +2471,15 @@ spec:
                     type: integer
                     description: 'The staleness (off-policy) bound: how many policy versions old a token may be when it is
                       trained on. 0 is synchronous and on-policy. If left out it is 1, or 0 with `producers.colocate`.'
+                  whenStale:
+                    default: wait
+                    description: What keeps that bound for a slow group. With `wait`, the last step that may train on it waits
+                      for it. With `mask`, steps go on without it, and its tokens that are past the bound when it is trained
+                      on get no loss.
+                    enum:
+                    - wait
+                    - mask
+                    type: string
                   timeoutSeconds:
                     default: 3600
                     description: A group's deadline, for generation and scoring together. A prompt that misses it three times
@@ -3553,9 +3703,57 @@ spec:
                                   required:
                                   - class
                                   type: object
+                                program:
+                                  description: Your own agent. It drives each episode, and calls the policy through an OpenAI
+                                    and Anthropic endpoint.
+                                  properties:
+                                    function:
+                                      minLength: 1
+                                      type: string
+                                      description: '`module:function`: `run(row, base_url, api_key)`, sync or async. It returns
+                                        what a reward may return, or None to leave the scoring to `rewards`.'
+                                    command:
+                                      items:
+                                        type: string
+                                      maxItems: 64
+                                      minItems: 1
+                                      type: array
+                                      description: A program and its arguments. It gets the row as JSON on its standard input,
+                                        and the endpoint in `OPENAI_BASE_URL`, `OPENAI_API_KEY`, `ANTHROPIC_BASE_URL` and
+                                        `ANTHROPIC_API_KEY`. If its last line of output is JSON with a `reward`, that is its
+                                        reward.
+                                    args:
+                                      default: {}
+                                      description: Settings that the function receives, each under its name.
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                    timeoutSeconds:
+                                      default: 1200
+                                      description: The longest that one run may take, not counting time in the queue. A longer
+                                        run is killed, and has failed.
+                                      exclusiveMinimum: true
+                                      type: number
+                                      minimum: 0
+                                    concurrency:
+                                      minimum: 1
+                                      type: integer
+                                      description: The most runs at a time in each producer. If left out, 64 for a command,
+                                        256 for a sync function and 1,024 for an async one.
+                                    memoryLimit:
+                                      default: 4Gi
+                                      description: The memory that each of its processes may take, beyond what importing the
+                                        function took.
+                                      maxLength: 32
+                                      minimum: 0
+                                      pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                                      x-kubernetes-int-or-string: true
+                                  type: object
+                                  x-kubernetes-validations:
+                                  - message: set function or command, not both
+                                    rule: has(self.function) != has(self.command)
                                 maxTurns:
-                                  default: 8
-                                  description: The most turns of the model in an episode.
+                                  description: The most turns of the model in an episode. If left out it is 8, or 256 calls
+                                    of a program.
                                   minimum: 1
                                   type: integer
                                 maxResponseTokens:
@@ -4046,9 +4244,10 @@ spec:
             - model
             type: object
             x-kubernetes-validations:
-            - message: a job needs data.train and rewards, unless it has an environment. sft and a teacher need no rewards
-              rule: has(self.agent.environment) || size(self.data.train) > 0 && (size(self.rewards) > 0 || has(self.teacher)
-                || self.algorithm.name == 'sft' || self.data.train.all(s, has(s.agent) && has(s.agent.environment)))
+            - message: a job needs data.train and rewards, or an environment, or a program. sft and a teacher need no rewards
+              rule: has(self.agent.environment) || has(self.agent.program) || size(self.data.train) > 0 && (size(self.rewards)
+                > 0 || has(self.teacher) || self.algorithm.name == 'sft' || self.data.train.all(s, has(s.agent) && (has(s.agent.environment)
+                || has(s.agent.program))))
             - message: rollout.samplesPerPrompt must be at least 2, but for sft, a teacher or an advantage that compares no
                 group
               rule: self.rollout.samplesPerPrompt > 1 || has(self.teacher) || has(self.algorithm.advantage) || self.algorithm.name
@@ -4057,6 +4256,10 @@ spec:
                 consumers.gpus
               rule: '!self.producers.colocate || (!has(self.rollout.maxStaleness) || self.rollout.maxStaleness == 0) && (self.consumers.gpus
                 > 0 ? self.consumers.gpus : 1) % self.producers.parallelism.tensor == 0'
+            - message: 'rollout.whenStale: mask needs a rollout.maxStaleness of at least 1, and so producers that are not
+                colocated'
+              rule: '!has(self.rollout.whenStale) || self.rollout.whenStale == ''wait'' || !self.producers.colocate && (!has(self.rollout.maxStaleness)
+                || self.rollout.maxStaleness > 0)'
             - message: producers.autoscale cannot be used with scheduling.queue, which admits a job at one size
               rule: '!(has(self.producers.autoscale) && has(self.scheduling.queue))'
           status:

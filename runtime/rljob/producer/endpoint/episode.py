@@ -78,10 +78,13 @@ class ServedEpisode:
 
     @property
     def branches(self) -> list[list[Message]]:
-        """The conversation of each reply that no other went on from, in the order sampled."""
+        """The conversation of each reply that no other went on from, in the order in which they began."""
+        paths: dict[object, tuple[int, ...]] = {None: ()}  # the numbers of the calls that lead to each
         exchanges = self._conversations.exchanges
+        for number, each in enumerate(exchanges):
+            paths[each] = (*paths[each.parent], number)
         continued = {each.parent for each in exchanges}
-        return [each.reply.messages for each in exchanges if each not in continued]
+        return [each.reply.messages for each in sorted(exchanges, key=paths.__getitem__) if each not in continued]
 
     @property
     def stop_reason(self) -> StopReason:
