@@ -114,7 +114,7 @@ def values_schema() -> str:
         alerts=section(enabled=flag, labels=texts, overrides=table),
         dashboards=section(enabled=auto, namespace=text, labels=texts, annotations=texts),
     )
-    del schema["properties"]["operatorNamespace"]
+    del schema["properties"]["operatorNamespace"], schema["properties"]["containerService"]
     schema["properties"] |= {
         "image": text | {"minLength": 1},
         "imagePullPolicy": {"enum": ["Always", "IfNotPresent", "Never"]},

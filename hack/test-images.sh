@@ -16,6 +16,7 @@ print(os.path.realpath(sys.executable), sys.base_prefix, sysconfig.get_path("pur
   python -m compileall -q crds operator runtime >&2 # pods cannot write bytecode
   rm -rf "$work"
   mkdir -p "$work"/root/{etc,tmp} "$venv"/{bin,"lib/${packages##*/lib/}"}
+  chmod 1777 "$work/root/tmp"
   for folder in "${system[@]}"; do
     mkdir -p "$work/root$(dirname "$folder")"
     ln -s "/mnt/host$folder" "$work/root$folder"

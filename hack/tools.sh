@@ -93,7 +93,7 @@ go_programs() {
 for_e2e() {
   for_test
   conda kubelet=kubernetes-node=$KUBERNETES coredns=coredns
-  debian containerd runc containernetworking-plugins iptables iproute2 busybox-static openssl
+  debian containerd runc containernetworking-plugins iptables iproute2 busybox-static openssl podman
   go_programs
 }
 

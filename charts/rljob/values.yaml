@@ -43,6 +43,24 @@ networkPolicy:
   statusReaders: []
   #  - namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}
 
+# The service that makes a pod for each episode of a job with agent.container.
+containers:
+  enabled: false
+  maxPerJob: 256
+  # Such as gvisor or kata. Without one, the pods share their node's kernel.
+  runtimeClassName: ""
+  # A pod starts only once it has seen that its NetworkPolicy is enforced.
+  checkIsolation: true
+  # What a pod that asks for a network may reach: DNS and the internet, but no private or metadata address.
+  egress:
+    - ports: [{port: 53, protocol: UDP}, {port: 53, protocol: TCP}]
+    - to:
+        - ipBlock:
+            cidr: 0.0.0.0/0
+            except: [10.0.0.0/8, 172.16.0.0/12, 192.168.0.0/16, 100.64.0.0/10, 169.254.0.0/16, 168.63.129.16/32]
+  # A strategic merge patch for every such pod, as for a nodeSelector. Its container is named `main`.
+  podTemplate: {}
+
 # How often each running job's progress is read.
 pollSeconds: 5
 

@@ -4,6 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from rljob_api.container import AgentContainer
 from rljob_api.program import Program
 from rljob_api.section import Section, is_unset, rule
 
@@ -21,6 +22,8 @@ class Mcp(Section):
     """HTTP headers, in which `${NAME}` stands for an environment variable."""
     tools: list[str] | None = Field(None, min_length=1, max_length=128)
     """The server's tools that the model is offered. All if left out."""
+    per_episode: bool | None = Field(None, exclude_if=is_unset)
+    """Gives each episode a server, or over HTTP a session, of its own, which can hold its state."""
 
     @rule(
         "set command or url, not both",
@@ -34,15 +37,17 @@ class Mcp(Section):
 class Tool(Section):
     """Something that the model may call."""
 
-    builtin: Literal["python"] | None = None
-    """`python` runs the model's code in the sandbox."""
+    builtin: Literal["python", "bash", "files"] | None = None
+    """`python` runs the model's code in the sandbox. `bash` runs its commands in the episode's container, and `files`
+    reads, writes and edits files there."""
     function: str | None = None
-    """`module:function`: a typed function with a docstring, sync or async. Or `module:Class`: a tool of verl's."""
+    """`module:function`: a typed function with a docstring, sync or async. Or `module:Class`: each episode gets an
+    instance, whose public methods are tools. A tool of verl's is such a class too."""
     args: dict[str, Any] | None = Field(None, exclude_if=is_unset)
-    """What a class is made with: verl's `config` and `tool_schema`."""
+    """What a class is made with, such as verl's `config` and `tool_schema`."""
     mcp: Mcp | None = None
     timeout_seconds: float | None = Field(None, gt=0)
-    """The longest that one call may take. If left out, 5 of CPU time for the built-in tool and 60 for others."""
+    """The longest that one call may take. If left out, 5 of CPU time for `python` and 60 for others."""
     max_output_characters: int = Field(4000, ge=1, le=1_000_000)
     """Longer output is truncated, and the model is told so."""
     truncation: Truncation | None = Field(None, exclude_if=is_unset)
@@ -83,6 +88,7 @@ class Agent(Section):
     """Tools for function calling: what the model may call."""
     environment: Environment | None = None
     program: Program | None = Field(None, exclude_if=is_unset)
+    container: AgentContainer | None = Field(None, exclude_if=is_unset)
     max_turns: int = Field(default_factory=lambda fields: 256 if fields.get("program") else 8, ge=1)
     """The most turns of the model in an episode. If left out it is 8, or 256 calls of a program."""
     max_response_tokens: int | None = Field(None, ge=1, exclude_if=is_unset)
@@ -98,6 +104,8 @@ class Agent(Section):
     def _check_program(self) -> Self:
         if self.program and (self.tools or self.environment or self.max_calls_per_turn):
             raise ValueError("a program answers the model itself. Remove tools, environment and maxCallsPerTurn.")
+        if self.program and self.program.in_container and not self.container:
+            raise ValueError("program.inContainer needs a container. Set container.")
         return self
 
     @property
@@ -107,4 +115,4 @@ class Agent(Section):
 
     @property
     def is_multi_turn(self) -> bool:
-        return bool(self.tools) or self.is_self_contained
+        return bool(self.tools or self.container) or self.is_self_contained

@@ -131,6 +131,13 @@ class Data(Section):
         sources = zip(self.source_names, self.train_sources + self.eval, strict=True)
         return {name: source.agent or default for name, source in sources}
 
+    def agent_fields(self, default: Agent) -> dict[str, str]:
+        """Where the manifest has each source's agent, by the source's name."""
+        own = [f"data.train[{index}].agent" for index in range(len(self.train_sources))]
+        own += [f"data.eval[{index}].agent" for index in range(len(self.eval))]
+        sources = zip(self.source_names, self.train_sources + self.eval, own, strict=True)
+        return {name: "agent" if source.agent in (None, default) else field for name, source, field in sources}
+
     @property
     def source_names(self) -> list[str]:
         """The name of each source in `train`, and then in `eval`."""

@@ -237,9 +237,13 @@ class Spec(Lifecycle):
         return {role_resource(role): workers}
 
     @property
+    def has_containers(self) -> bool:
+        return self.has_producers and any(agent.container for agent in self.data.agents(self.agent).values())
+
+    @property
     def needs_sandbox(self) -> bool:
         agents = self.data.agents(self.agent).values()
-        has_interpreter = any(tool.builtin for agent in agents for tool in agent.tools)
+        has_interpreter = any(tool.builtin == "python" for agent in agents for tool in agent.tools)
         return self.sandbox != "none" and (has_interpreter or any(reward.type == "code" for reward in self.rewards))
 
 

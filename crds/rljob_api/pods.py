@@ -34,6 +34,11 @@ def bytes_of(quantity: str) -> int:
     return int(float(number) * (1024 if is_binary else 1000) ** power)
 
 
+def cores_of(quantity: str) -> float:
+    """The number of CPUs that a `Quantity` stands for."""
+    return float(quantity[:-1]) / 1000 if quantity.endswith("m") else float(quantity)
+
+
 def check_memory_limit(limit: str) -> str:
     """A validator of the memory that a process of the user's may take."""
     if bytes_of(limit) < bytes_of("16Mi"):

@@ -5,7 +5,7 @@ from typing import Any, Self
 from pydantic import Field, field_validator, model_validator
 
 from rljob_api.pods import Quantity, check_memory_limit
-from rljob_api.section import Section, rule
+from rljob_api.section import Section, is_unset, rule
 
 
 class Program(Section):
@@ -18,6 +18,8 @@ class Program(Section):
     """A program and its arguments. It gets the row as JSON on its standard input, and the endpoint in
     `OPENAI_BASE_URL`, `OPENAI_API_KEY`, `ANTHROPIC_BASE_URL` and `ANTHROPIC_API_KEY`. If its last line of output is
     JSON with a `reward`, that is its reward."""
+    in_container: bool | None = Field(None, exclude_if=is_unset)
+    """Runs the command inside the episode's container, whose image needs `python3` for the tunnel to the endpoint."""
     args: dict[str, Any] = Field(default_factory=dict)
     """Settings that the function receives, each under its name."""
     timeout_seconds: float = Field(1200, gt=0)
@@ -42,4 +44,6 @@ class Program(Section):
     def _check_args(self) -> Self:
         if self.args and self.command:
             raise ValueError("args are for a function. Write a command's arguments in `command`.")
+        if self.in_container and not self.command:
+            raise ValueError("inContainer is for a command. A function reaches the container by that parameter.")
         return self

@@ -16,7 +16,7 @@ from rljob_api.section import Section, rule
 class Reward(Section):
     """One part of an episode's reward."""
 
-    type: Literal["math", "exact", "regex", "code", "model", "http", "python"]
+    type: Literal["math", "exact", "regex", "code", "harbor", "model", "http", "python"]
     """How the episode is scored."""
     name: str | None = Field(None, max_length=128, pattern=NAME_PATTERN)
     """Its name in stats. The name of the function or of the type if left out."""
@@ -33,7 +33,8 @@ class Reward(Section):
     timeout_seconds: float | None = Field(None, gt=0)
     """The longest that one call may take, not counting time in the queue: 60 if left out. A longer call fails its
     group. For type `code` it is the CPU time of one test, 5 if left out, and a longer test is not passed.
-    For type `model` it includes the wait for a batch, and there is no limit if left out."""
+    For type `harbor` it replaces each task's own limit. For type `model` it includes the wait for a batch, and there
+    is no limit if left out."""
     concurrency: int | None = Field(None, ge=1)
     """The most calls at a time in each producer. If left out, 256 for a sync function and 1,024 for others."""
     memory_limit: Quantity = "2Gi"

@@ -4,6 +4,7 @@ import gc
 import json
 import logging
 import re
+import resource
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -17,6 +18,8 @@ from rljob_api.schema import DEFINITIONS, NAME_PATTERN
 from rljob_operator.settings import load_settings
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+_LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
 
 Values = Annotated[Path | None, typer.Option(help="A file of the chart's values: node pools, defaults and the rest.")]
 
@@ -32,7 +35,7 @@ def run(
 
     from rljob_operator.serve import serve
 
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    logging.basicConfig(level=logging.INFO, format=_LOG_FORMAT)
     logging.getLogger("kopf").setLevel(logging.WARNING)
     settings = load_settings(values)
     # A full collection stops every pass, and would mostly walk the libraries' objects.
@@ -40,6 +43,24 @@ def run(
     gc.set_threshold(20_000)
     while uvloop.run(serve(settings, host, port)):
         pass
+
+
+@app.command()
+def containers(
+    image: Annotated[str, typer.Option(help="The operator's image, with which a new pod checks its isolation.")],
+    values: Values = None,
+    port: int = 8080,
+    host: Annotated[str | None, typer.Option(help="The address to serve on. All if left out.")] = None,
+) -> None:
+    """Runs the container service, which makes a pod for each episode of the jobs that ask."""
+    import uvloop
+
+    from rljob_operator.containers.service import serve_containers
+
+    logging.basicConfig(level=logging.INFO, format=_LOG_FORMAT)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each lease and each shell holds sockets
+    uvloop.run(serve_containers(load_settings(values), image, host, port))
 
 
 @app.command()

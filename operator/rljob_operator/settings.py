@@ -10,6 +10,12 @@ from rljob_api.errors import UserError
 from rljob_api.pods import EnvVar, Label, NodePool, ObjectName, Pods
 from rljob_api.section import Section
 
+_PRIVATE = ["10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "169.254.0.0/16", "168.63.129.16/32"]
+_INTERNET: list[dict[str, Any]] = [
+    {"ports": [{"port": 53, "protocol": "UDP"}, {"port": 53, "protocol": "TCP"}]},
+    {"to": [{"ipBlock": {"cidr": "0.0.0.0/0", "except": _PRIVATE}}]},
+]
+
 
 class Hub(Section):
     """How pods reach the model hub."""
@@ -53,6 +59,18 @@ class NetworkPolicy(Section):
     """Peers besides the operator that may reach the driver's port."""
 
 
+class ContainerService(Section):
+    """The service that makes a pod for each episode."""
+
+    enabled: bool = False
+    max_per_job: int = Field(256, ge=1)
+    runtime_class_name: str = ""
+    check_isolation: bool = True
+    egress: list[dict[str, Any]] = Field(default_factory=lambda: _INTERNET)
+    """The NetworkPolicy rules of the pods that ask for a network."""
+    pod_template: dict[str, Any] = Field(default_factory=dict)
+
+
 class Settings(Section):
     """The operator's settings."""
 
@@ -64,6 +82,8 @@ class Settings(Section):
     allow_job_node_pools: bool = True
     defaults: Defaults = Field(default_factory=Defaults)
     network_policy: NetworkPolicy = Field(default_factory=NetworkPolicy)
+    containers: ContainerService = Field(default_factory=ContainerService)
+    container_service: str = "http://rljob-containers.rljob.svc:8080"  # the chart fills in its own
     poll_seconds: float = Field(5, gt=0)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 # Imported on first use, so that `import rljob` costs a user's module nothing.
 _PUBLIC = {
+    "Container": "rljob.containers.handle",
     "Environment": "rljob.producer.environment",
     "UserError": "rljob.errors",
     "run": "rljob.cli.api",

@@ -54,9 +54,10 @@ async def test_a_server_over_http(url):
     try:
         (schema,) = await tools.schemas()
         assert schema["function"]["parameters"]["required"] == ["item"]
-        assert await tools.call(ToolCall("count", {"item": "hinges"}), {}) == "37"
-        with pytest.raises(ToolFailed, match="we stock only"):
-            await tools.call(ToolCall("count", {"item": "nails"}), {})
+        async with tools.episode({}) as call:
+            assert await call(ToolCall("count", {"item": "hinges"})) == "37"
+            with pytest.raises(ToolFailed, match="we stock only"):
+                await call(ToolCall("count", {"item": "nails"}))
     finally:
         await tools.close()
 
@@ -66,14 +67,30 @@ async def test_a_server_over_stdio_is_started_again_and_ends_with_us(tmp_path):
     tools = toolbox(command=["python", str(tmp_path / "server.py")], tools=["pid"])
     try:
         assert [schema["function"]["name"] for schema in await tools.schemas()] == ["pid"]
-        first = await tools.call(ToolCall("pid", {}), {})
-        with pytest.raises(ToolFailed):
-            await tools.call(ToolCall("pid", {"die": True}), {})
-        second = await tools.call(ToolCall("pid", {}), {})
+        async with tools.episode({}) as call:
+            first = await call(ToolCall("pid", {}))
+            with pytest.raises(ToolFailed):
+                await call(ToolCall("pid", {"die": True}))
+            second = await call(ToolCall("pid", {}))
     finally:
         await tools.close()
     assert first != second
     assert ends(int(second))
+
+
+async def test_a_server_for_each_episode_ends_with_it(tmp_path):
+    (tmp_path / "server.py").write_text(FRAGILE_SERVER)
+    tools = toolbox(command=["python", str(tmp_path / "server.py")], tools=["pid"], perEpisode=True)
+    pid = ToolCall("pid", {})
+    try:
+        async with tools.episode({}) as first:
+            async with tools.episode({}) as second:
+                pids = [await first(pid), await second(pid)]
+            assert pids[0] != pids[1]
+            assert ends(int(pids[1]))
+            assert await first(pid) == pids[0]
+    finally:
+        await tools.close()
 
 
 async def test_a_server_that_does_not_start_is_the_users_mistake():

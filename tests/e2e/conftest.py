@@ -26,6 +26,7 @@ VALUES = {
     "namespaces": [f"{RUN}-jobs"],
     "resources": {"requests": {"cpu": "50m"}},
     "pollSeconds": 1,
+    "containers": {"enabled": True, "checkIsolation": False},  # the private cluster enforces no NetworkPolicy
     "defaults": {
         "image": IMAGES.format("runtime"),
         "env": [{"name": "RAY_raylet_start_wait_time_s", "value": "120"}],

@@ -2,6 +2,10 @@
 {{ contains "rljob" .Release.Name | ternary .Release.Name (print .Release.Name "-rljob") }}-operator
 {{- end }}
 
+{{- define "rljob.containersName" -}}
+{{ include "rljob.name" . | trimSuffix "-operator" | trunc 52 }}-containers
+{{- end }}
+
 {{/* For objects outside the release's namespace, where two releases must not meet. */}}
 {{- define "rljob.globalName" -}}
 {{ include "rljob.name" . }}.{{ .Release.Namespace }}
@@ -20,7 +24,41 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
 {{- define "rljob.settings" -}}
-{{- $settings := pick .Values "namespaces" "nodePools" "allowJobNodePools" "defaults" "networkPolicy" "pollSeconds" -}}
+{{- $settings := pick .Values "namespaces" "nodePools" "allowJobNodePools" "defaults" "networkPolicy" "containers" "pollSeconds" -}}
+{{- $_ := set $settings "containerService" (printf "http://%s.%s.svc:8080" (include "rljob.containersName" .) .Release.Namespace) -}}
 {{- $_ := set $settings "networkPolicy" (include "rljob.networkPolicy" . | fromYaml) -}}
 {{ set $settings "operatorNamespace" .Release.Namespace | toYaml }}
+{{- end }}
+
+{{/* What the pods of the operator and of the container service have in common. */}}
+{{- define "rljob.podSettings" -}}
+volumes:
+  - name: settings
+    configMap:
+      name: {{ include "rljob.name" . }}
+{{- range $field := list "imagePullSecrets" "nodeSelector" "tolerations" "priorityClassName" }}
+{{- with get $.Values $field }}
+{{ $field }}: {{ toJson . }}
+{{- end }}
+{{- end }}
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 1000
+  runAsGroup: 1000
+  seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{- define "rljob.containerSettings" -}}
+image: {{ .Values.image | quote }}
+imagePullPolicy: {{ .Values.imagePullPolicy }}
+ports:
+  - {name: http, containerPort: 8080}
+resources: {{ toJson .Values.resources }}
+terminationMessagePolicy: FallbackToLogsOnError
+securityContext:
+  allowPrivilegeEscalation: false
+  capabilities: {drop: [ALL]}
+  readOnlyRootFilesystem: true
+volumeMounts:
+  - {name: settings, mountPath: /etc/rljob, readOnly: true}
 {{- end }}

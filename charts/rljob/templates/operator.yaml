@@ -27,23 +27,10 @@ spec:
         checksum/settings: {{ include "rljob.settings" . | sha256sum | quote }}
     spec:
       serviceAccountName: {{ include "rljob.name" . }}
-      {{- range $field := list "imagePullSecrets" "nodeSelector" "tolerations" "priorityClassName" }}
-      {{- with get $.Values $field }}
-      {{ $field }}: {{ toJson . }}
-      {{- end }}
-      {{- end }}
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 1000
-        runAsGroup: 1000
-        seccompProfile: {type: RuntimeDefault}
+      {{- include "rljob.podSettings" . | nindent 6 }}
       containers:
         - name: operator
-          image: {{ .Values.image | quote }}
-          imagePullPolicy: {{ .Values.imagePullPolicy }}
           command: [rljob-operator, run, --values=/etc/rljob/values.yaml, --port=8080]
-          ports:
-            - {name: http, containerPort: 8080}
           startupProbe:
             httpGet: {path: /readyz, port: http}
             periodSeconds: 1
@@ -56,15 +43,4 @@ spec:
           livenessProbe:
             httpGet: {path: /healthz, port: http}
             timeoutSeconds: 10
-          resources: {{ toJson .Values.resources }}
-          terminationMessagePolicy: FallbackToLogsOnError
-          securityContext:
-            allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL]}
-            readOnlyRootFilesystem: true
-          volumeMounts:
-            - {name: settings, mountPath: /etc/rljob, readOnly: true}
-      volumes:
-        - name: settings
-          configMap:
-            name: {{ include "rljob.name" . }}
+          {{- include "rljob.containerSettings" . | nindent 10 }}

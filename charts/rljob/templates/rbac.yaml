@@ -31,7 +31,7 @@ rules:
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get]}
   - {apiGroups: [""], resources: [events], verbs: [list, watch, create]}
   - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [list]}
-  {{- if $.Values.networkPolicy.enabled }}
+  {{- if or $.Values.networkPolicy.enabled ($.Values.containers).enabled }}
   - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [create]}
   {{- end }}
 ---

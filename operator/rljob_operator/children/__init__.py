@@ -1,6 +1,7 @@
 """The objects that an RLJob becomes. Everything here is a pure function of the job and the settings."""
 
 from rljob_operator.children.blueprint import Blueprint
+from rljob_operator.children.containers import token_secret
 from rljob_operator.children.driver import before_preflight, network_policy
 from rljob_operator.children.raycluster import ray_cluster
 from rljob_operator.kube.kinds import Body
@@ -8,7 +9,7 @@ from rljob_operator.kube.kinds import Body
 
 def after_preflight(job: Blueprint, attempt: int, producers: int) -> list[Body]:
     policies = [network_policy(job)] if job.settings.network_policy.enabled else []
-    return [*policies, ray_cluster(job, attempt, producers)]
+    return [*token_secret(job), *policies, ray_cluster(job, attempt, producers)]
 
 
 def all_children(job: Blueprint) -> list[Body]:
@@ -17,4 +18,4 @@ def all_children(job: Blueprint) -> list[Body]:
     replicas = job.spec.producers.replicas
     producers = job.autoscale.clamp(replicas) if job.autoscale else replicas
     first = before_preflight(job, 1, producers, token="made at random by the operator")
-    return first + after_preflight(job, 1, producers)
+    return first + [child for child in after_preflight(job, 1, producers) if child not in first]

@@ -111,6 +111,9 @@ class Blueprint:
         if self.autoscale and kinds.QUEUE_LABEL in (self.metadata.get("labels") or {}):
             remedy = f"Remove spec.producers.autoscale or the label {kinds.QUEUE_LABEL}."
             raise Fault("InvalidSpec", f"A queue admits a job at one size. {remedy}")
+        if self.spec.has_containers and not self.settings.containers.enabled:
+            remedy = "Ask its administrator for the chart's containers.enabled."
+            raise Fault("InvalidSpec", f"The job has an agent.container, but this cluster makes none. {remedy}")
         for role in self.roles.values():
             self.pool(role)
 

@@ -6,6 +6,7 @@ from rljob_api.driver import AUTOSCALE_ENV, DRIVER_PORT, JOB_UID_ENV, MANAGED_EN
 from rljob_api.pods import ACCELERATOR_MEMORY_ENV, bytes_of
 from rljob_api.roles import Autoscale
 from rljob_operator.children.blueprint import Blueprint
+from rljob_operator.children.containers import episode_policies, token_secret
 from rljob_operator.children.pod import TOKEN_KEY, pod_template
 from rljob_operator.kube import kinds
 from rljob_operator.kube.kinds import DRIVER, Body
@@ -22,6 +23,8 @@ def before_preflight(job: Blueprint, attempt: int, producers: int, token: str) -
     return [
         job.child(kinds.SECRET, job.own_name) | {"immutable": True, "stringData": {TOKEN_KEY: token}},
         job.child(kinds.CONFIGMAP, job.manifest_name) | {"immutable": True, "data": {MANIFEST_FILE: job.manifest}},
+        *token_secret(job),
+        *episode_policies(job),
         _driver_job(job, attempt, producers),
     ]
 

@@ -3,6 +3,7 @@
 from rljob_api.driver import QUIET_ENV, RAY_ENV
 from rljob_api.pods import STORAGE_MOUNT, NodePool, bytes_of
 from rljob_operator.children.blueprint import Blueprint, Fault, Role
+from rljob_operator.children.containers import service_access
 from rljob_operator.children.strategic_merge import merge
 from rljob_operator.kube.kinds import HEAD, MAIN_CONTAINER, ROLE_LABEL, Body
 
@@ -32,6 +33,7 @@ def pod_template(job: Blueprint, role: Role, labels: dict[str, str], own: Body) 
     """Layers, each over the last: the base, `own`, the chart's templates, the job's, and what must hold regardless."""
     template = merge(_base(job, role), own, role.field)
     layers = {
+        "containers": service_access(job, role),
         "defaults.podTemplate": job.settings.defaults.pod_template,
         "defaults.roles.*.podTemplate": role.defaults.pod_template,
         "spec": _from_spec(job, role),

@@ -1,5 +1,6 @@
 """The API server, in plain JSON. The client's generated models would cost more time than the requests."""
 
+import asyncio
 import json
 import os
 from collections.abc import AsyncIterator
@@ -17,6 +18,7 @@ from rljob_operator.kube.kinds import Body, Kind
 
 TIMEOUT_SECONDS = 30
 _PAGE = 200
+_PING_SECONDS = 50  # a load balancer may drop a connection that is silent for a minute
 
 
 class ApiError(Exception):
@@ -60,9 +62,7 @@ class Api:
     async def request(self, method: str, path: str, body: Any = None, **query: Any) -> Body:
         """Sends one request, and returns the reply's body. A PATCH is a JSON patch. Raises ApiError."""
         content_type = "application/json-patch+json" if method == "PATCH" else "application/json"
-        headers = {"Content-Type": content_type, "Accept": "application/json", "User-Agent": "rljob-operator"}
-        for token in (await self._configuration.auth_settings()).values():
-            headers[token["key"]] = token["value"]
+        headers = {"Content-Type": content_type, "Accept": "application/json"} | await self._identity()
         url = f"{self._configuration.host}{path}?{urlencode({key: value for key, value in query.items() if value})}"
         response = await self._client.request(method, url, headers, body, _request_timeout=TIMEOUT_SECONDS)
         data = await response.read()
@@ -70,6 +70,25 @@ class Api:
             is_json = data.startswith(b"{")
             raise ApiError(response.status, json.loads(data).get("message", "") if is_json else data.decode())
         return json.loads(data)
+
+    async def stream(
+        self, session: aiohttp.ClientSession, path: str, query: list[tuple[str, str]]
+    ) -> aiohttp.ClientWebSocketResponse:
+        """Opens an exec. It holds its connection for long, and so takes that from a session of the caller's."""
+        async with asyncio.timeout(TIMEOUT_SECONDS):
+            return await session.ws_connect(
+                f"{self._configuration.host}{path}",
+                params=query,
+                protocols=["v5.channel.k8s.io"],
+                headers=await self._identity(),
+                ssl=self._client.ssl_context,
+                proxy=self._configuration.proxy,
+                heartbeat=_PING_SECONDS,
+            )
+
+    async def _identity(self) -> dict[str, str]:
+        tokens = (await self._configuration.auth_settings()).values()
+        return {"User-Agent": "rljob-operator"} | {token["key"]: token["value"] for token in tokens}
 
     async def find(self, path: str, **query: Any) -> Body | None:
         try:

@@ -53,6 +53,11 @@ ATTEMPT_LABEL = f"{GROUP}/attempt"
 ROLE_LABEL = f"{GROUP}/role"
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 AUTOSCALE_ANNOTATION = f"{GROUP}/autoscale"
+TOKEN_ANNOTATION = f"{GROUP}/containers-token-sha256"
+# On an episode's pod: its job's name and uid, and whether it asked for a network.
+EPISODE_LABEL = f"{GROUP}/episode-of"
+EPISODE_UID_LABEL = f"{GROUP}/episode-of-uid"
+NETWORK_LABEL = f"{GROUP}/network"
 
 DRIVER = "driver"
 HEAD = "head"

@@ -101,6 +101,19 @@ def check(
 
 
 @app.command()
+def verify(
+    manifest: Manifest,
+    overrides: Overrides = None,
+    limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only the first N tasks of a source.")] = None,
+) -> None:
+    """Runs each Harbor task's tests after its reference solution and after none, and prints a JSON line for each."""
+    with handling_errors(streams=True):
+        from rljob.cli.verify import verify_tasks
+
+        verify_tasks(manifest, overrides or [], limit)
+
+
+@app.command()
 def score(
     manifest: Manifest,
     rows: Annotated[Path, typer.Argument(metavar="ROWS.jsonl", help="Rows with a `completion`.")],

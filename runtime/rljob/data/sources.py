@@ -14,6 +14,7 @@ import fsspec
 from rljob import usercode
 from rljob.data import is_blank
 from rljob.data.formats import BATCH_ROWS, Origin, Placed, read_batches, read_file
+from rljob.data.harbor import read_tasks, summary, task_folders
 from rljob.data.listing import TRAIN, Listing, is_held_out, listed, says
 from rljob.errors import UserError
 from rljob.redaction import redact
@@ -103,6 +104,11 @@ class _SourceReader:
                 origin = Origin(redact(address) if is_url else path, posixpath.dirname(address))
                 return self._one_table(origin.name, pieces, partial(self._read, filesystem, {path: origin}))
             listing = Listing(filesystem, path, location, self.field)
+            if listing.is_folder and (tasks := task_folders(listing.root, listing.names)):
+                if self.source.subset:
+                    raise UserError(f"{self.field}.subset does not choose among tasks. Name the subfolder in path.")
+                self.notices.append(f"{self.field}: {listing.shown} gave {summary(listing, tasks)}")
+                return self._one_table(redact(location), pieces, partial(read_tasks, filesystem, tasks, is_url))
             folder = f"{self.source.subset}/" if self.source.subset else ""
             for inner in (folder, ""):
                 if listing.is_saved_dataset(inner):

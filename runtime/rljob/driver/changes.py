@@ -27,6 +27,7 @@ _NO_EFFECT = re.compile(
     r"|training\.(compile|flashAttention|prefetch|weightDelta)"
     r"|rollout\.(patchWeights|mergeLora|discardWeights)"
     r"|((rewards|.*\.tools)\.\d+|.*\.program)\.concurrency"
+    r"|.*\.container\.(concurrency|startTimeoutSeconds)"
     r"|data\.train\.\d+\.(path|subset|split|encoding)|data\.eval\.\d+\.encoding"  # the rows themselves are compared
     r")(\..+)?"
 )

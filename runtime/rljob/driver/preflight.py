@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from rljob import usercode
 from rljob.data.dataset import Datasets, load_data
 from rljob.driver.changes import Provenance
+from rljob.driver.container_checks import check_containers
 from rljob.driver.eval_results import check_group_by
 from rljob.driver.keep_best import check_keep_best
 from rljob.driver.run_folder import RunFolder
@@ -112,6 +113,7 @@ def preflight(spec: Spec, code_folder: str | None, run: RunFolder | None = None)
         first_prompts = {source.name: source[0] for source in data.train.sources if not spec.is_supervised}
         first_prompts |= {name: prompts[0] for name, prompts in data.eval.items()}
         try_rewards(spec, first_prompts, chat.encode, as_producers=_is_like_producers(spec, run))
+        check_containers(spec, data, has_begun=bool(run and run.record))
     return plan
 
 

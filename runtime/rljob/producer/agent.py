@@ -4,8 +4,11 @@ import asyncio
 import concurrent.futures
 import contextlib
 import re
+from collections.abc import AsyncIterator
 from typing import Any, NamedTuple
 
+from rljob.containers.episode import Containers
+from rljob.containers.handle import Container, ContainerFailed
 from rljob.core.episode import CUT_OFF, Message, Prompt, StopReason
 from rljob.errors import GroupFailed, UserError
 from rljob.models import tool_calls
@@ -13,10 +16,10 @@ from rljob.models.chat import Chat
 from rljob.models.images import with_row_images
 from rljob.models.tool_calls import MalformedCall, Schema, ToolCall
 from rljob.processes.pool import Pool, all_or_none, check_import
-from rljob.producer.environment import EnvironmentClient, load, open_environment, serve
+from rljob.producer.environment import EnvironmentClient, load, open_environment, serve, takes_container
 from rljob.producer.program import RunningProgram
 from rljob.producer.session import ContextFull, Reply, Session
-from rljob.producer.tools import Toolbox, ToolFailed
+from rljob.producer.tools import CallTool, Toolbox, ToolFailed
 from rljob.producer.transcript import Transcript
 from rljob.redaction import redact
 from rljob.sandbox import Sandbox
@@ -32,12 +35,22 @@ class RunningAgent:
     def __init__(self, spec: Agent, field: str, chat: Chat, sandbox: Sandbox) -> None:
         self.spec = spec
         self.field = field
+        self._containers = Containers(spec.container, f"{field}.container") if spec.container else None
         self.response_template = _response_template(spec, field, chat) if spec.tools else {}
         self.toolbox = Toolbox(spec.tools, f"{field}.tools", sandbox)
         self.program = RunningProgram(spec, field) if spec.program else None
         self._environments = None
         if spec.environment:
             self._environments = Pool(serve, (spec.environment.class_, spec.environment.args, f"{field}.environment"))
+
+    @contextlib.asynccontextmanager
+    async def open_container(self, row: dict[str, Any]) -> AsyncIterator[Container | None]:
+        """An episode's container, if it has one. Raises GroupFailed if that cannot start, or fails in the block."""
+        try:
+            async with self._containers.open(row) if self._containers else contextlib.nullcontext() as container:
+                yield container
+        except ContainerFailed as error:
+            raise GroupFailed(redact(f"{self.field}.container: {error}")) from None
 
     def open_environment(self) -> contextlib.AbstractAsyncContextManager[EnvironmentClient | None]:
         if self._environments and self.spec.environment:
@@ -50,6 +63,8 @@ class RunningAgent:
             await self.program.close()
         if self._environments:
             await self._environments.close()
+        if self._containers:
+            await self._containers.aclose()
 
 
 class AgentLoop:
@@ -71,16 +86,20 @@ class AgentLoop:
         self._turns = 0
         self._calls = 0
         self._errors = 0
+        self._run_tool: CallTool
 
-    async def run(self) -> Transcript:
+    async def run(self, container: Container | None) -> Transcript:
         """Takes turns until the episode ends."""
-        async with self._agent.open_environment() as environment:
+        async with (
+            self._agent.open_environment() as environment,
+            self._agent.toolbox.episode(self._row, container) as self._run_tool,
+        ):
             if self._tools or environment:
                 self._stats.average("time/tools", 0)  # an episode that calls no tool counts too
-            seconds = self._agent.spec.timeout_seconds
+            seconds = self._agent.spec.timeout_seconds or (container and container.agent_seconds)
             deadline = asyncio.get_running_loop().time() + seconds if seconds else None
             if environment:
-                await self._reset(environment)
+                await self._reset(environment, container)
             self.messages = with_row_images(self.messages, self._session.group.row_images)
             reply = await self._take_turn(self.messages)  # outside the deadline: an episode needs a sampled token
             try:
@@ -100,10 +119,10 @@ class AgentLoop:
             replies = [replies[0] | {"content": self.completion}]
         return Transcript(self.messages, replies, self.completion, stop_reason, self.environment_reward)
 
-    async def _reset(self, environment: EnvironmentClient) -> None:
+    async def _reset(self, environment: EnvironmentClient, container: Container | None) -> None:
         """Lets the environment replace the row's prompt."""
         with self._stats.phase("tools"):
-            opening = (await environment.call("reset", self._row)).observation
+            opening = (await environment.call("reset", self._row, container)).observation
         if isinstance(opening, str):
             opening = [{"role": "user", "content": opening}]
         if opening:
@@ -185,7 +204,7 @@ class AgentLoop:
 
     async def _call_tool(self, id: str, call: ToolCall) -> Message:
         try:
-            content = await self._agent.toolbox.call(call, self._row)
+            content = await self._run_tool(call)
         except ToolFailed as error:
             self._errors += 1
             content = redact(f"Error: {error}")  # which the model reads, and the episode log keeps
@@ -194,13 +213,11 @@ class AgentLoop:
 
 def start_agents(spec: Spec, chat: Chat, sandbox: Sandbox) -> dict[str, RunningAgent]:
     """Each source's agent. Sources with equal agents share one."""
-    fields = [f"data.train[{index}].agent" for index in range(len(spec.data.train_sources))]
-    fields += [f"data.eval[{index}].agent" for index in range(len(spec.data.eval))]
-    own = dict(zip(spec.data.source_names, fields, strict=True))
+    fields = spec.data.agent_fields(spec.agent)
     running: dict[str, RunningAgent] = {}
     for source, agent in spec.data.agents(spec.agent).items():
         same = next((other for other in running.values() if other.spec == agent), None)
-        running[source] = same or RunningAgent(agent, "agent" if agent == spec.agent else own[source], chat, sandbox)
+        running[source] = same or RunningAgent(agent, fields[source], chat, sandbox)
     return running
 
 
@@ -229,10 +246,15 @@ async def _check(agent: RunningAgent, chat: Chat) -> ShownTools:
     if agent.program:
         await agent.program.check()
     named = agent.spec.environment
+    needing_container = []
     if named:
         check_import(named.class_, f"{agent.field}.environment.class")
-        load(named.class_, named.args, f"{agent.field}.environment")
+        if takes_container(load(named.class_, named.args, f"{agent.field}.environment")):
+            needing_container.append("the environment")
     tools = await agent.toolbox.schemas()
+    needing_container += [f"the tool {name}" for name in agent.toolbox.needing_container]
+    if needing_container and not agent.spec.container:
+        raise UserError(f"{agent.field}: {needing_container[0]} needs a container. Set {agent.field}.container.")
     if not tools:
         return ShownTools([], 0)
     question: list[Message] = [{"role": "user", "content": "?"}]

@@ -21,7 +21,10 @@ class Environment:
     """Serves one episode. Any of the methods may be async."""
 
     def reset(self, row: dict[str, Any]) -> Observation:
-        """The opening messages, or the user's message as text. None keeps the row's own prompt."""
+        """The opening messages, or the user's message as text. None keeps the row's own prompt.
+
+        With a second parameter `container`, it is also given the episode's container.
+        """
         return None
 
     def step(self, text: str) -> Observation | tuple[Observation, float, bool]:
@@ -56,14 +59,23 @@ def load(reference: str, args: dict[str, Any], field: str) -> Any:
     return found
 
 
+def takes_container(environment: type) -> bool:
+    return hasattr(environment, "reset") and "container" in inspect.signature(environment.reset).parameters
+
+
 def serve(reference: str, args: dict[str, Any], field: str) -> Callable[..., Any]:
     """The handler of calls: a function of an episode's key, a method's name and its arguments."""
     make = load(reference, args, field)
+    gives_container = takes_container(make)
     instances: dict[str, Any] = {}
 
     def call(key: str, method: str, *arguments: Any) -> Any:
         if method == "reset":
             instances[key] = make(**args)
+            row, container = arguments
+            if gives_container:
+                return instances[key].reset(row, container=container)
+            arguments = (row,)
         instance = instances.pop(key, None) if method == "close" else instances[key]
         return getattr(instance, method)(*arguments) if hasattr(instance, method) else None
 

@@ -1,16 +1,38 @@
-"""Python functions, and verl's classes, as tools. `serve` runs in a pool's process."""
+"""Python functions and classes, verl's among them, as tools. `serve` runs in a pool's process."""
 
+import functools
 import inspect
 import json
 import typing
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rljob import usercode
+from rljob.containers.handle import Container
 from rljob.errors import UserError
 
 if TYPE_CHECKING:  # `import rljob` loads this module, and is faster without pydantic
     from rljob_api.agent import Tool
+
+# In place of a tool's name, these begin and end an episode for a handler that has state.
+OPEN = "__init__"
+CLOSE = "__del__"
+
+
+class ToolContext(NamedTuple):
+    """The episode that a call belongs to."""
+
+    key: str
+    row: dict[str, Any]
+    container: Container | None
+
+
+class Description(NamedTuple):
+    """What a handler says of itself."""
+
+    schemas: list[dict[str, Any]]
+    has_state: bool = False
+    needs_container: bool = False
 
 
 def tool(function: Callable | None = None, *, name: str | None = None, description: str | None = None) -> Any:
@@ -35,39 +57,100 @@ def clipped(text: str, spec: "Tool") -> str:
 
 
 def serve(spec: "Tool", field: str) -> Callable[..., Any]:
-    """The handler of calls: a function of a tool's name, arguments and row. With no name, it describes its tools."""
-    import pydantic
-
+    """The handler of calls: a function of a tool's name, arguments and context. With no name, it describes itself."""
     function = usercode.load(str(spec.function), f"{field}.function")
     subject = f"{field}.function is {spec.function!r}"
-    if inspect.isclass(function) and hasattr(function, "execute"):
-        return _serve_class(function, spec, subject)
+    if inspect.isclass(function):
+        is_verls = hasattr(function, "execute") and hasattr(function, "create")
+        return _serve_verl(function, spec, subject) if is_verls else _serve_instances(function, spec, subject)
     if spec.args is not None:
-        raise UserError(f"{subject}, which is no class with a method `execute`, and so takes no args. Remove them.")
-    schema, model = _described(function, subject)
-    takes_row = "row" in inspect.signature(function).parameters
+        raise UserError(f"{subject}, which is no class, and so takes no args. Remove them.")
+    typed = _TypedFunction(function, subject)
 
-    def call(name: str | None, arguments: dict[str, Any], row: dict[str, Any]) -> Any:
+    def call(name: str | None, arguments: dict[str, Any], context: ToolContext) -> Any:
         if not name:
-            return [schema]
+            return Description([typed.schema], needs_container="container" in typed.given)
+        return function(**typed.values(arguments, context))
+
+    return usercode.followed_by(call, functools.partial(_as_text, spec), usercode.is_async(function))
+
+
+def _serve_instances(tool_class: type, spec: "Tool", subject: str) -> Callable[..., Any]:
+    """The handler for a class whose public methods are tools. Each episode has an instance."""
+    args = spec.args or {}
+    given = [name for name in _given_to(tool_class) if name not in args]
+    try:
+        inspect.signature(tool_class).bind(**args, **dict.fromkeys(given))
+    except TypeError as error:
+        raise UserError(f"{subject}, which does not fit its args: {error}.") from None
+    methods = {name: each for name, each in inspect.getmembers(tool_class, inspect.isfunction) if name[0] != "_"}
+    awaits = any(map(usercode.is_async, methods.values()))
+    has_close = methods.pop("close", None) is not None
+    typed = {name: _TypedFunction(each, f"{subject} with the method {name}") for name, each in methods.items()}
+    if not typed:
+        raise UserError(f"{subject}, a class with no public method. Give it one for each tool.")
+    by_tool = {each.schema["name"]: name for name, each in typed.items()}
+    needs_container = "container" in given or any("container" in each.given for each in typed.values())
+    instances: dict[str, Any] = {}
+
+    def call(name: str | None, arguments: dict[str, Any], context: ToolContext) -> Any:
+        if not name:
+            return Description([each.schema for each in typed.values()], True, needs_container)
+        if name == OPEN:
+            instances[context.key] = tool_class(**args, **_from_context(given, context))
+            return None
+        if name == CLOSE:
+            instance = instances.pop(context.key, None)
+            return instance.close() if has_close and instance is not None else None
+        method = by_tool[name]
+        return getattr(instances[context.key], method)(**typed[method].values(arguments, context))
+
+    return usercode.followed_by(call, functools.partial(_as_text, spec), awaits)
+
+
+def _as_text(spec: "Tool", result: Any, name: str | None, *_: Any) -> Any:
+    if not name:
+        return result
+    text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+    return clipped(text, spec)
+
+
+def _given_to(function: Callable[..., Any]) -> list[str]:
+    """The parameters that we fill, and not the model. A `container` of another type than ours is the model's."""
+    parameters = inspect.signature(function).parameters
+    given = ["row"] if "row" in parameters else []
+    declared = parameters["container"].annotation if "container" in parameters else None
+    is_ours = declared in (inspect.Parameter.empty, Container, "Container", "rljob.Container")
+    return [*given, "container"] if is_ours else given
+
+
+def _from_context(names: list[str], context: ToolContext) -> dict[str, Any]:
+    return {name: context.row if name == "row" else context.container for name in names}
+
+
+class _TypedFunction:
+    """A function or a method as a tool: its schema, and the check of a call's arguments."""
+
+    def __init__(self, function: Any, subject: str) -> None:
+        if not inspect.isroutine(function):
+            raise UserError(f"{subject}, which is not a function.")
+        self.given = _given_to(function)
+        self.schema, self._model = _described(function, subject, hidden=["self", *self.given])
+
+    def values(self, arguments: dict[str, Any], context: ToolContext) -> dict[str, Any]:
+        """What to call it with. Raises UserError for the model."""
+        import pydantic
+
         try:
-            checked = model.model_validate(arguments)
+            checked = self._model.model_validate(arguments)
         except pydantic.ValidationError as error:
             wrong = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
             raise UserError(f"wrong arguments. {wrong}") from None
-        values = {model.model_fields[key].alias: getattr(checked, key) for key in checked.model_fields_set}
-        return function(**values, **({"row": row} if takes_row else {}))
-
-    def as_text(result: Any, name: str | None, *_: Any) -> Any:
-        if not name:
-            return result
-        text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
-        return clipped(text, spec)
-
-    return usercode.followed_by(call, as_text, usercode.is_async(function))
+        values = {self._model.model_fields[key].alias: getattr(checked, key) for key in checked.model_fields_set}
+        return values | _from_context(self.given, context)
 
 
-def _serve_class(tool_class: type, spec: "Tool", subject: str) -> Callable[..., Any]:
+def _serve_verl(tool_class: type, spec: "Tool", subject: str) -> Callable[..., Any]:
     """The handler for a tool of verl's, whose every call is an instance that is created, executed and released."""
     import pydantic
 
@@ -82,10 +165,10 @@ def _serve_class(tool_class: type, spec: "Tool", subject: str) -> Callable[..., 
     except Exception as error:
         raise UserError(f"{subject}, which failed on its args: {usercode.describe(error)}") from None
 
-    async def call(name: str | None, arguments: dict[str, Any], row: dict[str, Any]) -> Any:
+    async def call(name: str | None, arguments: dict[str, Any], context: ToolContext) -> Any:
         if not name:
-            return [described]
-        by_tool = (row.get("extra_info") or {}).get("tools_kwargs") or {}
+            return Description([described])
+        by_tool = (context.row.get("extra_info") or {}).get("tools_kwargs") or {}
         instance, _ = await tool.create(create_kwargs=(by_tool.get(name) or {}).get("create_kwargs") or {})
         try:
             response, *_ = await tool.execute(instance, arguments)
@@ -98,13 +181,11 @@ def _serve_class(tool_class: type, spec: "Tool", subject: str) -> Callable[..., 
     return call
 
 
-def _described(function: Any, subject: str) -> tuple[dict[str, Any], Any]:
+def _described(function: Any, subject: str, hidden: list[str]) -> tuple[dict[str, Any], Any]:
     """A function's schema as a tool, and a pydantic model of its arguments."""
     import docstring_parser
     import pydantic
 
-    if not inspect.isroutine(function):
-        raise UserError(f"{subject}, which is not a function.")
     docstring = docstring_parser.parse(inspect.getdoc(function) or "")
     description = getattr(function, "tool_description", None) or (docstring.description or "").strip()
     if not description:
@@ -113,7 +194,7 @@ def _described(function: Any, subject: str) -> tuple[dict[str, Any], Any]:
     types = typing.get_type_hints(function, include_extras=True)
     fields: dict[str, Any] = {}
     for name, parameter in inspect.signature(function).parameters.items():
-        if name == "row":
+        if name in hidden:
             continue
         if name not in types or parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise UserError(f"{subject}, whose parameter `{name}` needs a name and a type, as in `{name}: str`.")

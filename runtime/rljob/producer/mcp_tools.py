@@ -4,30 +4,37 @@ import asyncio
 import contextlib
 import json
 import os
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from rljob import usercode
 from rljob.errors import UserError
 from rljob.processes.lifetime import dying_with_parent
-from rljob.producer.function_tools import clipped
+from rljob.producer.function_tools import CLOSE, OPEN, Description, ToolContext, clipped
 from rljob_api.agent import Mcp, Tool
 
 
 def serve(spec: Tool, field: str) -> Callable[..., Any]:
-    """The handler of calls: a function of a tool's name, arguments and row. With no name, it describes its tools."""
+    """The handler of calls: a function of a tool's name, arguments and context. With no name, it describes itself."""
     try:
         import mcp
     except ImportError:
         raise UserError(f"{field}.mcp needs the MCP SDK. Install rljob's mcp extra.") from None
     server = spec.mcp
     assert server
-    connection = _Connection(server, f"{field}.mcp")
+    connections: defaultdict[str, _Connection] = defaultdict(lambda: _Connection(server, f"{field}.mcp"))
 
-    async def call(name: str | None, arguments: dict[str, Any], row: dict[str, Any]) -> Any:
+    async def call(name: str | None, arguments: dict[str, Any], context: ToolContext) -> Any:
+        key = context.key if server.per_episode else ""
+        if name == CLOSE:
+            return await connections.pop(key).close() if key in connections else None
+        connection = connections[key]
         client = await connection.client()
         if not name:
-            return await _schemas(client, server, field)
+            return Description(await _schemas(client, server, field), has_state=bool(server.per_episode))
+        if name == OPEN:
+            return None
         try:
             result = await client.call_tool(name, arguments)
         except mcp.MCPError as error:
@@ -61,6 +68,11 @@ class _Connection:
     def drop(self, client: Any) -> None:
         if self._holder and self._client.done() and not self._client.exception() and self._client.result() is client:
             self._holder.cancel()
+
+    async def close(self) -> None:
+        if self._holder:
+            self._holder.cancel()
+            await asyncio.wait([self._holder])
 
     async def _hold(self, connected: asyncio.Future[Any]) -> None:
         try:

@@ -166,24 +166,28 @@ class Producer:
 
     async def _try(self, agent: RunningAgent, tools: list[Schema], prompt: Prompt, session: Session) -> _Played:
         """One try at an episode, with the rewards that need no other episode."""
-        if agent.program:
-            transcript = await agent.program.run(await self._started_endpoint(), prompt, session)
-        else:
-            transcript = await AgentLoop(agent, tools, prompt, session).run()
-        inputs = {
-            "completion": transcript.completion,
-            "row": prompt.fields,
-            "answer": prompt.answer,
-            "messages": transcript.messages,
-            "replies": transcript.replies,
-            "step": session.newest_version(),
-            "tokens": session.sampled_tokens(),
-            "stop_reason": transcript.stop_reason.value,
-        }
-        with session.stats.phase("score"):
-            scoring = await self._scorer.begin(
-                prompt.source, inputs, transcript.environment_reward, transcript.program_result
-            )
+        async with agent.open_container(prompt.fields) as container:
+            if agent.program:
+                transcript = await agent.program.run(await self._started_endpoint(), prompt, session, container)
+            else:
+                transcript = await AgentLoop(agent, tools, prompt, session).run(container)
+            inputs = {
+                "completion": transcript.completion,
+                "row": prompt.fields,
+                "answer": prompt.answer,
+                "messages": transcript.messages,
+                "replies": transcript.replies,
+                "step": session.newest_version(),
+                "tokens": session.sampled_tokens(),
+                "stop_reason": transcript.stop_reason.value,
+            }
+            if container:
+                await container.stop_commands()  # nothing of the agent's may run on beside the rewards
+                inputs["container"] = container
+            with session.stats.phase("score"):
+                scoring = await self._scorer.begin(
+                    prompt.source, inputs, transcript.environment_reward, transcript.program_result
+                )
         return _Played(session, transcript, scoring, None if scoring.waiting_for else self._scorer.weigh(scoring))
 
     async def _started_endpoint(self) -> Endpoint:

@@ -2,13 +2,16 @@
 
 import asyncio
 import contextlib
+from collections.abc import Callable
+from typing import Any
 
+from rljob.containers.handle import Container
 from rljob.core.episode import CUT_OFF, Prompt, StopReason, branches_of
 from rljob.errors import GroupFailed, UserError
 from rljob.processes.output import RedactedOutput
 from rljob.processes.pool import CallFailed, Pool, Process
 from rljob.producer.endpoint import Endpoint, ServedEpisode
-from rljob.producer.program_host import Assignment, serve_command, serve_function
+from rljob.producer.program_host import Assignment, serve_command, serve_function, serve_in_container
 from rljob.producer.session import Session
 from rljob.producer.transcript import Transcript
 from rljob.redaction import redact, without_episode_keys
@@ -32,14 +35,16 @@ class RunningProgram:
         self._seconds = program.timeout_seconds
         self._field = f"{field}.program"
         self._output = RedactedOutput()
-        self._pool = Pool(
-            serve_command if program.command else serve_function,
-            (program.command, self._field) if program.command else (program.function, program.args, self._field),
-            program.concurrency or (_MOST_COMMANDS if program.command else None),
-            bytes_of(program.memory_limit),
-            self._output.descriptor,
-            ends_descendants=True,
-        )
+        factory: Callable[..., Any] = serve_function
+        arguments: tuple = program.function, program.args, self._field, agent.container is not None
+        concurrency = program.concurrency
+        if program.in_container:
+            factory, arguments = serve_in_container, (program.command,)
+        elif program.command:
+            factory, arguments = serve_command, (program.command, self._field)
+            concurrency = concurrency or _MOST_COMMANDS
+        memory = bytes_of(program.memory_limit)
+        self._pool = Pool(factory, arguments, concurrency, memory, self._output.descriptor, ends_descendants=True)
 
     async def check(self) -> None:
         """Raises UserError unless the function imports and can be called, or the command is found."""
@@ -49,7 +54,9 @@ class RunningProgram:
         except CallFailed as error:
             raise UserError(str(error) if self._field in str(error) else f"{self._field}: {error}") from None
 
-    async def run(self, endpoint: Endpoint, prompt: Prompt, session: Session) -> Transcript:
+    async def run(
+        self, endpoint: Endpoint, prompt: Prompt, session: Session, container: Container | None
+    ) -> Transcript:
         """Plays one episode. Raises GroupFailed if the program fails, unless the policy had run into a limit."""
         agent = self._agent
         try:
@@ -57,7 +64,7 @@ class RunningProgram:
                 self._pool.process() as process,
                 endpoint.episode(session, agent.max_turns, agent.response_template) as served,
             ):
-                result = await self._call(process, served, prompt)
+                result = await self._call(process, served, prompt, container)
         except CallFailed as error:
             raise GroupFailed(redact(f"{self._field} did not start: {error}")) from None
         stop_reason = StopReason.TIMEOUT if result is None else served.stop_reason
@@ -83,11 +90,14 @@ class RunningProgram:
         await self._pool.close()
         await asyncio.to_thread(self._output.close)
 
-    async def _call(self, process: Process, served: ServedEpisode, prompt: Prompt) -> RewardResult | CallFailed | None:
+    async def _call(
+        self, process: Process, served: ServedEpisode, prompt: Prompt, container: Container | None
+    ) -> RewardResult | CallFailed | None:
         """What the program returned, or how it failed. None if we stopped it."""
-        given = Assignment(prompt.fields, served.base_url, served.api_key, served.environment)
+        given = Assignment(prompt.fields, served.base_url, served.api_key, served.environment, container)
         call = asyncio.create_task(process.call(given, timeout=self._seconds))
-        stop = asyncio.create_task(self._wait_to_stop(served))
+        seconds = self._agent.timeout_seconds or (container.agent_seconds if container else None)
+        stop = asyncio.create_task(self._wait_to_stop(served, seconds))
         try:
             done, _ = await asyncio.wait([call, stop], return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -99,9 +109,9 @@ class RunningProgram:
         except CallFailed as error:
             return error
 
-    async def _wait_to_stop(self, served: ServedEpisode) -> None:
-        """Returns when the endpoint has failed, or after `agent.timeoutSeconds` and the first reply."""
+    async def _wait_to_stop(self, served: ServedEpisode, seconds: float | None) -> None:
+        """Returns when the endpoint has failed, or after the agent's time and the first reply."""
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(served.failed.wait(), self._agent.timeout_seconds)
+            await asyncio.wait_for(served.failed.wait(), seconds)
         while not (served.calls or served.failed.is_set()):
             await asyncio.sleep(_POLL_SECONDS)

@@ -4,12 +4,15 @@ import inspect
 import json
 import os
 import re
+import shlex
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlsplit
 
 from rljob import usercode
+from rljob.containers.handle import Container
 from rljob.errors import UserError
 from rljob.processes.command import LONGEST_LINE, last_line_of
 from rljob.rewards.functions import RewardResult, as_result
@@ -32,16 +35,23 @@ class Assignment:
     base_url: str
     api_key: str
     variables: dict[str, str]  # the same for a command, under the names that clients read
+    container: Container | None
 
 
-def serve_function(reference: str, args: dict[str, Any], field: str) -> Callable[..., Any]:
+def serve_function(reference: str, args: dict[str, Any], field: str, has_container: bool) -> Callable[..., Any]:
     """A function from an `Assignment` to the program's `RewardResult`. It is async if the user's is."""
     _set_variables()
     function = usercode.load(reference, f"{field}.function")
     if not callable(function) or inspect.isclass(function):
         raise UserError(f"{field}.function is {reference!r}, which is not a function.")
+    signature = inspect.signature(function)
+    takes_container = has_container and "container" in signature.parameters.keys() - args.keys()
+
+    def settings(container: Container | None) -> dict[str, Any]:
+        return args | {"container": container} if takes_container else args
+
     try:
-        inspect.signature(function).bind("row", "base_url", "api_key", **args)
+        signature.bind("row", "base_url", "api_key", **settings(None))
     except TypeError as error:
         raise UserError(
             f"{field}.function is {reference!r}, which cannot be called as run(row, base_url, api_key) with "
@@ -49,7 +59,7 @@ def serve_function(reference: str, args: dict[str, Any], field: str) -> Callable
         ) from None
 
     def call(given: Assignment) -> Any:
-        return function(given.row, given.base_url, given.api_key, **args)
+        return function(given.row, given.base_url, given.api_key, **settings(given.container))
 
     return usercode.followed_by(call, lambda returned, _: as_result(returned), usercode.is_async(function))
 
@@ -68,10 +78,35 @@ def serve_command(command: list[str], field: str) -> Callable[..., Any]:
         os.environ["PATH"] = os.pathsep.join([home, os.environ.get("PATH", os.defpath)])
 
     def call(given: Assignment) -> RewardResult:
-        row = json.dumps(given.row, default=_as_json).encode() + b"\n"
-        return _reward_in(last_line_of(located, row, os.environ | given.variables))
+        variables = given.variables | (given.container.env if given.container else {})
+        return _reward_in(last_line_of(located, _as_line(given.row), os.environ | variables))
 
     return call
+
+
+def serve_in_container(command: list[str]) -> Callable[..., Any]:
+    """Likewise, for a command that runs in the episode's container."""
+
+    async def call(given: Assignment) -> RewardResult:
+        assert given.container
+        result = await given.container.exec_async(
+            shlex.join(command),
+            stdin=_as_line(given.row),
+            env=_NO_CALLS_HOME | given.variables,
+            timeout_seconds=None,  # the pool has the limit
+            forward_port=urlsplit(given.base_url).port,
+        )
+        sys.stderr.buffer.write(result.stdout_bytes + result.stderr_bytes)
+        if result.exit_code:
+            said = " ".join((result.stderr.strip() or result.stdout).split()[-60:])
+            raise UserError(f"{result.stopped or f'it ended with exit code {result.exit_code}'}: {said}")
+        return _reward_in(result.stdout_bytes.strip().rpartition(b"\n")[2])
+
+    return call
+
+
+def _as_line(row: dict[str, Any]) -> bytes:
+    return json.dumps(row, default=_as_json).encode() + b"\n"
 
 
 def _set_variables() -> None:

@@ -68,6 +68,11 @@ def reads_tokens(spec: Spec) -> bool:
     return any(each.style == "trl" or "tokens" in (*each.positional, *each.named) for each in loaded)
 
 
+def takes_container(reward: Reward, field: str) -> bool:
+    loaded = _loaded(reward, field)
+    return reward.type == "harbor" or (loaded is not None and loaded.needs_container)
+
+
 def _loaded(reward: Reward, field: str) -> functions.RewardFunction | None:
     """The user's function, if there is one. Raises UserError unless it can be called."""
     if not reward.function:
@@ -134,7 +139,7 @@ def try_rewards(spec: Spec, prompts: Mapping[str, Prompt], encode: Encode, as_pr
 async def _try_all(spec: Spec, prompts: Mapping[str, Prompt], encode: Encode, as_producers: bool) -> None:
     agents = spec.data.agents(spec.agent)
     for index, (name, reward) in enumerate(zip(reward_names(spec.rewards), spec.rewards, strict=True)):
-        if reward.type not in ("python", "http"):
+        if reward.type not in ("python", "http") or takes_container(reward, f"rewards[{index}]"):
             continue
         alone = spec.model_copy(update={"rewards": [reward.model_copy(update={"name": name})]})
         scorer = Scorer(alone, Sandbox(spec.sandbox), Stats())

@@ -10,7 +10,7 @@ from rljob import usercode
 from rljob.errors import UserError
 from rljob.rewards import peers
 
-INPUTS = ("completion", "row", "answer", "messages", "tokens", "stop_reason", "args")
+INPUTS = ("completion", "row", "answer", "messages", "tokens", "stop_reason", "container", "args")
 
 RewardInputs = dict[str, Any]
 """What is known of one episode, by name: all of `INPUTS` but `args`, and for the peers' styles its `source`, its
@@ -47,12 +47,22 @@ class RewardFunction:
     positional: list[str]
     named: list[str]  # for TRL's style, the parameters that it declares
 
+    @property
+    def needs_container(self) -> bool:
+        if self.style != "rljob" or "container" in self.args or "container" not in (*self.positional, *self.named):
+            return False
+        return inspect.signature(self.function).parameters["container"].default is inspect.Parameter.empty
+
     def call(self, episode: RewardInputs) -> Any:
         if self.style == "slime":
             return self.function(SimpleNamespace(**self.args), peers.slime_sample(episode, self.function))
         if self.style == "verl":
             episode = peers.verl_inputs(episode, "ground_truth" in inspect.signature(self.function).parameters)
         inputs = episode | {"args": self.args} | self.args
+        if "container" not in inputs and "container" in (*self.positional, *self.named):
+            if self.needs_container:
+                raise ValueError("it asks for `container`, which only an episode of an agent with one has")
+            inputs["container"] = inspect.signature(self.function).parameters["container"].default
         return self.function(*(inputs[name] for name in self.positional), **{name: inputs[name] for name in self.named})
 
     def call_on_group(self, episodes: list[RewardInputs], notes: list[dict[str, Any]]) -> Any:
@@ -173,12 +183,13 @@ def _parameters(
     """What to pass by position and what by name."""
     known = [*INPUTS, *args]
     declared = signature.parameters
+    unasked = ["args"] if "container" in args else ["args", "container"]  # which `**` does not take
     positional: list[str] = []
     named: list[str] = []
     for index, parameter in enumerate(declared.values()):
         required = parameter.default is parameter.empty
         if parameter.kind is parameter.VAR_KEYWORD:
-            named += [name for name in known if name not in (*positional, *named, "args")]
+            named += [name for name in known if name not in (*positional, *named, *unasked)]
         elif parameter.kind is parameter.VAR_POSITIONAL:
             positional += INPUTS[len(positional) : 2]
         elif parameter.name in known:
@@ -213,7 +224,7 @@ def _would_starve(parameter: inspect.Parameter, taken: list[str]) -> bool:
     if _names_an_answer(parameter.name):
         return is_empty and not {"row", "answer"} & {*taken}
     is_for_text = parameter.name in _NOT_COMPLETIONS or is_empty
-    return is_for_text and not {"completion", "messages", "tokens", "stop_reason"} & {*taken}
+    return is_for_text and not {"completion", "messages", "tokens", "stop_reason", "container"} & {*taken}
 
 
 def _stands_in(parameter: inspect.Parameter, index: int) -> bool:

@@ -11,7 +11,7 @@ from rljob.core.episode import Message
 from rljob.errors import GroupFailed
 from rljob.processes.pool import CallFailed, Pool, all_or_none, stats_to
 from rljob.redaction import redact
-from rljob.rewards import code, functions, text
+from rljob.rewards import code, functions, harbor, text
 from rljob.rewards.functions import LARGEST_REWARD, RewardInputs, RewardResult, as_result
 from rljob.rewards.settings import arguments_of
 from rljob.sandbox import Sandbox, SandboxFailed
@@ -199,6 +199,10 @@ class Scorer:
                 )
             return as_result(returned)
 
+        async def verify(inputs: RewardInputs) -> RewardResult:
+            async with places:
+                return as_result(await harbor.score(inputs.get("container"), inputs["row"], seconds, field, **args))
+
         async def ask_model(inputs: RewardInputs) -> RewardResult:
             assert reward_model
             try:
@@ -211,6 +215,8 @@ class Scorer:
 
         if reward.type == "model":
             return _for_each(ask_model)
+        if reward.type == "harbor":
+            return _for_each(verify)
         if reward.type == "code":
             return _for_each(test)
         if reward.type == "exact" and args["pattern"] is None:  # only a pattern could take for ever
@@ -232,7 +238,7 @@ class Scorer:
             part = next((part for part in (*_CORRECTNESS_PARTS, self._filtered_by) if part in result.parts), None)
             evidence = _Evidence(
                 is_named_accuracy=name == "accuracy",
-                is_built_in_verifier=reward.type in ("math", "exact", "code"),
+                is_built_in_verifier=reward.type in ("math", "exact", "code", "harbor"),
                 is_named_so=bool(_CORRECTNESS.search(name)) or part in _CORRECTNESS_PARTS,
                 is_filtered_by=self._filtered_by in (name, *result.parts),
                 reads_the_answer=result.reads_the_answer,

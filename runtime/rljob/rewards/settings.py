@@ -53,6 +53,13 @@ class _Code(Section):
     partial_credit: bool = False
 
 
+class _Harbor(Section):
+    """The `args` of `harbor`."""
+
+    key: str | None = None
+    env: dict[str, str] = Field(default_factory=dict)
+
+
 class _Http(Section):
     """The `args` of `http`."""
 
@@ -62,7 +69,14 @@ class _Http(Section):
     request_timeout_seconds: float = Field(12, gt=0)
 
 
-_SETTINGS: dict[str, type[Section]] = {"math": _Math, "exact": _Exact, "regex": _Regex, "code": _Code, "http": _Http}
+_SETTINGS: dict[str, type[Section]] = {
+    "math": _Math,
+    "exact": _Exact,
+    "regex": _Regex,
+    "code": _Code,
+    "harbor": _Harbor,
+    "http": _Http,
+}
 
 
 def arguments_of(reward: Reward, field: str) -> dict[str, Any]:

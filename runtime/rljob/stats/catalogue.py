@@ -55,6 +55,7 @@ _EPISODES = [
     Stat("tokens/generated", "tokens_generated", "tokens", "Sampled tokens, before filtering."),
     Stat("groups/failed", "groups_failed", "groups", "Prompts given up after three tries."),
     Stat("time/generate", "time_generate_seconds", "s", "How long an episode waits for the engine."),
+    Stat("time/container", "time_container_seconds", "s", "How long an episode waits for its container to start."),
     Stat("time/tools", "time_tools_seconds", "s", "How long an episode waits for tools and its environment."),
     Stat("time/score", "time_score_seconds", "s", "How long an episode waits for its rewards."),
     Stat("user/{key}", "user_stat", "", "What your code recorded with rljob.stats."),

@@ -431,17 +431,21 @@ spec:
                                 description: Something that the model may call.
                                 properties:
                                   builtin:
-                                    type: string
-                                    description: '`python` runs the model''s code in the sandbox.'
                                     enum:
                                     - python
+                                    - bash
+                                    - files
+                                    type: string
+                                    description: '`python` runs the model''s code in the sandbox. `bash` runs its commands
+                                      in the episode''s container, and `files` reads, writes and edits files there.'
                                   function:
                                     type: string
                                     description: '`module:function`: a typed function with a docstring, sync or async. Or
-                                      `module:Class`: a tool of verl''s.'
+                                      `module:Class`: each episode gets an instance, whose public methods are tools. A tool
+                                      of verl''s is such a class too.'
                                   args:
                                     type: object
-                                    description: 'What a class is made with: verl''s `config` and `tool_schema`.'
+                                    description: What a class is made with, such as verl's `config` and `tool_schema`.
                                     x-kubernetes-preserve-unknown-fields: true
                                   mcp:
                                     description: A Model Context Protocol (MCP) server.
@@ -473,6 +477,10 @@ spec:
                                         minItems: 1
                                         type: array
                                         description: The server's tools that the model is offered. All if left out.
+                                      perEpisode:
+                                        type: boolean
+                                        description: Gives each episode a server, or over HTTP a session, of its own, which
+                                          can hold its state.
                                     type: object
                                     x-kubernetes-validations:
                                     - message: set command or url, not both
@@ -480,8 +488,8 @@ spec:
                                   timeoutSeconds:
                                     exclusiveMinimum: true
                                     type: number
-                                    description: The longest that one call may take. If left out, 5 of CPU time for the built-in
-                                      tool and 60 for others.
+                                    description: The longest that one call may take. If left out, 5 of CPU time for `python`
+                                      and 60 for others.
                                     minimum: 0
                                   maxOutputCharacters:
                                     default: 4000
@@ -547,6 +555,10 @@ spec:
                                   description: A program and its arguments. It gets the row as JSON on its standard input,
                                     and the endpoint in `OPENAI_BASE_URL`, `OPENAI_API_KEY`, `ANTHROPIC_BASE_URL` and `ANTHROPIC_API_KEY`.
                                     If its last line of output is JSON with a `reward`, that is its reward.
+                                inContainer:
+                                  type: boolean
+                                  description: Runs the command inside the episode's container, whose image needs `python3`
+                                    for the tunnel to the endpoint.
                                 args:
                                   default: {}
                                   description: Settings that the function receives, each under its name.
@@ -576,6 +588,85 @@ spec:
                               x-kubernetes-validations:
                               - message: set function or command, not both
                                 rule: has(self.function) != has(self.command)
+                            container:
+                              description: 'A fresh container for each episode: a pod on Kubernetes, and Docker''s or Podman''s
+                                on one machine.'
+                              properties:
+                                image:
+                                  maxLength: 1024
+                                  pattern: ^[A-Za-z0-9][A-Za-z0-9._:/@-]*$
+                                  type: string
+                                  description: Its image, which needs `sh` and `tar`. A Harbor task has its own, which this
+                                    replaces.
+                                imageField:
+                                  maxLength: 256
+                                  minLength: 1
+                                  type: string
+                                  description: The column that holds each row's image, in place of `image`. A dotted path
+                                    reaches into nested columns.
+                                resources:
+                                  description: Its `cpu`, `memory` and `ephemeral-storage`. If left out, a Harbor task's own,
+                                    or else limits of 1 CPU and 2Gi. One machine applies only the limits of `cpu` and `memory`.
+                                  properties:
+                                    requests:
+                                      additionalProperties:
+                                        maxLength: 32
+                                        minimum: 0
+                                        pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                                        x-kubernetes-int-or-string: true
+                                      default: {}
+                                      description: 'What the scheduler sets aside, such as `cpu: 8` and `memory: 64Gi`.'
+                                      type: object
+                                    limits:
+                                      additionalProperties:
+                                        maxLength: 32
+                                        minimum: 0
+                                        pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                                        x-kubernetes-int-or-string: true
+                                      default: {}
+                                      description: What the container may not exceed.
+                                      type: object
+                                  type: object
+                                network:
+                                  type: boolean
+                                  description: Lets it open connections. If left out it has no network, and a Harbor task
+                                    that expects one is refused.
+                                user:
+                                  maximum: 2147483647
+                                  minimum: 0
+                                  type: integer
+                                  description: The user and group id of its commands. The image's own if left out, which a
+                                    `restricted` namespace refuses.
+                                workdir:
+                                  maxLength: 1024
+                                  pattern: ^/
+                                  type: string
+                                  description: The folder in which commands start. A Harbor task's own, or else the image's,
+                                    if left out.
+                                env:
+                                  additionalProperties:
+                                    type: string
+                                  default: {}
+                                  description: Variables of its commands, in which `${NAME}` stands for one of the job's.
+                                    The model can read them.
+                                  maxProperties: 128
+                                  type: object
+                                concurrency:
+                                  minimum: 1
+                                  type: integer
+                                  description: The most containers at a time of each producer. If left out, 16 on one machine,
+                                    and on Kubernetes as many as the job's cap allows.
+                                startTimeoutSeconds:
+                                  default: 600
+                                  description: The longest that a start may take, with its image's pull. Time behind the job's
+                                    own containers does not count.
+                                  exclusiveMinimum: true
+                                  type: number
+                                  minimum: 0
+                              type: object
+                              x-kubernetes-validations:
+                              - message: set image or imageField, not both
+                                rule: '!(has(self.image) && has(self.imageField))'
                             maxTurns:
                               description: The most turns of the model in an episode. If left out it is 8, or 256 calls of
                                 a program.
@@ -724,17 +815,21 @@ spec:
                                 description: Something that the model may call.
                                 properties:
                                   builtin:
-                                    type: string
-                                    description: '`python` runs the model''s code in the sandbox.'
                                     enum:
                                     - python
+                                    - bash
+                                    - files
+                                    type: string
+                                    description: '`python` runs the model''s code in the sandbox. `bash` runs its commands
+                                      in the episode''s container, and `files` reads, writes and edits files there.'
                                   function:
                                     type: string
                                     description: '`module:function`: a typed function with a docstring, sync or async. Or
-                                      `module:Class`: a tool of verl''s.'
+                                      `module:Class`: each episode gets an instance, whose public methods are tools. A tool
+                                      of verl''s is such a class too.'
                                   args:
                                     type: object
-                                    description: 'What a class is made with: verl''s `config` and `tool_schema`.'
+                                    description: What a class is made with, such as verl's `config` and `tool_schema`.
                                     x-kubernetes-preserve-unknown-fields: true
                                   mcp:
                                     description: A Model Context Protocol (MCP) server.
@@ -766,6 +861,10 @@ spec:
                                         minItems: 1
                                         type: array
                                         description: The server's tools that the model is offered. All if left out.
+                                      perEpisode:
+                                        type: boolean
+                                        description: Gives each episode a server, or over HTTP a session, of its own, which
+                                          can hold its state.
                                     type: object
                                     x-kubernetes-validations:
                                     - message: set command or url, not both
@@ -773,8 +872,8 @@ spec:
                                   timeoutSeconds:
                                     exclusiveMinimum: true
                                     type: number
-                                    description: The longest that one call may take. If left out, 5 of CPU time for the built-in
-                                      tool and 60 for others.
+                                    description: The longest that one call may take. If left out, 5 of CPU time for `python`
+                                      and 60 for others.
                                     minimum: 0
                                   maxOutputCharacters:
                                     default: 4000
@@ -840,6 +939,10 @@ spec:
                                   description: A program and its arguments. It gets the row as JSON on its standard input,
                                     and the endpoint in `OPENAI_BASE_URL`, `OPENAI_API_KEY`, `ANTHROPIC_BASE_URL` and `ANTHROPIC_API_KEY`.
                                     If its last line of output is JSON with a `reward`, that is its reward.
+                                inContainer:
+                                  type: boolean
+                                  description: Runs the command inside the episode's container, whose image needs `python3`
+                                    for the tunnel to the endpoint.
                                 args:
                                   default: {}
                                   description: Settings that the function receives, each under its name.
@@ -869,6 +972,85 @@ spec:
                               x-kubernetes-validations:
                               - message: set function or command, not both
                                 rule: has(self.function) != has(self.command)
+                            container:
+                              description: 'A fresh container for each episode: a pod on Kubernetes, and Docker''s or Podman''s
+                                on one machine.'
+                              properties:
+                                image:
+                                  maxLength: 1024
+                                  pattern: ^[A-Za-z0-9][A-Za-z0-9._:/@-]*$
+                                  type: string
+                                  description: Its image, which needs `sh` and `tar`. A Harbor task has its own, which this
+                                    replaces.
+                                imageField:
+                                  maxLength: 256
+                                  minLength: 1
+                                  type: string
+                                  description: The column that holds each row's image, in place of `image`. A dotted path
+                                    reaches into nested columns.
+                                resources:
+                                  description: Its `cpu`, `memory` and `ephemeral-storage`. If left out, a Harbor task's own,
+                                    or else limits of 1 CPU and 2Gi. One machine applies only the limits of `cpu` and `memory`.
+                                  properties:
+                                    requests:
+                                      additionalProperties:
+                                        maxLength: 32
+                                        minimum: 0
+                                        pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                                        x-kubernetes-int-or-string: true
+                                      default: {}
+                                      description: 'What the scheduler sets aside, such as `cpu: 8` and `memory: 64Gi`.'
+                                      type: object
+                                    limits:
+                                      additionalProperties:
+                                        maxLength: 32
+                                        minimum: 0
+                                        pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                                        x-kubernetes-int-or-string: true
+                                      default: {}
+                                      description: What the container may not exceed.
+                                      type: object
+                                  type: object
+                                network:
+                                  type: boolean
+                                  description: Lets it open connections. If left out it has no network, and a Harbor task
+                                    that expects one is refused.
+                                user:
+                                  maximum: 2147483647
+                                  minimum: 0
+                                  type: integer
+                                  description: The user and group id of its commands. The image's own if left out, which a
+                                    `restricted` namespace refuses.
+                                workdir:
+                                  maxLength: 1024
+                                  pattern: ^/
+                                  type: string
+                                  description: The folder in which commands start. A Harbor task's own, or else the image's,
+                                    if left out.
+                                env:
+                                  additionalProperties:
+                                    type: string
+                                  default: {}
+                                  description: Variables of its commands, in which `${NAME}` stands for one of the job's.
+                                    The model can read them.
+                                  maxProperties: 128
+                                  type: object
+                                concurrency:
+                                  minimum: 1
+                                  type: integer
+                                  description: The most containers at a time of each producer. If left out, 16 on one machine,
+                                    and on Kubernetes as many as the job's cap allows.
+                                startTimeoutSeconds:
+                                  default: 600
+                                  description: The longest that a start may take, with its image's pull. Time behind the job's
+                                    own containers does not count.
+                                  exclusiveMinimum: true
+                                  type: number
+                                  minimum: 0
+                              type: object
+                              x-kubernetes-validations:
+                              - message: set image or imageField, not both
+                                rule: '!(has(self.image) && has(self.imageField))'
                             maxTurns:
                               description: The most turns of the model in an episode. If left out it is 8, or 256 calls of
                                 a program.
@@ -1010,6 +1192,7 @@ spec:
                       - exact
                       - regex
                       - code
+                      - harbor
                       - model
                       - http
                       - python
@@ -1194,8 +1377,8 @@ spec:
                       type: number
                       description: 'The longest that one call may take, not counting time in the queue: 60 if left out. A
                         longer call fails its group. For type `code` it is the CPU time of one test, 5 if left out, and a
-                        longer test is not passed. For type `model` it includes the wait for a batch, and there is no limit
-                        if left out.'
+                        longer test is not passed. For type `harbor` it replaces each task''s own limit. For type `model`
+                        it includes the wait for a batch, and there is no limit if left out.'
                       minimum: 0
                     concurrency:
                       minimum: 1
@@ -1237,17 +1420,21 @@ spec:
                       description: Something that the model may call.
                       properties:
                         builtin:
-                          type: string
-                          description: '`python` runs the model''s code in the sandbox.'
                           enum:
                           - python
+                          - bash
+                          - files
+                          type: string
+                          description: '`python` runs the model''s code in the sandbox. `bash` runs its commands in the episode''s
+                            container, and `files` reads, writes and edits files there.'
                         function:
                           type: string
                           description: '`module:function`: a typed function with a docstring, sync or async. Or `module:Class`:
-                            a tool of verl''s.'
+                            each episode gets an instance, whose public methods are tools. A tool of verl''s is such a class
+                            too.'
                         args:
                           type: object
-                          description: 'What a class is made with: verl''s `config` and `tool_schema`.'
+                          description: What a class is made with, such as verl's `config` and `tool_schema`.
                           x-kubernetes-preserve-unknown-fields: true
                         mcp:
                           description: A Model Context Protocol (MCP) server.
@@ -1279,6 +1466,10 @@ spec:
                               minItems: 1
                               type: array
                               description: The server's tools that the model is offered. All if left out.
+                            perEpisode:
+                              type: boolean
+                              description: Gives each episode a server, or over HTTP a session, of its own, which can hold
+                                its state.
                           type: object
                           x-kubernetes-validations:
                           - message: set command or url, not both
@@ -1286,8 +1477,8 @@ spec:
                         timeoutSeconds:
                           exclusiveMinimum: true
                           type: number
-                          description: The longest that one call may take. If left out, 5 of CPU time for the built-in tool
-                            and 60 for others.
+                          description: The longest that one call may take. If left out, 5 of CPU time for `python` and 60
+                            for others.
                           minimum: 0
                         maxOutputCharacters:
                           default: 4000
@@ -1351,6 +1542,10 @@ spec:
                         description: A program and its arguments. It gets the row as JSON on its standard input, and the endpoint
                           in `OPENAI_BASE_URL`, `OPENAI_API_KEY`, `ANTHROPIC_BASE_URL` and `ANTHROPIC_API_KEY`. If its last
                           line of output is JSON with a `reward`, that is its reward.
+                      inContainer:
+                        type: boolean
+                        description: Runs the command inside the episode's container, whose image needs `python3` for the
+                          tunnel to the endpoint.
                       args:
                         default: {}
                         description: Settings that the function receives, each under its name.
@@ -1379,6 +1574,84 @@ spec:
                     x-kubernetes-validations:
                     - message: set function or command, not both
                       rule: has(self.function) != has(self.command)
+                  container:
+                    description: 'A fresh container for each episode: a pod on Kubernetes, and Docker''s or Podman''s on one
+                      machine.'
+                    properties:
+                      image:
+                        maxLength: 1024
+                        pattern: ^[A-Za-z0-9][A-Za-z0-9._:/@-]*$
+                        type: string
+                        description: Its image, which needs `sh` and `tar`. A Harbor task has its own, which this replaces.
+                      imageField:
+                        maxLength: 256
+                        minLength: 1
+                        type: string
+                        description: The column that holds each row's image, in place of `image`. A dotted path reaches into
+                          nested columns.
+                      resources:
+                        description: Its `cpu`, `memory` and `ephemeral-storage`. If left out, a Harbor task's own, or else
+                          limits of 1 CPU and 2Gi. One machine applies only the limits of `cpu` and `memory`.
+                        properties:
+                          requests:
+                            additionalProperties:
+                              maxLength: 32
+                              minimum: 0
+                              pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                              x-kubernetes-int-or-string: true
+                            default: {}
+                            description: 'What the scheduler sets aside, such as `cpu: 8` and `memory: 64Gi`.'
+                            type: object
+                          limits:
+                            additionalProperties:
+                              maxLength: 32
+                              minimum: 0
+                              pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                              x-kubernetes-int-or-string: true
+                            default: {}
+                            description: What the container may not exceed.
+                            type: object
+                        type: object
+                      network:
+                        type: boolean
+                        description: Lets it open connections. If left out it has no network, and a Harbor task that expects
+                          one is refused.
+                      user:
+                        maximum: 2147483647
+                        minimum: 0
+                        type: integer
+                        description: The user and group id of its commands. The image's own if left out, which a `restricted`
+                          namespace refuses.
+                      workdir:
+                        maxLength: 1024
+                        pattern: ^/
+                        type: string
+                        description: The folder in which commands start. A Harbor task's own, or else the image's, if left
+                          out.
+                      env:
+                        additionalProperties:
+                          type: string
+                        default: {}
+                        description: Variables of its commands, in which `${NAME}` stands for one of the job's. The model
+                          can read them.
+                        maxProperties: 128
+                        type: object
+                      concurrency:
+                        minimum: 1
+                        type: integer
+                        description: The most containers at a time of each producer. If left out, 16 on one machine, and on
+                          Kubernetes as many as the job's cap allows.
+                      startTimeoutSeconds:
+                        default: 600
+                        description: The longest that a start may take, with its image's pull. Time behind the job's own containers
+                          does not count.
+                        exclusiveMinimum: true
+                        type: number
+                        minimum: 0
+                    type: object
+                    x-kubernetes-validations:
+                    - message: set image or imageField, not both
+                      rule: '!(has(self.image) && has(self.imageField))'
                   maxTurns:
                     description: The most turns of the model in an episode. If left out it is 8, or 256 calls of a program.
                     minimum: 1
@@ -3603,17 +3876,21 @@ spec:
                                     description: Something that the model may call.
                                     properties:
                                       builtin:
-                                        type: string
-                                        description: '`python` runs the model''s code in the sandbox.'
                                         enum:
                                         - python
+                                        - bash
+                                        - files
+                                        type: string
+                                        description: '`python` runs the model''s code in the sandbox. `bash` runs its commands
+                                          in the episode''s container, and `files` reads, writes and edits files there.'
                                       function:
                                         type: string
                                         description: '`module:function`: a typed function with a docstring, sync or async.
-                                          Or `module:Class`: a tool of verl''s.'
+                                          Or `module:Class`: each episode gets an instance, whose public methods are tools.
+                                          A tool of verl''s is such a class too.'
                                       args:
                                         type: object
-                                        description: 'What a class is made with: verl''s `config` and `tool_schema`.'
+                                        description: What a class is made with, such as verl's `config` and `tool_schema`.
                                         x-kubernetes-preserve-unknown-fields: true
                                       mcp:
                                         description: A Model Context Protocol (MCP) server.
@@ -3645,6 +3922,10 @@ spec:
                                             minItems: 1
                                             type: array
                                             description: The server's tools that the model is offered. All if left out.
+                                          perEpisode:
+                                            type: boolean
+                                            description: Gives each episode a server, or over HTTP a session, of its own,
+                                              which can hold its state.
                                         type: object
                                         x-kubernetes-validations:
                                         - message: set command or url, not both
@@ -3652,8 +3933,8 @@ spec:
                                       timeoutSeconds:
                                         exclusiveMinimum: true
                                         type: number
-                                        description: The longest that one call may take. If left out, 5 of CPU time for the
-                                          built-in tool and 60 for others.
+                                        description: The longest that one call may take. If left out, 5 of CPU time for `python`
+                                          and 60 for others.
                                         minimum: 0
                                       maxOutputCharacters:
                                         default: 4000
@@ -3722,6 +4003,10 @@ spec:
                                         and the endpoint in `OPENAI_BASE_URL`, `OPENAI_API_KEY`, `ANTHROPIC_BASE_URL` and
                                         `ANTHROPIC_API_KEY`. If its last line of output is JSON with a `reward`, that is its
                                         reward.
+                                    inContainer:
+                                      type: boolean
+                                      description: Runs the command inside the episode's container, whose image needs `python3`
+                                        for the tunnel to the endpoint.
                                     args:
                                       default: {}
                                       description: Settings that the function receives, each under its name.
@@ -3751,6 +4036,86 @@ spec:
                                   x-kubernetes-validations:
                                   - message: set function or command, not both
                                     rule: has(self.function) != has(self.command)
+                                container:
+                                  description: 'A fresh container for each episode: a pod on Kubernetes, and Docker''s or
+                                    Podman''s on one machine.'
+                                  properties:
+                                    image:
+                                      maxLength: 1024
+                                      pattern: ^[A-Za-z0-9][A-Za-z0-9._:/@-]*$
+                                      type: string
+                                      description: Its image, which needs `sh` and `tar`. A Harbor task has its own, which
+                                        this replaces.
+                                    imageField:
+                                      maxLength: 256
+                                      minLength: 1
+                                      type: string
+                                      description: The column that holds each row's image, in place of `image`. A dotted path
+                                        reaches into nested columns.
+                                    resources:
+                                      description: Its `cpu`, `memory` and `ephemeral-storage`. If left out, a Harbor task's
+                                        own, or else limits of 1 CPU and 2Gi. One machine applies only the limits of `cpu`
+                                        and `memory`.
+                                      properties:
+                                        requests:
+                                          additionalProperties:
+                                            maxLength: 32
+                                            minimum: 0
+                                            pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                                            x-kubernetes-int-or-string: true
+                                          default: {}
+                                          description: 'What the scheduler sets aside, such as `cpu: 8` and `memory: 64Gi`.'
+                                          type: object
+                                        limits:
+                                          additionalProperties:
+                                            maxLength: 32
+                                            minimum: 0
+                                            pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                                            x-kubernetes-int-or-string: true
+                                          default: {}
+                                          description: What the container may not exceed.
+                                          type: object
+                                      type: object
+                                    network:
+                                      type: boolean
+                                      description: Lets it open connections. If left out it has no network, and a Harbor task
+                                        that expects one is refused.
+                                    user:
+                                      maximum: 2147483647
+                                      minimum: 0
+                                      type: integer
+                                      description: The user and group id of its commands. The image's own if left out, which
+                                        a `restricted` namespace refuses.
+                                    workdir:
+                                      maxLength: 1024
+                                      pattern: ^/
+                                      type: string
+                                      description: The folder in which commands start. A Harbor task's own, or else the image's,
+                                        if left out.
+                                    env:
+                                      additionalProperties:
+                                        type: string
+                                      default: {}
+                                      description: Variables of its commands, in which `${NAME}` stands for one of the job's.
+                                        The model can read them.
+                                      maxProperties: 128
+                                      type: object
+                                    concurrency:
+                                      minimum: 1
+                                      type: integer
+                                      description: The most containers at a time of each producer. If left out, 16 on one
+                                        machine, and on Kubernetes as many as the job's cap allows.
+                                    startTimeoutSeconds:
+                                      default: 600
+                                      description: The longest that a start may take, with its image's pull. Time behind the
+                                        job's own containers does not count.
+                                      exclusiveMinimum: true
+                                      type: number
+                                      minimum: 0
+                                  type: object
+                                  x-kubernetes-validations:
+                                  - message: set image or imageField, not both
+                                    rule: '!(has(self.image) && has(self.imageField))'
                                 maxTurns:
                                   description: The most turns of the model in an episode. If left out it is 8, or 256 calls
                                     of a program.

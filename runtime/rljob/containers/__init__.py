@@ -1,0 +1,1 @@
+"""A container for each episode: how one is started, reached and removed."""
