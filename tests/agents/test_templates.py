@@ -374,9 +374,9 @@ def test_calls_in_a_familys_own_format(name, family):
 
     message = calling(*[{"count": 1}] * count)
     results = [{"role": "tool", "name": "f", "tool_call_id": f"call0000{n}", "content": f"R{n}"} for n in range(count)]
-    context, turn = chat.turn_tokens([*user("?"), message], TOOLS, [])
+    context, _ = chat.turn_tokens([*user("?"), message], TOOLS, [])
     assert "Does." in chat.decode(context) and '<tool_call>\n{"name' not in chat.decode(context, special=True)
-    end = chat.decode(turn[-1:], special=True)
+    end = chat.call_end or chat.turn_end
     heard = chat.decode(chat.observation_tokens(results, end), special=True)
     whole = chat.decode(chat.prompt_tokens([*user("?"), message, *results], TOOLS), special=True)
     assert whole.endswith(end + heard) and heard.count("R0") == 1
