@@ -24,6 +24,7 @@ from rljob.producer.engines import start_engine
 from rljob.producer.engines.base import Request
 from rljob.storage import Folder
 from rljob_api.model import Model
+from support import family_table
 from support.scripted_engine import ScriptedEngine, producing
 from support.tiny import make_spec
 
@@ -351,6 +352,14 @@ def calling(*arguments):
     functions = [{"name": "f", "arguments": each} for each in arguments]
     calls = [{"type": "function", "id": f"call0000{n}", "function": each} for n, each in enumerate(functions)]
     return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+@pytest.mark.parametrize("model_type", family_table.TOOL_CALLS.cases())
+def test_each_familys_calls_are_read(model_type, family):
+    chat = Chat(family(family_table.TEMPLATES[model_type]))
+    context, turn = chat.turn_tokens([*user("?"), calling({"count": 2})], TOOLS, [])
+    text = chat.after_reasoning(turn[:-1], chat.opened_reasoning(context))
+    assert tool_calls.parse(text, chat.response_template(), TOOLS) == [ToolCall("f", {"count": 2})]
 
 
 @pytest.mark.parametrize("name", OWN_FORMATS)

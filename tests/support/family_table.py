@@ -32,6 +32,29 @@ ROWS = {
 }
 """Each family's name, by the `model_type` of its checkpoints."""
 
+TEMPLATES = {
+    "llama": "llama3_1",
+    "mistral": "mistral_medium_3_5",
+    "mixtral": "mistral_v3",
+    "qwen2": "qwen2_5",
+    "qwen3": "qwen3",
+    "qwen3_moe": "qwen3_instruct_2507",
+    "qwen3_next": "qwen3_coder_next",
+    "qwen3_5": "qwen3_5_think",
+    "qwen3_5_moe": "qwen3_5_think",
+    "gpt_oss": "gptoss",
+    "gemma2": "gemma",
+    "gemma3_text": "gemma3",
+    "gemma3": "gemma3",
+    "glm4_moe": "glm4moe",
+    "deepseek_v3": "deepseekv3_v2",
+    "olmo3": "olmo3_instruct",
+    "qwen2_5_vl": "qwen2_5_vl",
+    "qwen3_vl": "qwen3_vl",
+    "qwen3_vl_moe": "qwen3_vl",
+}
+"""A chat template of each family, by the name of TRL's copy."""
+
 MIXTURES = ["mixtral", "qwen3_moe", "qwen3_next", "qwen3_5_moe", "gpt_oss", "glm4_moe", "deepseek_v3", "qwen3_vl_moe"]
 WITH_TOWERS = ["qwen3_5", "qwen3_5_moe", "gemma3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "idefics3", "llava"]
 
@@ -121,11 +144,17 @@ ENGINE = Column(
 )
 VLLM = Column(
     "vLLM on a CPU",
-    "The same for vLLM's CPU build",
+    "The same for vLLM's CPU build. It runs delta nets only in bfloat16, where the bound is 0.1",
+    "engines/test_vllm_families.py::test_vllm_agrees_with_the_trainer",
+    tested=["gemma3_text", "olmo3", "glm4_moe", "deepseek_v3", "gpt_oss", "qwen3_next", "qwen3_5", "qwen3_5_moe"],
 )
 TOOL_CALLS = Column(
     "Tool calls",
-    "Calls are read from replies in the format of the family's own chat template",
+    "Calls are read from replies in the [format](agents.md#formats-of-calls) of a chat template of the family, or in "
+    "the plain one where that template writes none",
+    "agents/test_templates.py::test_each_familys_calls_are_read",
+    tested=list(TEMPLATES),
+    quick=list(TEMPLATES),
 )
 
 COLUMNS = {name: column for name, column in globals().items() if isinstance(column, Column)}

@@ -41,14 +41,16 @@ def peculiarities(family, head_dim=32):
     yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 256}
     latent = {"q_lora_rank": head_dim * 2, "kv_lora_rank": head_dim * 2, "num_key_value_heads": 4}
     latent |= {"qk_rope_head_dim": head_dim, "qk_nope_head_dim": head_dim * 2, "v_head_dim": head_dim * 2}
+    sigmoid = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}  # which only vLLM reads
+    untruncated = {"truncate": False, "beta_fast": 32.0, "beta_slow": 1.0}
     sinks = {"num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.0, "tie_word_embeddings": False}
     plain = {"rope_type": "default", "rope_theta": 1e4}
     by_layer = {"rope_parameters": {"sliding_attention": plain, "full_attention": yarn}, "pad_token_id": None}
     return {
-        "deepseek_v3": grouped | latent | {"rope_parameters": yarn | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+        "deepseek_v3": grouped | latent | sigmoid | {"rope_parameters": yarn | {"mscale": 1.0, "mscale_all_dim": 1.0}},
         "gemma3_text": window | {"query_pre_attn_scalar": head_dim * 2, "pad_token_id": None},
         "glm4_moe": grouped | {"use_qk_norm": True, "attention_bias": True},
-        "gpt_oss": window | sinks | {"rope_parameters": yarn | {"truncate": False}},
+        "gpt_oss": window | sinks | {"rope_parameters": yarn | untruncated},
         "olmo3": window | by_layer | {"tie_word_embeddings": False},
         "qwen3_5_moe_text": delta_net | gated | {"rope_parameters": mrope},
         "qwen3_5_text": delta_net | {"rope_parameters": mrope},

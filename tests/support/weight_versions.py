@@ -102,11 +102,12 @@ class LoraPolicy(Policy):
         return self.publisher.capture(self.version, whole_shards(self.weights())).result().handles
 
 
-async def gaps_to_trainer(engine, folder):
+async def gaps_to_trainer(engine, folder, dtype="float32"):
     """Trains on the engine's samples for three steps. Returns the largest gap that the real trainer saw in each."""
     from rljob.consumer.trainer import Trainer
 
     spec = make_spec(folder, rollout={"temperature": 0.7}, training={"learningRate": 1e-2})
+    spec = spec.model_copy(update={"model": spec.model.model_copy(update={"dtype": dtype})})
     with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         try:

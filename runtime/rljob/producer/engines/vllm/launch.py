@@ -18,7 +18,14 @@ from typing import TYPE_CHECKING, Any
 
 from rljob.core.episode import SamplingParams
 from rljob.errors import UserError
-from rljob.models.families import family_of, rope_limit, sees_images, uses_longrope, within_rope_limit
+from rljob.models.families import (
+    family_of,
+    other_layer_types,
+    rope_limit,
+    sees_images,
+    uses_longrope,
+    within_rope_limit,
+)
 from rljob.models.resolve import compute_dtype, load_config, model_folder, stated_quantization, without_quantization
 from rljob.producer.engines.base import reserved_bytes
 from rljob.producer.engines.vllm import internals
@@ -140,11 +147,8 @@ def check_vllm_model(spec: Spec) -> None:
     config = load_config(spec.model)
     if family_of(config).vllm_drops_attention_bias and config.attention_bias:
         raise ignored_by_vllm(spec, "the bias of each attention output (o_proj.bias)")
-    if sees_images(config) and family_of(config).attends_within_images and not spec.engine_pods.gpus:
-        raise UserError(
-            f"rollout.engine is vllm, but on a CPU its attention is causal within an image, unlike that of "
-            f"{spec.model.name!r}. Set rollout.engine to transformers, or give the producers GPUs."
-        )
+    if not spec.engine_pods.gpus:
+        _check_runs_on_a_cpu(spec, config)
     limit = rope_limit(config)
     length = spec.rollout.engine_args.get("max_model_len")
     if limit is None or not uses_longrope(config) or length is None:
@@ -153,6 +157,21 @@ def check_vllm_model(spec: Spec) -> None:
         raise UserError(
             f"rollout.engineArgs.max_model_len is {length}, but with over {limit.tokens} vLLM gives every token "
             f"LongRoPE's long factors, and disagrees with the trainer. Remove it, or set it to at most {limit.tokens}."
+        )
+
+
+def _check_runs_on_a_cpu(spec: Spec, config: Any) -> None:
+    if sees_images(config) and family_of(config).attends_within_images:
+        raise UserError(
+            f"rollout.engine is vllm, but on a CPU its attention is causal within an image, unlike that of "
+            f"{spec.model.name!r}. Set rollout.engine to transformers, or give the producers GPUs."
+        )
+    if spec.rollout.engine_args.get("enable_expert_parallel"):  # its kernel would read the experts of other ranks
+        raise UserError("rollout.engineArgs.enable_expert_parallel is set, but vLLM has none on a CPU. Remove it.")
+    if "linear_attention" in other_layer_types(config.get_text_config()) and spec.model.dtype != "bfloat16":
+        raise UserError(
+            f"rollout.engine: on a CPU, vLLM runs the delta nets of {spec.model.name!r} only in bfloat16. "
+            "Set rollout.engine to transformers, or model.dtype to bfloat16."
         )
 
 
