@@ -177,6 +177,14 @@ async def test_the_batch_keeps_its_bound_and_groups_stay_together_if_they_can(st
     assert passes == [(1, 13), (3, 1), (1, 12), (2, 1), (1, 15), (4, 1), (1, 15), (1, 1)]
 
 
+async def test_a_rows_recurrent_state_counts_against_the_cache(start, tmp_path):
+    """A state weighs as much as 38 tokens, so the cache has room for two rows of 64 tokens, and not for four."""
+    engine = await start(write_model(tmp_path, "qwen3_5_text"), max_batch_tokens=256)
+    passes = watch(engine)
+    await generate(engine, [Request(range(10), SamplingParams(2, 0), seed=0)] * 4)
+    assert passes == [(1, 10), (2, 1)] * 2
+
+
 async def test_requests_of_one_turn_repeat_bit_for_bit(start):
     first, second = await start(max_batch_size=7), await start(max_batch_size=7)
     await second.generate(Request([1, 2], SamplingParams(5, 1.0), seed=0))

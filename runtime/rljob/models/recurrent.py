@@ -18,12 +18,13 @@ from rljob.models.loading import layers_of
 from rljob.models.segments import Segments, all_to_all
 
 _RECURRENT_TYPES = {"linear_attention", "conv"}
+_TOKENWISE_TYPES = {"mlp", "moe"}  # layers that read no other token
 
 
 def unpackable_reason(lm: PreTrainedModel) -> str | None:
     """Why the layers of a whole model cannot take `segments`, or None. The start-up check may find another reason."""
     config = lm.config.get_text_config()
-    others = other_layer_types(config)
+    others = other_layer_types(config) - _TOKENWISE_TYPES
     if others - _RECURRENT_TYPES or (others and not delta_nets_of(lm) and not _mixers_of(lm)):
         return f"it has {min(others - _RECURRENT_TYPES or others)} layers"
     # transformers denies the first to a model with recurrent layers, whatever its attention is.
