@@ -153,7 +153,7 @@ def main() -> None:
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         is_met = asyncio.run(measure(options, lambda *call: asyncio.wrap_future(process.submit(*call))))
     if not is_met:
-        sys.exit(f"A call may add {MOST_ADDED_SECONDS * 1e3:g} ms, and turn 100 {MOST_GROWTH:g} times turn 10.")
+        sys.exit(f"Missed: under {MOST_ADDED_SECONDS * 1e3:g} ms added, and a ratio of at most {MOST_GROWTH:g}.")
 
 
 if __name__ == "__main__":

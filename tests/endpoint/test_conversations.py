@@ -6,6 +6,7 @@ import random
 
 import pytest
 
+from rljob.producer.endpoint.responses import Responses
 from support.served import chat_with, serving
 
 PARAMETERS = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
@@ -178,6 +179,24 @@ async def test_agents_that_fork_rewrite_and_compact_at_once(serve, seed):
         for number, parent in zip(numbers, served.parents(), strict=True)
     }
     assert all(found[number] == base for number, base in expected.items() if base is not None)
+
+
+def test_a_request_is_read_alike_whatever_was_read_before_it():
+    """Only what is new in a request is read, so each is compared with what a fresh reader makes of it."""
+    items = [user("u"), {"role": "developer", "content": "d"}, {"role": "assistant", "content": "a"}]
+    items += [{"type": "reasoning", "summary": [{"type": "summary_text", "text": text}]} for text in ("", "r")]
+    items += [{"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"}]
+    items += [{"type": "function_call_output", "call_id": "c", "output": "o"}]
+    chance = random.Random(0)
+    reader = Responses()
+    histories = [[]]
+    for _ in range(500):
+        base = chance.choice(histories[-10:])
+        histories.append(base[: chance.randint(0, len(base) + 2)] + chance.choices(items, k=chance.randint(0, 3)))
+        body = {"input": histories[-1], "instructions": chance.choice("ab")}
+        messages = reader.read(body).messages
+        assert messages == Responses().read(body).messages
+        assert "system" not in [each["role"] for each in messages[1:]]
 
 
 FAMILIES = ["qwen3_5_think", "gptoss", "deepseekv3_v6"]

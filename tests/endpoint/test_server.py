@@ -111,7 +111,7 @@ async def test_an_equal_request_is_a_retry_only_if_it_says_so_or_its_client_hung
         lost = asyncio.create_task(ask())
         await until(lambda: served.engine.started == 4)
         lost.cancel()
-        await until(lambda: any(each.is_abandoned for all in served.episode._samplings.values() for each in all))
+        await until(lambda: any(each.is_abandoned for each in served.episode._samplings.values()))
         served.engine.may_answer.set()
         assert text_in((await ask())[1]) == "4"
     assert (served.episode.calls, served.episode.stop_reason) == (4, StopReason.END)

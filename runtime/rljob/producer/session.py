@@ -5,7 +5,8 @@ goes on from the token ids of the last reply that it repeats, and only the messa
 tokens part from those that are recorded, the tree branches.
 """
 
-import itertools
+import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -371,4 +372,4 @@ def _path_tokens(span: _Span | None) -> list[int]:
     while span:
         path.append(span.tokens)
         span = span.parent
-    return list(itertools.chain(*reversed(path)))
+    return functools.reduce(operator.iadd, reversed(path), [])

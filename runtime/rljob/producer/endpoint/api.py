@@ -80,10 +80,16 @@ class Answer:
 
 
 class _ReadHistory(NamedTuple):
-    """An earlier request's items, and the messages that each gave."""
+    """An earlier request's items, and the messages that they gave."""
 
     items: list[Any]
-    messages: list[list[Message]]
+    messages: list[Message]
+    # After each item: how many messages there were, and the last of them, to which a later item may have added.
+    ends: list[tuple[int, list[Message]]]
+
+    def beginning(self, items: int) -> "_ReadHistory":
+        count, last = self.ends[items - 1]
+        return _ReadHistory(self.items[:items], self.messages[: count - len(last)] + last, self.ends[:items])
 
 
 class Api(ABC):
@@ -129,17 +135,23 @@ class Api(ABC):
         require_list(items, param, MAX_MESSAGES)
         lengths = [shared_length(each.items, items) for each in self._histories]
         shared = max(lengths, default=0)
-        known = _ReadHistory([], [])
+        read = _ReadHistory([], [], [])
         if shared:
-            known = self._histories[lengths.index(shared)]
-            if 2 * shared > len(known.items):
-                del self._histories[lengths.index(shared)]
-        read = _ReadHistory(known.items[:shared] + items[shared:], known.messages[:shared])
+            best = lengths.index(shared)
+            read = self._histories[best].beginning(shared)
+            if 2 * shared > len(self._histories[best].items):
+                del self._histories[best]
         for index in range(shared, len(items)):
             where = f"{param}[{index}]"
-            read.messages.append(self._item(without_nulls(items[index], where), where))
+            for message in self._item(without_nulls(items[index], where), where):
+                _append(read.messages, message)
+            read.items.append(items[index])
+            read.ends.append((len(read.messages), read.messages[-1:]))
         self._histories.append(read)
-        return read.items, _conversation(system, read.messages)
+        opening: list[Message] = [{"role": "system", "content": system}] if system else []
+        for message in read.messages[:1]:
+            _append(opening, message)
+        return read.items, opening + read.messages[1:]
 
     def _tools(self, tools: Any) -> list[Schema]:
         if tools != self._last_tools[0]:
@@ -150,29 +162,23 @@ class Api(ABC):
         return self._last_tools[1]
 
 
-def _conversation(system: str, items: list[list[Message]]) -> list[Message]:
-    """The items' messages, with one for each of the model's turns.
+def _append(messages: list[Message], message: Message) -> None:
+    """Adds a message, so that each of the model's turns is one.
 
     Only the first can be the system's, since chat templates refuse a later one or leave it out.
     """
-    messages: list[Message] = [{"role": "system", "content": system}] if system else []
-    for item in items:
-        for message in item:
-            role = message["role"]
-            follows_its_kind = messages and messages[-1]["role"] == role
-            if role == "assistant" and follows_its_kind and _completes(messages[-1], message):
-                last = messages[-1]
-                calls = last.get("tool_calls", []) + message.get("tool_calls", [])
-                messages[-1] = last | message | {"content": last["content"] + message["content"]}
-                if calls:
-                    messages[-1]["tool_calls"] = calls
-            elif role == "system" and follows_its_kind:
-                messages[-1] = {"role": role, "content": f"{messages[-1]['content']}\n\n{message['content']}"}
-            elif role == "system" and messages:
-                messages.append(message | {"role": "user"})
-            else:
-                messages.append(message)
-    return messages
+    role = message["role"]
+    last = messages[-1] if messages and messages[-1]["role"] == role else None
+    if role == "assistant" and last and _completes(last, message):
+        calls = last.get("tool_calls", []) + message.get("tool_calls", [])
+        whole = last | message | {"content": last["content"] + message["content"]}
+        messages[-1] = whole | {"tool_calls": calls} if calls else whole
+    elif role == "system" and last:
+        messages[-1] = {"role": role, "content": f"{last['content']}\n\n{message['content']}"}
+    elif role == "system" and messages:
+        messages.append(message | {"role": "user"})
+    else:
+        messages.append(message)
 
 
 def _completes(first: Message, second: Message) -> bool:
@@ -277,6 +283,9 @@ def result_message(id: str, text: str) -> Message:
 
 def tool_schema(tool: Json, parameters: Json | None, where: str) -> Schema:
     """A function as chat templates take it. `strict` is beside it, and is not shown to the model."""
+    for name in ("input_examples", "defer_loading"):
+        if tool.get(name):
+            raise Refusal("it is not supported. Leave it out.", f"{where}.{name}")
     parameters = parameters or {"type": "object", "properties": {}}
     checked(dict[str, Json | bool], parameters.get("properties", {}), f"{where}.properties")
     function = {"name": tool["name"], "description": tool.get("description", ""), "parameters": parameters}

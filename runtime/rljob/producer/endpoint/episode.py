@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import secrets
-from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -23,6 +22,7 @@ class Sampling:
     """A reply that is being sampled, or is stored for a retry. It goes on when its client hangs up."""
 
     task: asyncio.Task[Answer]
+    digest: bytes  # of its request
     is_abandoned: bool = False  # its client hung up before it had the reply
 
 
@@ -47,8 +47,7 @@ class ServedEpisode:
         self._max_calls = max_calls
         self._conversations = Conversations(session, response_template)
         self._apis: dict[type[Api], Any] = {}
-        self._samplings: defaultdict[bytes, list[Sampling]] = defaultdict(list)  # by the digest of their request
-        self._started = 0  # calls that have been answered or are under way
+        self._samplings: dict[asyncio.Task[Answer], Sampling] = {}  # those that are under way, or have sampled
         self._is_out_of_calls = False
         self._is_context_full = False  # in the latest call
         self._is_closed = False
@@ -107,21 +106,20 @@ class ServedEpisode:
         An equal request that is neither asks for another sample.
         """
         self.require_open()
-        earlier = self._samplings[digest]
-        earlier[:] = [each for each in earlier if not (each.task.done() and each.task.exception())]
+        earlier = [each for each in self._samplings.values() if each.digest == digest]
         for each in earlier:
             if each.is_abandoned:
                 each.is_abandoned = False
                 return each
         if is_retry and earlier:
             return earlier[-1]
-        if self._started >= self._max_calls:
+        if len(self._samplings) >= self._max_calls:
             self._is_out_of_calls = True
             # Agents try again after a 400 or a 429, but give up on this.
             raise Refusal(f"this episode has made all its {self._max_calls} calls.", status=403, code="max_calls")
-        self._started += 1
-        earlier.append(Sampling(asyncio.create_task(self._answer(api, call))))
-        return earlier[-1]
+        task = asyncio.create_task(self._answer(api, call))
+        self._samplings[task] = Sampling(task, digest)
+        return self._samplings[task]
 
     def count_tokens(self, call: ModelCall) -> int:
         try:
@@ -149,7 +147,7 @@ class ServedEpisode:
     async def close(self) -> None:
         """Cancels the calls under way, which then record nothing."""
         self._is_closed = True
-        tasks = [each.task for samplings in self._samplings.values() for each in samplings]
+        tasks = list(self._samplings)
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -161,13 +159,21 @@ class ServedEpisode:
         try:
             answer = await self._conversations.answer(call)
         except ContextFull as full:
-            self._started -= 1
+            self._forget_call()
             self._is_context_full = True
             raise api.context_full(full.length, full.limit) from None
-        except (Refusal, UserError) as error:
-            self._started -= 1
-            raise (error if isinstance(error, Refusal) else Refusal(str(error))) from None
+        except UserError as error:
+            self._forget_call()
+            raise Refusal(str(error)) from None
+        except Refusal:
+            raise
         except Exception as error:
             raise self.fail(error) from None
         self._is_context_full = False
         return answer
+
+    def _forget_call(self) -> None:
+        """The running task has sampled nothing, so it does not count as a call."""
+        task = asyncio.current_task()
+        assert task
+        del self._samplings[task]

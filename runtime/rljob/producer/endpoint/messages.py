@@ -116,9 +116,6 @@ class AnthropicMessages(Api):
     def _tool(self, tool: Json, where: str) -> Schema:
         if tool.get("type", "custom") != "custom":
             raise Refusal(f"the type {api.shown(tool['type'])} is not supported. Give an input_schema.", where)
-        for name in ("input_examples", "defer_loading"):
-            if tool.get(name):
-                raise Refusal("it is not supported. Leave it out.", f"{where}.{name}")
         return api.tool_schema(api.checked(ToolParam, tool, where), tool["input_schema"], where)
 
 

@@ -178,6 +178,7 @@ async def _slow_stream(
         try:
             events = "".join(api.events(call, _result(served, sampling)))
         except Refusal as refusal:
+            served.refusal = str(refusal)
             events = api.error_event(refusal)
         await response.write(events.encode())
     except ConnectionError:
