@@ -43,6 +43,8 @@ def chat_with(template, tiny_model, folder):
 class SpellingEngine:
     """Samples its texts with "ab" as two tokens, which tokenising would not give. A call's number is its version."""
 
+    worker_peak_bytes = 0
+
     def __init__(self, chat, texts):
         self.chat = chat
         self.texts = iter(texts)
