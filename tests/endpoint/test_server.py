@@ -198,14 +198,15 @@ async def test_no_url_in_a_request_is_fetched(serve):
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", 0).start()
     url = f"http://127.0.0.1:{runner.addresses[0][1]}/file"
-    parts = {
-        "chat/completions": ("messages", {"type": "image_url", "image_url": {"url": url}}),
-        "responses": ("input", {"type": "input_file", "file_url": url}),
-        "messages": ("messages", {"type": "image", "source": {"type": "url", "url": url}}),
-    }
+    parts = [
+        ("chat/completions", "messages", {"type": "image_url", "image_url": {"url": url}}),
+        ("responses", "input", {"type": "input_file", "file_url": url}),
+        ("responses", "input", {"type": "input_image", "image_url": url}),
+        ("messages", "messages", {"type": "image", "source": {"type": "url", "url": url}}),
+    ]
     strict = {"type": "function", "function": {"name": "f", "strict": True, "parameters": {"$ref": url}}}
     async with serve('<tool_call>{"name": "f", "arguments": {}}</tool_call>') as served:
-        for path, (name, part) in parts.items():
+        for path, name, part in parts:
             status, _ = await served.post(path, BODIES[path] | {name: [{"role": "user", "content": [part]}]})
             assert status == 400
         status, body = await served.post("chat/completions", CHAT | {"tools": [strict]})

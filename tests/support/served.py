@@ -124,7 +124,8 @@ async def serving(endpoint, chat, *texts, max_calls=50, max_tokens=10_000):
         yield Served(episode, session, engine, http)
     prompt = session.opening()
     calls = [(request.tokens, tokens) for request, tokens in engine.calls]
-    assert trained_calls(prompt, session.nodes(len(prompt))) == calls
+    trained = trained_calls(prompt, session.nodes(len(prompt)))
+    assert [(session.group.album.for_engine(context)[0], tokens) for context, tokens in trained] == calls
 
 
 def trained_calls(prompt, nodes):

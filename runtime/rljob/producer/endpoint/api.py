@@ -1,6 +1,8 @@
 """What the endpoint's three APIs share: a request and an answer in our own form, and the means to read a request."""
 
+import base64
 import functools
+import itertools
 import json
 import secrets
 import time
@@ -18,6 +20,8 @@ from rljob.models.tool_calls import Schema, ToolCall
 from rljob.producer.session import shared_length
 
 Json = dict[str, Any]
+
+PARTS = "parts"  # of a message with images, until it is rendered: its texts and image files, in order
 
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
@@ -230,7 +234,7 @@ def shown(value: Any) -> str:
 
 
 def texts_of(content: Any, where: str) -> list[str]:
-    """The texts of a content that is one text, or a list of parts. No other part is read, so no URL is fetched."""
+    """The texts of a content that is one text, or a list of parts."""
     if isinstance(content, str):
         return [content]
     require_list(content, where, MAX_MESSAGES)
@@ -238,12 +242,41 @@ def texts_of(content: Any, where: str) -> list[str]:
         kind = part.get("type") if isinstance(part, dict) else part
         is_text = kind in ("text", "input_text", "output_text", "reasoning_text", "summary_text")
         if not (is_text and isinstance(part, dict) and isinstance(part.get("text"), str)):
-            raise Refusal(f"a part of type {shown(kind)} is not supported. Send only text.", where)
+            raise Refusal(f"a part of type {shown(kind)} is not supported here.", where)
     return [part["text"] for part in content]
 
 
 def text_of(content: Any, where: str) -> str:
     return "\n".join(texts_of(content, where))
+
+
+def content_of(content: Any, where: str) -> Message:
+    """The fields of a user's message or a tool's result. One with images also has `PARTS`."""
+    if not isinstance(content, list) or not any(map(_is_image, content)):
+        return {"content": text_of(content, where)}
+    parts: list[str | bytes] = []
+    for is_image, equals in itertools.groupby(content, _is_image):
+        run = list(equals)
+        parts += [_image_file(part, where) for part in run] if is_image else [text_of(run, where)]
+    return {"content": "".join(part for part in parts if isinstance(part, str)), PARTS: parts}
+
+
+def _is_image(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in ("image_url", "input_image", "image")
+
+
+def _image_file(part: Json, where: str) -> bytes:
+    match part:
+        case {"source": {"type": "base64", "data": str(encoded)}}:
+            pass
+        case {"image_url": str(url)} | {"image_url": {"url": str(url)}} if url.startswith("data:"):
+            encoded = url.partition(";base64,")[2]
+        case _:
+            raise Refusal("an image must be in the request, in base64. No URL or file is fetched.", where)
+    try:
+        return base64.b64decode(encoded)
+    except ValueError as error:
+        raise Refusal(f"an image is not in base64: {error}.", where) from None
 
 
 def split_reasoning(completion: str) -> tuple[str, str]:
@@ -277,8 +310,10 @@ def call_entry(id: str, name: str, arguments: str | Json, where: str = "") -> Js
     return {"type": "function", "id": id, "function": {"name": name, "arguments": arguments}}
 
 
-def result_message(id: str, text: str) -> Message:
-    return {"role": "tool", "tool_call_id": id, "content": text}
+def result_message(id: Any, content: Any, where: str) -> Message:
+    if not isinstance(id, str):
+        raise Refusal("a result needs the id of its call.", where)
+    return {"role": "tool", "tool_call_id": id} | content_of(content, where)
 
 
 def tool_schema(tool: Json, parameters: Json | None, where: str) -> Schema:

@@ -67,9 +67,10 @@ class OpenAiApi(Api):
         role = item.get("role")
         if role not in ("system", "developer", "user"):
             raise Refusal(f"the role {api.shown(role)} is not supported.", where)
-        text = api.text_of(item.get("content"), f"{where}.content")
         named = {"name": api.checked(str, item["name"], f"{where}.name")} if "name" in item else {}
-        return {"role": "user" if role == "user" else "system", "content": text} | named
+        if role == "user":
+            return {"role": role} | api.content_of(item.get("content"), f"{where}.content") | named
+        return {"role": "system", "content": api.text_of(item.get("content"), f"{where}.content")} | named
 
 
 class ChatCompletions(OpenAiApi):
@@ -109,8 +110,7 @@ class ChatCompletions(OpenAiApi):
 
     def _item(self, item: Json, where: str) -> list[Message]:
         if item.get("role") == "tool":
-            id = api.checked(str, item.get("tool_call_id"), f"{where}.tool_call_id")
-            return [api.result_message(id, api.text_of(item.get("content", ""), f"{where}.content"))]
+            return [api.result_message(item.get("tool_call_id"), item.get("content", ""), where)]
         if item.get("role") != "assistant":
             return [self._spoken(item, where)]
         for name in {"function_call", "audio"} & item.keys():

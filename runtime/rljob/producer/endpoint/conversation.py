@@ -4,6 +4,7 @@ A client never sends a reply back as it was sampled. Calls are parsed, and their
 stripped; reasoning is moved or dropped. So a reply is known by what the client was shown, at its place in the history.
 """
 
+import asyncio
 import json
 import re
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ from rljob.core.episode import CUT_OFF, Message
 from rljob.models import tool_calls
 from rljob.models.chat import Chat
 from rljob.models.tool_calls import MalformedCall, Schema, ToolCall
-from rljob.producer.endpoint.api import Answer, ModelCall, Refusal, call_entry, split_reasoning
+from rljob.producer.endpoint.api import PARTS, Answer, ModelCall, Refusal, call_entry, split_reasoning
 from rljob.producer.session import ContextFull, Reply, Session
 
 _SLICE = 1 << 14  # characters that are tokenised at a time, while it is in doubt whether a request can fit at all
@@ -81,7 +82,7 @@ class Conversations:
                 remedy = "Describe it in the job's agent.responseTemplate."
                 raise Refusal(f"this model's format of tool calls is unknown. {remedy}", "tools")
         parent, heard = self._resume(call)
-        new, tools = self._to_render(call, parent, heard)
+        new, tools = await self._to_render(call, parent, heard)
         earlier = parent.reply if parent else None
         reply = await self._session.sample_after(earlier, new, tools, call.max_tokens, call.stop)
         answer = self._shown(call, reply)
@@ -92,10 +93,11 @@ class Conversations:
         self.exchanges.append(Exchange(parent, call.tools, heard, len(call.messages), reply, answer, texts))
         return answer
 
-    def count_tokens(self, call: ModelCall) -> int:
+    async def count_tokens(self, call: ModelCall) -> int:
         """How many tokens the model would read."""
         parent, heard = self._resume(call)
-        return self._session.count_after(parent.reply if parent else None, *self._to_render(call, parent, heard))
+        new, tools = await self._to_render(call, parent, heard)
+        return self._session.count_after(parent.reply if parent else None, new, tools)
 
     def _resume(self, call: ModelCall) -> tuple[Exchange | None, list[Message]]:
         """The last reply that a request repeats, and its messages after that. Of equal replies, it is the latest."""
@@ -112,7 +114,7 @@ class Conversations:
         last = max(reversed(deepest), key=lambda each: each.has_ids_of(messages[each.index]), default=None)
         return last, messages[last.index + 1 if last else 0 :]
 
-    def _to_render(
+    async def _to_render(
         self, call: ModelCall, parent: Exchange | None, heard: list[Message]
     ) -> tuple[list[Message], list[Schema]]:
         """The new messages and the tools, as the chat template takes them."""
@@ -122,6 +124,9 @@ class Conversations:
             names |= _names_by_id(message)
         for message in heard:
             names |= _names_by_id(message)
+            if PARTS in message:
+                fields = await asyncio.to_thread(self._session.group.album.content, message[PARTS])
+                message = {name: value for name, value in message.items() if name != PARTS} | fields
             is_result = message["role"] == "tool"
             new.append(message | {"name": names.get(message["tool_call_id"], "unknown")} if is_result else message)
         tools = [{"type": "function", "function": tool["function"]} for tool in call.tools]

@@ -121,9 +121,9 @@ class ServedEpisode:
         self._samplings[task] = Sampling(task, digest)
         return self._samplings[task]
 
-    def count_tokens(self, call: ModelCall) -> int:
+    async def count_tokens(self, call: ModelCall) -> int:
         try:
-            return self._conversations.count_tokens(call)
+            return await self._conversations.count_tokens(call)
         except ContextFull as full:
             return full.length
         except UserError as error:

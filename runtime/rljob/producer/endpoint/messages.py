@@ -107,11 +107,13 @@ class AnthropicMessages(Api):
         blocks = [api.without_nulls(block, where) for block in content or ()]
         if role == "assistant":
             return [_turn(blocks, where)]
+        if role == "system":
+            return [{"role": role, "content": api.text_of(blocks, where)}]
         results = [_result(block, where) for block in blocks if block.get("type") == "tool_result"]
         others = [block for block in blocks if block.get("type") != "tool_result"]
         if results and not others:
             return results
-        return [*results, {"role": role, "content": api.text_of(others, where)}]
+        return [*results, {"role": role} | api.content_of(others, where)]
 
     def _tool(self, tool: Json, where: str) -> Schema:
         if tool.get("type", "custom") != "custom":
@@ -143,10 +145,12 @@ def _turn(blocks: list[Json], where: str) -> Message:
 
 
 def _result(block: Json, where: str) -> Message:
-    text = api.text_of(block.get("content", ""), where)
-    if block.get("is_error") and not text.startswith("Error"):
-        text = f"Error: {text}"  # chat templates have no flag for it
-    return api.result_message(api.checked(str, block.get("tool_use_id"), f"{where}.tool_use_id"), text)
+    result = api.result_message(block.get("tool_use_id"), block.get("content", ""), where)
+    if block.get("is_error") and not result["content"].startswith("Error"):  # chat templates have no flag for it
+        result["content"] = f"Error: {result['content']}"
+        if api.PARTS in result:
+            result[api.PARTS].insert(0, "Error: ")
+    return result
 
 
 def _stop_reason(answer: Answer) -> str:

@@ -125,8 +125,7 @@ class Responses(OpenAiApi):
                 entry = api.call_entry(call["call_id"], call["name"], call["arguments"], where)
                 return [api.assistant_message("", calls=[entry])]
             case "function_call_output":
-                id = api.checked(str, item.get("call_id"), f"{where}.call_id")
-                return [api.result_message(id, api.text_of(item.get("output"), f"{where}.output"))]
+                return [api.result_message(item.get("call_id"), item.get("output"), where)]
             case "item_reference":
                 id = api.checked(str, item.get("id"), f"{where}.id")
                 if id not in self._outputs:

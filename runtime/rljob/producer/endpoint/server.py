@@ -124,7 +124,7 @@ class Endpoint:
 
     async def _count_tokens(self, request: web.Request, served: ServedEpisode) -> web.StreamResponse:
         call = served.api(self._anthropic).read(_parsed(await _read(request)))
-        return web.json_response({"input_tokens": served.count_tokens(call)})
+        return web.json_response({"input_tokens": await served.count_tokens(call)})
 
     async def _models(self, request: web.Request, served: ServedEpisode) -> web.StreamResponse:
         """The policy, under any name, with the fields of both providers and vLLM's for its context."""
