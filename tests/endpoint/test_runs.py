@@ -69,13 +69,13 @@ def train(folder, model, engine, sources):
     [metrics] = [line for line in read_log(folder / "run") if line["step"]]
     episodes = read_log(folder / "run/episodes", "step-1.jsonl")
     assert sorted(each["rljob"]["source"] for each in episodes) == sorted([each["name"] for each in sources] * SAMPLES)
-    assert metrics["tokens/trained"] == sum(each["reward_parts"]["program/sampled"] for each in episodes)
+    assert metrics["tokens/trained"] == sum(each["reward_parts"]["sampled"] for each in episodes)
     assert metrics["logprob_gap/max"] < 1e-3 and metrics["grad_norm"] > 0
-    assert not metrics.get("episodes/retried")
+    assert metrics["episodes/retried"] == 0
     for each in episodes:
         turns = [message for message in each["messages"] if message["role"] == "assistant"]
         if each["client"] != "mini":  # which leaves a reply without a call out of its history
-            assert "branches" not in each and len(turns) == each["reward_parts"]["program/calls"] > 1
+            assert "branches" not in each and len(turns) == each["reward_parts"]["calls"] > 1
     calling = {each["client"] for each in episodes if any(message["role"] == "tool" for message in each["messages"])}
     assert calling == {each["name"] for each in sources}
 
