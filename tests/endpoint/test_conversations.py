@@ -70,6 +70,15 @@ async def test_a_reply_that_is_spelt_anew_is_continued_and_one_that_is_changed_i
         assert served.parents() == [None, 0 if name in SAME else None], name
 
 
+@pytest.mark.parametrize("turn", ["<think>ab</think><think>c</think>d", "<think>ab", "<think></think>", "ab</think>c"])
+async def test_a_reply_with_odd_reasoning_is_continued(serve, turn):
+    async with serve(turn, "1", "2") as served:
+        message = await ask(served, [user("Q")])
+        await ask(served, [user("Q"), message, user("A")])
+        await ask(served, [user("Q"), message | {"reasoning_content": None}, user("B")])
+    assert served.parents() == [None, 0, 0]
+
+
 async def test_a_sub_agent_and_a_compacted_history_are_branches(serve):
     async with serve(calling('{"n": 1}'), "Sub ab", "Main ab", "Summary", "Last ab", "End") as served:
         main = [user("Q"), await ask(served, [user("Q")])]

@@ -37,7 +37,6 @@ class Exchange:
     index: int  # of its own reply among the messages
     reply: Reply
     answer: Answer
-    texts: set[str]  # the stripped texts by which a client may repeat it
     repeated_as: Message | None = None  # the message that last did
 
     def is_in(self, messages: list[Message]) -> bool:
@@ -55,12 +54,16 @@ class Exchange:
         return [call["id"] for call in message.get("tool_calls", ())] == list(self.answer.tool_calls)
 
     def _is_spelt_by(self, message: Message) -> bool:
+        answer = self.answer
+        # A text that opens with more reasoning comes back in two parts, like one that a client has put together.
+        inline, rest = split_reasoning(answer.text)
+        texts = {(text + end).strip() for text in (answer.text, rest) for end in ("", answer.stop_text or "")}
         calls = [ToolCall(**call["function"]) for call in message.get("tool_calls", ())]
         return (
             message["role"] == "assistant"
-            and message["content"].strip() in self.texts
-            and calls == list(self.answer.tool_calls.values())
-            and message.get("reasoning_content", self.answer.reasoning) == self.answer.reasoning
+            and message["content"].strip() in texts
+            and calls == list(answer.tool_calls.values())
+            and message.get("reasoning_content", inline) in (answer.reasoning, inline)
         )
 
 
@@ -89,8 +92,7 @@ class Conversations:
         if answer.tool_calls:
             entries = [call_entry(id, each.name, each.arguments) for id, each in answer.tool_calls.items()]
             reply.messages[-1]["tool_calls"] = entries
-        texts = {text.strip() for text in (answer.text, answer.text + (answer.stop_text or ""))}
-        self.exchanges.append(Exchange(parent, call.tools, heard, len(call.messages), reply, answer, texts))
+        self.exchanges.append(Exchange(parent, call.tools, heard, len(call.messages), reply, answer))
         return answer
 
     async def count_tokens(self, call: ModelCall) -> int:
