@@ -23,7 +23,7 @@ def share_of_first_rank(spec):
         lm = empty_model(spec.model, torch.float32)
         total = lm.num_parameters()
         dims = ParallelDims(spec.consumers, torch.device("cpu"))
-        model = ShardedModel(models_of(spec)[POLICY], lm, mock.Mock(), dims, temperature=1.0)
+        model = ShardedModel(models_of(spec)[POLICY], lm, mock.Mock(), dims, spec.rollout)
         parallelize(model)
         return sum(local_shard(each).numel() for each in model.parameters()) * ranks / total
     finally:

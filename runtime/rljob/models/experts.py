@@ -2,12 +2,11 @@
 
 from typing import TYPE_CHECKING, Any
 
-from rljob.core.roles import POLICY, NamedModel, trainer_roles
+from rljob.core.roles import POLICY, NamedModel, parallelism_field, trainer_roles
 from rljob.errors import UserError
 from rljob.models.families import expert_count
 from rljob.models.resolve import load_config
 from rljob_api.job import Spec
-from rljob_api.roles import CONSUMER
 
 if TYPE_CHECKING:
     from torch import nn
@@ -39,7 +38,7 @@ def check_expert_parallelism(spec: Spec, named: NamedModel) -> None:
     ranks = trainer_roles(spec)[named.role].parallelism.expert
     if ranks == 1:
         return
-    field = "consumers.parallelism" if named.role == CONSUMER else f"{named.role}.role.parallelism"
+    field = parallelism_field(named.role)
     config = load_config(named.model)
     experts = expert_count(config)
     if not experts:
