@@ -156,6 +156,19 @@ async def test_a_running_request_goes_on_under_new_weights_and_each_token_keeps_
     assert completion.logprobs == pytest.approx([*old_logprobs[:old], *new_logprobs[old:]], abs=1e-4)
 
 
+async def test_an_episodes_next_call_reuses_its_cache_unless_the_weights_have_changed(engine, policy):
+    request = Request(PROMPT, SamplingParams(8, 1.0), seed=0, ignore_end=True, episode="one")
+    cached = []
+    for call in range(3):
+        if call == 2:
+            await publish(engine, policy)
+        completion = await engine.generate(request)
+        assert policy.gap(request, completion) < 1e-3
+        cached.append(completion.cached_tokens)
+        request = replace(request, tokens=[*request.tokens, *completion.tokens, 7, 8, 9])
+    assert cached[0] == cached[2] == 0 and 64 <= cached[1] <= 77  # vLLM keeps whole blocks
+
+
 async def test_the_seed_alone_decides_a_sample(engine, policy):
     requests = [Request(PROMPT, SamplingParams(12, 1.0), seed) for seed in (0, 1, 2, 2**64 - 1)]
     together = [completion.tokens for completion in await generate(engine, requests)]

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from rljob.errors import GroupFailed, ProducerCrashed, UserError, WorkerLost
 from rljob.models.resolve import resolve_model
 from rljob.producer.engines import engine_name, start_engine
 from rljob.producer.engines.base import Request
-from rljob.producer.engines.transformers.decoder import sample
+from rljob.producer.engines.transformers.batch import sample
 from rljob_api.model import Model
 from support.tiny import make_spec, write_model
 from support.weight_versions import Policy, gaps_to_trainer, whole_shards
@@ -54,10 +55,14 @@ def mixed_requests():
     """Three groups, whose rows end at different times and outgrow the cache's first block."""
     prompts = [range(3, 8), range(20, 80), range(100, 121)]
     return [
-        Request(list(prompt), SamplingParams(3 + 5 * n, 0.7), seed=len(prompt) + n)
+        Request(list(prompt), SamplingParams(3 + 5 * n, 0.7), seed=len(prompt) + n, episode=(prompt, n))
         for prompt in prompts
         for n in range(3)
     ]
+
+
+def next_call(request, completion):
+    return replace(request, tokens=[*request.tokens, *completion.tokens, 7, 8, 9])
 
 
 async def generate(engine, requests):
@@ -79,7 +84,12 @@ async def test_each_family_matches_its_own_forward_pass_through_updates(family, 
     assert ("one sequence at a time" in caplog.text) == (family in PLAIN)
     await engine.update(2, policy.step() + policy.step(share=0.1))
     requests = mixed_requests()
-    assert max(map(policy.gap, requests, await generate(engine, requests))) < 1e-4
+    completions = await generate(engine, requests)
+    assert max(map(policy.gap, requests, completions)) < 1e-4
+    later = list(map(next_call, requests, completions))
+    replies = await generate(engine, later)
+    assert max(map(policy.gap, later, replies)) < 1e-4
+    assert family in PLAIN or [each.cached_tokens for each in replies] == [len(call.tokens) - 4 for call in later]
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
@@ -183,6 +193,27 @@ async def test_a_rows_recurrent_state_counts_against_the_cache(start, tmp_path):
     passes = watch(engine)
     await generate(engine, [Request(range(10), SamplingParams(2, 0), seed=0)] * 4)
     assert passes == [(1, 10), (2, 1)] * 2
+
+
+async def test_a_call_computes_only_its_new_tokens_and_kept_caches_give_way_to_running_rows(start):
+    engine = await start(max_batch_tokens=64 + 2 * 21)
+    firsts = [Request(range(n, n + 20), SamplingParams(2, 0), seed=0, episode=n) for n in range(3)]
+    firsts.append(replace(firsts[0], episode=None))
+    later = [next_call(request, await engine.generate(request)) for request in firsts]
+    passes = watch(engine)
+    assert (await engine.generate(later[2])).cached_tokens == 21
+    assert passes == [(1, 4), (1, 1)]
+    assert [(await engine.generate(later[index])).cached_tokens for index in (0, 3)] == [0, 0]
+
+
+async def test_no_cache_is_kept_through_a_sleep_or_used_for_other_tokens(start):
+    engine = await start()
+    request = Request(range(20), SamplingParams(2, 0), seed=0, episode=1)
+    later = next_call(request, await engine.generate(request))
+    assert not (await engine.generate(replace(later, tokens=[5, *later.tokens[1:]]))).cached_tokens
+    await engine.sleep(keep_weights=True)
+    await engine.wake()
+    assert not (await engine.generate(later)).cached_tokens
 
 
 async def test_requests_of_one_turn_repeat_bit_for_bit(start):

@@ -118,6 +118,7 @@ class Producer:
         tools = await agent.toolbox.schemas()
         max_tokens = min(task.max_episode_tokens or self._max_tokens, self._context_length)
         context = GroupContext(self._engine, self._chat, task.sampling, task.seed, max_tokens)
+        context.is_multi_turn = agent.spec.is_multi_turn
         context.max_response_tokens = agent.spec.max_response_tokens
         context.truncation = self._truncation
         if task.prompt.images:

@@ -34,7 +34,7 @@ from rljob.models.chat import Chat
 from rljob.models.images import Album
 from rljob.models.tool_calls import Schema
 from rljob.producer.engines.base import Completion, Engine, Request
-from rljob.stats.summary import Stats
+from rljob.stats.summary import Stats, Summary
 from rljob_api.agent import Truncation
 
 
@@ -58,6 +58,7 @@ class GroupContext:
     max_tokens: int  # of a request with its reply
     album: Album = field(init=False)
     row_images: list[str] = field(default_factory=list)  # their digests
+    is_multi_turn: bool = False  # whether an engine should keep a call's cache for the next
     max_response_tokens: int | None = None  # after a conversation's prompt
     truncation: tuple[Truncation, int] | None = None  # what a prompt loses, and the length that it keeps
     _rendered: tuple[list[Message], list[Schema], list[int]] | None = field(default=None, init=False)
@@ -132,6 +133,7 @@ class Session:
         self.group = group
         self._index = index
         self.stats = stats
+        self._cache_key = object() if group.is_multi_turn else None
         self._calls = 0
         self._prompt_length = 0  # of the first request
         self._turns: list[_Turn] = []
@@ -269,9 +271,10 @@ class Session:
         seed = int(np.random.SeedSequence([group.seed, self._index, self._calls]).generate_state(1)[0])
         self._calls += 1
         request = Request(context, sampling, seed, images, end_tokens=group.chat.end_tokens)
-        request = replace(request, routing_start=max(0, len(context) - given - 1))
+        request = replace(request, routing_start=max(0, len(context) - given - 1), episode=self._cache_key)
         with self.stats.phase("generate"):
             sampled = await group.engine.generate(request)
+        self.stats.add("cache_hit_rate", Summary("average", sampled.cached_tokens, len(context)))
         if not sampled.tokens:
             raise GroupFailed("the engine returned no tokens")
         if sampled.stop_reason in CUT_OFF and len(sampled.tokens) >= room:

@@ -53,6 +53,7 @@ _EPISODES = [
     Stat("episodes", "episodes", "episodes", "Episodes scored, before filtering."),
     Stat("episodes/retried", "episodes_retried", "tries", "Failed tries at an agent's episode, played again alone."),
     Stat("tokens/generated", "tokens_generated", "tokens", "Sampled tokens, before filtering."),
+    Stat("cache_hit_rate", "cache_hit_ratio", "share", "The prefix cache's hit rate: requests' tokens not computed."),
     Stat("groups/failed", "groups_failed", "groups", "Prompts given up after three tries."),
     Stat("time/generate", "time_generate_seconds", "s", "How long an episode waits for the engine."),
     Stat("time/container", "time_container_seconds", "s", "How long an episode waits for its container to start."),

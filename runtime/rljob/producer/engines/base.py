@@ -6,7 +6,7 @@ Importing this imports neither torch nor transformers.
 import asyncio
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Coroutine, Iterator, Sequence
+from collections.abc import Callable, Collection, Coroutine, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -46,6 +46,7 @@ class Request:
     ignore_end: bool = False  # the end-of-sequence token does not end it, so that a measurement can set its length
     end_tokens: Sequence[int] = ()  # the chat template's ends of a turn, which end it as an end-of-sequence token does
     routing_start: int = 0  # with `keeps_routing`, the first token whose experts are wanted
+    episode: Hashable = None  # the same for the calls of one episode, if a later one may go on from this one's cache
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Completion:
     masks: list[bytes] = field(default_factory=list)  # with `keeps_masks`, each token's `SAMPLING_MASK`
     # With `keeps_routing`, [tokens, layers, top k]: from the request's `routing_start` to the last token but one.
     routed_experts: NDArray | None = None
+    cached_tokens: int = field(default=0, compare=False)  # of the request's, which came from the prefix cache
 
 
 class Engine(ABC):

@@ -1,34 +1,25 @@
-"""Continuous batching for a transformers model: one token at a time, over rows that join and leave.
+"""Runs a transformers model over a batch's rows, and owns their cache.
 
-transformers has its own, but a request there has no seed. Here each row draws from its own generator, so the seed alone
-decides a sample, whatever else is in the batch. New kinds of model are left to `PlainDecoder`, or to vLLM.
+New kinds of model are left to `PlainDecoder`, or to vLLM.
 """
 
-import asyncio
 import copy
 import itertools
 import logging
-import math
-import random
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from rljob.core.episode import SamplingParams, StopReason
-from rljob.core.pictures import Picture
 from rljob.errors import UserError
 from rljob.models.delta_net import adapt_delta_nets, delta_nets_of
 from rljob.models.delta_rule import DeltaInputs
 from rljob.models.families import SCORE_OPTIONS, other_layer_types, sees_images
-from rljob.models.routing import RoutingRecorder
 from rljob.models.softmax import Softmax
-from rljob.producer.engines.base import Limits, Request
 from rljob.producer.engines.transformers.delta_states import DeltaStates
 from rljob.producer.engines.transformers.images import PromptImages
 
@@ -41,6 +32,17 @@ _BLOCK = 64  # the cache grows by this many tokens at a time
 def padded(length: int) -> int:
     """The tokens of cache that a row of this length takes."""
     return -(-length // _BLOCK) * _BLOCK
+
+
+@dataclass(frozen=True)
+class RowCache:
+    """A copy of one row's cache, from which a longer prompt can go on."""
+
+    length: int
+    shift: int
+    layers: list[list[Tensor]]  # keys and values, each [1, heads, length, head size]
+    states: dict[int, list[Tensor]]  # as `DeltaStates` has them, for one row
+    size: int  # the tokens of cache that weigh as much
 
 
 class BatchedDecoder:
@@ -59,6 +61,7 @@ class BatchedDecoder:
         # Of the pass under way:
         self._layer = 0
         self._joining: slice | None = None
+        self._after: RowCache | None = None  # of the joining prompt's beginning
         self._spans: list[slice] = []  # of a prompt, in which tokens attend in both directions
         self._masks: dict[int | None, Tensor] = {}
         self._rows = torch.empty(0)  # [rows]
@@ -69,6 +72,12 @@ class BatchedDecoder:
         """How many tokens of cache weigh as much as a row's recurrent state."""
         return self._states.row_bytes // self.token_bytes
 
+    @property
+    def held_tokens(self) -> int:
+        """The size of the cache as it is allocated, in tokens."""
+        rows, length = self._capacity
+        return rows * (length + self.state_tokens)
+
     def reserve(self, rows: int, length: int) -> None:
         """Makes room for a batch that is about to become this large."""
         self._states.reserve(rows)
@@ -77,13 +86,22 @@ class BatchedDecoder:
             for layer in self._layers:
                 layer[:] = map(self._allocate, layer, layer)
 
-    def prefill(self, prompt: Sequence[int], copies: int, images: PromptImages | None = None) -> Tensor:
-        """Appends that many rows. Returns the next logits, [1, vocabulary]."""
+    def prefill(
+        self, prompt: Sequence[int], copies: int, images: PromptImages | None = None, after: RowCache | None = None
+    ) -> Tensor:
+        """Appends that many rows. Returns the next logits, [1, vocabulary].
+
+        `after` is the cache of the prompt's beginning, with all of its images. Only the rest is then computed.
+        """
         self._joining = slice(len(self._lengths), len(self._lengths) + copies)
         self._lengths += [len(prompt)] * copies
         self._shifts += [images.shift if images else 0] * copies
         self.reserve(len(self._lengths), max(self._lengths))
-        return self._forward([list(prompt)], [list(range(len(prompt)))], images)
+        start = after.length if after else 0
+        self._after = after
+        logits = self._forward([list(prompt[start:])], [list(range(start, len(prompt)))], None if after else images)
+        self._after = None
+        return logits
 
     def decode(self, tokens: Sequence[int]) -> Tensor:
         """Extends each row by its token. Returns the logits, [rows, vocabulary]."""
@@ -92,6 +110,11 @@ class BatchedDecoder:
         self._lengths = [length + 1 for length in self._lengths]
         self.reserve(len(self._lengths), max(self._lengths))
         return self._forward([[token] for token in tokens], positions)
+
+    def copy(self, row: int) -> RowCache:
+        length = self._lengths[row]
+        layers = [[cache[row : row + 1, :, :length].clone() for cache in layer] for layer in self._layers]
+        return RowCache(length, self._shifts[row], layers, self._states.copy(row), length + self.state_tokens)
 
     def remove(self, row: int) -> None:
         """Frees a row. The last row takes its place."""
@@ -122,12 +145,14 @@ class BatchedDecoder:
         inputs = {"position_ids": self._positions} | _inputs(self._model, tokens, images) | self._keywords
         if self._joining is None and any(self._shifts):
             inputs["position_ids"] = self._positions + self._positions.new_tensor(self._shifts)[:, None]
+        elif self._after:
+            inputs["position_ids"] = self._positions + self._after.shift
         return self._model(**inputs, use_cache=False, logits_to_keep=1, rljob_decoder=self).logits[:, -1]
 
     def _mix(self, layer: Any, inputs: DeltaInputs) -> Tensor:
         if self._joining is None:
             return self._states.decode(layer, inputs)
-        return self._states.prefill(layer, inputs, self._joining)
+        return self._states.prefill(layer, inputs, self._joining, self._after.states if self._after else {})
 
     def _allocate(self, like: Tensor, old: Tensor | None = None) -> Tensor:
         # Zeros, since a masked position still multiplies its value by 0.
@@ -157,14 +182,19 @@ class BatchedDecoder:
             self._layers.append([self._allocate(key), self._allocate(value)])
             self.token_bytes = sum(cache[0, :, 0].nbytes for layer in self._layers for cache in layer)
         keys, values = self._layers[self._layer]
+        if self._after:
+            pairs = zip(self._after.layers[self._layer], (key, value), strict=True)
+            key, value = (torch.cat(pair, dim=2) for pair in pairs)
         self._layer += 1
-        rows, heads, length, _ = query.shape
+        rows, heads, _, _ = query.shape
         if self._joining is not None:
+            length = key.shape[2]
             keys[self._joining, :, :length] = key
             values[self._joining, :, :length] = value
             if not softmax.is_plain:
                 return softmax.attend_in_blocks(query, key, value, scale=scale, window=window).transpose(1, 2)
-            mask = self._mask(length, window, query.dtype) if self._spans or (window and window < length) else None
+            needs_mask = self._after or self._spans or (window and window < length)
+            mask = self._mask(length, window, query.dtype) if needs_mask else None
             if not query.is_cpu:  # where SDPA would often serve grouped heads by storing every score
                 key, value = (states.repeat_interleave(heads // states.shape[1], dim=1) for states in (key, value))
             return scaled_dot_product_attention(
@@ -208,7 +238,10 @@ AttentionInterface.register(_ATTENTION, _attention)
 
 
 class PlainDecoder:
-    """Does the same row by row, with the model's own attention and cache. It is slow, and assumes little."""
+    """Does the same row by row, with the model's own attention and cache. It is slow, and assumes little.
+
+    So it keeps no prefix either: not every model's cache takes several tokens at once.
+    """
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -216,11 +249,14 @@ class PlainDecoder:
         config = model.config.get_text_config()
         self.token_bytes = 2 * config.num_hidden_layers * config.hidden_size * model.dtype.itemsize
         self.state_tokens = 0
+        self.held_tokens = 0
 
     def reserve(self, rows: int, length: int) -> None:
         pass
 
-    def prefill(self, prompt: Sequence[int], copies: int, images: PromptImages | None = None) -> Tensor:
+    def prefill(
+        self, prompt: Sequence[int], copies: int, images: PromptImages | None = None, after: RowCache | None = None
+    ) -> Tensor:
         logits, cache = self._forward(_inputs(self._model, [list(prompt)], images), None)
         self._caches += [(copy.deepcopy(cache), images.shift if images else 0) for _ in range(copies)]
         return logits
@@ -233,6 +269,9 @@ class PlainDecoder:
                 inputs["position_ids"] = torch.full_like(inputs["input_ids"], cache.get_seq_length() + shift)
             logits.append(self._forward(inputs, cache)[0])
         return torch.cat(logits)
+
+    def copy(self, row: int) -> RowCache | None:
+        return None
 
     def remove(self, row: int) -> None:
         self._caches[row] = self._caches[-1]
@@ -281,149 +320,11 @@ def make_decoder(model: Any) -> Decoder:
 
 
 def _probe(decoder: Decoder) -> Tensor:
-    logits = torch.cat([decoder.prefill(range(10, 18), 1), decoder.decode([18])]).float()
+    """The logits after a prompt, after a decoded token, and after a second prompt that goes on from those."""
+    passes = [decoder.prefill(range(10, 18), 1), decoder.decode([18])]
+    cache = decoder.copy(0)
     decoder.remove(0)
+    passes.append(decoder.prefill(range(10, 22), 1, after=cache))
+    decoder.remove(0)
+    logits = torch.cat(passes).float()
     return logits - logits.mean(-1, keepdim=True)
-
-
-@dataclass(eq=False)
-class Row:
-    """A request, and what has been sampled for it."""
-
-    request: Request
-    max_length: int  # with the prompt
-    images: PromptImages | None = None
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    masks: list[bytes] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)
-    routed_experts: list[NDArray] = field(default_factory=list)  # each [tokens, layers, top k]
-    stop_reason: StopReason | None = None
-    abandoned: bool = False  # set by the event loop at any moment
-    finished: asyncio.Event = field(default_factory=asyncio.Event)  # which only the event loop touches
-
-    def __post_init__(self) -> None:
-        self.random = random.Random(self.request.seed)
-
-    @property
-    def broken(self) -> bool:
-        return bool(self.logprobs) and not math.isfinite(self.logprobs[-1])
-
-
-class Batch:
-    """Admits requests in their order, within a bound on rows and on the cache, and advances them together."""
-
-    def __init__(self, decoder: Decoder, limits: Limits, max_rows: int, max_tokens: int) -> None:
-        self.version = 0
-        self.recorder: RoutingRecorder | None = None
-        self._decoder = decoder
-        self._limits = limits
-        self._max_rows = max_rows
-        self._max_tokens = max_tokens
-        self._waiting: dict[tuple[tuple[Picture, ...], tuple[int, ...]], list[Row]] = {}  # by prompt
-        self._running: list[Row] = []  # in the decoder's order
-
-    @property
-    def busy(self) -> bool:
-        return bool(self._running or self._waiting)
-
-    @torch.inference_mode()
-    def step(self, arrivals: Iterable[Row]) -> list[Row]:
-        """Gives every running row one more token, and returns the rows that have left."""
-        for row in arrivals:
-            self._waiting.setdefault((row.request.images, tuple(row.request.tokens)), []).append(row)
-        left = []
-        logits = [self._decoder.decode([row.tokens[-1] for row in self._running])] if self._running else []
-        if self.recorder and self._running:
-            for row, experts in zip(self._running, self.recorder.take(), strict=True):
-                row.routed_experts.append(experts[None])
-        joining = self._admit()
-        if joining:
-            rows = self._running + [row for group in joining for row in group]
-            self._decoder.reserve(len(rows), max(len(row.request.tokens) + len(row.tokens) for row in rows))
-            for group in joining:
-                after_prompt = self._decoder.prefill(group[0].request.tokens, len(group), group[0].images)
-                logits.append(after_prompt.expand(len(group), -1))
-                if self.recorder:
-                    routed = self.recorder.take()
-                    for row in group:
-                        row.routed_experts.append(routed[row.request.routing_start - len(row.request.tokens) :])
-            self._running = rows
-        if logits:
-            self._extend(torch.cat(logits))
-        for index, row in reversed(list(enumerate(self._running))):
-            if row.stop_reason or row.abandoned or row.broken:
-                left.append(row)
-                self._decoder.remove(index)
-                self._running[index] = self._running[-1]
-                self._running.pop()
-        return left
-
-    def _admit(self) -> list[list[Row]]:
-        """The rows that join now, by prompt. Equal prompts wait until they all fit, so that they share one prefill."""
-        joining = []
-        taken = len(self._running)
-        longest = max((row.max_length for row in self._running), default=0)
-        while self._waiting:
-            prompt = next(iter(self._waiting))
-            group = [row for row in self._waiting[prompt] if not row.abandoned]
-            longest = max([longest, *(row.max_length for row in group)])
-            row_tokens = padded(longest or 1) + self._decoder.state_tokens
-            room = max(1, min(self._max_rows, self._max_tokens // row_tokens)) - taken
-            if len(group) > room:
-                if not taken:  # they will never fit at once
-                    joining.append(group[:room])
-                    self._waiting[prompt] = group[room:]
-                break
-            del self._waiting[prompt]
-            if group:
-                joining.append(group)
-            taken += len(group)
-        return joining
-
-    def _extend(self, logits: Tensor) -> None:
-        rows = self._running
-        picks = sample(logits, [row.request.sampling for row in rows], [row.random.random() for row in rows])
-        for row, token, logprob, mask in zip(rows, *picks, strict=True):
-            row.tokens.append(token)
-            row.logprobs.append(logprob)
-            if row.request.sampling.keeps_masks:
-                row.masks.append(mask)
-            row.versions.append(self.version)
-            row.stop_reason = self._limits.stop_reason(row.request, row.tokens)
-
-
-def sample(
-    logits: Tensor, settings: Sequence[SamplingParams], draws: Sequence[float]
-) -> tuple[list[int], list[float], list[bytes]]:
-    """A token, its log-probability and any mask for each row of `logits` [rows, vocabulary], by its uniform draw."""
-    temperatures = [each.temperature for each in settings]
-    temperature = torch.tensor(temperatures, device=logits.device)[:, None]
-    greedy = temperature == 0
-    logprobs = (logits.float() / temperature.masked_fill(greedy, 1)).log_softmax(-1)
-    masks = [b""] * len(settings)
-    for row, each in enumerate(settings):
-        if each.temperature and (each.top_k or each.top_p < 1):
-            logprobs[row] = truncated(logprobs[row], each.top_k, each.top_p)
-        if each.keeps_masks:
-            masks[row] = logprobs[row].isfinite().nonzero().int().cpu().numpy().tobytes()
-    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)  # float32 would round rare tokens away
-    points = cumulative.new_tensor(draws)[:, None] * cumulative[:, -1:]
-    tokens = torch.searchsorted(cumulative, points, right=True).clamp_(max=logits.shape[1] - 1)
-    if 0 in temperatures:
-        tokens = torch.where(greedy, logits.argmax(-1, keepdim=True), tokens)
-    return tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist(), masks
-
-
-def truncated(logprobs: Tensor, top_k: int, top_p: float) -> Tensor:
-    """The log-probabilities [vocabulary] under top-k and then top-p: normalised over the kept tokens, else -inf.
-
-    As in vLLM, top-k keeps the ties of its last token, and top-p keeps the token with which the sum reaches it.
-    """
-    if 0 < top_k < len(logprobs):
-        logprobs = logprobs.masked_fill(logprobs < logprobs.topk(top_k).values[-1], -torch.inf).log_softmax(-1)
-    if top_p < 1:
-        probabilities, order = logprobs.double().exp().sort(descending=True, stable=True)
-        is_beyond = probabilities.cumsum(-1) - probabilities >= top_p
-        logprobs = logprobs.masked_fill(is_beyond.scatter(-1, order, is_beyond), -torch.inf).log_softmax(-1)
-    return logprobs

@@ -35,12 +35,16 @@ class DeltaStates:
         for cache in chain(*self._layers.values()):
             cache[row] = cache[last]
 
-    def prefill(self, layer: Any, inputs: DeltaInputs, rows: slice) -> Tensor:
-        """Mixes one prompt, and starts these rows from its state."""
-        history = layer.conv_kernel_size - 1
-        windows = [pad(each[None], (0, 0, 0, 0, history, 0)) for each in inputs[:3]]
+    def copy(self, row: int) -> dict[int, list[Tensor]]:
+        return {index: [cache[row : row + 1].clone() for cache in caches] for index, caches in self._layers.items()}
+
+    def prefill(self, layer: Any, inputs: DeltaInputs, rows: slice, after: dict[int, list[Tensor]]) -> Tensor:
+        """Mixes one prompt, or its rest `after` a row's `copy`, and starts these rows from its state."""
+        blanks = [each.new_zeros(1, layer.conv_kernel_size - 1, *each.shape[1:]) for each in inputs[:3]]
+        *histories, first = after.get(layer.layer_idx) or [*blanks, inputs.blank_states(1)]
+        windows = [torch.cat([old, new[None]], dim=1) for old, new in zip(histories, inputs[:3], strict=True)]
         tokens = len(inputs.query)
-        output, state = layer.delta_rule(_convolved(layer, inputs, windows), [tokens], inputs.blank_states(1))
+        output, state = layer.delta_rule(_convolved(layer, inputs, windows), [tokens], first)
         states = [*(each[:, tokens:] for each in windows), state]
         if layer.layer_idx not in self._layers:
             self._layers[layer.layer_idx] = [each.new_zeros(self._rows, *each.shape[1:]) for each in states]

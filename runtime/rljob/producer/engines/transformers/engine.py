@@ -27,7 +27,8 @@ from rljob.producer.engines.base import (
     Request,
     reserved_bytes,
 )
-from rljob.producer.engines.transformers.decoder import Batch, Row, make_decoder
+from rljob.producer.engines.transformers.batch import Batch, Row
+from rljob.producer.engines.transformers.decoder import make_decoder
 from rljob.producer.engines.transformers.images import PromptImages, Tower
 from rljob.producer.engines.transformers.weights import ModelWeights
 from rljob.weights.format import Chunk, TensorSlice
@@ -99,7 +100,7 @@ class TransformersEngine(Engine):
         if row.broken or row.stop_reason is None:
             raise GroupFailed("the model's logits are not finite")
         routed = np.concatenate(row.routed_experts) if request.sampling.keeps_routing else None
-        return Completion(row.tokens, row.logprobs, row.versions, row.stop_reason, row.masks, routed)
+        return Completion(row.tokens, row.logprobs, row.versions, row.stop_reason, row.masks, routed, row.cached_tokens)
 
     async def update(self, version: int, chunks: Sequence[Chunk]) -> None:
         self._require_awake()
@@ -114,6 +115,7 @@ class TransformersEngine(Engine):
     async def _offload(self, keep_weights: bool) -> None:
         if self._runner:  # rows that were cancelled hold their cache for one more step
             await self._runner
+        self._batch.prefixes.shrink(0)
         if not keep_weights:
             await self._on_thread(self.weights.discard)
         if self._device.type != "cpu":
@@ -127,10 +129,11 @@ class TransformersEngine(Engine):
             await self._on_thread(self.weights.restore)
 
     def _swap(self, version: int, slices: Sequence[TensorSlice]) -> None:
-        """Writes a version, between two steps. A row's cache serves that row alone, so there is none to clear."""
+        """Writes a version, between two steps. Running rows keep their cache, and no later request gets it."""
         self.weights.write(slices, self._receiver.checksums)
         pack_linear_layers(self.model)
         self._batch.version = version
+        self._batch.prefixes.shrink(0)
         if self._tower and self._tower_changes:
             self._tower.forget()
 

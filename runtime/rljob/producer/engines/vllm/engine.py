@@ -129,7 +129,8 @@ class VllmEngine(Engine):
         max_tokens = self._limits.max_length(request) - len(request.tokens)
         if self.weights.is_discarded:
             await asyncio.shield(self._restore())  # a cancelled request must not leave it half done
-        output = await self._call(self._sample(request, max_tokens))
+        result = await self._call(self._sample(request, max_tokens))
+        output = result.outputs[0]
         tokens = list(output.token_ids)
         if output.finish_reason not in ("stop", "length"):
             raise GroupFailed(f"vLLM ended a request with {output.finish_reason!r}")
@@ -141,7 +142,7 @@ class VllmEngine(Engine):
         kept = output.sampling_mask.token_ids if request.sampling.keeps_masks and output.sampling_mask else []
         masks = [np.array(ids, np.int32).tobytes() for ids in kept]
         routed = output.routed_experts if request.sampling.keeps_routing else None
-        return Completion(tokens, logprobs, versions, stop_reason, masks, routed)
+        return Completion(tokens, logprobs, versions, stop_reason, masks, routed, result.num_cached_tokens or 0)
 
     async def update(self, version: int, chunks: Sequence[Chunk]) -> None:
         self._require_awake()
@@ -293,7 +294,7 @@ class VllmEngine(Engine):
             if internals.is_dead(self.llm, error):
                 self._note_death()
             raise GroupFailed(f"vLLM refused a request: {error.__cause__ or error}") from error
-        return results[-1].outputs[0]
+        return results[-1]
 
     async def _prompt(self, request: Request) -> Any:
         tokens = list(map(int, request.tokens))
