@@ -530,10 +530,15 @@ spec:
                                   x-kubernetes-preserve-unknown-fields: true
                                 timeoutSeconds:
                                   default: 60
-                                  description: The longest that one call of a method may take. A longer call fails its group.
+                                  description: The longest that one call of a method may take. A longer call fails its episode.
                                   exclusiveMinimum: true
                                   type: number
                                   minimum: 0
+                                concurrency:
+                                  minimum: 1
+                                  type: integer
+                                  description: The most episodes at a time in each producer. If left out, 256 for a sync class
+                                    and 1,024 for an async one.
                               required:
                               - class
                               type: object
@@ -914,10 +919,15 @@ spec:
                                   x-kubernetes-preserve-unknown-fields: true
                                 timeoutSeconds:
                                   default: 60
-                                  description: The longest that one call of a method may take. A longer call fails its group.
+                                  description: The longest that one call of a method may take. A longer call fails its episode.
                                   exclusiveMinimum: true
                                   type: number
                                   minimum: 0
+                                concurrency:
+                                  minimum: 1
+                                  type: integer
+                                  description: The most episodes at a time in each producer. If left out, 256 for a sync class
+                                    and 1,024 for an async one.
                               required:
                               - class
                               type: object
@@ -1517,10 +1527,15 @@ spec:
                         x-kubernetes-preserve-unknown-fields: true
                       timeoutSeconds:
                         default: 60
-                        description: The longest that one call of a method may take. A longer call fails its group.
+                        description: The longest that one call of a method may take. A longer call fails its episode.
                         exclusiveMinimum: true
                         type: number
                         minimum: 0
+                      concurrency:
+                        minimum: 1
+                        type: integer
+                        description: The most episodes at a time in each producer. If left out, 256 for a sync class and 1,024
+                          for an async one.
                     required:
                     - class
                     type: object
@@ -3977,10 +3992,15 @@ spec:
                                     timeoutSeconds:
                                       default: 60
                                       description: The longest that one call of a method may take. A longer call fails its
-                                        group.
+                                        episode.
                                       exclusiveMinimum: true
                                       type: number
                                       minimum: 0
+                                    concurrency:
+                                      minimum: 1
+                                      type: integer
+                                      description: The most episodes at a time in each producer. If left out, 256 for a sync
+                                        class and 1,024 for an async one.
                                   required:
                                   - class
                                   type: object

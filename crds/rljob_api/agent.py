@@ -78,7 +78,18 @@ class Environment(Section):
     args: dict[str, Any] = Field(default_factory=dict)
     """Arguments for the class."""
     timeout_seconds: float = Field(60, gt=0)
-    """The longest that one call of a method may take. A longer call fails its group."""
+    """The longest that one call of a method may take. A longer call fails its episode."""
+    concurrency: int | None = Field(None, ge=1, exclude_if=is_unset)
+    """The most episodes at a time in each producer. If left out, 256 for a sync class and 1,024 for an async one."""
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.class_.startswith("rljob.environments.")
+
+    @property
+    def uses_sandbox(self) -> bool:
+        """Whether it evaluates what the model wrote. It then gets `spec.sandbox` as an argument."""
+        return self.class_ == "rljob.environments.reasoning_gym:ReasoningGym"
 
 
 class Agent(Section):

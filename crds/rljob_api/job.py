@@ -244,7 +244,9 @@ class Spec(Lifecycle):
     def needs_sandbox(self) -> bool:
         agents = self.data.agents(self.agent).values()
         has_interpreter = any(tool.builtin == "python" for agent in agents for tool in agent.tools)
-        return self.sandbox != "none" and (has_interpreter or any(reward.type == "code" for reward in self.rewards))
+        has_scorer = any(agent.environment and agent.environment.uses_sandbox for agent in agents)
+        has_tests = any(reward.type == "code" for reward in self.rewards)
+        return self.sandbox != "none" and (has_interpreter or has_scorer or has_tests)
 
 
 class Envelope(Section):

@@ -26,7 +26,7 @@ _NO_EFFECT = re.compile(
     r"|training\.(maxTokensPerMicrobatch|activationCheckpointing|syncEveryMicrobatch|offload)|code\.configMap"
     r"|training\.(compile|flashAttention|prefetch|weightDelta)"
     r"|rollout\.(patchWeights|mergeLora|discardWeights)"
-    r"|((rewards|.*\.tools)\.\d+|.*\.program)\.concurrency"
+    r"|((rewards|.*\.tools)\.\d+|.*\.(program|environment))\.concurrency"
     r"|.*\.container\.(concurrency|startTimeoutSeconds)"
     r"|data\.train\.\d+\.(path|subset|split|encoding)|data\.eval\.\d+\.encoding"  # the rows themselves are compared
     r")(\..+)?"

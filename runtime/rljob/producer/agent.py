@@ -40,8 +40,9 @@ class RunningAgent:
         self.toolbox = Toolbox(spec.tools, f"{field}.tools", sandbox)
         self.program = RunningProgram(spec, field) if spec.program else None
         self._environments = None
-        if spec.environment:
-            self._environments = Pool(serve, (spec.environment.class_, spec.environment.args, f"{field}.environment"))
+        if named := spec.environment:
+            args = named.args | ({"sandbox": sandbox.mode} if named.uses_sandbox else {})
+            self._environments = Pool(serve, (named.class_, args, f"{field}.environment"), named.concurrency)
 
     @contextlib.asynccontextmanager
     async def open_container(self, row: dict[str, Any]) -> AsyncIterator[Container | None]:
@@ -249,8 +250,14 @@ async def _check(agent: RunningAgent, chat: Chat) -> ShownTools:
     needing_container = []
     if named:
         check_import(named.class_, f"{agent.field}.environment.class")
-        if takes_container(load(named.class_, named.args, f"{agent.field}.environment")):
+        make = load(named.class_, named.args, f"{agent.field}.environment")
+        if takes_container(make):
             needing_container.append("the environment")
+        try:
+            if named.is_built_in:
+                make(**named.args)
+        except UserError as error:
+            raise UserError(f"{agent.field}.environment.args: {error}") from None
     tools = await agent.toolbox.schemas()
     needing_container += [f"the tool {name}" for name in agent.toolbox.needing_container]
     if needing_container and not agent.spec.container:

@@ -235,6 +235,7 @@ class Sandbox:
     """Runs programs in the best confinement that this process has, a limited number at a time."""
 
     def __init__(self, mode: Literal["auto", "none"]) -> None:
+        self.mode = mode
         self._confined = mode != "none"
         self._sidecar = os.environ.get(SIDECAR_ENV) if self._confined else None
         self._places = asyncio.Semaphore(_MOST_CONNECTIONS if self._sidecar else cores())

@@ -1,0 +1,1 @@
+"""Environments that speak for published ones. Each checks its arguments when it is made, which the preflight tries."""
