@@ -14,8 +14,10 @@ from support.ranks import with_model
 from support.tiny import make_spec, write_family
 from support.weight_versions import Policy, gaps_to_trainer
 
-# vLLM has kernels only for those of the real model.
-LATENT_SIZES = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128, "head_dim": 64}
+# vLLM has kernels only for the real models' sizes.
+LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128, "head_dim": 64}
+DELTA_NET = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+SIZES = {"deepseek_v3": LATENT} | dict.fromkeys(["qwen3_next", "qwen3_5", "qwen3_5_moe"], DELTA_NET)
 EXPERT_PARALLEL = {
     "rollout": {"engine": "vllm", "engineArgs": {"enable_expert_parallel": True}},
     "producers": {"gpus": 2, "parallelism": {"tensor": 2}},
@@ -30,8 +32,8 @@ def vllm(missing):
 
 @pytest.mark.parametrize("family", VLLM.cases())
 async def test_vllm_agrees_with_the_trainer(family, tmp_path, vllm):
-    folder = write_family(tmp_path, family, **LATENT_SIZES if family == "deepseek_v3" else {})
-    dtype, bound = ("bfloat16", 0.1) if family.startswith(("qwen3_next", "qwen3_5")) else ("float32", 1e-3)
+    folder = write_family(tmp_path, family, **SIZES.get(family, {}))
+    dtype, bound = ("bfloat16", 0.1) if SIZES.get(family) is DELTA_NET else ("float32", 1e-3)
     spec = with_model(make_spec(folder, rollout={"engine": "vllm"}), dtype=dtype)
     engine = await start_engine(spec, torch.device("cpu"))
     try:

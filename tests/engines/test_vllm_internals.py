@@ -60,6 +60,10 @@ USES = {
     },
     "pin": {"vllm.v1.kv_offload.cpu.host_register:host_register": "(ptr: int, num_bytes: int) -> bool"},
     "allow_chunked_prefill_on_cpu": {f"{RUNNER}._bookkeeping_sync": "self.input_batch.generators"},
+    "as_reloadable": {
+        "vllm.model_executor.models.gpt_oss:GptOssModel._load_weights_other": "self._try_load_streamed_expert(",
+        "vllm.model_executor.models.gpt_oss:OAIAttention": "self.sinks = ",
+    },
     "reload_workarounds": {
         f"{WORKER}.reload_weights": "self.model_runner.reload_weights(",
         f"{RUNNER}.reload_weights": "self.reset_encoder_cache()",

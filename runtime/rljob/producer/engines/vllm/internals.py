@@ -244,3 +244,27 @@ def reload_workarounds(worker: Any) -> Iterator[None]:
     for layer in layers:
         if isinstance(layer, ParallelLMHead):  # which a reload skips if it is tied
             layer.quant_method.process_weights_after_loading(layer)
+
+
+def as_reloadable(worker: Any, tensors: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """The tensors in the form that a reload takes. Call it before the reload, which hides the model's parameters.
+
+    gpt-oss copies its sinks and its stacks of experts straight into parameters, which a reload has replaced with empty
+    ones. So experts go one at a time, which takes them through a loader, and sinks are written here.
+    """
+    if worker.model_config.hf_config.model_type != "gpt_oss":
+        return tensors
+    sinks = {name: each for name, each in worker.get_model().named_parameters() if name.endswith(".sinks")}
+
+    def converted() -> Iterator[tuple[str, Any]]:
+        for name, tensor in tensors:
+            owner, _, last = name.rpartition(".")
+            if last == "sinks":
+                own = sinks[name.replace(".self_attn.", ".attn.")].data
+                own.copy_(tensor.narrow(0, worker.rank * len(own), len(own)))
+            elif owner.endswith(".experts"):
+                yield from ((f"{owner}.{index}.{last}", expert) for index, expert in enumerate(tensor))
+            else:
+                yield name, tensor
+
+    return converted()

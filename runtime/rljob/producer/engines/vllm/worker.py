@@ -159,7 +159,7 @@ class WorkerExtension:
     def prepare(self: Any) -> None:
         def reload(tensors: Iterator[tuple[str, Tensor]]) -> None:
             with internals.reload_workarounds(self):
-                self.reload_weights(weights_iterator=tensors)
+                self.reload_weights(weights_iterator=internals.as_reloadable(self, tensors))
 
         self._weights = WorkerWeights(self.get_model(), reload)
         if self.device.type == "cpu":
