@@ -28,7 +28,7 @@ from support.ranks import (
     with_model,
     with_trees,
 )
-from support.tiny import make_spec
+from support.tiny import make_spec, write_model
 from support.user_modules import own_modules  # noqa: F401
 
 MIXTURES = ["mixtral", "qwen3_moe", "qwen3_next", "qwen3_5_moe_text", "gpt_oss", "glm4_moe", "deepseek_v3"]
@@ -121,8 +121,9 @@ def test_replay_is_refused_where_it_cannot_work(model):
 
 
 @pytest.mark.parametrize("overrides", [{}, {"router_aux_loss_coef": 0.3}], ids=["off", "asked"])
-def test_the_balancing_loss_is_added_only_if_the_job_asks(model, tmp_path, overrides):
-    spec = make_spec(model("mixtral"))  # whose own config has a weight
+def test_the_balancing_loss_is_added_only_if_the_job_asks(tmp_path, tmp_path_factory, overrides):
+    config = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "mlp_only_layers": [0]}
+    spec = make_spec(write_model(tmp_path_factory.mktemp("model"), "qwen3_moe", router_aux_loss_coef=0.1, **config))
     spec = with_model(spec, configOverrides=overrides)
     groups = make_groups()
     stats, _ = run(spec, (train, groups), (save, tmp_path))

@@ -18,6 +18,7 @@ from support.weight_versions import Policy, gaps_to_trainer
 LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128, "head_dim": 64}
 DELTA_NET = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 SIZES = {"deepseek_v3": LATENT} | dict.fromkeys(["qwen3_next", "qwen3_5", "qwen3_5_moe"], DELTA_NET)
+SIZES["gpt_oss"] = {"swiglu_limit": 7.0}
 EXPERT_PARALLEL = {
     "rollout": {"engine": "vllm", "engineArgs": {"enable_expert_parallel": True}},
     "producers": {"gpus": 2, "parallelism": {"tensor": 2}},
@@ -62,7 +63,9 @@ async def test_an_update_reaches_experts_that_vllm_has_divided(tmp_path, vllm):
         await engine.close()
 
 
-def test_what_vllm_cannot_do_on_a_cpu_is_refused(tmp_path):
+def test_what_vllm_would_compute_otherwise_or_cannot_is_refused(tmp_path):
+    with pytest.raises(UserError, match=r"has swiglu_limit: 1\.0, but vLLM always computes with 7\.0"):
+        check_vllm_model(make_spec(write_family(tmp_path / "other", "gpt_oss"), rollout={"engine": "vllm"}))
     folder = write_family(tmp_path, "qwen3_next")
     with pytest.raises(UserError, match="only in bfloat16"):
         check_vllm_model(make_spec(folder, rollout={"engine": "vllm"}))

@@ -66,6 +66,7 @@ class ShardedModel(nn.Module):
         self.dims = dims
         self.temperature = rollout.temperature
         self.load_balancing_weight = load_balancing_weight(named.model) if named.name == POLICY else 0.0
+        self._mixture_layers = sum(name.endswith(".experts") for name, _ in lm.named_modules())  # of all stages
         self.routers = tap_routers(lm) if named.name == POLICY and rollout.replay_routing else {}
         self.logit_scaling = LogitScaling.of(self.config, rollout.temperature)
         self.notices = adapt_delta_nets(lm, self.dtype, dims.device, backward=named.is_trained)
@@ -208,7 +209,7 @@ class ShardedModel(nn.Module):
             load = self._sum_over_sequence(batch, load)
             load = load / load.sum(-1, keepdim=True) * top_k
             total = total + ((probs * load[episode]).sum(-1) * weights).sum() * experts
-        return self._sum_over_sequence(batch, total) / self.config.num_hidden_layers
+        return self._sum_over_sequence(batch, total) / self._mixture_layers
 
     def _sum_over_sequence(self, batch: Microbatch, values: Tensor) -> Tensor:
         """Plain rows are not sharded: each rank already has the sum."""

@@ -25,6 +25,8 @@ class Family:
     """An image's tokens attend to each other in both directions."""
     vllm_drops_attention_bias: bool = False
     """vLLM's version of it has no bias on the attention's output, whatever the config says."""
+    vllm_assumes: Mapping[str, Any] = field(default_factory=dict)
+    """Values of the config that vLLM's version of it has built in."""
     reads_longrope_mscale: bool = False
     """transformers takes its LongRoPE attention factor from `*_mscale`, as vLLM does for every family."""
     tensor_plan: Mapping[str, str] = field(default_factory=dict)
@@ -45,7 +47,7 @@ _MLP = _layer_plan("mlp", ("gate_proj", "up_proj"), "down_proj")
 FAMILIES = {
     "deepseek_v3": Family(tensor_plan=_LATENT_ATTENTION),
     "gemma3": Family(sees_images=True, images_are_optional=True, attends_within_images=True),
-    "gpt_oss": Family(tensor_plan=_ATTENTION),
+    "gpt_oss": Family(tensor_plan=_ATTENTION, vllm_assumes={"swiglu_limit": 7.0}),
     "idefics3": Family(sees_images=True),
     "llava": Family(sees_images=True),
     "phimoe": Family(reads_longrope_mscale=True),

@@ -147,6 +147,12 @@ def check_vllm_model(spec: Spec) -> None:
     config = load_config(spec.model)
     if family_of(config).vllm_drops_attention_bias and config.attention_bias:
         raise ignored_by_vllm(spec, "the bias of each attention output (o_proj.bias)")
+    for name, assumed in family_of(config).vllm_assumes.items():
+        if (value := config.to_dict()[name]) != assumed:
+            raise UserError(
+                f"rollout.engine: the config of {spec.model.name!r} has {name}: {value}, but vLLM always computes with "
+                f"{assumed}. Set rollout.engine to transformers."
+            )
     if not spec.engine_pods.gpus:
         _check_runs_on_a_cpu(spec, config)
     limit = rope_limit(config)
