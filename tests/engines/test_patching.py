@@ -127,7 +127,9 @@ def test_a_layer_is_patched_only_if_it_holds_its_tensors_whole_and_in_no_other_f
 
     published = tensors | {"q": tensors["q"].bfloat16()}  # whose checksum the float32 layer cannot give
     (chunk,) = WeightSender(put_copy).capture(1, whole_shards(published)).result().handles
-    assert patchable([layout], held_as_published([layout], chunk.slices)) == {"norm"}
+    assert patchable([layout], held_as_published([layout], {each.name: each.dtype for each in chunk.slices})) == {
+        "norm"
+    }
 
 
 def test_workers_checksums_prove_a_tensor_only_if_all_its_boxes_and_their_copies_are_right():

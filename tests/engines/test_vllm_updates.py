@@ -2,6 +2,7 @@
 
 import asyncio
 from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 import torch
@@ -50,6 +51,11 @@ async def test_patches_leave_the_trainers_bits_in_fused_split_padded_and_tied_la
         assert engine.weights.patched == policy.weights().keys()
         assert not await differing(engine, policy)
         assert policy.gap(REQUEST, await engine.generate(REQUEST)) < 0.1
+
+        skipped = [chunk for _ in range(3) for chunk in policy.step(share=0.005)]
+        with mock.patch("rljob.producer.engines.vllm.weights.MAX_PATCH_BYTES", skipped[0].size * 1.5):
+            await engine.update(policy.version, iter(skipped))  # too many for patches, from midway through
+        assert engine.weights.patched and not await differing(engine, policy)
 
         for keep_weights in (True, False):
             await engine.sleep(keep_weights)

@@ -13,8 +13,9 @@ import random
 import re
 import socket
 import sys
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar
@@ -35,7 +36,7 @@ from rljob.errors import GroupFailed, UserError, WorkerFailed, WorkerLost, quote
 from rljob.processes import GC_THRESHOLD
 from rljob.redaction import RedactingFormatter, remember_secrets
 from rljob.stats.summary import Stats
-from rljob.weights.format import WeightShard
+from rljob.weights.format import CHUNKS_AHEAD, Chunk, WeightShard
 from rljob_api.driver import QUIET_ENV
 from rljob_api.job import Spec
 from rljob_api.roles import PRODUCER, reward_role
@@ -270,7 +271,7 @@ class ProducerActor(Worker):
             group.cancel()
 
     async def load(self, version: int, handles: Sequence[Any]) -> None:
-        await self._engine.update(version, await asyncio.gather(*handles))
+        await self._engine.update(version, _fetched(handles))
         trim_now_and_then()
 
     async def sleep(self, keep_weights: bool) -> None:
@@ -282,6 +283,17 @@ class ProducerActor(Worker):
     async def close(self) -> None:
         await self._producer.close()
         await self._engine.close()
+
+
+def _fetched(handles: Sequence[Any]) -> Iterator[Chunk]:
+    """The chunks, fetched a few ahead. The store may drop those that the engine has let go, so it need not hold all."""
+    coming: deque[Future[Chunk]] = deque()
+    for handle in handles:
+        coming.append(handle.future())
+        if len(coming) > CHUNKS_AHEAD:
+            yield coming.popleft().result()
+    while coming:
+        yield coming.popleft().result()
 
 
 def allocator_settings(env: Mapping[str, str]) -> dict[str, str]:

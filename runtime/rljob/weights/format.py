@@ -30,6 +30,8 @@ import xxhash
 from numpy.typing import NDArray
 
 MAX_CHUNK_BYTES = 512_000_000
+CHUNKS_AHEAD = 8  # that a producer fetches while it applies one
+MAX_PATCH_BYTES = 32 * 2**30  # of the deltas that vLLM takes as patches in one update, and so holds at once
 GAP_BYTES = 2
 MAX_GAP = 2**16 - 1
 

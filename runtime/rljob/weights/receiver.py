@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -32,33 +32,40 @@ class Receiver:
         """What makes version 0 out of the model's files."""
         return []
 
-    def receive(self, version: int, chunks: Sequence[Chunk]) -> list[TensorSlice]:
+    def receive(self, version: int, chunks: Iterable[Chunk]) -> list[TensorSlice]:
         """The slices to apply, in order, without those that later ones overwrite. ValueError if anything is amiss."""
         chains: dict[SliceKey, list[TensorSlice]] = {}
+        for each in self._verified(version, chunks):
+            if each.gaps is None:
+                chains[each.key] = []
+            chains.setdefault(each.key, []).append(each)
+        return [each for key in sorted(chains) for each in chains[key]]
+
+    def stream(self, version: int, chunks: Iterable[Chunk]) -> Iterator[TensorSlice]:
+        """The slices as their chunks come, of which it holds none. Only its end shows that the version is whole."""
+        return self._verified(version, chunks)
+
+    def _verified(self, version: int, chunks: Iterable[Chunk]) -> Iterator[TensorSlice]:
         reached: dict[SliceKey, int] = {}
         for chunk in chunks:
             for each in chunk.slices:
                 if self._shapes.get(each.name) != each.shape:
                     raise ValueError(f"the model has no {each.name} of shape {each.shape}")
                 if each.gaps is None:
-                    chains[each.key] = []
                     self._lengths[each.key] = len(each.values)
                 elif each.base != self._checksums.get(each.key):
                     raise ValueError(f"version {chunk.version} of {each.name} is a difference from other weights")
-                chains.setdefault(each.key, []).append(each)
+                if each.compute_digest() != each.digest:
+                    raise ValueError(f"{each.name} does not match its checksum")
                 self._checksums[each.key] = each.checksum
                 reached[each.key] = chunk.version
+                yield each
         keys = [key for key in reached if reached[key] == version]
         self._require_all(version, keys)
-        slices = [each for key in sorted(chains) for each in chains[key]]
-        for each in slices:
-            if each.compute_digest() != each.digest:
-                raise ValueError(f"{each.name} does not match its checksum")
         parts = defaultdict(list)
         for name, offset in keys:
             parts[name].append(self._checksums[name, offset])
         self.checksums = {name: add_checksums(each) for name, each in parts.items()}
-        return slices
 
     def _require_all(self, version: int, keys: Iterable[SliceKey]) -> None:
         elements: Counter[str] = Counter()
@@ -91,10 +98,13 @@ class LoraReceiver(Receiver):
     def initial_slices(self) -> list[TensorSlice]:
         return self.merge(self.adapter) if self.lora.path else []
 
-    def receive(self, version: int, chunks: Sequence[Chunk]) -> list[TensorSlice]:
+    def receive(self, version: int, chunks: Iterable[Chunk]) -> list[TensorSlice]:
         return self.merge(self.receive_adapter(version, chunks))
 
-    def receive_adapter(self, version: int, chunks: Sequence[Chunk]) -> dict[str, Tensor]:
+    def stream(self, version: int, chunks: Iterable[Chunk]) -> Iterator[TensorSlice]:
+        yield from self.receive(version, chunks)
+
+    def receive_adapter(self, version: int, chunks: Iterable[Chunk]) -> dict[str, Tensor]:
         for each in super().receive(version, chunks):
             Placement((0,) * len(each.shape), self.adapter[each.name]).write(each)
         self.checksums = {}  # the trainer has none of merged tensors

@@ -4,7 +4,7 @@ import math
 import mmap
 import os
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -44,26 +44,25 @@ class StagingBuffer(SharedFile):
     def __init__(self) -> None:
         super().__init__()
         self.tensors: StagedTensors = {}
-        self._views: dict[str, torch.Tensor] = {}
+        self._size = 0  # in bytes
 
-    def write(self, slices: Sequence[TensorSlice]) -> None:
-        """Applies the slices. The first that come must make up every tensor."""
-        if slices and not self.tensors:
-            self._allocate(slices)
+    def write(self, slices: Iterable[TensorSlice]) -> None:
+        """Applies the slices, one at a time. The first that come must make up every tensor."""
+        is_first = not self.tensors
         for each in slices:
-            Placement((0,) * len(each.shape), self._views[each.name]).write(each)
+            if is_first and each.name not in self.tensors:
+                self._allocate(each)
+            assert self.memory is not None
+            [(_, whole)] = read_staged(self.memory, {each.name: self.tensors[each.name]})
+            Placement((0,) * len(each.shape), whole).write(each)
+        if is_first:
+            self._file.truncate(self._size)  # since the workers pin all of it
 
-    def close(self) -> None:
-        super().close()
-        self._views = {}
-
-    def _allocate(self, slices: Sequence[TensorSlice]) -> None:
-        size = 0
-        for each in slices:
-            if each.name not in self.tensors:
-                self.tensors[each.name] = size, each.shape, each.dtype
-                size += _aligned(math.prod(each.shape) * each.values.itemsize)
-        self._views = dict(read_staged(self._at_least(size), self.tensors))
+    def _allocate(self, first: TensorSlice) -> None:
+        self.tensors[first.name] = self._size, first.shape, first.dtype
+        self._size += _aligned(math.prod(first.shape) * first.values.itemsize)
+        if self.memory is None or len(self.memory) < self._size:
+            self._at_least(2 * self._size)  # which takes no memory until it is written
 
 
 def read_staged(memory: mmap.mmap, tensors: StagedTensors) -> Iterator[tuple[str, torch.Tensor]]:

@@ -6,7 +6,7 @@ Importing this imports neither torch nor transformers.
 import asyncio
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Coroutine, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Coroutine, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -78,8 +78,11 @@ class Engine(ABC):
         """
 
     @abstractmethod
-    async def update(self, version: int, chunks: Sequence[Chunk]) -> None:
-        """Applies the chunks in order. Running requests keep their tokens and go on under the new weights."""
+    async def update(self, version: int, chunks: Iterable[Chunk]) -> None:
+        """Applies the chunks in order. Running requests keep their tokens and go on under the new weights.
+
+        Taking the next chunk may block, so an engine does that on a thread.
+        """
 
     async def sleep(self, keep_weights: bool = False) -> None:
         """Frees the KV cache. No request may be running, and none may come until `wake`.

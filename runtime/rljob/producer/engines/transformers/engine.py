@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -102,7 +102,7 @@ class TransformersEngine(Engine):
         routed = np.concatenate(row.routed_experts) if request.sampling.keeps_routing else None
         return Completion(row.tokens, row.logprobs, row.versions, row.stop_reason, row.masks, routed, row.cached_tokens)
 
-    async def update(self, version: int, chunks: Sequence[Chunk]) -> None:
+    async def update(self, version: int, chunks: Iterable[Chunk]) -> None:
         self._require_awake()
         with self._all_or_fail(f"the update to version {version}"):
             slices = await asyncio.to_thread(self._receiver.receive, version, chunks)

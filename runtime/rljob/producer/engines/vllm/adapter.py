@@ -1,7 +1,7 @@
 """A LoRA adapter that vLLM serves as such, beside base weights that never change."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -39,7 +39,7 @@ class ServedAdapter:
         layers = sorted({name.split(".")[-2] for name in self._receiver.adapted})
         self.engine_args = {"enable_lora": True, "max_lora_rank": min(ranks), "lora_target_modules": layers}
 
-    async def stage(self, version: int, chunks: Sequence[Chunk]) -> None:
+    async def stage(self, version: int, chunks: Iterable[Chunk]) -> None:
         await self._write(await asyncio.to_thread(self._receiver.receive_adapter, version, chunks))
 
     async def stage_initial(self) -> None:

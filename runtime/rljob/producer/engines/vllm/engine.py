@@ -7,7 +7,7 @@ import math
 import os
 import signal
 import tempfile
-from collections.abc import AsyncIterator, Coroutine, Sequence
+from collections.abc import AsyncIterator, Coroutine, Iterable, Sequence
 from contextlib import asynccontextmanager
 from multiprocessing import resource_tracker
 from pathlib import Path
@@ -144,15 +144,14 @@ class VllmEngine(Engine):
         routed = output.routed_experts if request.sampling.keeps_routing else None
         return Completion(tokens, logprobs, versions, stop_reason, masks, routed, result.num_cached_tokens or 0)
 
-    async def update(self, version: int, chunks: Sequence[Chunk]) -> None:
+    async def update(self, version: int, chunks: Iterable[Chunk]) -> None:
         self._require_awake()
         async with self._loading:
             with self._all_or_fail(f"the update to version {version}"):
                 if self.adapter:
                     await self.adapter.stage(version, chunks)
                 else:
-                    slices = await asyncio.to_thread(self._receiver.receive, version, chunks)
-                    await self.weights.stage(slices, self._receiver.checksums)
+                    await self.weights.stage(self._receiver.stream(version, chunks), lambda: self._receiver.checksums)
                 await self._call(self._swap(version))
 
     async def close(self) -> None:
@@ -205,7 +204,7 @@ class VllmEngine(Engine):
                 await self.adapter.stage_initial()
                 await self._call(self._swap(0))
             elif slices := await asyncio.to_thread(self._receiver.initial_slices):
-                await self.weights.stage(slices, {})
+                await self.weights.stage(slices, dict)
                 await self._call(self._swap(0))
 
     async def _try_adapter(self, adapter: ServedAdapter) -> None:

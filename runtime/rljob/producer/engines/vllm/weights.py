@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from typing import Any
@@ -13,7 +13,7 @@ from rljob.models.loading import ModelFiles
 from rljob.producer.engines.base import PATCH_FAILED, some_of
 from rljob.producer.engines.vllm.worker import Box, Order, WorkerLayout
 from rljob.weights.checksum import add_checksums
-from rljob.weights.format import TensorSlice
+from rljob.weights.format import MAX_PATCH_BYTES, Index, SliceKey, TensorSlice
 from rljob.weights.staging import Letter, Mailbox, StagingBuffer
 
 log = logging.getLogger(__name__)
@@ -58,10 +58,9 @@ class VllmWeights:
         self.may_patch = False
         self.patched = set()
 
-    async def stage(self, slices: Sequence[TensorSlice], checksums: Mapping[str, int]) -> None:
-        """Prepares a version. `checksums` are those of its whole tensors, if the trainer has taken them."""
-        self._checksums = checksums
-        await asyncio.wrap_future(self._thread.submit(self._stage, slices))
+    async def stage(self, slices: Iterable[TensorSlice], checksums: Callable[[], Mapping[str, int]]) -> None:
+        """Prepares a version as its slices come. `checksums` then gives those of its whole tensors, if any."""
+        await asyncio.wrap_future(self._thread.submit(self._stage, slices, checksums))
 
     async def load(self) -> None:
         """Brings the workers to the version that was staged last. ValueError if even a reload does not."""
@@ -89,22 +88,40 @@ class VllmWeights:
         self.staging.close()
         self._mailbox.close()
 
-    def _stage(self, slices: Sequence[TensorSlice]) -> None:
+    def _stage(self, slices: Iterable[TensorSlice], checksums: Callable[[], Mapping[str, int]]) -> None:
         self._catching_up.result()
-        if not self.staging.tensors:  # the first version shows the dtypes in which tensors are published
-            self.patched = patchable(self._layouts, self.patched & held_as_published(self._layouts, slices))
-        # A box with a snapshot is copied whole, with any deltas that follow it.
-        snapshots = {each.key: each.extent for each in slices if each.gaps is None}
-        at_once: list[TensorSlice] = []
-        for each in slices:
-            is_patch = each.name in self.patched and each.key not in snapshots and not self.is_discarded
-            (self._patches if is_patch else at_once).append(each)
-        self.staging.write(at_once)
+        is_first = not self.staging.tensors
+        copied: dict[SliceKey, Index] = {}
+        self.staging.write(self._all_but_patches(slices, copied))
+        self._checksums = checksums()
+        if is_first:  # which shows the dtypes in which tensors are published
+            dtypes = {name: dtype for name, (_, _, dtype) in self.staging.tensors.items()}
+            self.patched = patchable(self._layouts, self.patched & held_as_published(self._layouts, dtypes))
         if not self.is_discarded:
             order = self._order(name for name in self.staging.tensors if name not in self.patched)
             order.patches = self._patches
-            order.copies = [(*key, extent) for key, extent in snapshots.items() if key[0] in self.patched]
+            order.copies = [(*key, extent) for key, extent in copied.items() if key[0] in self.patched]
             self._letter = self._mailbox.post(order)
+
+    def _all_but_patches(self, slices: Iterable[TensorSlice], copied: dict[SliceKey, Index]) -> Iterator[TensorSlice]:
+        """What the staging buffer takes at once. It notes the extents of those boxes, which are copied whole.
+
+        A box with a snapshot is one, with any deltas that follow. So are all, once the patches would be too many.
+        """
+        size = 0
+        held: set[SliceKey] = set()
+        for each in slices:
+            at_once = [each]
+            if each.gaps is not None and each.name in self.patched and each.key not in copied and not self.is_discarded:
+                size += each.size
+                if size <= MAX_PATCH_BYTES:
+                    self._patches.append(each)
+                    held.add(each.key)
+                    continue
+            if size > MAX_PATCH_BYTES or each.key in held:  # which comes after those patches
+                at_once = [*self._take_patches(), each]
+            copied.update({box.key: box.extent for box in at_once})
+            yield from at_once
 
     async def _reload_all(self) -> Letter:
         """The order that needs nothing of what the workers hold."""
@@ -134,9 +151,8 @@ class VllmWeights:
         return patches
 
 
-def held_as_published(layouts: Sequence[WorkerLayout], slices: Sequence[TensorSlice]) -> set[str]:
+def held_as_published(layouts: Sequence[WorkerLayout], dtypes: Mapping[str, str]) -> set[str]:
     """The tensors that no worker casts to another dtype."""
-    dtypes = {each.name: each.dtype for each in slices}
     cast = {name for layout in layouts for (name, _, _), dtype in layout["boxes"] if dtype != dtypes.get(name)}
     return dtypes.keys() - cast
 
