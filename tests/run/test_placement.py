@@ -1,12 +1,13 @@
 import json
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from rljob.cluster.placement import pack_pods
+from rljob.cluster.placement import DeviceInfo, in_device_order, pack_pods
 from support.ray_nodes import ray_nodes
 from support.tiny import make_spec
 
@@ -33,6 +34,17 @@ def test_other_roles_count_and_colocated_producers_do_not():
     assert "1 critic.role need 2 accelerators each" in pack_pods(spec, [5])
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_nodes_ranks_go_in_the_order_of_its_gpus(seed):
+    nodes = ["b"] * 8 + ["a"] * 8 + ["b"] * 8  # two of the pods share a node
+    gpus = {node: random.Random(seed).sample(range(nodes.count(node)), nodes.count(node)) for node in "ab"}
+    actors = [DeviceInfo(node, {"CUDA_VISIBLE_DEVICES": str(gpus[node].pop())}) for node in nodes]
+    ranks = [actors[index] for index in in_device_order(actors)]
+    assert [rank.node for rank in ranks] == nodes
+    assert [int(rank.devices["CUDA_VISIBLE_DEVICES"]) for rank in ranks] == [*range(8), *range(8), *range(8, 16)]
+    assert in_device_order([DeviceInfo("a", {"CUDA_VISIBLE_DEVICES": f"GPU-{each}"}) for each in "ca"]) == [0, 1]
+
+
 def test_pods_are_packed_on_real_nodes_with_made_up_npus():
     with ray_nodes() as nodes:
         nodes.start({"NPU": 4}, head=True)
@@ -48,6 +60,9 @@ def test_pods_are_packed_on_real_nodes_with_made_up_npus():
     assert nodes[0::2] == nodes[1::2], "a pod's ranks share a node"
     assert sorted(map(nodes.count, set(nodes))) == [2, 4], "the last node is partly filled"
     assert len({(node, own["ASCEND_RT_VISIBLE_DEVICES"]) for node, own in seen["ranks"]}) == 6, devices
+    for node in set(nodes):
+        own = [int(each["ASCEND_RT_VISIBLE_DEVICES"]) for place, each in seen["ranks"] if place == node]
+        assert own == sorted(own)
     assert nodes[0::2] == tuple(seen["chosen"])
     assert seen["rendezvous"] == "127.0.0.2"
     assert seen["refusal"].startswith("2 consumers need 4 accelerators each, on one node, and only 1 fit")

@@ -1,6 +1,7 @@
 """Placement: which nodes the workers go to, and with which accelerators and how many threads."""
 
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -96,6 +97,22 @@ class Placement:
             return max(1, min(cores(), container_cores()) // workers_of_role)
         counts = [node["Resources"]["CPU"] for node in _live_nodes() if node["Resources"].get("CPU")] or [1]
         return max(1, int(min(min(counts), sum(counts) // workers_of_role)))
+
+
+def in_device_order(ranks: Sequence[DeviceInfo]) -> list[int]:
+    """Which actor takes each rank, so that a node's ranks go in the order of its accelerators and stay on that node.
+
+    Ray promises no order. NCCL's NVLS collectives place data by it, and neighbours may share a faster link.
+    """
+
+    def device(actor: int) -> list[int]:
+        ids = ",".join(ranks[actor].devices.values()).split(",")
+        return [int(each) for each in ids if each.isdecimal()]  # a UUID tells no order
+
+    waiting: defaultdict[str, list[int]] = defaultdict(list)
+    for actor in sorted(range(len(ranks)), key=device):
+        waiting[ranks[actor].node].append(actor)
+    return [waiting[rank.node].pop(0) for rank in ranks]
 
 
 def colocated_slots(spec: Spec, ranks: Sequence[DeviceInfo], threads: int) -> set[Slot]:

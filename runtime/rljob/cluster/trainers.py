@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rljob.cluster.actors import ConsumerActor, EncoderActor, Handle, P, T, W, Worker, WorkerConfig
-from rljob.cluster.placement import Placement, Slot, colocated_slots
+from rljob.cluster.placement import Placement, Slot, colocated_slots, in_device_order
 from rljob.core.batching import Batch, ForwardResult, RankBatch
 from rljob.core.colocation import Residency, choose_residency
 from rljob.core.roles import learning_roles, trainer_roles
@@ -63,6 +63,12 @@ class RankGroup(Generic[W]):
             pod = index * size // self.pods.ranks_per_pod
             strategy = PlacementGroupSchedulingStrategy(self._reservation, pod) if pod_resources else "DEFAULT"
             self.actors.append(Handle(self._kind, f"{self.role.capitalize()} rank {index}", actor_resources, strategy))
+        if self.pods.gpus and len(self.actors) > 1:
+            names = [actor.name for actor in self.actors]
+            order = in_device_order(await self.each("start", Worker.device_info))
+            self.actors = [self.actors[index] for index in order]
+            for actor, name in zip(self.actors, names, strict=True):
+                actor.name = name
         self._placed.set()
 
     def configured(self, job: WorkerConfig) -> WorkerConfig:
