@@ -5,13 +5,18 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, StringConstraints, WithJsonSchema
 
-from rljob_api.section import Section, rule
+from rljob_api.section import Record, Section, rule
 
 STORAGE_MOUNT = "/storage"
 """Where pods see `storage.persistentVolumeClaim`."""
 ACCELERATOR_MEMORY_ENV = "RLJOB_ACCELERATOR_MEMORY"
 """Tells the driver each role's `acceleratorMemory`, as JSON from role to bytes, since the chart's pools are not in the
 spec. A role whose pool does not say is left out."""
+POD_MEMORY_ENV = "RLJOB_POD_MEMORY"
+"""Tells the driver its own and each role's `PodMemory`, as JSON by role, for the same reason."""
+
+_GIB = 2**30
+SMALLEST_OBJECT_STORE = 80 * 2**20  # Ray refuses less
 
 QUANTITY_PATTERN = r"^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$"
 
@@ -68,6 +73,46 @@ class Pods(Section):
     each accelerator, or else 2Gi."""
     pod_template: dict[str, Any] | None = None
     """A strategic merge patch for these pods, applied last. Our container is named `main`."""
+
+
+def default_memory_gibibytes(gpus: int) -> int:
+    """What a pod requests if nothing says."""
+    return 8 * gpus or 1
+
+
+def shared_memory_bytes(stated: str | None, resources: Resources, gpus: int) -> int:
+    """The size of a pod's `/dev/shm`. It is a bound, which costs nothing until it is used."""
+    if stated:
+        return bytes_of(stated)
+    if limit := resources.limits.get("memory"):
+        return bytes_of(limit) // 2
+    return gpus * 64 * _GIB or 2 * _GIB
+
+
+def object_store_bytes(shared_memory: int) -> int:
+    """Ray's part of `/dev/shm`. NCCL needs the rest."""
+    return max(shared_memory * 3 // 4, SMALLEST_OBJECT_STORE)
+
+
+class PodMemory(Record):
+    """The host memory of a role's pods, in bytes."""
+
+    request: int
+    limit: int | None = None
+    store: int  # Ray's object store, whose contents count towards the other two
+
+    @classmethod
+    def within(cls, request: int, limit: int | None, store: int) -> "PodMemory":
+        """Kubernetes takes a limit for a missing request, and Ray takes at most half of a limit for its store."""
+        return cls(request=request or limit or 0, limit=limit, store=min(store, limit // 2) if limit else store)
+
+    @classmethod
+    def of(cls, pods: Pods, gpus: int) -> "PodMemory":
+        """As the manifest alone has it."""
+        resources = pods.resources or Resources()
+        request, limit = (bytes_of(each.get("memory", "0")) for each in (resources.requests, resources.limits))
+        store = object_store_bytes(shared_memory_bytes(pods.shared_memory, resources, gpus))
+        return cls.within(request or limit or default_memory_gibibytes(gpus) * _GIB, limit or None, store)
 
 
 class Toleration(Section):

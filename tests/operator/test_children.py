@@ -11,6 +11,7 @@ from rljob_api import manifest_yaml
 from rljob_api.driver import QUIET_ENV
 from rljob_api.errors import UserError
 from rljob_api.job import RLJob, Spec
+from rljob_api.pods import PodMemory
 from rljob_operator.children import all_children
 from rljob_operator.children.blueprint import Blueprint, Fault
 from rljob_operator.children.strategic_merge import merge
@@ -232,6 +233,22 @@ def test_the_driver_is_told_the_bounds_and_the_accelerators_memory():
     assert json.loads(env(main(driver["spec"]))["RLJOB_ACCELERATOR_MEMORY"]) == {"consumer": 80 * 2**30}
     assert json.loads(driver["metadata"]["annotations"]["rljob.dev/autoscale"]) == sections["producers"]["autoscale"]
     assert (made["producer"]["replicas"], env(main(driver["spec"]))["RLJOB_PRODUCER_PODS"]) == (2, "2")
+
+
+def test_the_driver_is_told_each_pods_memory_as_the_chart_and_templates_leave_it():
+    def told(settings=None, **sections):
+        found = json.loads(env(main(pods(settings=settings, **sections)["driver"]))["RLJOB_POD_MEMORY"])
+        return {role: PodMemory(**each) for role, each in found.items()}
+
+    sections = {"consumers": {"gpus": 2}, "producers": {"gpus": 1, "resources": {"limits": {"memory": "40Gi"}}}}
+    spec = blueprint(**sections).spec
+    alone = {role: PodMemory.of(each, each.gpus) for role, each in spec.worker_roles.items()}
+    assert told(**sections) == alone | {"driver": PodMemory.of(spec.driver, 0)}
+
+    chart = {"consumers": {"resources": {"requests": {"memory": "100Gi"}}, "sharedMemory": "400Gi"}}
+    patch = {"spec": {"containers": [{"name": "main", "resources": {"limits": {"memory": "200Gi"}}}]}}
+    found = told({"defaults": {"roles": chart}}, consumers={"gpus": 2, "podTemplate": patch})
+    assert found["consumer"] == PodMemory(request=100 * 2**30, limit=200 * 2**30, store=100 * 2**30)
 
 
 def test_a_job_with_no_producers_has_none_to_autoscale():

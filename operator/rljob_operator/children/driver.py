@@ -3,10 +3,11 @@
 import json
 
 from rljob_api.driver import AUTOSCALE_ENV, DRIVER_PORT, JOB_UID_ENV, MANAGED_ENV, OUTCOME_ENV, PRODUCER_PODS_ENV
-from rljob_api.pods import ACCELERATOR_MEMORY_ENV, bytes_of
+from rljob_api.pods import ACCELERATOR_MEMORY_ENV, POD_MEMORY_ENV
 from rljob_api.roles import Autoscale
 from rljob_operator.children.blueprint import Blueprint
 from rljob_operator.children.containers import episode_policies, token_secret
+from rljob_operator.children.memory import accelerator_memory, pod_memory
 from rljob_operator.children.pod import TOKEN_KEY, pod_template
 from rljob_operator.kube import kinds
 from rljob_operator.kube.kinds import DRIVER, Body
@@ -50,7 +51,8 @@ def _driver_job(job: Blueprint, attempt: int, producers: int) -> Body:
             {"name": OUTCOME_ENV, "value": "/dev/termination-log"},
             {"name": AUTOSCALE_ENV, "value": f"{AUTOSCALE_MOUNT}/bounds.json"},
             {"name": PRODUCER_PODS_ENV, "value": str(producers)},
-            {"name": ACCELERATOR_MEMORY_ENV, "value": json.dumps(_accelerator_memory(job))},
+            {"name": ACCELERATOR_MEMORY_ENV, "value": json.dumps(accelerator_memory(job))},
+            {"name": POD_MEMORY_ENV, "value": json.dumps(pod_memory(job))},
             # A lost head never comes back, and the next attempt waits for this driver to give up.
             {"name": "RAY_gcs_rpc_server_reconnect_timeout_s", "value": "20"},
         ],
@@ -80,11 +82,6 @@ def _driver_job(job: Blueprint, attempt: int, producers: int) -> Body:
     # Retries are ours to make: each is a new attempt, with a new Ray cluster.
     spec = {"backoffLimit": 0, "podReplacementPolicy": "Failed", "template": template}
     return job.child(kinds.JOB, job.driver_name(attempt), labels) | {"spec": spec}
-
-
-def _accelerator_memory(job: Blueprint) -> dict[str, int]:
-    sizes = {name: job.pool(role).accelerator_memory for name, role in job.workers.items() if role.gpus}
-    return {name: bytes_of(size) for name, size in sizes.items() if size}
 
 
 def _probe(path: str, period: int, failures: int) -> Body:

@@ -1,7 +1,7 @@
 """The pod template that every role starts from, and the sidecar in which model-written code runs."""
 
 from rljob_api.driver import QUIET_ENV, RAY_ENV
-from rljob_api.pods import STORAGE_MOUNT, NodePool, bytes_of
+from rljob_api.pods import STORAGE_MOUNT, NodePool, default_memory_gibibytes, object_store_bytes, shared_memory_bytes
 from rljob_operator.children.blueprint import Blueprint, Fault, Role
 from rljob_operator.children.containers import service_access
 from rljob_operator.children.strategic_merge import merge
@@ -12,11 +12,9 @@ CACHE_MOUNT = "/cache"
 CODE_MOUNT = "/etc/rljob-code"
 TOKEN_KEY = "token"
 USER_ID = 1000
-GIB = 2**30
-SMALLEST_OBJECT_STORE = 80 * 2**20  # Ray refuses less
+STORE_SIZE_ENV = "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES"
 
 _RESTRICTED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}, "readOnlyRootFilesystem": True}
-_SMALL_REQUESTS = {"cpu": "250m", "memory": "1Gi"}
 # A small head on a node of its own is the first thing that a node autoscaler would move, at the cost of an attempt.
 _STAY = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false", "karpenter.sh/do-not-disrupt": "true"}
 _SPOT_TAINTS = ("cloud.google.com/gke-spot", "kubernetes.azure.com/scalesetpriority")
@@ -51,12 +49,7 @@ def pod_template(job: Blueprint, role: Role, labels: dict[str, str], own: Body) 
 
 
 def _shared_memory_bytes(role: Role) -> int:
-    """A bound, which costs nothing until it is used. A producer holds a whole snapshot of the weights there."""
-    if size := role.pods.shared_memory or role.defaults.shared_memory:
-        return bytes_of(size)
-    if limit := role.resources.limits.get("memory"):
-        return bytes_of(limit) // 2
-    return role.gpus * 64 * GIB or 2 * GIB
+    return shared_memory_bytes(role.pods.shared_memory or role.defaults.shared_memory, role.resources, role.gpus)
 
 
 def _base(job: Blueprint, role: Role) -> Body:
@@ -114,14 +107,13 @@ def _volumes(job: Blueprint, role: Role) -> tuple[list[Body], list[Body]]:
 
 def _environment(job: Blueprint, role: Role) -> list[Body]:
     hub = job.settings.defaults.hub
-    store = max(_shared_memory_bytes(role) * 3 // 4, SMALLEST_OBJECT_STORE)  # NCCL needs the rest
     plain = {
         **QUIET_ENV,
         **RAY_ENV,
         "HOME": HOME,
         "USER": "rljob",  # torch asks for the user's name, which an image need not have for this id
         # Ray takes the lesser of these. Given a size instead, it would refuse to start on a node with less memory.
-        "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": str(store),
+        STORE_SIZE_ENV: str(object_store_bytes(_shared_memory_bytes(role))),
         "RAY_DEFAULT_OBJECT_STORE_MEMORY_PROPORTION": "0.5",
         "RAY_memory_monitor_refresh_ms": "0",  # Ray would kill a worker before the kernel does, unseen by Kubernetes
         # After SIGTERM Ray lets actors run on, which may save a checkpoint. A producer would only hold its GPU longer.
@@ -175,7 +167,7 @@ def _placement(job: Blueprint, role: Role, template: Body) -> Body:
     named = {*given.get("requests", {}), *given.get("limits", {})}
     accelerators = {pool.accelerator: str(role.gpus)} if role.gpus else {}
     # A request is a share of a busy node's CPUs, and the kubelet first evicts the pods that are furthest above theirs.
-    usual = {"cpu": str(2 * role.gpus), "memory": f"{8 * role.gpus}Gi"} if role.gpus else _SMALL_REQUESTS
+    usual = {"cpu": str(2 * role.gpus or "250m"), "memory": f"{default_memory_gibibytes(role.gpus)}Gi"}
     requests = {name: amount for name, amount in usual.items() if name not in named}
     resources = _given({"requests": requests | accelerators, "limits": accelerators})
     placement = {

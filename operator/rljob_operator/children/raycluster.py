@@ -2,9 +2,10 @@
 
 import re
 
+from rljob_api.pods import SMALLEST_OBJECT_STORE
 from rljob_api.roles import PRODUCER
 from rljob_operator.children.blueprint import SCHEDULER_DOMAINS, Blueprint, Fault, Role, in_domains
-from rljob_operator.children.pod import SMALLEST_OBJECT_STORE, pod_template, with_sandbox
+from rljob_operator.children.pod import pod_template, with_sandbox
 from rljob_operator.kube.kinds import HEAD, MAIN_CONTAINER, QUEUE_LABEL, RAYCLUSTER, Body
 
 RAY_GRACE_SECONDS = 20
