@@ -37,9 +37,9 @@ FIRST, SECOND = make_groups(0), make_groups(1)
 ADAPTIVE_PPO = {"name": "ppo", "kl": {"target": 1.0}}
 
 
-@pytest.mark.parametrize(("count", "algorithm"), [(1, {}), (2, ADAPTIVE_PPO)])
-def test_a_resumed_run_is_bit_identical(model, tmp_path, count, algorithm):
-    spec = make_spec(model("llama"), consumers=layout(count), algorithm=algorithm)
+@pytest.mark.parametrize(("count", "algorithm", "offload"), [(1, {}, False), (1, {}, True), (2, ADAPTIVE_PPO, False)])
+def test_a_resumed_run_is_bit_identical(model, tmp_path, count, algorithm, offload):
+    spec = make_spec(model("llama"), consumers=layout(count), algorithm=algorithm, training={"offload": offload})
     _, stats, unbroken = run(spec, (train, FIRST), (ranks.save_and_go_on, tmp_path, SECOND), (weights,))
     _, again, resumed = run(spec, (load, tmp_path), (train, SECOND, 2), (weights,))
     assert_same(together(resumed), together(unbroken))

@@ -6,6 +6,7 @@ Ranks are forked from one server, so torch is imported only once, and they go on
 import asyncio
 import atexit
 import gc
+import math
 import multiprocessing
 import os
 import pickle
@@ -38,6 +39,7 @@ from rljob.core.roles import trainer_roles
 from rljob.driver.train_step import train_step
 from rljob.models import attention
 from rljob.models.images import Album, Images
+from rljob.models.weight_files import WeightFiles
 from rljob.stats.summary import Stats
 from rljob.weights.format import box_at
 from rljob.weights.sender import WeightSender
@@ -273,6 +275,13 @@ def load(trainer, url):
     trainer.__init__(trainer.spec, trainer.dims.device, trainer.role, str(url))
 
 
+def elements_read_in_resuming(trainer, url):
+    """Of the models' own files."""
+    with mock.patch.object(WeightFiles, "read_box", autospec=True, side_effect=WeightFiles.read_box) as read_box:
+        load(trainer, url)
+    return sum(math.prod(part.stop - part.start for part in call.args[2]) for call in read_box.call_args_list)
+
+
 def export(trainer, url):
     trainer.export(str(url))
 
@@ -397,7 +406,8 @@ def save_and_go_on(trainer, url, groups):
     gate = threading.Event()
     trainer._writer.thread.submit(gate.wait)
     future = trainer.save(str(url))
-    stats = train(trainer, groups, 2)
+    with mock.patch("rljob.consumer.optimizer.LENDING_SECONDS", 0):
+        stats = train(trainer, groups, 2)
     assert not future.done()
     gate.set()
     future.result()

@@ -30,6 +30,7 @@ class Shard:
     whole_shape: tuple[int, ...]
     offset: tuple[int, ...]  # stored as `corner`
     values: Tensor
+    is_lent: bool = False  # it is on the host, and stays as it is until it is written. So it needs no copy
 
 
 class ShardWriter:
@@ -43,9 +44,9 @@ class ShardWriter:
         self._writing: Future[None] | None = None
 
     def write(self, url: str, stem: str, shards: list[Shard], state: dict[str, Any]) -> Future[None]:
-        """Takes shards of the same shapes each time, which may change once it returns."""
-        copies = self._copies([shard.values for shard in shards])
-        shards = [replace(shard, values=copy) for shard, copy in zip(shards, copies, strict=True)]
+        """Takes shards of the same shapes each time, which may change once it returns unless they are lent."""
+        copies = iter(self._copies([shard.values for shard in shards if not shard.is_lent]))
+        shards = [shard if shard.is_lent else replace(shard, values=next(copies)) for shard in shards]
         self._writing = self.thread.submit(write_shards, url, stem, shards, state)
         return self._writing
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from concurrent.futures import Future, wait
 
 import torch
 from torch.optim.adamw import adamw
@@ -11,6 +12,8 @@ from rljob.consumer.model import ShardedModel
 from rljob.consumer.parallel.dims import global_offset, leading_box, local_shard
 from rljob.models.offload import host_buffers, wait_for
 from rljob_api.training import Schedule, Training
+
+LENDING_SECONDS = 600  # that an update waits for a checkpoint of offloaded moments, before it goes on with a copy
 
 
 def schedule_factor(schedule: Schedule, step: int, total_steps: int) -> float:
@@ -33,6 +36,7 @@ class Optimizer:
         self.settings = training.optimizer
         self.offload = training.offload  # the moments live on the host
         self.updates = 0
+        self.savings: list[Future[None]] = []  # since the last update. They read offloaded moments where they are
         shards = {name: local_shard(parameter) for name, parameter in model.trained_parameters().items()}
         both = [*shards.values()] * 2
         blank = host_buffers(both, model.dims.device) if self.offload else map(torch.empty_like, both)
@@ -51,6 +55,10 @@ class Optimizer:
 
     def update(self, learning_rate: float, gradient_norm: float) -> None:
         device = self.model.dims.device
+        if self.offload and wait(self.savings, LENDING_SECONDS).not_done:
+            for pair in self.moments.values():
+                pair[:] = map(torch.Tensor.copy_, host_buffers(pair, device), pair)
+        self.savings.clear()
         limit = self.settings.max_grad_norm
         divisor = torch.full((), gradient_norm / limit, device=device) if limit and gradient_norm > limit else None
         parameters = {name: each for name, each in self.model.trained_parameters().items() if local_shard(each).numel()}
@@ -91,4 +99,6 @@ class Optimizer:
             moments = [leading_box(each, weights.shape) for each in self.moments.get(name, [])]  # without any padding
             states = zip(("", "/exp_avg", "/exp_avg_sq"), [weights, *moments], strict=False)
             for suffix, values in states:
-                yield Shard(f"{self.model.name}/{name}{suffix}", tuple(tensor.shape), global_offset(tensor), values)
+                key = f"{self.model.name}/{name}{suffix}"
+                is_lent = self.offload and bool(suffix)
+                yield Shard(key, tuple(tensor.shape), global_offset(tensor), values, is_lent)

@@ -296,7 +296,10 @@ class Trainer:
         is_compiled = any(model.compiler for model in self.models.values())
         if is_compiled and self.dims.rank_in_stage == 0 and (cache := signed_compile_cache()):
             self._writer.thread.submit(write_compile_cache, url, f"{prefix}stage-{self.dims.stage}", cache)
-        return self._writer.write(url, f"{prefix}rank-{self.dims.rank}", shards, state)
+        saving = self._writer.write(url, f"{prefix}rank-{self.dims.rank}", shards, state)
+        for optimizer in self.optimizers.values():
+            optimizer.savings.append(saving)
+        return saving
 
     def _critic_model(self) -> dict[str, Any] | None:
         """What a checkpoint records of the critic's model, which unlike the policy's may change between attempts."""
