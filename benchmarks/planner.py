@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 from rljob.driver.preflight import preflight
-from rljob.profiler.estimate import needs
+from rljob.profiler.capacity import needs
 from rljob.profiler.gauge import gib
 from rljob_api.manifest import load_job
 

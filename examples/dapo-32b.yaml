@@ -18,7 +18,8 @@ spec:
     updatesPerStep: 16
     schedule: {warmupSteps: 20}
     optimizer: {weightDecay: 0.1}
-  producers: {replicas: 8, gpus: 8, pool: h100, parallelism: {tensor: 4}, resources: {requests: {cpu: 32, memory: 384Gi}}}
+  producers: {replicas: 8, gpus: 8, pool: h100, parallelism: {tensor: 4}, resources: {requests: {cpu: 32, memory: 384Gi}}, sharedMemory: 128Gi}
   # Each pod shards half of the model, so no weights travel between pods.
   consumers: {replicas: 8, gpus: 8, pool: h100, parallelism: {sequence: 2, pipeline: 2, replicate: 4}, resources: {requests: {cpu: 32, memory: 192Gi}}}
+  driver: {resources: {requests: {cpu: 2, memory: 16Gi}}, sharedMemory: 8Gi}
   storage: {persistentVolumeClaim: runs}

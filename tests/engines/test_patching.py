@@ -104,6 +104,7 @@ def then(process):
 def test_a_layer_is_patched_only_if_it_holds_its_tensors_whole_and_in_no_other_form(tmp_path, mode, load, is_patched):
     tensors = {"q": torch.randn(4, 4), "k": torch.randn(4, 4), "norm": torch.randn(4), "unused": torch.randn(4)}
     save_file(tensors, file := str(tmp_path / "model.safetensors"))
+    (tmp_path / "config.json").write_text("{}")
     width = 6 if load is padded_columns else 4
     model = nn.ModuleDict({"fused": nn.Linear(width, 8, bias=False), "norm": nn.RMSNorm(4)}).requires_grad_(False)
 

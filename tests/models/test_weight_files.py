@@ -7,16 +7,18 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 from rljob.errors import UserError
+from rljob.models.conversion import to_checkpoint
 from rljob.models.loading import ModelFiles, empty_model, whole_model
 from rljob.models.resolve import load_config, resolve_model
 from rljob.models.weight_files import WeightFiles
 from rljob_api.model import Model
 from support.quantized import BLOCK, CONFIGS, write_dequantized, write_quantized
 from support.tiny import write_model
+from support.tiny_vision import write_image_model
 
 SIZES = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16, "moe_intermediate_size": 32, "num_experts": 4}
 SIZES |= {"num_experts_per_tok": 2}
@@ -95,6 +97,32 @@ def test_what_a_scale_does_not_bring_back_is_refused(tiny_model, tmp_path, state
     path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": CONFIGS["channel"] | stated}))
     with pytest.raises(UserError, match="only FP8 and MXFP4"):
         resolve_model(Model(name=str(tmp_path)))
+
+
+def test_a_stale_quantization_config_can_be_overridden(tmp_path):
+    path = Path(write_model(tmp_path), "config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": {"quant_method": "awq"}}))
+    model = resolve_model(Model(name=str(tmp_path), configOverrides={"quantization_config": None}))
+    assert not whole_model(model, AutoModelForCausalLM, load_config(model), "cpu")[1]
+    load_config(Model(name=str(tmp_path)))  # with which the export and vLLM's launch compare
+
+
+def test_experts_that_are_stored_transposed_are_read_by_the_box_and_go_back_so(tmp_path):
+    """As in Qwen3-VL's own checkpoints. vLLM takes no other layout."""
+    folder = write_image_model(tmp_path, "qwen3_vl_moe", hidden_size=96)
+    expected = AutoModelForImageTextToText.from_pretrained(folder).state_dict()
+    rewrite(
+        tmp_path / "model.safetensors",
+        lambda _: {name: each.mT.contiguous() if ".experts." in name else each for name, each in expected.items()},
+    )
+    files = files_of(folder)
+    assert_boxes_match(files, expected)
+    model = Model(name=folder)
+    loaded, _ = whole_model(model, AutoModelForImageTextToText, load_config(model), "cpu")
+    for name in (name for name in expected if ".experts." in name):
+        assert files.inner_dim(name) == 1
+        assert torch.equal(files.as_exported(name, expected[name])[name], expected[name].mT)
+        assert torch.equal(to_checkpoint(loaded, name, loaded.get_parameter(name))[name], expected[name].mT)
 
 
 def test_an_extra_layer_that_is_stored_another_way_does_not_rename_the_others(tmp_path):

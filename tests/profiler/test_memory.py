@@ -7,12 +7,16 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from rljob.cli.manifest import check_job
 from rljob.driver.preflight import preflight
 from rljob.models.shape import Shape
-from rljob.profiler.estimate import estimate_rank, needs
+from rljob.profiler.capacity import needs
+from rljob.profiler.estimate import LIVE_VERSIONS, estimate_rank
 from rljob.profiler.gauge import GIB, Gauge
+from rljob.weights.format import WeightShard
+from rljob.weights.store import BASE_MODEL, WeightStore
 from rljob_api.model import Model
-from rljob_api.pods import ACCELERATOR_MEMORY_ENV, bytes_of
+from rljob_api.pods import ACCELERATOR_MEMORY_ENV, POD_MEMORY_ENV, bytes_of
 from support.runs import write_job
-from support.tiny import make_spec
+from support.tiny import make_spec, write_model
+from support.weight_versions import Policy
 
 # The sizes of Llama 3 8B, which the tiny model's config takes as overrides.
 LARGE = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
@@ -25,12 +29,13 @@ def large(tiny_model, lora=None, **sections):
     return type(make_spec()).model_validate(fields)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "mixtral", "qwen3_moe", "gpt2", "phi3"])
-def test_parameters_are_counted_from_the_config(family):
-    config = AutoConfig.for_model(family)
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "mixtral", "qwen3_moe", "gpt2", "phi3", "qwen3_next"])
+def test_parameters_are_counted_on_the_meta_device(tmp_path, family):
+    config = AutoConfig.for_model(family, num_hidden_layers=4)
+    config.save_pretrained(tmp_path)
     with torch.device("meta"):
         real = AutoModelForCausalLM.from_config(config).num_parameters()
-    assert Shape.of(Model(name=family), config).parameters == pytest.approx(real, rel=0.01)
+    assert Shape.of(Model(name=str(tmp_path))).parameters == real
 
 
 def test_the_state_is_what_the_manual_says(tiny_model):
@@ -65,16 +70,60 @@ def test_a_role_that_cannot_fit_is_warned_of(tiny_model, monkeypatch):
 
     assert "consumers will probably not fit" in warnings({"gpus": 1, "pool": "h100"})
     assert not warnings({"gpus": 4, "pool": "h100"})
-    assert "resources.limits.memory from 64Gi" in warnings({"gpus": 4, "resources": {"limits": {"memory": "64Gi"}}})
+    assert "resources.limits.memory from 64.0 GiB" in warnings({"gpus": 4, "resources": {"limits": {"memory": "64Gi"}}})
     monkeypatch.setenv(ACCELERATOR_MEMORY_ENV, json.dumps({"producer": 12 * GIB}))
     assert "producers will probably not fit" in warnings({"gpus": 4})
+
+
+@pytest.mark.parametrize(
+    ("role", "pod", "remedy"),
+    [
+        ("consumer", {"request": 64, "store": 200}, "Raise consumers.resources.requests.memory from 64.0 GiB."),
+        ("consumer", {"request": 64, "limit": 100, "store": 50}, "Raise consumers.resources.limits.memory from 100.0"),
+        ("consumer", {"request": 400, "store": 20}, "Raise consumers.sharedMemory to"),
+        ("consumer", {"request": 400, "store": 200}, None),
+        ("producer", {"request": 8, "store": 48}, "Raise producers.resources.requests.memory from 8.0 GiB."),
+        ("driver", {"request": 1, "store": 8}, "Raise driver.resources.requests.memory from 1.0 GiB."),
+        ("driver", {"request": 64, "store": 1}, "Raise driver.sharedMemory"),
+    ],
+    ids=str,
+)
+def test_a_pod_is_held_to_what_the_operator_says_it_has(tiny_model, monkeypatch, role, pod, remedy):
+    sections = {"training": {"promptsPerStep": 2048}, "rollout": {"samplesPerPrompt": 128, "maxNewTokens": 1000}}
+    plan = preflight(large(tiny_model, consumers={"gpus": 8}, producers={"gpus": 1}, **sections), None)
+    monkeypatch.setenv(POD_MEMORY_ENV, json.dumps({role: {name: size * GIB for name, size in pod.items()}}))
+    warnings = [warning for need in needs(plan, local=False) for warning in need.warnings]
+    assert remedy in warnings[0] if remedy else not warnings
+
+
+def test_the_store_holds_no_more_versions_than_are_counted(tiny_model):
+    peaks = []
+    for share in (0.01, 0.03, 0.09):
+        policy = Policy(tiny_model, torch.bfloat16)
+        store = WeightStore()
+        sizes = []
+        for step in range(1, 36):
+            chunks = policy.step(share)
+            size = sum(chunk.size for chunk in chunks)
+            held = store.route(BASE_MODEL, store.version_at(step - 1)) if sizes else []
+            sizes.append(size + sum(chunk.size for chunk in held))
+            store.add(step, [WeightShard(chunks, size, is_snapshot=chunks[0].slices[0].gaps is None)])
+        peaks.append(max(sizes) / sizes[0])
+    assert LIVE_VERSIONS - 0.3 < max(peaks) <= LIVE_VERSIONS
+
+
+def test_a_delta_net_has_a_state_in_place_of_a_cache(tmp_path):
+    shape = Shape.of(Model(name=write_model(tmp_path, "qwen3_next")))
+    assert shape.cached(tensor=1, is_latent=True) == 2 * 2 * 32  # the one layer of attention
+    assert shape.cached(tensor=4, is_latent=True) == 2 * 32  # whose two key heads each have two ranks
+    assert shape.state_bytes(tensor=1) == 4 * 4 * 32 * 32
 
 
 def test_check_shows_every_role(tiny_model, tmp_path, capsys):
     job = write_job(tmp_path, tiny_model, algorithm={"name": "ppo"}, critic={"role": {}})
     check_job(job, [], 0)
     out, err = capsys.readouterr()
-    assert not out and all(f"\n  {role}: " in err for role in ("producer", "consumer", "critic"))
+    assert not out and all(f"\n  {role}: " in err for role in ("producer", "consumer", "critic", "driver"))
     check_job(job, ["kind=RLProfile"], 0)
     assert "3 setups" in capsys.readouterr().err
 

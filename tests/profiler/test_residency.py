@@ -20,7 +20,8 @@ from rljob.core.colocation import (
 )
 from rljob.driver.preflight import preflight
 from rljob.producer.engines.vllm.launch import vllm_memory_settings
-from rljob.profiler.estimate import colocated_demand, needs
+from rljob.profiler.capacity import needs
+from rljob.profiler.estimate import colocated_demand
 from rljob.profiler.gauge import GIB
 from rljob_api.job import Spec
 from rljob_api.pods import ACCELERATOR_MEMORY_ENV
@@ -169,7 +170,7 @@ def test_the_estimate_counts_the_sleeping_engine_and_what_is_offloaded(tiny_mode
     monkeypatch.setenv(ACCELERATOR_MEMORY_ENV, json.dumps({"consumer": 80 * GIB}))
     plan = preflight(make_spec(tiny_model), str(tmp_path))
     plan = replace(plan, spec=job(tiny_model, "1.5B", producers={"offload": offload}))
-    _, rank = (need.estimate for need in needs(plan, local=False))
+    _, rank, _ = (need.estimate for need in needs(plan, local=False))
     assert rank.device["engine"] == pytest.approx(3 * GIB + (0 if offload else 2 * 1.544e9), rel=0.01)
     assert rank.host["offloaded"] == pytest.approx(14 * 1.544e9 * offload, rel=0.01)
 
@@ -178,5 +179,5 @@ def test_fine_tuning_with_no_evaluation_leaves_room_for_no_engine(tiny_model, tm
     monkeypatch.setenv(ACCELERATOR_MEMORY_ENV, json.dumps({"consumer": 80 * GIB}))
     plan = preflight(make_spec(tiny_model), str(tmp_path))
     plan = replace(plan, spec=job(tiny_model, "1.5B", algorithm={"name": "sft"}))
-    (rank,) = needs(plan, local=False)
+    rank, _ = needs(plan, local=False)
     assert "engine" not in rank.estimate.device and not WorkerConfig.of(plan).demand

@@ -29,7 +29,7 @@ def _memory_of(pod: Body) -> PodMemory:
     stated = (main["resources"].get(kind, {}).get("memory") for kind in ("requests", "limits"))
     request, limit = (None if size is None else bytes_of(str(size)) for size in stated)
     store = int({variable["name"]: variable.get("value") for variable in main["env"]}[STORE_SIZE_ENV])
-    shared = next((volume for volume in pod["volumes"] if volume["name"] == "shm"), {})
+    shared: Body = next((volume for volume in pod["volumes"] if volume["name"] == "shm"), {})
     if size := shared.get("emptyDir", {}).get("sizeLimit"):
         store = min(store, bytes_of(str(size)))
     return PodMemory.within(request or 0, limit, store)

@@ -42,10 +42,10 @@ def check_job(manifest: Path, overrides: Sequence[str], show: int, fit: bool = F
 
 def _job(spec: Spec, folder: str) -> tuple["Plan", str]:
     from rljob.driver.preflight import preflight
-    from rljob.profiler.estimate import needs
+    from rljob.profiler.capacity import needs
 
     plan = preflight(spec, folder)
-    roles = needs(plan, local=True)
+    roles = needs(plan, local=True, on_pods=bool(spec.storage.persistent_volume_claim or spec.storage.uri))
     print("Estimated peak memory, in GiB where no unit is given:", *roles, sep="\n  ")
     if any(need.estimate.pods.gpus and not need.room for need in roles):
         print("  To compare this with the accelerators, give the roles a `pool` that has `acceleratorMemory`.")

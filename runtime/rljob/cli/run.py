@@ -14,7 +14,7 @@ from rljob.driver.protocols import Cluster
 from rljob.driver.resuming import check_model_is_there, check_resumable, check_room, check_same_run
 from rljob.driver.run_folder import Holder, Lease, RunFolder
 from rljob.driver.status import Monitor
-from rljob.profiler.estimate import warn_of_memory
+from rljob.profiler.capacity import warn_of_memory
 from rljob_api.driver import JOB_UID_ENV
 from rljob_api.errors import ExitCode
 from rljob_api.job import RLJob

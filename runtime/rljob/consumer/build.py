@@ -20,7 +20,7 @@ from rljob.models.families import disable_cudnn_attention
 from rljob.models.loading import ModelFiles, empty_model, named_tensors, vision_parts
 from rljob.models.lora import add_adapter, initial_adapter, saved_adapter
 from rljob.models.resolve import compute_dtype, resolve_lora
-from rljob.models.shape import Shape
+from rljob.models.shape import compiles_lean
 from rljob_api.job import Spec
 
 
@@ -48,7 +48,7 @@ def build_model(named: NamedModel, spec: Spec, dims: ParallelDims, is_resumed: b
         speed_up_linear_layers(lm)
 
     model = ShardedModel(replace(named, model=source), lm, files, dims, spec.rollout)
-    model.compiler = Compiler(is_lean=Shape.of(source, lm.config).compiles_lean) if is_compiled else None
+    model.compiler = Compiler(is_lean=compiles_lean(model.config.hidden_size)) if is_compiled else None
     parallelize(model)
 
     adapter = saved_adapter(source).items() if lora and lora.path else initial_adapter(lm, spec.training.seed)

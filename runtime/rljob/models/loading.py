@@ -13,7 +13,13 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from rljob.errors import UserError
 from rljob.models.conversion import Conversion, StoredPart, StoredView, stored_views, to_checkpoint
 from rljob.models.families import attention_for, model_class, sees_images
-from rljob.models.resolve import compute_dtype, load_config, model_folder, stated_quantization
+from rljob.models.resolve import (
+    compute_dtype,
+    irreversible_quantization,
+    load_config,
+    model_folder,
+    stated_quantization,
+)
 from rljob.models.weight_files import Box, WeightFiles
 from rljob_api.model import Model
 
@@ -38,10 +44,10 @@ def empty_model(model: Model, dtype: torch.dtype) -> PreTrainedModel:
 def whole_model(model: Model, auto_class: Any, config: PreTrainedConfig, device_type: str) -> tuple[Any, set[str]]:
     """A model with all its weights on the host, as transformers loads it, and the names of any that its files lack."""
     folder = Path(model_folder(model))
-    files = WeightFiles(folder)
+    files = None if irreversible_quantization(config) else WeightFiles(folder)  # only a reward model may be
     dtype = compute_dtype(model, device_type)
     options = {"config": config, "dtype": dtype, "attn_implementation": attention_for(config)}
-    if stated_quantization(folder) or any(map(files.is_quantized, files.shapes)):
+    if files and (stated_quantization(folder) or any(map(files.is_quantized, files.shapes))):
         with torch.device("meta"):
             own_class = type(auto_class.from_config(**options, trust_remote_code=model.trust_remote_code))
         tensors = dict(files.read(files.shapes, dtype))
@@ -49,7 +55,8 @@ def whole_model(model: Model, auto_class: Any, config: PreTrainedConfig, device_
     else:
         options["trust_remote_code"] = model.trust_remote_code
         loaded, report = auto_class.from_pretrained(str(folder), **options, output_loading_info=True)
-    Conversion(loaded, files.shapes)  # so that it converts back to its checkpoint as a trainer's model does
+    if files:  # so that it converts back to its checkpoint as a trainer's model does
+        Conversion(loaded, files.shapes)
     return loaded, set(report["missing_keys"])
 
 

@@ -100,7 +100,8 @@ def load_config(model: Model) -> "PreTrainedConfig":
         raise UserError(f"model.name: cannot read the config of {model.name!r}: {_first_line(error)}") from None
     config = _overridden(config, model) if model.config_overrides else config
     for part in (config, config.get_text_config()):
-        _check_quantization(model, vars(part).pop("quantization_config", None))
+        if not _irreversible_method(vars(part).get("quantization_config")):
+            vars(part).pop("quantization_config", None)
     if model.images:
         config.is_shown_images = True
     return config
@@ -118,19 +119,20 @@ def without_quantization(values: dict[str, Any]) -> dict[str, Any]:
     return kept | ({"text_config": without_quantization(kept["text_config"])} if kept.get("text_config") else {})
 
 
-def _check_quantization(model: Model, quantization: dict[str, Any] | None) -> None:
-    """Refuses all but weights in FP8 or MXFP4 that a scale alone brings back."""
+def irreversible_quantization(config: "PreTrainedConfig") -> str | None:
+    """The method by which a model is quantised, unless a scale alone brings its weights back."""
+    stated = (vars(part).get("quantization_config") for part in (config, config.get_text_config()))
+    return next(filter(None, map(_irreversible_method, stated)), None)
+
+
+def _irreversible_method(quantization: dict[str, Any] | None) -> str | None:
     if not quantization:
-        return
-    method = quantization.get("quant_method")
+        return None
+    method = str(quantization.get("quant_method"))
     if method == "compressed-tensors":
         is_transformed = quantization.get("transform_config") or quantization.get("sparsity_config")
-        method = f"{method} ({'with transforms or sparsity' if is_transformed else quantization.get('format')})"
-    if method not in ("fp8", "fbgemm_fp8", "mxfp4", "compressed-tensors (float-quantized)"):
-        raise UserError(
-            f"model.name: {model.name!r} is quantised with {method}, and only FP8 and MXFP4 can be dequantised. "
-            "Name the unquantised model."
-        )
+        method += f" ({'with transforms or sparsity' if is_transformed else quantization.get('format')})"
+    return None if method in ("fp8", "fbgemm_fp8", "mxfp4", "compressed-tensors (float-quantized)") else method
 
 
 def load_tokenizer(model: Model) -> Any:
@@ -184,6 +186,11 @@ def _check_architecture(model: Model, config: "PreTrainedConfig") -> None:
         raise UserError(
             f"model.name: {model.name!r} is a {kind}. Name a decoder-only text model, "
             f"or a vision-language model of the families {', '.join(seeing)}."
+        )
+    if method := irreversible_quantization(config):
+        raise UserError(
+            f"model.name: {model.name!r} is quantised with {method}, and only FP8 and MXFP4 can be dequantised. "
+            "Name the unquantised model."
         )
 
 

@@ -1,40 +1,42 @@
-"""Estimates each worker's peak memory from the model's config, and compares it with what the worker will have."""
+"""Estimates the peak memory of each worker and of the driver, from the models' shapes and the job's layout."""
 
-import json
-import logging
 import math
-import os
 import statistics
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import psutil
 
+from rljob.consumer.export import FILE_BYTES
 from rljob.consumer.memory import CONTEXT_BYTES, Bytes, RankMemory
 from rljob.core.batching import StepSizes, microbatch_tokens, min_microbatches
-from rljob.core.colocation import Demand, TrainerState, choose_residency
+from rljob.core.colocation import Demand, TrainerState
+from rljob.core.images import image_size
 from rljob.core.recipe import recipe_of
 from rljob.core.roles import TRAINER_ROLES
 from rljob.driver.preflight import Plan
 from rljob.models.chat import Chat
-from rljob.models.shape import Shape, number_bytes
+from rljob.models.families import expert_count, experts_per_token
+from rljob.models.resolve import load_config
+from rljob.models.shape import Shape, classifier_parameters, count, number_bytes
 from rljob.producer.engines import TransformersArguments
 from rljob.producer.engines.base import CPU_CACHE_BYTES, reserved_bytes
 from rljob.producer.engines.vllm.launch import VLLM_CPU_CACHE_BYTES, VLLM_SHARE
-from rljob.profiler.gauge import GIB, MIB, gib
-from rljob_api.job import Spec, role_field
-from rljob_api.pods import ACCELERATOR_MEMORY_ENV, Pods, bytes_of
+from rljob.profiler.gauge import GIB, MIB
+from rljob.weights.format import CHUNKS_AHEAD, MAX_CHUNK_BYTES, MAX_PATCH_BYTES
+from rljob_api.job import Spec
 from rljob_api.roles import CONSUMER, PRODUCER, VISION, Consumers, Role, reward_role
 
-log = logging.getLogger(__name__)
-
 PROCESS_BYTES = 790 * MIB  # Python with torch, transformers and Ray
+_ACCELERATOR_LIBRARY_BYTES = 2 * GIB  # an allowance for a process's share of CUDA and NCCL on the host
+_VLLM_WORK_BYTES = 4 * GIB  # and one for vLLM's CUDA graphs and the activations of a prefill, on the device
+_RAY_NODE_BYTES = 200 * MIB  # the driver's own
+_TOKEN_BYTES = 12  # of a group: an id, and its columns
 _PROMPTS_SAMPLED = 64
-_TRAINING_REMEDIES = {
-    "activations": "Add sequence ranks, or leave out training.maxTokensPerMicrobatch and activationCheckpointing.",
-    "optimiser": "Add ranks, lower parallelism.replicate, set training.offload or use model.lora.",
-    "gathered": "Add pipeline or tensor parallelism, or leave out training.syncEveryMicrobatch.",
-}
+
+# In snapshots. A rank's deltas go on until they add up to more than one, and a delta is a fifth if a tenth changes.
+_DELTAS = 1.2
+_ROUTE = 1 + _DELTAS  # what a producer that joins late fetches
+LIVE_VERSIONS = _ROUTE + 1  # that, while the next snapshot is published
 
 
 @dataclass(frozen=True)
@@ -43,24 +45,26 @@ class Estimate:
 
     pods: Role
     device: Bytes
-    host: Bytes
+    host: Bytes  # outside the object store
     workers_per_pod: int
-    shared: float = 0  # of the host's bytes, those that all of a pod's workers map
+    pinned: float = 0  # what the workers of one pod need of its object store at once
+    fetched: float = 0  # what they may have fetched into it from other pods, and is still live
 
     @property
     def parts(self) -> Bytes:
         """What counts towards the peak."""
-        return self.device if self.pods.gpus else _summed(self.device, self.host)
+        if self.pods.gpus:
+            return self.device
+        return _summed(self.device, self.host) | {"object store": max(self.pinned, self.fetched)}
 
     @property
     def peak(self) -> int:
         return round(sum(self.parts.values()))
 
     @property
-    def pod_peak(self) -> int:
-        """The peak of a pod's host memory."""
-        each = sum(self.host.values()) if self.pods.gpus else self.peak
-        return round(self.workers_per_pod * (each - self.shared) + self.shared)
+    def outside_store(self) -> float:
+        """The host memory of a pod's workers."""
+        return self.workers_per_pod * sum((self.host if self.pods.gpus else _summed(self.device, self.host)).values())
 
     @property
     def sharded(self) -> int:
@@ -75,10 +79,10 @@ def estimate_roles(spec: Spec, prompt: int, answer: int, engine: str) -> dict[st
         if name in TRAINER_ROLES:
             estimates[name] = estimate_rank(spec, prompt, answer, name)
         elif name == VISION:
-            estimates[name] = _frozen(role, Shape.of(spec.model).tower * number_bytes(spec.model, role))
+            estimates[name] = _frozen(role, count(Shape.of(spec.model).towers) * number_bytes(spec.model, role))
     for index, reward in enumerate(spec.rewards):
         if reward.model and reward.role:
-            weights = Shape.of(reward.model).parameters * number_bytes(reward.model, reward.role)
+            weights = classifier_parameters(reward.model) * number_bytes(reward.model, reward.role)
             estimates[reward_role(index)] = _frozen(reward.role, weights)
     return estimates
 
@@ -90,13 +94,45 @@ def estimate_rank(spec: Spec, prompt: int, answer: int, name: str = CONSUMER, ro
     sizes = _step_sizes(spec, role, prompt, answer)
     device, host = _runtime(role)
     device |= memory.state | memory.passes(memory.plan(room, sizes), sizes)
+    copies = 1 if spec.training.weight_delta == "device" else 2  # of a version: the one that is sent, and the last
+    saved = 4 if spec.training.offload else 12  # offloaded moments are written from where they are
     for model in memory.models:
-        # A checkpoint is written from a copy, and a version from another. The last one may be kept here too.
-        copies = 12 * model.trained + (1 if spec.training.weight_delta == "device" else 2) * model.published
-        host = _summed(host, {"copies": copies, "versions": _versions(model.width) * model.published})
+        # A checkpoint is written from a copy. An export gathers a file, and serialises it.
+        export = 3 * min(FILE_BYTES, model.published * role.ranks) if role.gpus else 0
+        host = _summed(host, {"copies": saved * model.owned + copies * model.published + export})
         if spec.training.offload:
             host = _summed(host, {"optimiser": 8 * model.trained})
-    return Estimate(role, device, host, role.ranks_per_pod)
+    # The ranks of one copy of the model share a batch.
+    share = role.data_parallel * role.parallelism.sequence * role.parallelism.tensor
+    batches = _batches(spec) * _step_bytes(spec, prompt, answer) / share
+    versions = LIVE_VERSIONS * sum(model.published for model in memory.models)
+    return Estimate(role, device, host, role.ranks_per_pod, pinned=role.ranks_per_pod * (versions + batches))
+
+
+def estimate_driver(plan: Plan, prompt: int, answer: int) -> Estimate:
+    """This process as it is now, with its data, and then the groups that wait and the batches that it packs."""
+    spec = plan.spec
+    step = _step_bytes(spec, prompt, answer)
+    features = Shape.of(spec.model).features * number_bytes(spec.model, spec.consumers)
+    batches = _batches(spec) * step + spec.training.prompts_per_step * _image_tokens(plan) * features
+    runtime = max(PROCESS_BYTES, psutil.Process().memory_info().rss) + _RAY_NODE_BYTES
+    host = {"runtime": runtime, "groups": (spec.staleness_bound + 1) * step, "batches": batches}
+    return Estimate(Role(), {}, host, workers_per_pod=1, pinned=batches)
+
+
+def _step_bytes(spec: Spec, prompt: int, answer: int) -> int:
+    """Those of one step's groups."""
+    routing = 0
+    if spec.rollout.replay_routing:
+        config = load_config(spec.model)
+        routing = len(Shape.of(spec.model).layers) * experts_per_token(config) * (1 + (expert_count(config) > 256))
+    tokens = spec.training.prompts_per_step * (prompt + spec.rollout.samples_per_prompt * answer)
+    return tokens * (_TOKEN_BYTES + routing)
+
+
+def _batches(spec: Spec) -> int:
+    """The steps that are packed at once."""
+    return 2 if spec.staleness_bound and spec.training.prefetch else 1
 
 
 def _step_sizes(spec: Spec, role: Consumers, prompt: int, answer: int) -> StepSizes:
@@ -128,21 +164,32 @@ def _engine(spec: Spec, prompt: int, answer: int, engine: str) -> Estimate:
     batch = spec.rollout.engine_args.get("max_batch_size", TransformersArguments().max_batch_size)
     rows = min(_groups_per_engine(spec) * spec.rollout.samples_per_prompt, batch)
     # On an accelerator an engine sizes its KV cache to the room that is left, and needs only one episode's.
-    cache = (prompt + answer) * 2 * shape.layers * shape.keys * width / tensor
+    cache = (prompt + answer) * shape.cached(tensor, engine == "vllm") * width + shape.state_bytes(tensor)
     if not pods.gpus:
         cache = VLLM_CPU_CACHE_BYTES if engine == "vllm" else min(rows * cache, CPU_CACHE_BYTES)
     device, host = _runtime(pods)
     device |= {"weights": weights, "cache": cache, "activations": rows * shape.vocabulary * 24}
-    # vLLM is updated from a host buffer, and oneDNN packs float32 weights.
-    host["copies"] = shape.parameters * width * (engine == "vllm" or not pods.gpus)
-    host["versions"] = _versions(width) * (shape.layers * shape.adapter * 4 or shape.parameters * width)
-    return Estimate(pods, device, host, spec.engines_per_pod, shared=host["versions"])
+    # vLLM is updated from a host buffer. The other engine loads through the host, or has oneDNN pack its weights.
+    host["copies"] = shape.parameters * width
+    version = shape.adapter * 4 or shape.parameters * width
+    pinned = _ROUTE * version
+    if engine == "vllm":
+        workers = tensor if tensor > 1 else 0  # which are processes of their own, as its scheduler is
+        host["runtime"] += PROCESS_BYTES + workers * host["runtime"]
+        device["runtime"] += _VLLM_WORK_BYTES * bool(pods.gpus)
+    if engine == "vllm" and not shape.adapter:  # it holds only the deltas that it patches, and a copy of them
+        patches = min(_DELTAS * version, MAX_PATCH_BYTES)
+        host["copies"] += patches
+        pinned = min(pinned, spec.engines_per_pod * (patches + (CHUNKS_AHEAD + 2) * MAX_CHUNK_BYTES))
+    if spec.producers.colocate:  # what the pod's own ranks have published is there already
+        pinned *= 1 - 1 / pods.replicas
+    return Estimate(pods, device, host, spec.engines_per_pod, pinned, fetched=LIVE_VERSIONS * version)
 
 
 def _reward_weights(spec: Spec) -> int:
     """The bytes of the reward models that live in each producer."""
     models = [reward.model for reward in spec.rewards if reward.model and not reward.role]
-    return sum(Shape.of(model).parameters * number_bytes(model, spec.engine_pods) for model in models)
+    return sum(classifier_parameters(model) * number_bytes(model, spec.engine_pods) for model in models)
 
 
 def _groups_per_engine(spec: Spec) -> int:
@@ -155,8 +202,10 @@ def colocated_demand(spec: Spec, prompt: int, answer: int, context: int, engine:
     sizes = _step_sizes(spec, memory.role, prompt, answer)
     trained = sum(model.trained for model in memory.models)
     policy = memory.models[0]
-    share = policy.width / spec.producers.parallelism.tensor  # of each number's bytes, on one accelerator
-    token_bytes = 2 * policy.shape.layers * policy.shape.keys * share
+    tensor = spec.producers.parallelism.tensor
+    token_bytes = policy.shape.cached(tensor, engine == "vllm") * policy.width
+    state = policy.shape.state_bytes(tensor)
+    samples = spec.rollout.samples_per_prompt
     arguments = spec.rollout.engine_args
     asked_cache = arguments.get("kv_cache_memory_bytes") or token_bytes * (arguments.get("max_batch_tokens") or 0)
     return Demand(
@@ -167,10 +216,10 @@ def colocated_demand(spec: Spec, prompt: int, answer: int, context: int, engine:
             TrainerState.PUBLISHED: memory.state["published"],
         },
         training=memory.room_for(memory.plan(None, sizes), sizes),
-        engine_weights=policy.shape.parameters * share,
+        engine_weights=policy.shape.parameters * policy.width / tensor,
         reward_weights=_reward_weights(spec),
-        step_cache=token_bytes * _groups_per_engine(spec) * (prompt + spec.rollout.samples_per_prompt * answer),
-        episode_cache=token_bytes * spec.longest_episode(context),
+        step_cache=_groups_per_engine(spec) * (token_bytes * (prompt + samples * answer) + samples * state),
+        episode_cache=token_bytes * spec.longest_episode(context) + state,
         reserved=reserved_bytes(spec, "cuda"),
         usable_share=VLLM_SHARE,
         takes_share=engine == "vllm",
@@ -185,36 +234,13 @@ def _frozen(pods: Role, weights: int) -> Estimate:
 
 
 def _runtime(pods: Role) -> tuple[Bytes, Bytes]:
-    return {"runtime": CONTEXT_BYTES * bool(pods.gpus)}, {"runtime": PROCESS_BYTES}
-
-
-def _versions(width: int) -> int:
-    """The snapshots in the object store. In bfloat16 few weights change in a step, and later versions are deltas."""
-    return 3 if width == 4 else 1
+    if not pods.gpus:
+        return {"runtime": 0}, {"runtime": PROCESS_BYTES}
+    return {"runtime": CONTEXT_BYTES}, {"runtime": PROCESS_BYTES + _ACCELERATOR_LIBRARY_BYTES}
 
 
 def _summed(first: Bytes, second: Bytes) -> Bytes:
     return {name: first.get(name, 0) + second.get(name, 0) for name in first | second}
-
-
-@dataclass(frozen=True)
-class Need:
-    """A role's estimate beside the memory that it will have, as `rljob check` prints it."""
-
-    role: str
-    estimate: Estimate
-    room: int | None  # of one accelerator, if the role has them and their size is known
-    warnings: list[str]
-
-    def __str__(self) -> str:
-        estimate = self.estimate
-        parts = ", ".join(f"{name} {size / GIB:.1f}" for name, size in estimate.parts.items() if size >= GIB / 20)
-        if not estimate.pods.gpus:
-            worker = "engine" if self.role == PRODUCER else "rank"
-            return f"{self.role}: {gib(estimate.peak)} for each {worker} ({parts})"
-        room = f" of {gib(self.room)}" if self.room else ""
-        host = f"{gib(estimate.pod_peak)} of host memory for each pod"
-        return f"{self.role}: {gib(estimate.peak)}{room} on each accelerator ({parts}), and {host}"
 
 
 def episode_tokens(plan: Plan) -> tuple[int, int]:
@@ -223,6 +249,7 @@ def episode_tokens(plan: Plan) -> tuple[int, int]:
     rows = plan.data.train
     conversations = [rows.prompt(position).messages for position in range(min(_PROMPTS_SAMPLED, len(rows)))]
     prompt = round(statistics.mean(Chat(spec.model).count_tokens(list(filter(None, conversations))) or [1]))
+    prompt += _image_tokens(plan)
     if spec.is_supervised:  # the count is of whole conversations
         return 1, prompt
     agents = spec.data.agents(spec.agent).values()
@@ -231,73 +258,11 @@ def episode_tokens(plan: Plan) -> tuple[int, int]:
     return prompt, max(1, min(turns * spec.rollout.max_new_tokens, longest - prompt))
 
 
-def needs(plan: Plan, local: bool) -> list[Need]:
-    """What each role needs. With `local`, this machine stands in for sizes that the manifest does not give."""
-    spec = plan.spec
-    lengths = episode_tokens(plan)
-    estimates = estimate_roles(spec, *lengths, plan.engine)
-    found = []
-    for role, estimate in estimates.items():
-        room = _accelerator_bytes(spec, role, estimate.pods, local) if estimate.pods.gpus else None
-        if room and role == CONSUMER and spec.takes_turns:
-            estimates[role] = _colocated_rank(plan, *lengths, room)
-        elif room and role in TRAINER_ROLES:
-            estimates[role] = estimate_rank(spec, *lengths, role, room)
-        found.append(Need(role, estimates[role], room, list(_warnings(plan, role, estimates, room, local))))
-    return found
-
-
-def _colocated_rank(plan: Plan, prompt: int, answer: int, room: int) -> Estimate:
-    """A consumer rank, with the sleeping engine on its accelerator and what it offloads on its host."""
-    demand = colocated_demand(plan.spec, prompt, answer, plan.context_length, plan.engine)
-    residency = choose_residency(plan.spec, demand, room)
-    engine = residency.beside_trainer(demand)
-    rank = estimate_rank(plan.spec, prompt, answer, CONSUMER, round(room - engine))
-    offloaded = sum(demand.state[part] for part in residency.offloaded)
-    return replace(rank, device=rank.device | {"engine": engine}, host=rank.host | {"offloaded": offloaded})
-
-
-def warn_of_memory(plan: Plan, local: bool) -> None:
-    for need in needs(plan, local):
-        for warning in need.warnings:
-            log.warning("%s", warning)
-
-
-def _warnings(plan: Plan, role: str, estimates: dict[str, Estimate], room: int | None, local: bool) -> Iterator[str]:
-    spec = plan.spec
-    estimate = estimates[role]
-    field = role_field(role)
-    remedy = "Give it larger accelerators, or a smaller model."
-    if role in TRAINER_ROLES:
-        remedy = _TRAINING_REMEDIES.get(max(estimate.device, key=estimate.device.__getitem__), "Add ranks.")
-    elif role == PRODUCER and plan.engine == "vllm":
-        remedy = "Raise producers.parallelism.tensor."
-        room = room and int(room * float(spec.rollout.engine_args.get("gpu_memory_utilization", VLLM_SHARE)))
-    if room and estimate.peak > room:
-        yield f"{field} will probably not fit: about {gib(estimate.peak)} on accelerators with {gib(room)}. {remedy}"
-    if spec.producers.colocate and role == PRODUCER:
-        return
-    pod = estimate.pod_peak + (estimates[PRODUCER].pod_peak if spec.takes_turns and role == CONSUMER else 0)
-    limit = estimate.pods.resources and estimate.pods.resources.limits.get("memory")
-    if limit and pod > bytes_of(limit):
-        yield f"{field} will probably not fit: about {gib(pod)} in a pod. Raise resources.limits.memory from {limit}."
-    total = psutil.virtual_memory().total
-    if not limit and local and not estimate.pods.gpus and pod > total:
-        yield f"{field} will probably not fit on this machine: about {gib(pod)} of its {gib(total)}. {remedy}"
-
-
-def _accelerator_bytes(spec: Spec, role: str, pods: Pods, local: bool) -> int | None:
-    """The memory of one of the role's accelerators, from the operator, its node pool or this machine."""
-    told = json.loads(os.environ.get(ACCELERATOR_MEMORY_ENV) or "{}")
-    size = told.get(CONSUMER if role == PRODUCER and spec.producers.colocate else role)
-    if size:
-        return int(size)
-    for pool in spec.node_pools:
-        if pool.name == pods.pool and pool.accelerator_memory:
-            return bytes_of(pool.accelerator_memory)
-    if not local:
-        return None
-    import torch
-
-    # Unlike asking for the free memory, this makes no context on the device.
-    return torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else None
+def _image_tokens(plan: Plan) -> int:
+    """Those that a typical prompt's images add to it."""
+    rows = plan.data.train
+    images = [rows.prompt(position).images for position in range(min(_PROMPTS_SAMPLED, len(rows)))]
+    processor = Chat(plan.spec.model).images if any(images) else None
+    if not processor:
+        return 0
+    return sum(processor.length(image_size(image)) - 1 for own in images for image in own) // len(images)

@@ -251,7 +251,9 @@ def laid_out(spec: Spec, phase: SweepPhase, layout: Layout, max_tokens_per_micro
     if phase == "generate":
         split = {"parallelism": Parallelism(tensor=layout.tensor)}
         return spec.model_copy(update={"producers": spec.producers.model_copy(update=split)})
-    parallelism = ConsumerParallelism(**layout.model_dump(exclude={"data"}), replicate=replicas_in(spec, layout))
+    replicas = replicas_in(spec, layout)
+    expert = math.gcd(spec.consumers.parallelism.expert, layout.ranks // (layout.pipeline * replicas))
+    parallelism = ConsumerParallelism(**layout.model_dump(exclude={"data"}), replicate=replicas, expert=expert)
     consumers = spec.consumers.model_copy(update={"parallelism": parallelism})
     training = spec.training.model_copy(update={"max_tokens_per_microbatch": max_tokens_per_microbatch})
     return spec.model_copy(update={"consumers": consumers, "training": training})

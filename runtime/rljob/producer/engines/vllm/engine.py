@@ -7,7 +7,7 @@ import math
 import os
 import signal
 import tempfile
-from collections.abc import AsyncIterator, Coroutine, Iterable, Sequence
+from collections.abc import AsyncIterator, Coroutine, Iterable
 from contextlib import asynccontextmanager
 from multiprocessing import resource_tracker
 from pathlib import Path
