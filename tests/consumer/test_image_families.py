@@ -36,8 +36,8 @@ from support.ranks import (
     with_model,
     with_trees,
 )
-from support.tiny import make_spec, write_vision_model
-from support.tiny_vision import TEMPLATES, write_image_model
+from support.tiny import make_spec, write_family
+from support.tiny_vision import TEMPLATES
 
 SMALL = {"hidden_size": 32, "intermediate_size": 48, "head_dim": 8, "initializer_range": 0.1}
 TRAINED = {"visionEncoder": {"train": True}}
@@ -58,9 +58,9 @@ def folder_of(tmp_path_factory):
 
     def write(family, layers=2):
         if (family, layers) not in folders:
-            writer = write_image_model if family in TEMPLATES else write_vision_model
-            folder = tmp_path_factory.mktemp(family)
-            folders[family, layers] = writer(folder, family, **SMALL, num_hidden_layers=layers)
+            folders[family, layers] = write_family(
+                tmp_path_factory.mktemp(family), family, **SMALL, num_hidden_layers=layers
+            )
         return folders[family, layers]
 
     return write
@@ -96,7 +96,8 @@ def prove(folder_of, tmp_path, family, tower, split):
     folder = folder_of(family, deep if family.startswith("qwen3_vl") else 2)
     training = {"maxTokensPerMicrobatch": 128, "learningRate": 1e-4}
     spec = check_trainable(make_spec(folder, training=training, consumers=layout(**split), **tower))
-    groups = with_images(with_trees(make_groups(count=3, samples=2, vocabulary=256), 256), folder)
+    groups = make_groups(count=3, samples=2, vocabulary=256)
+    groups = with_images(with_trees(groups[:1], 256) + groups[1:], folder)
     oracle = Oracle(spec)
     with all_roles(spec) as workers:
         ranks = workers["consumer"]

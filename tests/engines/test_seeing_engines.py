@@ -21,8 +21,8 @@ from rljob_api.model import Model
 from support.oracle import with_pixels
 from support.ranks import Pods, export, merged, publish, train, with_model
 from support.scripted_engine import producing
-from support.tiny import make_spec
-from support.tiny_vision import TEMPLATES, noise, write_image_model
+from support.tiny import make_spec, write_family
+from support.tiny_vision import TEMPLATES, noise
 from support.user_modules import own_modules  # noqa: F401
 
 ROWS = [
@@ -32,9 +32,11 @@ ROWS = [
     {"prompt": "None.", "images": []},
 ]
 GAME = """
+from PIL import Image
+
 class Again:
     def step(self, text):
-        return [{"role": "user", "content": "An <image>?"}]
+        return ["And", Image.effect_noise((10, 26), 60), "this?"]
 """
 
 
@@ -45,13 +47,13 @@ def folder_of(tmp_path_factory):
     def write(family):
         if family not in folders:
             layers = 3 if family.startswith("qwen3_vl") else 2  # so that both deepstack features enter a layer
-            folders[family] = write_image_model(tmp_path_factory.mktemp(family), family, num_hidden_layers=layers)
+            folders[family] = write_family(tmp_path_factory.mktemp(family), family, num_hidden_layers=layers)
         return folders[family]
 
     return write
 
 
-def job(folder, engine="transformers"):
+def job(folder, engine="transformers", dtype="float32"):
     spec = make_spec(
         folder,
         data={"train": [{"rows": ROWS}], "imagesField": "images"},
@@ -62,7 +64,7 @@ def job(folder, engine="transformers"):
         training={"learningRate": 3e-3},
         visionEncoder={"train": True},
     )
-    return check_trainable(with_model(spec, dtype="float32"))
+    return check_trainable(with_model(spec, dtype=dtype))
 
 
 class Question:
@@ -78,7 +80,7 @@ class Question:
         """How far the engine's answer is from the model in the folder."""
         tokens, images = self._album.for_engine(self._tokens)
         answer = await engine.generate(Request(tokens, SamplingParams(6, 1.0), 0, images))
-        model = AutoModelForImageTextToText.from_pretrained(folder).requires_grad_(False)
+        model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
         processor = AutoProcessor.from_pretrained(folder)
         row, pixels = with_pixels(self._tokens + answer.tokens[:-1], self._album.pictures, processor, model.config)
         logprobs = model(row[None], **pixels).logits[0, len(tokens) - 1 :].log_softmax(-1)
@@ -99,7 +101,9 @@ async def test_engine_and_trainer_agree_after_the_tower_has_learnt(folder_of, tm
     if not find_spec(name):
         missing("vLLM", "run `make install`")
     folder = folder_of(family)
-    spec = job(folder, name)
+    is_rounded = name == "vllm" and family.startswith("qwen3_5")  # its CPU build has delta nets only in bfloat16
+    dtype, bound = ("bfloat16", 0.1) if is_rounded else ("float32", 1e-3)
+    spec = job(folder, name, dtype)
     question = Question(spec)
     engine = await start_engine(spec, torch.device(device))
     try:
@@ -110,12 +114,13 @@ async def test_engine_and_trainer_agree_after_the_tower_has_learnt(folder_of, tm
                     ((sent, _),) = ranks.all(publish, version)
                     await engine.update(version, sent.handles)
                     ranks.all(export, tmp_path)
-                    assert await question.gap(engine, tmp_path) < 1e-3
+                    assert await question.gap(engine, tmp_path) < bound
                     groups = [await generate(row, samples=2) for row in range(len(ROWS))]
+                    assert any(each.tokens.min() < 0 for group in groups for each in group.episodes)  # a later image
                     for group in groups:
                         group.episodes[0].reward = 2.0
-                    assert merged(ranks.all(train, groups, version + 1))["logprob_gap/max"] < 1e-3
-        assert await question.gap(engine, folder) > 0.01
+                    assert merged(ranks.all(train, groups, version + 1))["logprob_gap/max"] < bound
+        assert await question.gap(engine, folder) > max(0.01, bound)
     finally:
         await engine.close()
 

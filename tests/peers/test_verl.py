@@ -231,6 +231,15 @@ CONTEXTS = [
 ]
 
 
+def test_the_vision_tower_is_trained_as_in_verl():
+    def trains(*more):
+        return RLJob.model_validate(import_verl([*GRPO, *more]).manifest).spec.trains_tower
+
+    images = "data.image_key=images"
+    assert trains(images) and not trains()
+    assert not trains(images, f"{ACTOR}.freeze_vision_tower=True") and not trains(images, f"{MODEL}.lora_rank=8")
+
+
 def test_no_known_setting_is_dropped_in_silence():
     def outcome(arguments):
         try:

@@ -43,6 +43,13 @@ def decoded(image: bytes) -> Image.Image:
         return upright.convert("RGB")
 
 
+def as_file(image: Image.Image) -> bytes:
+    """The image as a PNG."""
+    file = io.BytesIO()
+    (image if image.mode in ("RGB", "RGBA", "L", "P") else image.convert("RGB")).save(file, "PNG")
+    return file.getvalue()
+
+
 @contextmanager
 def _opened(image: bytes | str) -> Iterator[IO[bytes]]:
     if isinstance(image, bytes):

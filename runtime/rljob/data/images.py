@@ -3,7 +3,6 @@
 import base64
 import functools
 import hashlib
-import io
 import os
 import posixpath
 import tempfile
@@ -12,6 +11,7 @@ from typing import IO, Any
 
 from PIL import Image
 
+from rljob.core.images import as_file
 from rljob.errors import UserError
 
 _DATA_URI = "data:image/"
@@ -50,9 +50,7 @@ def as_image(value: Any, folder: str) -> bytes | str:
     if isinstance(value, bytes | bytearray):
         return bytes(value)
     if isinstance(value, Image.Image):
-        file = io.BytesIO()
-        (value if value.mode in ("RGB", "RGBA", "L", "P") else value.convert("RGB")).save(file, "PNG")
-        return file.getvalue()
+        return as_file(value)
     if not isinstance(value, str) or not value.strip():
         raise UserError(f"an image is a path, a URL, a data URI or bytes, but one is {value!r:.60}.")
     if value.startswith("data:"):

@@ -6,6 +6,7 @@ need to know of a template, such as how it ends a turn, we learn by rendering st
 """
 
 import functools
+import itertools
 import json
 import re
 from collections.abc import Sequence
@@ -256,7 +257,15 @@ class Chat:
         """The messages with tools' results as the user's, if the template has no place for them."""
         if self._knows_tools:
             return messages
-        return [_as_user(message) if message["role"] == "tool" else message for message in messages]
+        placed: list[Message] = []
+        for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+            if not are_results:
+                placed += run
+            elif self._takes_turns_strictly:
+                placed.append(_as_user(list(run)))
+            else:
+                placed += [_as_user([result]) for result in run]
+        return placed
 
     def text_tokens(self, observation: str) -> list[int]:
         """The tokens of a text that continues the model's own message."""
@@ -331,6 +340,11 @@ class Chat:
     def _after_last_turn(self) -> str:
         """What it writes after the model's message where that ends the conversation."""
         return self._probe([_QUESTION, _ANSWER], opens_turn=False).partition(_MARK)[2]
+
+    @functools.cached_property
+    def _takes_turns_strictly(self) -> bool:
+        """Whether the template refuses two of the user's messages in a row, as Gemma's does."""
+        return not self._probe([_QUESTION, _QUESTION])
 
     @functools.cached_property
     def _knows_tools(self) -> bool:
@@ -455,6 +469,7 @@ def _calling(results: list[Message]) -> Message:
     return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
-def _as_user(result: Message) -> Message:
-    images = {IMAGE_DIGESTS: result[IMAGE_DIGESTS]} if IMAGE_DIGESTS in result else {}
-    return {"role": "user", "content": f"<tool_response>\n{result['content']}\n</tool_response>"} | images
+def _as_user(results: list[Message]) -> Message:
+    content = "\n".join(f"<tool_response>\n{result['content']}\n</tool_response>" for result in results)
+    digests = [digest for result in results for digest in result.get(IMAGE_DIGESTS, ())]
+    return {"role": "user", "content": content} | ({IMAGE_DIGESTS: digests} if digests else {})

@@ -27,8 +27,10 @@ def import_verl(arguments: Sequence[str]) -> Imported:
     training = _training(settings)
     updates = training["updatesPerStep"] * (training["passesPerStep"] or 1)
     algorithm = algorithm_of(settings, updates, new_tokens)
+    model = _model(settings)
     spec = {
-        "model": _model(settings),
+        "model": model,
+        "visionEncoder": _vision_encoder(settings, model) if data["imagesField"] else None,
         "data": data,
         "rewards": [reward_of(settings, modules)],
         "agent": agent_of(settings, modules, new_tokens),
@@ -67,6 +69,16 @@ def _model(settings: Settings) -> Fields:
     }
 
 
+def _vision_encoder(settings: Settings, model: Fields) -> Fields | None:
+    key = f"{ACTOR}.freeze_vision_tower"
+    if settings.flag(key):
+        return None
+    if model["lora"]:
+        settings.note(key, "it is off, but under LoRA the vision tower stays frozen here.")
+        return None
+    return {"train": True}
+
+
 def _lora(settings: Settings) -> Fields | None:
     if adapter := settings.text(f"{MODEL}.lora_adapter_path"):
         return {"path": local_path(adapter, may_be_on_hub=True)}
@@ -90,8 +102,6 @@ def _data(settings: Settings, prompt_tokens: int) -> Fields:
     images = settings.text("data.image_key")
     columns = _columns(train[0]["path"])
     has_images = settings.is_written("data.image_key") if columns is None else images in columns
-    if has_images and not settings.flag(f"{ACTOR}.freeze_vision_tower"):
-        settings.note(f"{ACTOR}.freeze_vision_tower", "it is off, but the vision tower stays frozen here.")
     return {
         "train": train,
         "eval": _sources(settings, "data.val_files", "data.val_max_samples") or None,

@@ -3,6 +3,8 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
+import logging
 import re
 from collections.abc import AsyncIterator
 from typing import Any, NamedTuple
@@ -13,6 +15,7 @@ from rljob.core.episode import CUT_OFF, Message, Prompt, StopReason
 from rljob.errors import GroupFailed, UserError
 from rljob.models import tool_calls
 from rljob.models.chat import Chat
+from rljob.models.families import SHOW_IMAGES
 from rljob.models.images import with_row_images
 from rljob.models.tool_calls import MalformedCall, Schema, ToolCall
 from rljob.processes.pool import Pool, all_or_none, check_import
@@ -25,6 +28,8 @@ from rljob.redaction import redact
 from rljob.sandbox import Sandbox
 from rljob_api.agent import Agent
 from rljob_api.job import Spec
+
+log = logging.getLogger(__name__)
 
 MAX_CALLS_PER_TURN = 16
 
@@ -127,6 +132,7 @@ class AgentLoop:
         if isinstance(opening, str):
             opening = [{"role": "user", "content": opening}]
         if opening:
+            opening = [await self._shown(message) for message in opening]
             system = [message for message in self.messages[:1] if message["role"] == "system"]
             self.messages = opening if opening[0]["role"] == "system" else system + opening
         if all(message["role"] == "system" for message in self.messages):
@@ -175,7 +181,17 @@ class AgentLoop:
             return reply.stop_reason
         if step.done or step.observation is None:
             return StopReason.DONE
-        return StopReason.MAX_TURNS if is_last else step.observation
+        if is_last:
+            return StopReason.MAX_TURNS
+        if isinstance(step.observation, str):
+            return step.observation
+        return [await self._shown(message) for message in step.observation]
+
+    async def _shown(self, message: Message) -> Message:
+        """A message whose content may be parts, as text that names its images. UserError if they cannot be shown."""
+        if isinstance(message["content"], str):
+            return message
+        return message | await asyncio.to_thread(self._session.group.album.content, message["content"])
 
     def _calls_in(self, reply: Reply) -> list[ToolCall] | MalformedCall:
         text = self._session.group.chat.after_reasoning(reply.written, reply.opened)
@@ -204,12 +220,22 @@ class AgentLoop:
             return await all_or_none(self._call_tool(id, call) for id, call in by_id.items())
 
     async def _call_tool(self, id: str, call: ToolCall) -> Message:
+        message = {"role": "tool", "name": re.sub(r"[^\w.-]", "", call.name)[:64], "tool_call_id": id}
         try:
             content = await self._run_tool(call)
-        except ToolFailed as error:
+            if not isinstance(content, str) and not self._session.group.chat.images:
+                _warn_of_images(call.name)
+                content = "".join(part if isinstance(part, str) else "[image]" for part in content)
+            return await self._shown(message | {"content": content})
+        except (ToolFailed, UserError) as error:  # the model's own arguments may have made an image that is of no use
             self._errors += 1
-            content = redact(f"Error: {error}")  # which the model reads, and the episode log keeps
-        return {"role": "tool", "name": re.sub(r"[^\w.-]", "", call.name)[:64], "tool_call_id": id, "content": content}
+            # The model reads it, and the episode log keeps it.
+            return message | {"content": redact(f"Error: {error}")}
+
+
+@functools.cache
+def _warn_of_images(tool: str) -> None:
+    log.warning("The tool %s returned an image, for which a text model reads [image]. %s", tool, SHOW_IMAGES)
 
 
 def start_agents(spec: Spec, chat: Chat, sandbox: Sandbox) -> dict[str, RunningAgent]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from rljob import usercode
 from rljob.errors import GroupFailed, UserError
 from rljob.processes.pool import CallFailed, Pool, Process
+from rljob.producer.parts import as_parts, is_image
 
 Observation = str | list[dict[str, Any]] | None
 
@@ -31,6 +32,7 @@ class Environment:
         """Answers a turn with an observation, or with `(observation, reward, done)`.
 
         An observation is messages, or text that continues the model's own message. None ends the episode.
+        A Pillow image, alone or in a list with texts, is a message's content, or by itself the user's message.
         """
         raise NotImplementedError
 
@@ -88,15 +90,22 @@ def _as_step(result: Any, key: str, method: str, *arguments: Any) -> StepResult:
         result = None
     is_full = isinstance(result, tuple) and len(result) == 3
     observation, reward, done = result if is_full else (result, 0, False)
+    if _has_images(observation):
+        observation = {"role": "user", "content": observation}
     if isinstance(observation, dict):
         observation = [observation]
     if isinstance(observation, list) and all(map(_is_message, observation)):
-        size = sum(len(message["content"]) for message in observation)
+        contents = [as_parts(message["content"]) for message in observation]
+        size = sum(len(part) for parts in contents for part in parts if isinstance(part, str))
+        observation = [
+            message | {"content": parts} if _has_images(message["content"]) else message
+            for message, parts in zip(observation, contents, strict=True)
+        ]
     elif observation is None or isinstance(observation, str):
         size = len(observation or "")
     else:
         raise UserError(
-            f"it returned {result!r:.100}. Return text, messages with a role and content, None, "
+            f"it returned {result!r:.100}. Return text, images, messages with a role and content, None, "
             "or from step (observation, reward, done)."
         )
     if size > MAX_OBSERVATION_CHARACTERS:
@@ -108,7 +117,13 @@ def _as_step(result: Any, key: str, method: str, *arguments: Any) -> StepResult:
 
 
 def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and isinstance(value.get("role"), str) and isinstance(value.get("content"), str)
+    if not isinstance(value, dict) or not isinstance(value.get("role"), str):
+        return False
+    return isinstance(value.get("content"), str) or _has_images(value.get("content"))
+
+
+def _has_images(content: Any) -> bool:
+    return any(map(is_image, content)) if isinstance(content, list) else is_image(content)
 
 
 class EnvironmentClient:

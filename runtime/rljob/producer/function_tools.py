@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import json
 import typing
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from rljob import usercode
 from rljob.containers.handle import Container
 from rljob.errors import UserError
+from rljob.producer.parts import Parts, as_parts
 
 if TYPE_CHECKING:  # `import rljob` loads this module, and is faster without pydantic
     from rljob_api.agent import Tool
@@ -56,6 +56,15 @@ def clipped(text: str, spec: "Tool") -> str:
     return f"{text[:head]}[{len(text) - limit} characters are left out.]{text[head - limit :]}"
 
 
+def clipped_parts(parts: Parts, spec: "Tool") -> str | Parts:
+    """The same for an output that may have images. They are all kept, and come first if the text is too long."""
+    text = "".join(part for part in parts if isinstance(part, str))
+    images = [part for part in parts if isinstance(part, bytes)]
+    if not images:
+        return clipped(text, spec)
+    return parts if len(text) <= spec.max_output_characters else [*images, clipped(text, spec)]
+
+
 def serve(spec: "Tool", field: str) -> Callable[..., Any]:
     """The handler of calls: a function of a tool's name, arguments and context. With no name, it describes itself."""
     function = usercode.load(str(spec.function), f"{field}.function")
@@ -72,7 +81,7 @@ def serve(spec: "Tool", field: str) -> Callable[..., Any]:
             return Description([typed.schema], needs_container="container" in typed.given)
         return function(**typed.values(arguments, context))
 
-    return usercode.followed_by(call, functools.partial(_as_text, spec), usercode.is_async(function))
+    return usercode.followed_by(call, functools.partial(_as_output, spec), usercode.is_async(function))
 
 
 def _serve_instances(tool_class: type, spec: "Tool", subject: str) -> Callable[..., Any]:
@@ -105,14 +114,13 @@ def _serve_instances(tool_class: type, spec: "Tool", subject: str) -> Callable[.
         method = by_tool[name]
         return getattr(instances[context.key], method)(**typed[method].values(arguments, context))
 
-    return usercode.followed_by(call, functools.partial(_as_text, spec), awaits)
+    return usercode.followed_by(call, functools.partial(_as_output, spec), awaits)
 
 
-def _as_text(spec: "Tool", result: Any, name: str | None, *_: Any) -> Any:
+def _as_output(spec: "Tool", result: Any, name: str | None, *_: Any) -> Any:
     if not name:
         return result
-    text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
-    return clipped(text, spec)
+    return clipped_parts(as_parts(result), spec)
 
 
 def _given_to(function: Callable[..., Any]) -> list[str]:
@@ -174,9 +182,11 @@ def _serve_verl(tool_class: type, spec: "Tool", subject: str) -> Callable[..., A
             response, *_ = await tool.execute(instance, arguments)
         finally:
             await tool.release(instance)
-        if getattr(response, "image", None) or getattr(response, "video", None):
-            raise UserError("the tool returned an image or a video, but only text can be shown")
-        return clipped(response if isinstance(response, str) else response.text or "", spec)
+        if getattr(response, "video", None):
+            raise UserError("the tool returned a video, but only text and images can be shown")
+        text = response if isinstance(response, str) else response.text or ""
+        images = getattr(response, "image", None)
+        return clipped_parts(as_parts([*images, text] if images else text), spec)
 
     return call
 

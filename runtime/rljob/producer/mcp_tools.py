@@ -1,6 +1,7 @@
 """An MCP server's tools, through the official SDK. `serve` runs in a pool's process."""
 
 import asyncio
+import base64
 import contextlib
 import json
 import os
@@ -11,7 +12,8 @@ from typing import Any
 from rljob import usercode
 from rljob.errors import UserError
 from rljob.processes.lifetime import dying_with_parent
-from rljob.producer.function_tools import CLOSE, OPEN, Description, ToolContext, clipped
+from rljob.producer.function_tools import CLOSE, OPEN, Description, ToolContext, clipped, clipped_parts
+from rljob.producer.parts import Parts, within_limit
 from rljob_api.agent import Mcp, Tool
 
 
@@ -45,7 +47,10 @@ def serve(spec: Tool, field: str) -> Callable[..., Any]:
         text = "\n".join(texts) or json.dumps(result.structured_content, ensure_ascii=False)
         if result.is_error:
             raise UserError(clipped(text, spec))
-        return clipped(text, spec)
+        parts: Parts = []
+        for part, own in zip(result.content, texts, strict=True):
+            parts += ["\n", base64.b64decode(part.data) if part.type == "image" else own]
+        return clipped_parts(within_limit(parts[1:]) or [text], spec)
 
     return call
 

@@ -13,13 +13,14 @@ from rljob.models.tool_calls import Schema, ToolCall
 from rljob.processes.pool import CallFailed, Pool, Process, all_or_none
 from rljob.producer import container_tools, function_tools, mcp_tools
 from rljob.producer.function_tools import CLOSE, OPEN, Description, ToolContext
+from rljob.producer.parts import Parts
 from rljob.redaction import redact
 from rljob.sandbox import Program, Sandbox, SandboxFailed
 from rljob_api.agent import Tool
 
 log = logging.getLogger(__name__)
 
-CallTool = Callable[[ToolCall], Awaitable[str]]  # raises ToolFailed
+CallTool = Callable[[ToolCall], Awaitable[str | Parts]]  # raises ToolFailed
 
 _CALL_SECONDS = 60
 _START_SECONDS = 120
@@ -128,7 +129,7 @@ class _Hosted:
         except CallFailed as error:
             raise GroupFailed(redact(f"{self._field} did not start: {error}")) from None
 
-    async def call(self, call: ToolCall, context: ToolContext) -> str:
+    async def call(self, call: ToolCall, context: ToolContext) -> str | Parts:
         seconds = self._tool.timeout_seconds or _CALL_SECONDS
         holder = self._holders.get(context.key)
         try:
@@ -195,7 +196,7 @@ class Toolbox:
         context = ToolContext(uuid.uuid4().hex, row, container)
         turn = asyncio.Lock()  # calls that can see each other's effects run in the order in which they were written
 
-        async def call_tool(call: ToolCall) -> str:
+        async def call_tool(call: ToolCall) -> str | Parts:
             if call.name not in self._by_name:
                 raise ToolFailed(f"there is no tool {call.name[:100]!r}. The tools are {', '.join(self._by_name)}.")
             provider = self._by_name[call.name]
