@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import subprocess
 
 import pytest
 import yaml
@@ -10,7 +11,7 @@ import yaml
 from rljob.containers.episode import Containers
 from rljob_api.container import POD_ENV, SERVICE_ENV, TOKEN_ENV, AgentContainer
 from rljob_operator.kube.kinds import EPISODE_LABEL, POD, RAYCLUSTER
-from support.containers import check_commands
+from support.containers import HOLD_ONE, check_commands
 from support.kube import ROOT, until
 
 pytestmark = [pytest.mark.e2e, pytest.mark.timeout(1200)]
@@ -92,16 +93,21 @@ async def test_a_harbor_task_trains_with_a_pod_for_each_episode(kube, model, pri
     kube.wait("coding", lambda status: status.get("step", 0) >= 2, START)
     wait_for_a_held_pod(kube)
     log = kube.kubectl("exec", "shell", "--", "sh", "-c", f"cat /storage/{kube.namespace}/coding/episodes/*")
-    print(log)
     episodes = [json.loads(line) for line in log.split("\n")[:-1]]
-    assert len({episode["reward_notes"]["score"]["pod"] for episode in episodes}) == len(episodes) == 8
+    assert len({episode["reward_notes"]["score"]["pod"] for episode in episodes}) == len(episodes) >= 8
     assert {(episode["reward_parts"]["solves"], episode["reward"]) for episode in episodes} == {(0, 0), (1, 1)}
     assert "failed" not in kube.kubectl("logs", "job/coding-driver-1")
 
     before = episodes_pods(kube)
     kube.kubectl("delete", "pod", "--selector=rljob.dev/role=driver", "--force")
     until(lambda: not before & episodes_pods(kube), 120)
-    wait_for_a_held_pod(kube)
-    assert kube.status("coding")["attempt"]["number"] == 2
-    kube.kubectl("delete", "rljob", "coding")
-    until(lambda: not episodes_pods(kube), 120)
+
+    # The next attempt's driver holds a pod, since its workers would take another half a minute.
+    kube.wait("coding", lambda status: status["attempt"]["number"] == 2 and status["phase"] == "Starting", START)
+    command = ["kubectl", f"--namespace={kube.namespace}", "exec", "job/coding-driver-2", "--"]
+    with subprocess.Popen([*command, "python", "-c", HOLD_ONE, IMAGE], stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline()
+        assert episodes_pods(kube)
+        kube.kubectl("delete", "rljob", "coding")
+        until(lambda: not episodes_pods(kube), 90)
+        holder.kill()

@@ -34,9 +34,9 @@ from rljob.containers.episode import Containers
 from rljob_api.container import AgentContainer
 
 async def hold():
-    async with Containers(AgentContainer(image=sys.argv[1]), "agent.container").open({}):
+    async with Containers(AgentContainer(image=sys.argv[1], user=1000, resources={}), "agent.container").open({}):
         print(flush=True)
-        await asyncio.sleep(100)
+        await asyncio.sleep(300)
 
 asyncio.run(hold())
 """
