@@ -1,7 +1,10 @@
 """`agent.program`: functions and commands that drive episodes through the endpoint, and how they fail."""
 
 import asyncio
+import contextlib
 import json
+import os
+import resource
 import sys
 import venv
 
@@ -91,6 +94,17 @@ def silent(row, base_url, api_key):
     return 1
 
 def short(row): ...
+
+class Flaky:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def step(self, text):
+        try:
+            os.mkdir(self.folder + "/failed")
+        except FileExistsError:
+            return None
+        raise OSError("the disk is away")
 """
 SCRIPT = """
 import json, os, sys
@@ -200,7 +214,25 @@ async def test_a_failed_episode_is_played_again_alone_with_new_seeds(job, tmp_pa
     assert group.failures == ("agent.program failed: OSError: the disk is away (my_agents.py, line 40)",)
     stats = group.stats
     assert (stats.flatten()["episodes/retried"], stats.flatten()["user/runs/sum"]) == (1, 4)
-    assert stats.summaries["turns"].count == 3
+    assert stats.summaries["turns"].count == stats.summaries["time/tools"].count == 3
+
+
+async def test_so_is_one_of_the_built_in_loop_whose_environment_fails(tiny_model, tmp_path):
+    agent = {"environment": {"class": "my_agents:Flaky", "args": {"folder": str(tmp_path)}}}
+    spec = make_spec(tiny_model, code={"files": FILES}, agent=agent)
+    engine = ScriptedEngine(spec, ["1"])
+    group = await play(spec, engine=engine, samples=3)
+    assert (len(group.episodes), len(engine.seen), len(group.failures)) == (3, 4, 1)
+
+
+async def test_processes_start_in_a_producer_that_has_many_connections(job):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(limits[0], 2048), limits[1]))
+    with contextlib.ExitStack() as held:
+        held.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+        for _ in range(1024):
+            held.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+        assert (await play(job(function("once")))).episodes[0].reward == 1
 
 
 @pytest.mark.parametrize(

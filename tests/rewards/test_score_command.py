@@ -63,7 +63,7 @@ def test_a_rows_own_columns_survive_the_log(score, tmp_path):
     manifest = tmp_path / "job.yaml"
     manifest.write_text(manifest.read_text().replace("gold.text", "completion"))
     prompt = SimpleNamespace(fields={"q": "?", "completion": "right"}, source="a", row=0)
-    rest = {"messages": [], "reward": 0, "reward_parts": {}, "reward_notes": {}, "stop_reason": "end"}
+    rest = {"messages": [], "reward": 0, "reward_parts": {}, "reward_notes": {}, "stop_reason": "end", "branches": []}
     episodes = [SimpleNamespace(completion=text, **rest) for text in ("right", "wrong")]
     logged = episode_lines(1, [(SimpleNamespace(prompt=prompt, episodes=episodes), "trained")])
     _, lines, _ = score(*map(json.loads, logged))

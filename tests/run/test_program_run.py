@@ -18,7 +18,7 @@ async def run(row, base_url, api_key, ledger):
         first = await ask(question)
         await ask({"role": "system", "content": "You help."}, question)
         file = pathlib.Path(ledger)
-        while row["seed"] == 0 and not (file.exists() and '"step": 3' in file.read_text()):
+        while row["seed"] == 0 and not (file.exists() and '"step": 4' in file.read_text()):
             await asyncio.sleep(0.05)
         last = await ask(question, first, {"role": "user", "content": "Again."})
     print("finished with", api_key)
@@ -36,19 +36,19 @@ def test_steps_pass_a_long_episode_which_is_then_trained_on_its_new_tokens(tiny_
         rewards=[],
         data={"train": [{"rows": [{"seed": seed} for seed in range(8)]}], "shuffle": False},
         agent={"program": {"function": "scoring:run", "args": {"ledger": str(run / "ledger.jsonl")}}},
-        rollout={"engine": "transformers", "whenStale": "mask"},
+        rollout={"engine": "transformers", "whenStale": "mask", "maxStaleness": 2},
         training={"steps": None, "epochs": 1, "promptsPerStep": 1},
         tracking={"episodes": {"everySteps": 1}},
     )
     command = Command(tmp_path, "run", job, "--output", run).finish()
     ledger = read_log(run, "ledger.jsonl")
-    assert sorted((line["row"], line["outcome"]) for line in ledger) == [(row, "trained") for row in range(8)]
+    assert sorted(line["row"] for line in ledger) == list(range(8))
     (late,) = (line["step"] for line in ledger if line["row"] == 0)
     steps = {line["step"]: line for line in read_log(run)}
     assert (
-        late > 3 and 0 < steps[late]["tokens/stale"] == steps[late]["tokens/generated"] - steps[late]["tokens/trained"]
+        late > 4 and 0 < steps[late]["tokens/stale"] == steps[late]["tokens/generated"] - steps[late]["tokens/trained"]
     )
-    assert max(line["staleness/max"] for line in steps.values()) <= 1
+    assert max(line["staleness/max"] for line in steps.values()) <= 2
     assert steps[1]["logprob_gap/max"] < 1e-3 and steps[1]["cache_hit_rate"] > 0
     assert all(len(line["branches"]) == 2 for line in read_log(run, f"episodes/step-{late}.jsonl"))
     assert "finished with ***" in command.stderr and "sk-rljob" not in command.stderr

@@ -77,9 +77,12 @@ def main(descriptor: int) -> None:
             os.write(announce, b".")
 
     signal.signal(signal.SIGCHLD, wake)
+    events = select.poll()  # the control socket has its number from the parent, which may be too high for `select`
+    events.register(control, select.POLLIN)
+    events.register(deaths, select.POLLIN)
     try:
         while True:
-            if deaths in select.select([control.fileno(), deaths], [], [])[0]:
+            if deaths in dict(events.poll()):
                 os.read(deaths, 65536)
                 if _reap(forks) and setup.ends_descendants:
                     kill_children(forks | imported)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from rljob.producer.session import Session
 from rljob.producer.transcript import Transcript
 from rljob.redaction import redact, without_episode_keys
 from rljob.rewards.functions import RewardResult
+from rljob.stats.summary import Summary
 from rljob_api.agent import Agent
 from rljob_api.pods import bytes_of
 
@@ -64,9 +66,12 @@ class RunningProgram:
                 self._pool.process() as process,
                 endpoint.episode(session, agent.max_turns, agent.response_template) as served,
             ):
+                began = time.monotonic()
                 result = await self._call(process, served, prompt, container)
         except CallFailed as error:
             raise GroupFailed(redact(f"{self._field} did not start: {error}")) from None
+        generating = session.stats.summaries.get("time/generate", Summary("average")).sum
+        session.stats.average("time/tools", max(0.0, time.monotonic() - began - generating))
         stop_reason = StopReason.TIMEOUT if result is None else served.stop_reason
         if isinstance(result, CallFailed) and not (served.calls and stop_reason in _LIMITS):
             refused = f" (the endpoint had refused a call: {served.refusal})" if served.refusal else ""
