@@ -1,25 +1,21 @@
 """Turns messages into tokens with the model's own chat template, and tokens into text.
 
 Templates are not append-only: some drop earlier reasoning or rewrite tool calls. So a conversation is rendered only
-once, as the prompt. Each later observation is rendered after a stand-in for the model's turn, and cut out. What we
-need to know of a template, such as how it ends a turn, we learn by rendering stand-ins too.
+once, as the prompt. Each later observation is rendered after a stand-in for the model's turn, and cut out.
 """
 
 import functools
-import itertools
 import json
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
-
-from jinja2 import TemplateError
 
 from rljob.core import reasoning
 from rljob.core.episode import IMAGE_DIGESTS, IMAGE_MARK, Message
 from rljob.errors import UserError
 from rljob.models import tool_calls
+from rljob.models.chat_template import ANSWER, MARK, QUESTION, ChatTemplate, calling
 from rljob.models.control_tokens import ControlTokens, control_names, has_breaks, special_names
 from rljob.models.families import sees_images
 from rljob.models.images import Images
@@ -27,10 +23,7 @@ from rljob.models.resolve import load_config, load_tokenizer, model_folder
 from rljob.models.tool_calls import Schema
 from rljob_api.model import Model
 
-_MARK = "rljob0turn0mark"
 _REASONING_FIELDS = ("reasoning_content", "thinking")  # of a message, as templates name them
-_QUESTION: Message = {"role": "user", "content": "?"}
-_ANSWER: Message = {"role": "assistant", "content": _MARK}
 _OPENING_TOKENS = 32  # at a prompt's end, in which a template may have opened the model's reasoning
 _SHORTEST_TURN_END = 3  # characters, as in "\nQ:". A shorter text would end turns by chance
 
@@ -53,24 +46,24 @@ class Chat:
                 f"model.name: {model.name!r} has no chat template. Name an instruction-tuned model, or set "
                 'model.chatTemplate; for plain text, to "{% for m in messages %}{{ m.content }}{% endfor %}".'
             )
-        self._template_args = model.chat_template_args
+        self.template = ChatTemplate(self.tokenizer, self.images, model.chat_template_args)
         self._bos = self._tokenizers_opening()
         # A model's own template is used as its makers wrote it, and as a server would use it.
         if model.chat_template:
-            sample = self._probe([_QUESTION])
+            sample = self.template.probe([QUESTION])
             if sample and not sample.lstrip().startswith(self._bos):
                 bos = json.dumps(self._bos, ensure_ascii=False)
                 self.tokenizer.chat_template = "{{ " + bos + " }}" + model.chat_template
 
         self._formats = self._reasoning_formats()
-        frame = self._probe([_QUESTION, _ANSWER, _QUESTION])
-        controls = control_names(self.tokenizer, [frame, self._after_last_turn])
+        frame = self.template.probe([QUESTION, ANSWER, QUESTION])
+        controls = control_names(self.tokenizer, [frame, self.template.after_last_turn])
         image_marks = {self.images.mark, self.images.placeholder, IMAGE_MARK} if self.images else set()
         self._controls = ControlTokens(self.tokenizer, controls | image_marks)
         # A prompt may tell the model of its reasoning tags, show it earlier reasoning, and place its images.
         added = self.tokenizer.get_added_vocab()
         tags = {tag for each in self._formats if each.open in added for tag in (each.open, each.close)}
-        tags -= set(self._controls.pattern.findall(self._between_turns)[:1])
+        tags -= set(self._controls.pattern.findall(self.template.between_turns)[:1])
         self._prompt_controls = ControlTokens(self.tokenizer, controls - tags - (image_marks & {IMAGE_MARK}))
         self._image_mark = ControlTokens(self.tokenizer, image_marks & {IMAGE_MARK})
         self._is_plain = not self._controls.pattern.search(frame.removeprefix(self._bos))
@@ -86,8 +79,8 @@ class Chat:
 
         A base model's end-of-sequence token ends a document, and is seldom the one that ends a turn.
         """
-        between = self._between_turns
-        last = self._after_last_turn
+        between = self.template.between_turns
+        last = self.template.after_last_turn
         first = self._controls.pattern.match(between.lstrip())
         if first:
             if self.tokenizer.eos_token in self._controls.pattern.findall(between):
@@ -95,7 +88,7 @@ class Chat:
             if any(first[0] == each.close for each in self._formats):  # it ends the reasoning too
                 return "".join(self._controls.pattern.findall(last)[-1:])
             return first[0]
-        if self._probe([_QUESTION, _ANSWER]) == self._probe([_QUESTION, _ANSWER | {"role": "user"}]):
+        if self.template.probe([QUESTION, ANSWER]) == self.template.probe([QUESTION, ANSWER | {"role": "user"}]):
             return ""  # it takes every message for the user's, so what follows one is a cue, such as "Answer:"
         is_closed = last.strip() and between.strip().startswith(last.strip())
         text = last.strip() if is_closed else re.sub(r"\A\s*\n", "\n", between.rstrip())
@@ -109,8 +102,8 @@ class Chat:
     @functools.cached_property
     def call_end(self) -> str:
         """The token with which the template ends a turn that calls tools, where that is not `turn_end`."""
-        found = tool_calls.format_of(self._rendered_call)
-        is_used = found and found.end in self._rendered_call and found.end in self.tokenizer.get_added_vocab()
+        found = tool_calls.format_of(self.template.rendered_call)
+        is_used = found and found.end in self.template.rendered_call and found.end in self.tokenizer.get_added_vocab()
         return found.end if found and is_used else ""
 
     @functools.cached_property
@@ -162,7 +155,7 @@ class Chat:
         self, messages: list[Message], tools: list[Schema], images: Sequence[list[int]]
     ) -> tuple[list[int], list[int]]:
         """The prompt for the last message, which is the model's, and the tokens with which it would write that."""
-        *earlier, message = self.with_results_placed(messages)
+        *earlier, message = self.template.with_results_placed(messages)
         prompt = self._prompts([earlier], tools or None)[0]
         reply = self._closed(self._reply(earlier, message, tools, prompt), message)
         if reply.count(reasoning.CLOSE) > message["content"].count(reasoning.CLOSE) > 0:
@@ -186,16 +179,16 @@ class Chat:
         if whole.startswith(prompt):
             return whole[len(prompt) :]
         # Some templates move the system message or the tools once there is a reply. After a stand-in, they are absent.
-        asked = self._prompts([[_QUESTION]], None)[0]
-        whole = self._prompts([[_QUESTION, message]], None, opens_turn=False)[0]
+        asked = self._prompts([[QUESTION]], None)[0]
+        whole = self._prompts([[QUESTION, message]], None, opens_turn=False)[0]
         if whole.startswith(asked):
             return whole[len(asked) :]
         # Others open the reasoning only in a prompt, where they may also close it at once.
-        tags = next((each for each in self._formats if each.open in self._turn_opening), reasoning.THINK)
+        tags = next((each for each in self._formats if each.open in self.template.turn_opening), reasoning.THINK)
         opening, tag, begun = asked.rpartition(tags.open)
         content = self._prompt_controls.as_text(message["content"])
         thought, _, said = ("", "", content) if tags.close in begun else content.rpartition(tags.close)
-        whole = self._prompts([[_QUESTION, message | {"content": said.lstrip()}]], None, opens_turn=False)[0]
+        whole = self._prompts([[QUESTION, message | {"content": said.lstrip()}]], None, opens_turn=False)[0]
         if not tag or not whole.startswith(opening):
             raise UserError("the chat template writes a reply otherwise than it asks for one. Set model.chatTemplate")
         rest = whole[len(opening) :].rpartition(tags.close)[2].lstrip()
@@ -208,7 +201,7 @@ class Chat:
         """The reply up to the token that ends it, which a base model's template may lack."""
         if message.get("tool_calls") and self.call_end:
             return reply.rstrip().removesuffix(self.call_end) + self.call_end
-        after = self._after_last_turn.partition(self.turn_end)[2] if self.turn_end else ""
+        after = self.template.after_last_turn.partition(self.turn_end)[2] if self.turn_end else ""
         text = reply.removesuffix(after).rstrip()
         if any(text.endswith(name) for name in self._controls.pattern.findall(text)[-1:] if name in self._reply_ends):
             return text
@@ -218,14 +211,14 @@ class Chat:
     def _reply_ends(self) -> set[str]:
         """The control tokens with which a reply or a call may end."""
         result = {"role": "tool", "name": "f", "tool_call_id": "call00000", "content": ""}
-        call = self._probe([_QUESTION, _calling([result])], opens_turn=False).rpartition(_MARK)[2]
-        found = [self._controls.pattern.findall(text) for text in (self._after_last_turn, call)]
+        call = self.template.probe([QUESTION, calling([result])], opens_turn=False).rpartition(MARK)[2]
+        found = [self._controls.pattern.findall(text) for text in (self.template.after_last_turn, call)]
         ends = {names[-1] for names in found if names} if found[0] else set()
         return ends | {self.turn_end, self.tokenizer.eos_token}
 
     def observation_tokens(self, observation: list[Message], end: str, images: Sequence[list[int]] = ()) -> list[int]:
         """The tokens between the model's turn and its next. `end` is what it ended its turn with, if it did end it."""
-        messages = self._with_calls_written(self._controls.as_text(observation))
+        messages = self.template.with_calls_written(self._controls.as_text(observation))
         messages = [message | {"content": self._escaped(message["content"])} for message in messages]
         for message in messages:
             if IMAGE_DIGESTS in message:  # whose marks are no text
@@ -234,38 +227,24 @@ class Chat:
 
     def _observed(self, messages: list[Message], end: str) -> list[int]:
         results = [message for message in messages if message["role"] == "tool"]
-        messages = self.with_results_placed(messages)
-        if results and self._knows_tools:  # some templates place a result only after a call
-            after_call = self._after(_calling(results), messages)
+        messages = self.template.with_results_placed(messages)
+        if results and self.template.knows_tools:  # some templates place a result only after a call
+            after_call = self.template.after(calling(results), messages)
             if end and end in after_call and not self.call_end:
                 return self._controls.continuation(after_call.partition(end)[2])
             if self.call_end:  # which the model may have left out
                 rest = after_call.partition(self.call_end)[2]
                 return self._controls.continuation(rest if end == self.call_end else self.call_end + rest)
-        rest = self._after(_ANSWER, messages)
+        rest = self.template.after(ANSWER, messages)
         if not end:
             return self._controls.continuation(rest)
         before, found, after = rest.partition(end)
         # Only what the template writes after any message of the model is skipped, since no message can hide in that.
-        if found and (self._between_turns.startswith(before) or not before.strip()):
+        if found and (self.template.between_turns.startswith(before) or not before.strip()):
             return self._controls.continuation(after)
         # The model chose another of its end tokens, which stands in for the template's.
         closed = self._controls.pattern.match(rest, len(rest) - len(rest.lstrip()))
         return self._controls.continuation(rest[closed.end() :] if closed else rest)
-
-    def with_results_placed(self, messages: list[Message]) -> list[Message]:
-        """The messages with tools' results as the user's, if the template has no place for them."""
-        if self._knows_tools:
-            return messages
-        placed: list[Message] = []
-        for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
-            if not are_results:
-                placed += run
-            elif self._takes_turns_strictly:
-                placed.append(_as_user(list(run)))
-            else:
-                placed += [_as_user([result]) for result in run]
-        return placed
 
     def text_tokens(self, observation: str) -> list[int]:
         """The tokens of a text that continues the model's own message."""
@@ -277,7 +256,7 @@ class Chat:
         for each in self._formats:
             _, tag, begun = tail.rpartition(each.open)
             # Words after the tag must be the template's own, or a question that names the tag would open it.
-            is_prefilled = not begun.strip() or self._turn_opening.endswith(tag + begun)
+            is_prefilled = not begun.strip() or self.template.turn_opening.endswith(tag + begun)
             if tag and is_prefilled and each.close not in begun:
                 return tag + begun
         return ""
@@ -301,9 +280,9 @@ class Chat:
 
     def response_template(self) -> dict[str, Any] | None:
         """What finds tool calls in this model's turns, if its format is known."""
-        if not self._knows_tools:
+        if not self.template.knows_tools:
             return tool_calls.TAGGED_JSON
-        known = tool_calls.format_of(self._rendered_call)
+        known = tool_calls.format_of(self.template.rendered_call)
         return getattr(self.tokenizer, "response_template", None) or (known.template if known else None)
 
     def encode(self, text: str) -> list[int]:
@@ -325,68 +304,6 @@ class Chat:
         others = [each for each in reasoning.OTHER_FORMATS if each.open in template or each.open in added]
         return [*others, reasoning.THINK]
 
-    @functools.cached_property
-    def _between_turns(self) -> str:
-        """What the template writes between the model's message and the user's next."""
-        rendered = self._probe([_QUESTION, _ANSWER, _QUESTION | {"content": _MARK}])
-        return "".join(rendered.split(_MARK)[1:-1][:1])
-
-    @functools.cached_property
-    def _turn_opening(self) -> str:
-        """What it writes between the user's last message and the model's first token."""
-        return self._probe([_QUESTION | {"content": _MARK}]).partition(_MARK)[2]
-
-    @functools.cached_property
-    def _after_last_turn(self) -> str:
-        """What it writes after the model's message where that ends the conversation."""
-        return self._probe([_QUESTION, _ANSWER], opens_turn=False).partition(_MARK)[2]
-
-    @functools.cached_property
-    def _takes_turns_strictly(self) -> bool:
-        """Whether the template refuses two of the user's messages in a row, as Gemma's does."""
-        return not self._probe([_QUESTION, _QUESTION])
-
-    @functools.cached_property
-    def _knows_tools(self) -> bool:
-        """Whether calls and results are in the template's own format."""
-        return self._shows_tools or (self._takes_arguments_as_text and _MARK in self._rendered_call)
-
-    @functools.cached_property
-    def _takes_arguments_as_text(self) -> bool:
-        """DeepSeek-V3's templates do. Models distilled from it have its template, but neither its calls nor tokens."""
-        opening = tool_calls.DEEPSEEK_CALL
-        return opening in str(self.tokenizer.chat_template) and opening in self.tokenizer.get_added_vocab()
-
-    @functools.cached_property
-    def _example_call(self) -> str:
-        """What the model writes for a call, with words that stand for the name and the arguments."""
-        call = {"type": "function", "function": {"name": "NAME", "arguments": '{"PARAMETER": VALUE}'}}
-        rendered = self._probe([_QUESTION, _ANSWER | {"tool_calls": [call]}], opens_turn=False)
-        return rendered.partition(_MARK)[2].partition(self.turn_end)[0]
-
-    @functools.cached_property
-    def _shows_tools(self) -> bool:
-        parameters = {"type": "object", "properties": {}}
-        tool = {"type": "function", "function": {"name": _MARK, "description": "", "parameters": parameters}}
-        return _MARK in self._render([[_QUESTION]], [tool])[0]
-
-    @functools.cached_property
-    def _rendered_call(self) -> str:
-        result = {"role": "tool", "name": "f", "tool_call_id": "call00000", "content": ""}
-        return self._probe([_QUESTION, _calling([result]), result])
-
-    @functools.cached_property
-    def _takes_parts(self) -> bool:
-        """Whether the template wants a message's content as a list of parts, as most for images do."""
-        wanted = self.images.mark if self.images else _MARK
-        with suppress(UserError):
-            if not self.images and _MARK in self._apply([[_QUESTION | {"content": _MARK}]])[0]:
-                return False
-        with suppress(UserError):
-            content = self._parts(IMAGE_MARK + _MARK if self.images else _MARK)
-            return wanted in self._apply([[_QUESTION | {"content": content}]])[0]
-        return False
-
     def _escaped(self, text: str) -> str:
         return self._controls.as_text(text.encode(errors="replace").decode())
 
@@ -394,13 +311,14 @@ class Chat:
         self, conversations: Sequence[list[Message]], tools: list[Schema] | None, opens_turn: bool = True
     ) -> list[str]:
         tools = self._prompt_controls.as_text(tools)
-        talks = [self._with_calls_written(self._as_data(talk)) for talk in conversations]
-        if tools and not self._shows_tools:
-            told = tool_calls.instructions(tools, self._example_call if self._knows_tools else None)
+        talks = [self.template.with_calls_written(self._as_data(talk)) for talk in conversations]
+        if tools and not self.template.shows_tools:
+            example = self.template.example_call.partition(self.turn_end)[0] if self.template.knows_tools else None
+            told = tool_calls.instructions(tools, example)
             talks = [[first | {"content": f"{told}\n\n{first['content']}"}, *rest] for first, *rest in talks]
             tools = None
         twice = 2 * self._bos
-        texts = self._render(talks, tools, opens_turn)
+        texts = self.template.render(talks, tools, opens_turn)
         return [text.removeprefix(self._bos) if text.startswith(twice) else text for text in texts]
 
     def _as_data(self, messages: list[Message]) -> list[Message]:
@@ -408,68 +326,3 @@ class Chat:
         if self._is_plain and self._prompt_controls.pattern.match(messages[0]["content"].lstrip()):
             return messages
         return self._prompt_controls.as_text(messages)
-
-    def _with_calls_written(self, messages: list[Message]) -> list[Message]:
-        """Puts a prompt's earlier tool calls in its text, if the template would leave them out."""
-        if not any("tool_calls" in message for message in messages) or _MARK in self._rendered_call:
-            return messages
-        return [tool_calls.written_out(message) for message in messages]
-
-    def _after(self, turn: Message, messages: list[Message]) -> str:
-        _, found, rest = self._render([[_QUESTION, turn, *messages]])[0].rpartition(_MARK)
-        if not found:
-            raise UserError("the chat template leaves out the model's earlier turns. Set model.chatTemplate.")
-        return rest
-
-    def _probe(self, messages: list[Message], opens_turn: bool = True) -> str:
-        """How the template renders stand-ins, or nothing if it refuses them. It may still take the job's rows."""
-        for opening in ([], [{"role": "system", "content": "?"}]):
-            with suppress(UserError):
-                return self._render([opening + messages], opens_turn=opens_turn)[0]
-        return ""
-
-    def _render(
-        self, conversations: list[list[Message]], tools: list[Schema] | None = None, opens_turn: bool = True
-    ) -> list[str]:
-        if self._takes_arguments_as_text:
-            conversations = [list(map(tool_calls.with_arguments_as_text, talk)) for talk in conversations]
-        if self.images or self._takes_parts:
-            conversations = [[each | {"content": self._content(each)} for each in talk] for talk in conversations]
-        texts = self._apply(conversations, tools, opens_turn)
-        return list(map(self.images.framed, texts)) if self.images else texts
-
-    def _content(self, message: Message) -> str | list[dict[str, str]]:
-        if self._takes_parts:
-            return self._parts(message["content"])
-        assert self.images
-        return message["content"].replace(IMAGE_MARK, self.images.mark)
-
-    def _parts(self, text: str) -> list[dict[str, str]]:
-        if not self.images:
-            return [{"type": "text", "text": text}]
-        pieces = [piece for piece in re.split(f"({IMAGE_MARK})", text) if piece] or [""]
-        return [{"type": "image"} if piece == IMAGE_MARK else {"type": "text", "text": piece} for piece in pieces]
-
-    def _apply(
-        self, conversations: list[list[Message]], tools: list[Schema] | None = None, opens_turn: bool = True
-    ) -> list[str]:
-        options = {"tools": tools, "tokenize": False, "add_generation_prompt": opens_turn}
-        try:
-            return self.tokenizer.apply_chat_template(conversations, **self._template_args | options)
-        except (TemplateError, TypeError, ValueError) as error:
-            raise UserError(
-                f"the chat template failed: {error}. Change the messages, or set model.chatTemplate."
-            ) from None
-
-
-def _calling(results: list[Message]) -> Message:
-    """A stand-in for the turn that led to these results. It has one call, since some templates allow no more."""
-    function = {"name": results[0].get("name", "f"), "arguments": {"x": _MARK}}
-    call = {"type": "function", "id": results[0].get("tool_call_id", "call00000"), "function": function}
-    return {"role": "assistant", "content": "", "tool_calls": [call]}
-
-
-def _as_user(results: list[Message]) -> Message:
-    content = "\n".join(f"<tool_response>\n{result['content']}\n</tool_response>" for result in results)
-    digests = [digest for result in results for digest in result.get(IMAGE_DIGESTS, ())]
-    return {"role": "user", "content": content} | ({IMAGE_DIGESTS: digests} if digests else {})

@@ -237,7 +237,7 @@ class Session:
     def _given_after(self, earlier: Reply | None, heard: list[Message], tools: list[Schema]) -> list[int]:
         if earlier:
             return self.group.chat.observation_tokens(heard, earlier.end, self.group.album.tokens_in(heard))
-        return self.group.prompt_tokens(self.group.chat.with_results_placed(heard), tools)
+        return self.group.prompt_tokens(self.group.chat.template.with_results_placed(heard), tools)
 
     async def _sample(
         self,
