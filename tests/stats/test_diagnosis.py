@@ -73,6 +73,8 @@ WARNINGS = {
     "no_signal": {"groups/no_advantage": 16},
     "failing_tools": {"tool_calls/avg": 2, "tool_errors/avg": 1.5},
     "cut_off": {"stop/max_new_tokens": 0.8},
+    "failing_episodes": {"episodes/retried": 20, "episodes": 128},
+    "stale_tokens": {"tokens/stale": 300, "tokens/generated": 1000},
 }
 
 

@@ -94,7 +94,7 @@ def _bottleneck(steps: Sequence[Line], spec: Spec | None) -> Finding:
         remedy = f"{more}, or use prompts that the model solves some of the time."
         return late_groups("filter", "Filtering", f", and {dropped:.0%} of groups are dropped", remedy)
     if not synchronous and resting > 0.25:
-        remedy = "Raise rollout.maxStaleness, have rollout.whenStale be mask, or lower rollout.maxNewTokens."
+        remedy = "Raise rollout.maxStaleness, set rollout.whenStale to mask, or lower rollout.maxNewTokens."
         return late_groups("generation", "Long episodes", f", while producers are idle for {resting:.0%}", remedy)
     return late_groups("generation", "Generation", "", f"{more}, or lower rollout.maxNewTokens.")
 
@@ -173,7 +173,7 @@ def _failing_rewards(steps: Sequence[Line]) -> Words | None:
         return None
     name = max(errors, key=lambda key: errors[key]).partition("/")[2]
     remedy = "The log counts each cause. Fix the reward, or raise its timeoutSeconds."
-    figures = f"{count:.0f} calls in {len(recent)} steps, most of them of {name}, and each cost its group"
+    figures = f"{count:.0f} calls in {len(recent)} steps, most of them of {name}, and each cost a try"
     return "Rewards are failing", figures, remedy
 
 
@@ -183,6 +183,21 @@ def _failing_groups(steps: Sequence[Line]) -> Words | None:
         return None
     remedy = "Fix the cause, which the log names."
     return "Prompts are being given up", f"{failed:.0%} failed on every try", remedy
+
+
+def _failing_episodes(steps: Sequence[Line]) -> Words | None:
+    failed = _ratio(steps[-WINDOW:], ["episodes/retried"], ["episodes/retried", "episodes"])
+    if len(steps) < WINDOW or failed <= 0.1:
+        return None
+    remedy = "The log names the causes. Give those that are the model's doing a low reward, or it cannot unlearn them."
+    return "Episodes are failing", f"{failed:.0%} of tries failed, and were played again", remedy
+
+
+def _stale_tokens(steps: Sequence[Line]) -> Words | None:
+    stale = _ratio(steps[-WINDOW:], ["tokens/stale"], ["tokens/generated"])
+    if len(steps) < WINDOW or stale <= 0.25:
+        return None
+    return "Tokens are too old", f"{stale:.0%} were past the bound, and got no loss", "Raise rollout.maxStaleness."
 
 
 def _failing_tools(steps: Sequence[Line]) -> Words | None:
@@ -207,12 +222,14 @@ CHECKS: dict[str, Callable[[Sequence[Line]], Words | None]] = {  # by the code o
     "reward_collapse": _reward_collapse,
     "failing_rewards": _failing_rewards,
     "failing_groups": _failing_groups,
+    "failing_episodes": _failing_episodes,
     "logprob_gap": _logprob_gap,
     "entropy_collapse": _entropy_collapse,
     "entropy_explosion": _entropy_explosion,
     "no_signal": _no_signal,
     "failing_tools": _failing_tools,
     "cut_off": _cut_off,
+    "stale_tokens": _stale_tokens,
 }
 
 
