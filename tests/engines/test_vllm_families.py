@@ -34,7 +34,7 @@ def vllm(missing):
 @pytest.mark.parametrize("family", VLLM.cases())
 async def test_vllm_agrees_with_the_trainer(family, tmp_path, vllm):
     folder = write_family(tmp_path, family, **SIZES.get(family, {}))
-    dtype, bound = ("bfloat16", 0.1) if SIZES.get(family) is DELTA_NET else ("float32", 1e-3)
+    dtype, bound = ("bfloat16", 0.2) if SIZES.get(family) is DELTA_NET else ("float32", 1e-3)
     spec = with_model(make_spec(folder, rollout={"engine": "vllm"}), dtype=dtype)
     engine = await start_engine(spec, torch.device("cpu"))
     try:

@@ -144,7 +144,7 @@ ENGINE = Column(
 )
 VLLM = Column(
     "vLLM on a CPU",
-    "The same for vLLM's CPU build. It runs delta nets only in bfloat16, where the bound is 0.1",
+    "The same for vLLM's CPU build. It runs delta nets only in bfloat16, where the bound is 0.2",
     "engines/test_vllm_families.py::test_vllm_agrees_with_the_trainer",
     tested=["gemma3_text", "olmo3", "glm4_moe", "deepseek_v3", "gpt_oss", "qwen3_next", "qwen3_5", "qwen3_5_moe"],
 )
