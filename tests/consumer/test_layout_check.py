@@ -94,11 +94,18 @@ def test_the_preflight_refuses(tmp_path, monkeypatch, family, settings, split, m
 @pytest.mark.parametrize("family", ["deepseek_v3", "gemma3", "glm4_moe", "gpt_oss", "olmo3", "qwen3_5_moe"])
 def test_the_miniature_of_a_full_size_config_keeps_its_layers_and_heads(family):
     config = transformers.AutoConfig.for_model(family)
-    narrow = miniature_config(config, ConsumerParallelism(tensor=2))
+    narrow = miniature_config(config, ConsumerParallelism(tensor=2), {})
     for name in ("num_hidden_layers", "num_attention_heads", "num_key_value_heads"):
         assert getattr(narrow.get_text_config(), name) == getattr(config.get_text_config(), name)
     with torch.device("meta"):
         assert transformers.AutoModelForCausalLM.from_config(narrow).num_parameters() < 40e6
+
+
+def test_a_miniature_with_hundreds_of_experts_has_fewer_layers():
+    config = transformers.AutoConfig.for_model("qwen3_next")
+    narrow = miniature_config(config, ConsumerParallelism(expert=512), {})
+    assert narrow.num_experts == 512 and 8 <= narrow.num_hidden_layers < config.num_hidden_layers
+    assert narrow.layer_types == config.layer_types[: narrow.num_hidden_layers]
 
 
 def test_stages_share_the_layers_evenly():

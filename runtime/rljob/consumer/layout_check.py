@@ -4,6 +4,7 @@ No rank can hold the undivided model, so a miniature of it stands in. That is lo
 be, on the role's own ranks, and each rank compares its part with transformers' own forward and backward pass.
 """
 
+import gc
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from rljob.consumer.build import build_model
+from rljob.consumer.grouped_products import check_grouped_products
 from rljob.consumer.microbatch import Microbatch
 from rljob.consumer.model import ModelOutput, ShardedModel
 from rljob.consumer.parallel.dims import ParallelDims, global_offset, local_shard
@@ -80,6 +82,7 @@ def check_layout(named: NamedModel, spec: Spec, dims: ParallelDims) -> None:
         miniature = NamedModel("miniature", Model.model_validate(source), named.role, named.column, learning_rate=0.0)
         with refusing(broken):
             model = build_model(miniature, spec, dims)
+            check_grouped_products(model)
     model.compiler = None
     with refusing(unfit):  # only now, as building has kept transformers from kernels that cannot do float32
         reference = _undivided(whole, spec.rollout.temperature)
@@ -87,6 +90,8 @@ def check_layout(named: NamedModel, spec: Spec, dims: ParallelDims) -> None:
         reason = _difference(model, reference, packed=split.sequence > 1)
     if reason:
         raise refusal(reason)
+    del whole, model, reference
+    gc.collect()  # hooks make cycles, and no memory plan counts a miniature
 
 
 def _is_the_machines(error: Exception) -> bool:

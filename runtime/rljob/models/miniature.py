@@ -1,5 +1,6 @@
 """A miniature of a model: the same code, layers and heads, but narrow and with random weights."""
 
+import math
 import re
 import shutil
 from collections.abc import Mapping
@@ -17,17 +18,16 @@ from rljob_api.roles import ConsumerParallelism
 
 VOCABULARY = 64
 _WINDOW = 5  # tokens, so that a short episode outgrows it
-_MOST_PARAMETERS = 200_000_000  # Llama 3.1 405B's miniature has a third of that
+_PARAMETERS = 50_000_000  # above which it has fewer layers too, as with hundreds of expert-parallel ranks
+_FEWEST_LAYERS = 8  # which still have every kind, in the families that alternate them
+_MOST_PARAMETERS = 200_000_000
 
 
 def write_miniature(model: Model, split: ConsumerParallelism, folder: str) -> PreTrainedModel:
     """Writes a model folder, which is the same on every rank. Returns transformers' own model of it, in float32."""
-    config = miniature_config(load_config(model), split)
     options = {"dtype": torch.float32, "attn_implementation": "eager", "trust_remote_code": model.trust_remote_code}
-    with torch.device("meta"):
-        size = model_class(config).from_config(config, **options).num_parameters()
-    if size > _MOST_PARAMETERS:
-        raise ValueError(f"it would still have {size:,} parameters")
+    options["experts_implementation"] = "eager"
+    config = miniature_config(load_config(model), split, options)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
         lm = model_class(config).from_config(config, **options).eval()
@@ -44,13 +44,31 @@ def write_miniature(model: Model, split: ConsumerParallelism, folder: str) -> Pr
     return lm
 
 
-def miniature_config(config: PreTrainedConfig, split: ConsumerParallelism) -> PreTrainedConfig:
-    """The config with its widths cut down, to sizes that the layout still divides."""
+def miniature_config(config: PreTrainedConfig, split: ConsumerParallelism, options: dict[str, Any]) -> PreTrainedConfig:
+    """The config with its widths cut down, to sizes that the layout still divides. `options` are for `from_config`."""
+
+    def parameters(narrow: PreTrainedConfig) -> int:
+        with torch.device("meta"):
+            return model_class(narrow).from_config(narrow, **options).num_parameters()
+
+    layers = stated(config.get_text_config(), "num_hidden_layers")
+    narrow = _narrow(config, split, layers)
+    size = parameters(narrow)
+    if size > _PARAMETERS:
+        fewer = max(layers * _PARAMETERS // size, _FEWEST_LAYERS, split.pipeline)
+        narrow = _narrow(config, split, min(layers, fewer))
+        size = parameters(narrow)
+    if size > _MOST_PARAMETERS:
+        raise ValueError(f"it would still have {size:,} parameters")
+    return narrow
+
+
+def _narrow(config: PreTrainedConfig, split: ConsumerParallelism, layers: int) -> PreTrainedConfig:
     values = config.to_dict()
     text = config.get_text_config()
     if text is config:
-        return type(config).from_dict(_narrow_decoder(values, text, split))
-    narrow = _narrow_decoder(text.to_dict(), text, split)
+        return type(config).from_dict(_narrow_decoder(text, split, layers))
+    narrow = _narrow_decoder(text, split, layers)
     for name in config.sub_configs:
         if name == "text_config":
             values[name] = narrow
@@ -59,7 +77,11 @@ def miniature_config(config: PreTrainedConfig, split: ConsumerParallelism) -> Pr
     return type(config).from_dict(_resized(values, {r"(pad|bos|eos)_token_id": 0, "vocab_size": VOCABULARY}))
 
 
-def _narrow_decoder(values: dict[str, Any], config: PreTrainedConfig, split: ConsumerParallelism) -> dict[str, Any]:
+def _narrow_decoder(config: PreTrainedConfig, split: ConsumerParallelism, layers: int) -> dict[str, Any]:
+    values = config.to_dict()
+    for name, value in values.items():
+        if isinstance(value, list) and len(value) == stated(config, "num_hidden_layers"):  # an entry for each
+            values[name] = value[:layers]
     heads = stated(config, "num_attention_heads") or 1
     rope = values.get("rope_parameters") or {}
     ropes = [each for each in rope.values() if isinstance(each, dict)] or [rope]
@@ -69,10 +91,10 @@ def _narrow_decoder(values: dict[str, Any], config: PreTrainedConfig, split: Con
         width += 4
     for each, share in zip(ropes, shares, strict=True):
         _narrow_rope(each, int(width * share) // 2)
-    experts = max(2, split.expert)
     sizes = {
+        r"num_hidden_layers": layers,
         r"hidden_size|d_model|n_embd": heads * width,
-        r"(\w+_)?intermediate_size(_mlp)?|ffn_dim|\w*ffn_hidden_size": 16 * split.tensor,
+        r"(\w+_)?intermediate_size(_mlp)?|ffn_dim|\w*ffn_hidden_size": math.lcm(8, split.tensor),
         r"linear_(key|value)_head_dim|(q|kv)_lora_rank": 16,
         r"qk_head_dim": 2 * width,
         r"(qk_rope_|qk_nope_|v_)?head_dim": width,
@@ -80,7 +102,9 @@ def _narrow_decoder(values: dict[str, Any], config: PreTrainedConfig, split: Con
         r"(pad|bos|eos)_token_id": 0,
         r"sliding_window|attention_chunk_size": _WINDOW,
         # Every token goes to every expert, or rounding would now and then send one to another.
-        r"(num|num_local|n_routed|moe_num)_experts|num_experts_per_tok|moe_k|moe_topk|top_k_experts": experts,
+        r"(num|num_local|n_routed|moe_num)_experts|num_experts_per_tok|moe_k|moe_topk|top_k_experts": max(
+            2, split.expert
+        ),
         r"n_group|topk_group": 1,
         # A narrow head's values are often all near zero, where a norm would magnify rounding from layer to layer.
         r"\w*norm_eps(ilon)?": 0.01,
