@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from rljob.consumer.compiler import Compiler
@@ -236,6 +237,8 @@ class ShardedModel(nn.Module):
         """Whether this rank speaks for its shard of a tensor, of which other ranks may hold copies."""
         # Replicas divide the tensors, so that no pod has to copy and write more of a checkpoint than without them.
         if zlib.crc32(name.encode()) % self.dims.replicas != self.dims.replica or self.is_tied_copy(name):
+            return False
+        if not isinstance(tensor, DTensor) and self.dims.mesh.get_local_rank("shard"):  # a buffer, which all hold whole
             return False
         return self.dims.tensor_rank == 0 or is_tensor_parallel(tensor)
 

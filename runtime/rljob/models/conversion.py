@@ -34,8 +34,8 @@ class Conversion:
             self._match(self.keys)
         state = empty.state_dict(keep_vars=True)
         for name, ((key, pattern), *_) in self.sources.items():
-            if pattern is not None and shapes[key] != state[name].shape:
-                _always_transpose(self._converters[pattern])
+            if pattern is not None:
+                _settle_transpose(self._converters[pattern], shapes[key] != state[name].shape)
 
     def _match(self, keys: Iterable[str]) -> None:
         empty = self._empty
@@ -65,11 +65,16 @@ class Conversion:
         return merged[0] if isinstance(merged, list) else merged
 
 
-def _always_transpose(converter: loader.WeightConverter) -> None:
-    """Qwen3-VL's experts are transposed only if their shape is not the model's, so they would never be turned back."""
+def _settle_transpose(converter: loader.WeightConverter, is_transposed: bool) -> None:
+    """Qwen3-VL's experts are transposed if their shape is not the model's. That is decided once, for the stored ones.
+
+    Decided each time, they would never be turned back, and would be turned wrongly once the model's are padded.
+    """
     for operation in converter.operations:
-        if isinstance(operation, loader.Transpose):
+        if isinstance(operation, loader.Transpose) and operation.check_dims:
             operation.check_dims = False
+            if not is_transposed:
+                operation.dim1 = operation.dim0
 
 
 def to_checkpoint(model: PreTrainedModel, name: str, tensor: Tensor) -> dict[str, Tensor]:
