@@ -16,7 +16,7 @@ from support.weight_versions import Policy, gaps_to_trainer
 
 # vLLM has kernels only for the real models' sizes.
 LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128, "head_dim": 64}
-DELTA_NET = {"head_dim": 128}
+DELTA_NET = {"head_dim": 128, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
 SIZES = {"deepseek_v3": LATENT} | dict.fromkeys(["qwen3_next", "qwen3_5", "qwen3_5_moe"], DELTA_NET)
 SIZES["gpt_oss"] = {"swiglu_limit": 7.0}
 EXPERT_PARALLEL = {
