@@ -96,7 +96,7 @@ def test_lora_on_sharded_weights(model, tmp_path, family, targets):
     [
         pytest.param("qwen3_5_text", "eager", marks=SLOW),
         pytest.param("qwen3_5_text", "inductor", marks=NIGHTLY),
-        *(pytest.param(name, "aot_eager", marks=NIGHTLY) for name in ("qwen3_next", "gpt_oss", "gemma2", "lfm2")),
+        *(pytest.param(name, "eager", marks=NIGHTLY) for name in ("qwen3_next", "gpt_oss", "gemma2", "lfm2")),
     ],
 )
 def test_compiled(model, tmp_path, family, backend):

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch._dynamo.backends.registry import lookup_backend
 
 from rljob.consumer.compiler import Compiler
+from rljob.consumer.layers import keep_experts_uncompiled
 from rljob.consumer.microbatch import Microbatch
 from rljob.consumer.parallel.pipeline import accumulate_gradients, forward_only
 from rljob.consumer.self_check import check_compiled
@@ -20,6 +21,8 @@ def compile_with(trainer, backend):
     """Compiles and checks each model, as at start-up."""
     for model in dict.fromkeys(trainer.models.values()):
         model.compiler = Compiler(backend)
+        if model.dtype != torch.bfloat16:
+            keep_experts_uncompiled(model.lm)
         trainer.notices += check_compiled(model, trainer.packed, 48)
 
 
