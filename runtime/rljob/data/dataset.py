@@ -294,7 +294,8 @@ class _Loader:
             except UserError as error:
                 raise UserError(f"{origin} {line}: {error}") from None
         if self.image_tokens and not has_images:
-            self.notices.append(f"{name}: the model gets no images. If the rows have some, set {shape.images_setting}.")
+            remedy = f"If they have some, set {shape.images_setting}."
+            self.notices.append(f"{name}: the model gets no images from the rows. {remedy}")
         if left_out:
             self.notices.append(f"{name}: the transform left out {left_out:,} rows.")
 
