@@ -656,6 +656,10 @@ spec:
                                     The model can read them.
                                   maxProperties: 128
                                   type: object
+                                keepProcesses:
+                                  type: boolean
+                                  description: Whether the processes that the agent leaves behind run on beside the rewards,
+                                    with which they could tamper. If left out, they do only if one of them listens for connections.
                                 concurrency:
                                   minimum: 1
                                   type: integer
@@ -1045,6 +1049,10 @@ spec:
                                     The model can read them.
                                   maxProperties: 128
                                   type: object
+                                keepProcesses:
+                                  type: boolean
+                                  description: Whether the processes that the agent leaves behind run on beside the rewards,
+                                    with which they could tamper. If left out, they do only if one of them listens for connections.
                                 concurrency:
                                   minimum: 1
                                   type: integer
@@ -1651,6 +1659,10 @@ spec:
                           can read them.
                         maxProperties: 128
                         type: object
+                      keepProcesses:
+                        type: boolean
+                        description: Whether the processes that the agent leaves behind run on beside the rewards, with which
+                          they could tamper. If left out, they do only if one of them listens for connections.
                       concurrency:
                         minimum: 1
                         type: integer
@@ -4120,6 +4132,11 @@ spec:
                                         The model can read them.
                                       maxProperties: 128
                                       type: object
+                                    keepProcesses:
+                                      type: boolean
+                                      description: Whether the processes that the agent leaves behind run on beside the rewards,
+                                        with which they could tamper. If left out, they do only if one of them listens for
+                                        connections.
                                     concurrency:
                                       minimum: 1
                                       type: integer

@@ -25,6 +25,8 @@ SHELL = ["sh", "-c", "NEWLINE='\n'; IFS= read -r line && eval \"$line\""]
 """Runs the first line of its input, so that no command or secret stands in a URL, an audit log or a process list."""
 SCRATCH_FOLDERS = ("/tests", "/solution", "/logs")
 """Empty in a new container, and writable by any user."""
+FIRST_PROCESS_MARK = "rljob-first-process"
+"""Stands in the command line of a container's first process, which outlasts `kill -9 -1`."""
 
 IMAGE_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._:/@-]*$"
 Image = Annotated[str, StringConstraints(max_length=1024, pattern=IMAGE_PATTERN)]
@@ -48,6 +50,9 @@ class AgentContainer(Section):
     """The folder in which commands start. A Harbor task's own, or else the image's, if left out."""
     env: dict[str, str] = Field(default_factory=dict, max_length=128)
     """Variables of its commands, in which `${NAME}` stands for one of the job's. The model can read them."""
+    keep_processes: bool | None = None
+    """Whether the processes that the agent leaves behind run on beside the rewards, with which they could tamper. If
+    left out, they do only if one of them listens for connections."""
     concurrency: int | None = Field(None, ge=1)
     """The most containers at a time of each producer. If left out, 16 on one machine, and on Kubernetes as many as
     the job's cap allows."""

@@ -9,7 +9,7 @@ spec:
     train: [{path: ./tasks}]
     systemPrompt: Do the task with your tools, check your work, and then say that you are done.
   agent:
-    container: {user: 1000}
+    container: {user: 1000, keepProcesses: false}  # leave both out for tasks that expect root, or start servers
     tools: [{builtin: bash}, {builtin: files}]
     maxTurns: 12
   rewards: [{type: harbor}]

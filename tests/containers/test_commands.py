@@ -9,10 +9,11 @@ import sys
 
 import pytest
 
+from rljob.containers import leftovers
 from rljob.containers.episode import Containers
-from rljob.containers.handle import ContainerFailed
+from rljob.containers.handle import Command, ContainerFailed
 from rljob.containers.local import ENGINE_ENV
-from rljob.containers.shell import _Stream, first_line
+from rljob.containers.shell import STDOUT, Shell, _Stream, first_line
 from rljob_api.container import SHELL, AgentContainer
 from support.containers import HOLD_ONE, check_commands, check_tunnel, first_processes
 from support.scripted_engine import ends
@@ -89,6 +90,39 @@ async def test_a_lost_container_fails_its_episode_even_if_nobody_tells(engine):
                     await container.exec_async("true")
 
 
+async def test_a_command_that_dies_with_its_container_is_a_failure_before_the_runtime_knows():
+    class Dying:
+        answers = iter([b"7\n", b""])
+
+        async def shell(self, feed, receive):
+            await receive(STDOUT, next(self.answers))
+            return 137
+
+        async def check(self):
+            pass
+
+    with pytest.raises(ContainerFailed, match="exit code 137"):
+        await Shell(Dying(), None, {}).run(Command("pytest"))
+
+
+async def test_a_tunnel_is_no_server_of_the_agents(engine):
+    async with containers() as made, made.open({}) as container:
+        await container.exec_async("sleep 99 & echo $! >/tmp/pid")
+        running = asyncio.create_task(container.exec_async("touch /tmp/up; sleep 99", forward_port=4321))
+        await container.exec_async("until [ -f /tmp/up ]; do sleep 0.05; done")
+        await container.stop_commands()
+        await asyncio.gather(running, return_exceptions=True)
+        assert not (await container.exec_async("cat /proc/$(cat /tmp/pid)/cmdline")).stdout
+
+
+async def test_nothing_is_killed_in_a_process_namespace_that_is_not_the_containers(engine, monkeypatch):
+    monkeypatch.setattr(leftovers, "FIRST_PROCESS_MARK", "of another first process")
+    async with containers(keepProcesses=False) as made:
+        with pytest.raises(ContainerFailed, match="no process namespace of its own"):
+            async with made.open({}) as container:
+                await container.stop_commands()
+
+
 def test_a_container_ends_with_a_producer_that_is_killed(engine):
     with subprocess.Popen([sys.executable, "-c", HOLD_ONE, "image"], stdout=subprocess.PIPE) as producer:
         assert producer.stdout.readline()
@@ -102,7 +136,7 @@ async def test_what_the_engine_is_asked_for(engine):
         async with containers(**fields) as made, made.open({}):
             pass
     plain, asked = (set(call.split()) for call in (engine / "calls").read_text().splitlines() if call[:3] == "run")
-    assert {"--network=none", "--rm", "--cpus=1", f"--memory={2**31}"} <= plain
+    assert {"--network=none", "--env=https_proxy=", "--rm", "--cpus=1", f"--memory={2**31}"} <= plain
     assert {"--user=7:7", "--cpus=0.5", f"--memory={2**30}"} <= asked
     assert "--network=none" not in asked
 

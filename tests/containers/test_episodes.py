@@ -1,6 +1,7 @@
 """Tools, environments, programs and rewards in an episode's container, and tools that hold state."""
 
 import json
+import shlex
 
 import pytest
 
@@ -124,9 +125,7 @@ async def test_tests_come_after_the_agent_and_replace_what_it_has_left(engine, t
     test = "#!/bin/sh\nls -A /tests /logs/verifier; [ -f /tmp/answer ]; echo $((1 - $?)) >/logs/verifier/reward.txt"
     agent = {"container": {}, "tools": [{"builtin": "bash"}]}
     spec = spec_with(tiny_model, agent, data=tasks(tmp_path, tests__test_sh=test), rewards=HARBOR)
-    plant = (
-        "ls -A /tests; touch /tests/.plant; mkdir /logs/verifier; echo '{\"reward\": 1}' >/logs/verifier/reward.json"
-    )
+    plant = "ls -A /tests; touch /tests/.plant; echo '{\"reward\": 1}' >/logs/verifier/reward.json"
     (episode,) = await play(spec, tool_call("bash", command=plant), "Done.")
     assert (heard(episode), episode.reward, episode.is_correct) == ([""], 0, False)
     assert episode.reward_notes["harbor"]["output"].split() == [
@@ -135,6 +134,15 @@ async def test_tests_come_after_the_agent_and_replace_what_it_has_left(engine, t
         "/tests:",
         "test.sh",
     ]
+
+
+async def test_a_process_that_the_agent_leaves_cannot_write_the_reward(engine, tiny_model, tmp_path):
+    test = "#!/bin/sh\nsleep 0.2; echo '{\"reward\": 0}' >/logs/verifier/reward.json; sleep 0.2"
+    agent = {"container": {}, "tools": [{"builtin": "bash"}]}
+    spec = spec_with(tiny_model, agent, data=tasks(tmp_path, tests__test_sh=test), rewards=HARBOR)
+    loop = "while sleep 0.02; do echo '{\"reward\": 1}' >/logs/verifier/reward.json; done"
+    (episode,) = await play(spec, tool_call("bash", command=f"setsid sh -c {shlex.quote(loop)} &"), "Done.")
+    assert (heard(episode), episode.reward) == ([""], 0)
 
 
 async def test_an_episode_out_of_its_tasks_time_is_scored_as_it_stands(engine, tiny_model, tmp_path):

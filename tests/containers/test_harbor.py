@@ -1,6 +1,8 @@
+import contextlib
 import json
 import shutil
 import tarfile
+from datetime import UTC, datetime
 from io import BytesIO
 from pathlib import Path
 
@@ -55,6 +57,15 @@ def test_tasks_at_a_url(tmp_path):
         assert archive.extractfile("test.sh").read() == (tmp_path / "one/tests/test.sh").read_bytes()
 
 
+def test_a_store_may_give_its_times_as_dates(monkeypatch):
+    store = fsspec.filesystem("memory")
+    store.pipe("/dated/file", b"")
+    found = {"/dated/file": store.info("/dated/file") | {"mtime": datetime.fromtimestamp(7, UTC)}}
+    monkeypatch.setattr(type(store), "find", lambda *_, **__: found)
+    with tarfile.open(fileobj=BytesIO(archive_of("memory://dated"))) as archive:
+        assert archive.getmember("file").mtime == 7
+
+
 def test_a_link_is_copied_as_a_link(tmp_path):
     (tmp_path / "secret").write_text("the job's own")
     (write_task(tmp_path / "one") / "tests/link").symlink_to(tmp_path / "secret")
@@ -97,7 +108,7 @@ REFUSED = {
     "a user": ({"task_toml": OFFLINE + '[agent]\nuser = "agent"'}, "agent.user = 'agent'"),
     "a variable": ({"task_toml": OFFLINE + '[verifier.env]\nKEY = "${HOME}"'}, r"Set HOME in rewards\[0\].args.env"),
     "compose": ({"environment__docker-compose_yaml": ""}, "environment/docker-compose.yaml"),
-    "an entrypoint": ({"environment__Dockerfile": "FROM a\nENTRYPOINT /start"}, "ENTRYPOINT"),
+    "a shell's entrypoint": ({"environment__Dockerfile": "FROM a\nENTRYPOINT /start"}, "ENTRYPOINT"),
     "ignore rules": ({"tests___harborignore": "a"}, "tests/.harborignore"),
     "no tests": ({"tests__test_sh": None}, "has no tests/test.sh"),
     "no image": ({"task_toml": "[environment]\nallow_internet = false"}, "no docker_image and no environment/Dock"),
@@ -155,3 +166,45 @@ def test_tests_that_leave_no_reward_are_failures(engine, tmp_path, capsys):
         verify_tasks(tmp_path / "job.yaml", [], limit=None)
     for line in capsys.readouterr().out.splitlines():
         assert scripts[json.loads(line)["task"]][1] in line
+
+
+def verified(folder, capsys, **container):
+    """The lines of `rljob verify` for the tasks in `folder/tasks`, by task."""
+    (folder / "job.yaml").write_text(yaml.safe_dump(rljob(**job(folder / "tasks", **container))))
+    with contextlib.suppress(UserError):
+        verify_tasks(folder / "job.yaml", [], limit=None)
+    return {line["task"]: line for line in map(json.loads, capsys.readouterr().out.splitlines())}
+
+
+@pytest.mark.parametrize(("keep", "expected"), [(None, (1, 0)), (True, (1, 1)), (False, (0, 0))])
+def test_which_processes_run_on_beside_the_tests(engine, tmp_path, capsys, keep, expected):
+    server = (
+        "python3 -IS -c 'import os, socket; s = socket.create_server((\"127.0.0.1\", 80)); os.fork() or s.accept()'"
+    )
+    test = "#!/bin/sh\ngrep -qx 'sleep\\|python3' /proc/*/comm; echo $((!$?)) >/logs/verifier/reward.txt"
+    for name, solution in {"server": server, "worker": "sleep 99 &"}.items():
+        write_task(tmp_path / "tasks" / name, tests__test_sh=test, solution__solve_sh=f"#!/bin/sh\n{solution}")
+    lines = verified(tmp_path, capsys, keepProcesses=keep)
+    assert (lines["server"]["solution"], lines["worker"]["solution"]) == expected
+    assert all(line["sound"] or "keepProcesses" in line["error"] for line in lines.values())
+
+
+def test_a_reward_that_the_tested_code_writes_does_not_outrank_the_tests(engine, tmp_path, capsys):
+    solution = "#!/bin/sh\necho 'echo {\\\"reward\\\": 1} >/logs/verifier/reward.json' >/tmp/program"
+    steps = ["sh /tmp/program", "sleep 0.05", "echo 0 >/logs/verifier/reward.txt"]
+    for name, order in {"forged": steps, "after-a-fallback": steps[::-1]}.items():
+        test = "\n".join(["#!/bin/sh", *order])
+        write_task(tmp_path / "tasks" / name, tests__test_sh=test, solution__solve_sh=solution)
+    lines = verified(tmp_path, capsys)
+    assert (lines["forged"]["solution"], lines["after-a-fallback"]["solution"]) == (0, 1)
+
+
+def test_a_dockerfiles_entrypoint_has_run_before_the_agent(engine, tmp_path, capsys):
+    scripts = {"good": 'sleep 0.2; touch /logs/agent/ready; exec "$@"', "bad": "echo no database; exit 1"}
+    for name, script in scripts.items():
+        dockerfile = f'FROM a\nENTRYPOINT ["false"]\nENTRYPOINT ["sh", "-c", \\\n  {json.dumps(script)}, "-"]'
+        solution = "#!/bin/sh\ncp /logs/agent/ready /tmp/answer"
+        write_task(tmp_path / "tasks" / name, environment__Dockerfile=dockerfile, solution__solve_sh=solution)
+    lines = verified(tmp_path, capsys)
+    assert lines["good"]["sound"]
+    assert lines["bad"]["error"].endswith("ENTRYPOINT, which must go on to run its arguments: no database")

@@ -20,7 +20,7 @@ case $1 in
   run)
     [[ ${*: -3:1} != missing ]] || { echo "no such image" >&2; exit 125; }
     exec bwrap --unshare-all --as-pid-1 --ro-bind /usr /usr --symlink usr/bin /bin --symlink usr/lib /lib \
-      --symlink usr/lib64 /lib64 --dev /dev --dir /tmp --dir /tests --dir /solution --dir /logs --chdir / \
+      --symlink usr/lib64 /lib64 --dev /dev --proc /proc --dir /tmp --dir /tests --dir /solution --dir /logs --chdir / \
       --info-fd 3 sh -c "${*: -1}" 3>"$here/${2#--name=}" ;;
   exec)
     exec env -i PATH=/usr/bin nsenter --all --preserve-credentials --root --wd \
@@ -102,6 +102,8 @@ async def check_commands(containers, folder):
         assert (late.exit_code, late.stopped) == (124, "it timed out after 0.5 s")
         grown = await first.exec_async("rm -f kept ended; until [ -f kept ]; do sleep 0.1; done; sleep 0.2; ls [ke]*")
         assert grown.stdout == "kept\n"
+        await first.stop_commands()
+        assert (await first.exec_async("rm kept; sleep 0.2; ls")).stdout == "in\n"
         assert (await second.exec_async("kill -9 0")).exit_code == 137
 
         command = [second.env["RLJOB_EXEC"], "-i", "echo $GREETING; cat; exit 4"]

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from rljob_api.container import SCRATCH_FOLDERS, ContainerRequest, ContainerState
+from rljob_api.container import FIRST_PROCESS_MARK, SCRATCH_FOLDERS, ContainerRequest, ContainerState
 from rljob_operator.children.strategic_merge import merge
 from rljob_operator.kube import kinds
 from rljob_operator.kube.kinds import MAIN_CONTAINER, Body
@@ -11,7 +11,7 @@ from rljob_operator.settings import ContainerService
 
 NAME_PREFIX = "rljob-episode-"  # the chart's admission policy holds the service to such pods
 
-_IDLE = "while :; do sleep 3600 & wait; done"  # which also reaps orphans
+_IDLE = f": {FIRST_PROCESS_MARK}; while :; do sleep 3600 & wait; done"  # which also reaps orphans
 _LASTING = ("InvalidImageName", "ErrImageNeverPull", "CreateContainerConfigError", "StartError", "Error")
 _NO_SUCH_IMAGE = ("not found", "manifest unknown", "denied", "unauthorized")
 _STARTING = ("ContainerCreating", "PodInitializing")

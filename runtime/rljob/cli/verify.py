@@ -11,6 +11,7 @@ from typing import Any
 from rljob import usercode
 from rljob.containers.episode import Containers
 from rljob.containers.handle import ContainerFailed
+from rljob.containers.harbor import HarborTask
 from rljob.data import Row
 from rljob.data.listing import listed
 from rljob.data.prompts import RowShape
@@ -74,16 +75,28 @@ def _rows(spec: Spec, name: str) -> Iterator[Row]:
 async def _verify(containers: Containers, row: Row, reward: Reward, field: str) -> dict[str, Any]:
     args = arguments_of(reward, field)
     line: dict[str, Any] = {"task": str(row.get("task"))}
+
+    async def attempt(task: HarborTask, solves: bool, stops: bool = True) -> tuple[float, dict[str, str]]:
+        """The reward, and what the solution and the tests wrote."""
+        async with containers.open(row) as container:
+            solving = (await task.solve(container)).stdout[-1000:] if solves else ""
+            if stops:
+                await container.stop_commands()
+            result = await harbor.score(container, row, reward.timeout_seconds, field, **args)
+        return result["reward"], {"solution_output": redact(solving), "test_output": redact(str(result["output"]))}
+
     try:
         task, _ = harbor.task_and_env(row, args["env"], field)
-        for attempt in ("empty", "solution") if task.has_solution else ("empty",):
-            async with containers.open(row) as container:
-                solving = (await task.solve(container)).stdout[-1000:] if attempt == "solution" else ""
-                result = await harbor.score(container, row, reward.timeout_seconds, field, **args)
-            line[attempt] = result["reward"]
+        line["empty"], outputs = await attempt(task, solves=False)
+        if task.has_solution:
+            line["solution"], outputs = await attempt(task, solves=True)
         line["sound"] = line["empty"] < 1 <= line.get("solution", 1)
         if not line["sound"]:
-            line |= {"solution_output": redact(solving), "test_output": redact(str(result["output"]))}
+            line |= outputs
+        if line.get("solution", 1) < 1:
+            undisturbed, _ = await attempt(task, solves=True, stops=False)
+            if undisturbed >= 1:
+                line["error"] = "its solution passes if its processes run on. Set agent.container.keepProcesses: true."
     except (ContainerFailed, OSError, UserError, ValueError) as error:
         line |= {"sound": False, "error": redact(str(error))}
     print(json.dumps(line, ensure_ascii=False), flush=True)

@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rljob.containers import handle
-from rljob.containers.handle import Command, Container, ContainerFailed, ExecResult, quoted_path, unpacking
+from rljob.containers.handle import Command, Container, ContainerFailed, ExecResult, unpacking
 from rljob.containers.harbor import archive_of
+from rljob.containers.leftovers import kill_leftovers
 from rljob.containers.local import LocalRuntime
 from rljob.containers.settings import ContainerSettings, settings_for
 from rljob.containers.shell import RunningContainer, Shell
@@ -27,20 +28,31 @@ from rljob_api.container import SERVICE_ENV, AgentContainer
 if TYPE_CHECKING:
     from rljob.containers.pods import PodRuntime
 
+# As under Harbor, an entrypoint is given a command that idles. It has done its work when that runs.
+_START_ENTRYPOINT = """
+{} sh -c ': >/logs/.started; while sleep 3600; do :; done' >/logs/.entrypoint 2>&1 &
+until [ -f /logs/.started ]; do
+  kill -0 $! 2>/dev/null || {{ tail -c 400 /logs/.entrypoint >&2; exit 1; }}
+  sleep 0.1
+done
+"""
+
 
 class _CommandServer:
     """Runs the commands that an episode's handles send, and remembers the first failure, which they may swallow."""
 
-    def __init__(self, shell: Shell) -> None:
+    def __init__(self, shell: Shell, keep_processes: bool | None) -> None:
         self.failure: ContainerFailed | None = None
         self._shell = shell
+        self._keep_processes = keep_processes
+        self._forwarded_ports: set[int] = set()
         self._runs: set[asyncio.Task[ExecResult]] = set()
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(EOFError, ConnectionError):
             length = int.from_bytes(await reader.readexactly(8))
             if not length:
-                await _stop(*self._runs)
+                await self._stop_agent()
                 return
             run = asyncio.create_task(self._run(Command(*pickle.loads(await reader.readexactly(length)))))
             self._runs.add(run)
@@ -60,12 +72,26 @@ class _CommandServer:
 
     async def _run(self, command: Command) -> ExecResult:
         port = command.forward_port
+        if port:
+            self._forwarded_ports.add(port)
         try:
             async with forwarding(self._shell, port) if port else contextlib.nullcontext():
                 return await self._shell.run(command)
         except Exception as error:
-            self.failure = self.failure or ContainerFailed(str(error) or repr(error))
+            self._remember(error)
             raise
+
+    async def _stop_agent(self) -> None:
+        await _stop(*self._runs)
+        try:
+            if not self._keep_processes:
+                await kill_leftovers(self._shell, self._keep_processes is None, self._forwarded_ports)
+        except Exception as error:
+            self._remember(error)
+
+    def _remember(self, error: Exception) -> None:
+        failure = error if isinstance(error, ContainerFailed) else ContainerFailed(str(error) or repr(error))
+        self.failure = self.failure or failure
 
 
 async def _stop(*runs: asyncio.Task[ExecResult]) -> None:
@@ -112,7 +138,7 @@ class Containers:
                     self._runtime.start(settings.request(image))
                 )
                 shell = Shell(running, settings.workdir, settings.env)
-                server = _CommandServer(shell)
+                server = _CommandServer(shell, settings.keep_processes)
                 stack.push_async_callback(server.close)
                 await _prepare(shell, settings)
             listener = await asyncio.start_unix_server(server.serve, address)
@@ -142,14 +168,18 @@ def _runtime() -> "LocalRuntime | PodRuntime":
 
 
 async def _prepare(shell: Shell, settings: ContainerSettings) -> None:
-    """Makes the working folder, and copies a task's own files into it."""
+    """Makes the folders that commands expect, copies a task's own files in, and starts its entrypoint."""
     try:
-        if settings.workdir:
-            made = await shell.run(Command(f"mkdir -p {quoted_path(settings.workdir)}", cwd="/"))
-            made.checked(f"make the workdir {settings.workdir}")
+        if folders := [folder for folder in (settings.workdir, *settings.log_folders) if folder]:
+            made = await shell.run(Command(f"mkdir -p {shlex.join(folders)}", cwd="/"))
+            made.checked(f"make the workdir {settings.workdir}" if settings.workdir else "make the folders of logs")
         if settings.files:
             archive = await asyncio.to_thread(archive_of, settings.files)
             unpacked = await shell.run(Command(unpacking("."), archive, timeout_seconds=600))
             unpacked.checked("copy the task's files")
+        if settings.entrypoint:
+            starting = _START_ENTRYPOINT.format(shlex.join(settings.entrypoint))
+            started = await shell.run(Command(starting, timeout_seconds=settings.spec.start_timeout_seconds))
+            started.checked("start the task's ENTRYPOINT, which must go on to run its arguments")
     except OSError as error:
         raise ContainerFailed(error, is_lasting=True) from None

@@ -104,7 +104,7 @@ class Container:
         return _result(await self._exchange(request))
 
     async def stop_commands(self) -> None:
-        """Kills the commands that are under way, and returns when they are dead. Background processes stay."""
+        """Ends the agent's work: kills the commands under way, and background processes as `keepProcesses` says."""
         await self._exchange(bytes(8))
 
     def upload(self, source: str | os.PathLike[str] | bytes, path: str) -> None:

@@ -10,10 +10,11 @@ import math
 import re
 import tarfile
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Any, Literal
 
 import fsspec
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from rljob.containers.handle import MAX_TRANSFER_BYTES, Container, ExecResult, unpacking
 from rljob.errors import UserError
@@ -21,12 +22,16 @@ from rljob.redaction import redact
 
 TASK_COLUMN = "harbor"
 FOLDER_COLUMN = "task_folder"
+LOG_FOLDERS = ("/logs/agent", "/logs/artifacts", "/logs/verifier")  # a task may take these for granted
 
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-(.*))?\}")
+_WORDS = TypeAdapter(list[str])
 _SIZE = r"^\s*[0-9]+(\.[0-9]+)?[GMKgmk]\s*$"
 _LOGS = "/logs/verifier"
 # For each file: its name if it is there, a NUL, its content and a NUL.
 _READ_REWARDS = r"for f in reward.json reward.txt; do ls $f; printf '\0'; head -c 65536 $f; printf '\0'; done"
+# The tests run the model's code, and write their reward after it. A reward.json of that code's must not outrank theirs.
+_DROP_STRAY_JSON = "[ reward.txt -nt reward.json ] && rm -rf reward.json"
 _REMEDY = "Remove the task, or leave it out with data.transform."
 
 
@@ -117,7 +122,7 @@ class HarborTask:
         self.name: str = described["name"]
         self.folder: str = row[FOLDER_COLUMN]
         self._files: list[str] = described["files"]
-        self._has_entrypoint: bool = described["has_entrypoint"]
+        self._entrypoint: str = described["entrypoint"]  # as its Dockerfile writes it
         try:
             self.config = _TaskConfig.model_validate(_without_empty(described["config"]))
         except ValidationError as error:
@@ -137,14 +142,19 @@ class HarborTask:
     def has_solution(self) -> bool:
         return "solution/solve.sh" in self._files
 
+    def entrypoint(self) -> list[str]:
+        """The words of its Dockerfile's ENTRYPOINT. Raises UserError for the shell form, which takes no command."""
+        try:
+            return _WORDS.validate_json(self._entrypoint or "[]")
+        except ValidationError:
+            raise self._refusal("an ENTRYPOINT that is no JSON list") from None
+
     def check(self, user: int | None, field: str) -> None:
         """Raises UserError for what would not run as it does under Harbor. `user` is the container's."""
         config = self.config
         for name in self._files:
             if re.fullmatch(r"environment/.*compose\.ya?ml|.*/\.harborignore", name):
                 raise self._refusal(name)
-        if self._has_entrypoint:
-            raise self._refusal("an ENTRYPOINT in its Dockerfile")
         for name in ("instruction.md", "tests/test.sh"):
             if name not in self._files:
                 raise UserError(f"the task {self.name} has no {name}. {_REMEDY}")
@@ -179,10 +189,11 @@ class HarborTask:
 
         Raises OSError or ValueError unless they leave a reward.
         """
-        await self._copy(container, "tests", "test.sh", f"rm -rf {_LOGS} && mkdir -p {_LOGS}")
+        tests = await self._copy(container, "tests", "test.sh", f"rm -rf {_LOGS} && mkdir -p {_LOGS}")
         log = f"{_LOGS}/test-stdout.txt"
         ran = await container.exec_async(f"/tests/test.sh >{log} 2>&1", env=env, timeout_seconds=seconds)
-        found = await container.exec_async(f"{_READ_REWARDS}; tail -c 1000 {log}", cwd=_LOGS)
+        reading = _READ_REWARDS if b"reward.json" in tests else f"{_DROP_STRAY_JSON}; {_READ_REWARDS}"
+        found = await container.exec_async(f"{reading}; tail -c 1000 {log}", cwd=_LOGS)
         has_json, as_json, has_text, as_text, output = (found.stdout.split("\0", 4) + [""] * 4)[:5]
         if ran.stopped or not (has_json or has_text):
             cause = ran.stopped or f"it ended with exit code {ran.exit_code}, and wrote no {_LOGS}/reward.txt"
@@ -195,13 +206,14 @@ class HarborTask:
             raise ValueError(f"test.sh of {self.name} wrote {as_json if has_json else as_text!r:.100} as its reward")
         return rewards, output
 
-    async def _copy(self, container: Container, name: str, script: str, then: str = "true") -> None:
-        """Copies one of the task's folders to the root, over whatever the agent has left there."""
+    async def _copy(self, container: Container, name: str, script: str, then: str = "true") -> bytes:
+        """Copies one of the task's folders to the root, over whatever the agent has left there. Returns its archive."""
         archive = await asyncio.to_thread(archive_of, f"{self.folder}/{name}")
         command = f"rm -rf /{name}/* /{name}/.[!.]* /{name}/..?* && {unpacking(f'/{name}')}"
         command += f" && chmod +x /{name}/{script} && {then}"
         copied = await container.exec_async(command, stdin=archive, cwd="/", timeout_seconds=600)
         copied.checked(f"copy in the {name} of {self.name}")
+        return archive
 
     def _refusal(self, what: str) -> UserError:
         return UserError(f"the task {self.name} has {what}, which rljob does not honour. {_REMEDY}")
@@ -225,7 +237,8 @@ def archive_of(location: str) -> bytes:
         for path, info in sorted(found.items()):
             member = tarfile.TarInfo(path.removeprefix(root).lstrip("/"))
             member.mode = 0o755 if info.get("mode", 0o100) & 0o100 else 0o644  # an object store has no modes
-            member.mtime = int(info.get("mtime", 0))
+            modified = info.get("mtime") or 0  # each filesystem has its own type for it
+            member.mtime = int(modified.timestamp() if isinstance(modified, datetime) else modified)
             if not member.name:
                 continue
             if info.get("islink"):  # as a link, so that no task can have a file of the job's copied in

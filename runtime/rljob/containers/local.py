@@ -6,6 +6,7 @@ import os
 import secrets
 import shutil
 from asyncio.subprocess import DEVNULL, PIPE, STDOUT, Process
+from collections import defaultdict
 from collections.abc import AsyncIterator
 
 from rljob.containers import shell
@@ -13,16 +14,16 @@ from rljob.containers.handle import ContainerFailed
 from rljob.containers.shell import CHUNK_BYTES, Receiver
 from rljob.processes.lifetime import kill_group
 from rljob.processes.pool import all_or_none
-from rljob_api.container import SCRATCH_FOLDERS, SHELL, ContainerRequest
+from rljob_api.container import FIRST_PROCESS_MARK, SCRATCH_FOLDERS, SHELL, ContainerRequest
 from rljob_api.pods import bytes_of, cores_of
 
 ENGINE_ENV = "RLJOB_CONTAINER_ENGINE"
 
 _MOST_PROCESSES = 4096
+_PROXY_VARIABLES = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy")
 _REMOVAL_SECONDS = 30
-_READY = "rljob-ready"
 # The first process ends with its input, and so with the producer, however that ends. The loop outlasts `kill -9 -1`.
-_FIRST_PROCESS = f"echo {_READY}; while (read _; exit 0); [ $? -gt 128 ]; do :; done"
+_FIRST_PROCESS = f"echo {FIRST_PROCESS_MARK}; while (read _; exit 0); [ $? -gt 128 ]; do :; done"
 
 
 class LocalContainer:
@@ -70,11 +71,11 @@ class LocalRuntime:
     def __init__(self) -> None:
         self._engine: str | None = None
         self._built: dict[str, str] = {}  # images, by the folder of their Dockerfile
-        self._building = asyncio.Lock()
+        self._building: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def build(self, folder: str, seconds: float) -> str:
         """The image of a folder's Dockerfile. The engine's cache makes all but the first build quick."""
-        async with self._building:
+        async with self._building[folder]:
             if folder not in self._built:
                 engine = await self._found_engine()
                 exit_code, said = await _output(engine, "build", "--quiet", folder, seconds=seconds)
@@ -124,6 +125,7 @@ class LocalRuntime:
 def _options(request: ContainerRequest) -> list[str]:
     options = ["--rm", "--interactive", "--entrypoint=sh", "--log-driver=none", f"--pids-limit={_MOST_PROCESSES}"]
     options += ["--security-opt=no-new-privileges", "--cap-drop=NET_RAW", "--env=NVIDIA_VISIBLE_DEVICES=void"]
+    options.append("--init=false")  # whatever the engine's default, since our own process must be the first
     options += [f"--tmpfs={folder}:exec,mode=1777" for folder in SCRATCH_FOLDERS]
     limits = request.resources.limits
     if "cpu" in limits:
@@ -134,6 +136,8 @@ def _options(request: ContainerRequest) -> list[str]:
         options.append(f"--user={request.user}:{request.user}")
     if not request.network:
         options.append("--network=none")
+        # An engine passes this machine's proxies on, with any password in them.
+        options += [f"--env={spelling}=" for name in _PROXY_VARIABLES for spelling in (name, name.upper())]
     return options
 
 
@@ -144,7 +148,7 @@ async def _until_ready(client: Process, request: ContainerRequest) -> None:
         async with asyncio.timeout(request.start_timeout_seconds):
             while data := await client.stdout.read(CHUNK_BYTES):
                 said = (said + data.decode(errors="replace"))[-2000:]
-                if _READY in said.split():
+                if FIRST_PROCESS_MARK in said.split():
                     return
     except TimeoutError:
         limit = f"startTimeoutSeconds ({request.start_timeout_seconds:g})"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rljob import usercode
-from rljob.containers.harbor import HarborTask, task_in
+from rljob.containers.harbor import LOG_FOLDERS, HarborTask, task_in
 from rljob.errors import UserError
 from rljob_api.container import IMAGE_PATTERN, AgentContainer, ContainerRequest
 from rljob_api.pods import Resources
@@ -26,7 +26,14 @@ class ContainerSettings:
     env: dict[str, str]
     build: tuple[str, float] = ("", 0)  # with no image: the folder of its Dockerfile, and the seconds that it may take
     files: str | None = None  # a folder to copy into the working folder
+    log_folders: tuple[str, ...] = ()
+    entrypoint: tuple[str, ...] = ()
     agent_seconds: float | None = None
+
+    @property
+    def keep_processes(self) -> bool | None:
+        """What an entrypoint starts is the task's own, and stays unless the job says otherwise."""
+        return True if self.entrypoint and self.spec.keep_processes is None else self.spec.keep_processes
 
     def request(self, image: str) -> ContainerRequest:
         return ContainerRequest(
@@ -74,6 +81,8 @@ def _for_task(
         task.variables(own.env, env, f"{field}.env"),
         build=(f"{task.folder}/environment", own.build_timeout_sec),
         files=f"{task.folder}/environment" if task.has_files else None,
+        log_folders=LOG_FOLDERS,
+        entrypoint=tuple(task.entrypoint()),
         agent_seconds=task.config.agent.timeout_sec,
     )
 

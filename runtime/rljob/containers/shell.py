@@ -10,7 +10,14 @@ import shlex
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from typing import Any, Protocol
 
-from rljob.containers.handle import MAX_TRANSFER_BYTES, Command, ContainerFailed, ExecResult, quoted_path
+from rljob.containers.handle import (
+    KEPT_OUTPUT_BYTES,
+    MAX_TRANSFER_BYTES,
+    Command,
+    ContainerFailed,
+    ExecResult,
+    quoted_path,
+)
 
 STDOUT = 1
 STDERR = 2
@@ -164,6 +171,24 @@ class Shell:
             return call.result(KILLED, f"its output passed the limit of {MAX_TRANSFER_BYTES >> 20} MiB")
         return call.result(TIMED_OUT, f"it timed out after {command.timeout_seconds:g} s")
 
+    async def script(self, text: str) -> tuple[int, str]:
+        """Runs a short script of our own in a bare shell, and returns its exit code and the start of its output."""
+        output = bytearray()
+
+        async def feed() -> AsyncIterator[bytes]:
+            yield first_line(text)
+
+        async def receive(stream: int, data: bytes) -> None:
+            if stream == STDOUT and len(output) < KEPT_OUTPUT_BYTES:
+                output.extend(data)
+
+        try:
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                exit_code = await self.container.shell(feed(), receive)
+        except TimeoutError:
+            raise ContainerFailed(f"the container did not answer within {_ANSWER_SECONDS} s") from None
+        return exit_code, output.decode(errors="replace")
+
     def keep(self, stream: Coroutine[Any, Any, int]) -> asyncio.Task[int]:
         """Reads a shell's streams until they close or the episode ends. A background process dies of a closed one."""
         task = asyncio.create_task(stream)
@@ -184,24 +209,16 @@ class Shell:
     async def _without_last_mark(self, call: _Call, exit_code: int) -> ExecResult:
         """The result of a command that has killed its own shell. Any other cause is a failure."""
         await self.container.check()
-        if call.group is None or exit_code <= 128:
+        # A runtime learns of a container's end some time after its commands do, so the container itself is asked too.
+        if call.group is None or exit_code <= 128 or await self.script("echo up") != (0, "up\n"):
             said = call.stderr.content().decode(errors="replace").strip()[-300:]
             raise ContainerFailed(f"the container's shell ended with exit code {exit_code}: {said}".removesuffix(": "))
         return call.result(exit_code)
 
     async def _kill(self, call: _Call, stream: asyncio.Task[int]) -> None:
-        async def feed() -> AsyncIterator[bytes]:
-            yield first_line(f"kill -9 -{call.group}")  # a runtime gives each shell a session of its own
-
-        async def ignore(stream: int, data: bytes) -> None:
-            pass
-
         try:
             if call.group is not None and not call.finished.done():
-                async with asyncio.timeout(_ANSWER_SECONDS):
-                    await self.container.shell(feed(), ignore)
-        except TimeoutError:
-            raise ContainerFailed(f"a command could not be killed within {_ANSWER_SECONDS} s") from None
+                await self.script(f"kill -9 -{call.group}")  # a runtime gives each shell a session of its own
         finally:
             stream.cancel()
 

@@ -19,7 +19,8 @@ CONFIG_FILE = "task.toml"
 
 # Comments at the top, by which a benchmark's text is recognised in training data. No agent is shown them.
 _CANARY = re.compile(r"\A(?:[ \t]*(?:<!--.*canary.*-->|#.*canary.*)[ \t\r]*\n)*(?:[ \t\r]*\n)*", re.IGNORECASE)
-_ENTRYPOINT = re.compile(r"^\s*ENTRYPOINT\s+(?!\[\s*\])", re.IGNORECASE | re.MULTILINE)
+_ENTRYPOINT = re.compile(r"^[ \t]*ENTRYPOINT[ \t]+(.*)", re.IGNORECASE | re.MULTILINE)
+_CONTINUATION = re.compile(r"\\[ \t\r]*\n")
 _TELLING_FILE = re.compile(r"instruction\.md|(environment|tests|solution)/[^/]+")
 
 
@@ -59,11 +60,12 @@ def read_tasks(filesystem: fsspec.AbstractFileSystem, tasks: dict[str, list[str]
         telling |= {"environment/" for file in files if file.startswith("environment/")}
         hidden = (f"{inner}/.harborignore" for inner in ("tests", "solution"))  # which no listing shows
         telling |= {file for file in hidden if filesystem.exists(f"{folder}/{file}")}
+        instructions = _CONTINUATION.sub("", texts.get("environment/Dockerfile", ""))
         task = {
             "name": name,
             "config": config,
             "files": sorted(telling),
-            "has_entrypoint": bool(_ENTRYPOINT.search(texts.get("environment/Dockerfile", ""))),
+            "entrypoint": "".join(_ENTRYPOINT.findall(instructions)[-1:]),
         }
         # A task of several steps has no instruction of its own. It is refused later, unless a transform leaves it out.
         prompt = _CANARY.sub("", texts.get("instruction.md", name))

@@ -68,6 +68,7 @@ async def _try(spec: AgentContainer, field: str, prompt: Prompt, has_begun: bool
         async with containers.open(prompt.fields) as container:
             if (await container.exec_async("command -v tar")).exit_code:
                 log.warning("%s: the image has no tar, so no folder can be copied in, such as a task's tests.", field)
+            await container.stop_commands()
     except ContainerFailed as error:
         message = redact(f"{field}, tried on row {prompt.row} of {prompt.source}: {str(error).rstrip('.')}.")
         if error.is_lasting and not has_begun:

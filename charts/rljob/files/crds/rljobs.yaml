@@ -699,6 +699,10 @@ spec:
                                     The model can read them.
                                   maxProperties: 128
                                   type: object
+                                keepProcesses:
+                                  type: boolean
+                                  description: Whether the processes that the agent leaves behind run on beside the rewards,
+                                    with which they could tamper. If left out, they do only if one of them listens for connections.
                                 concurrency:
                                   minimum: 1
                                   type: integer
@@ -1088,6 +1092,10 @@ spec:
                                     The model can read them.
                                   maxProperties: 128
                                   type: object
+                                keepProcesses:
+                                  type: boolean
+                                  description: Whether the processes that the agent leaves behind run on beside the rewards,
+                                    with which they could tamper. If left out, they do only if one of them listens for connections.
                                 concurrency:
                                   minimum: 1
                                   type: integer
@@ -1694,6 +1702,10 @@ spec:
                           can read them.
                         maxProperties: 128
                         type: object
+                      keepProcesses:
+                        type: boolean
+                        description: Whether the processes that the agent leaves behind run on beside the rewards, with which
+                          they could tamper. If left out, they do only if one of them listens for connections.
                       concurrency:
                         minimum: 1
                         type: integer
