@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, SerializationInfo, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from rljob_api.container import AgentContainer
 from rljob_api.program import Program
@@ -92,6 +92,10 @@ class Environment(Section):
         return self.class_ == "rljob.environments.reasoning_gym:ReasoningGym"
 
 
+def _default_turns(program: Program | None) -> int:
+    return 256 if program else 8
+
+
 class Agent(Section):
     """Multi-turn rollouts: the tools and the environment that answer the model between its turns, or a program."""
 
@@ -100,7 +104,7 @@ class Agent(Section):
     environment: Environment | None = None
     program: Program | None = Field(None, exclude_if=is_unset)
     container: AgentContainer | None = Field(None, exclude_if=is_unset)
-    max_turns: int = Field(default_factory=lambda fields: 256 if fields.get("program") else 8, ge=1)
+    max_turns: int = Field(default_factory=lambda fields: _default_turns(fields.get("program")), ge=1)
     """The most turns of the model in an episode. If left out it is 8, or 256 calls of a program."""
     max_response_tokens: int | None = Field(None, ge=1, exclude_if=is_unset)
     """The multi-turn response length: the most tokens after the prompt, in all turns and observations together."""
@@ -118,6 +122,14 @@ class Agent(Section):
         if self.program and self.program.in_container and not self.container:
             raise ValueError("program.inContainer needs a container. Set container.")
         return self
+
+    @model_serializer(mode="wrap")
+    def _without_default_turns(self, dump: SerializerFunctionWrapHandler, info: SerializationInfo) -> Any:
+        """pydantic's `exclude_defaults` does not know a default that depends on other fields. Digests rely on it."""
+        fields = dump(self)
+        if info.exclude_defaults and self.max_turns == _default_turns(self.program):
+            fields.pop("maxTurns", None)
+        return fields
 
     @property
     def is_self_contained(self) -> bool:

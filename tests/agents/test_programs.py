@@ -323,6 +323,12 @@ def manifest_in(folder, agent):
 
 def test_a_program_takes_no_tools_and_has_more_turns(tmp_path):
     assert load_job(manifest_in(tmp_path, {"program": function("once")})).spec.agent.max_turns == 256
+    for agent in (
+        {"timeoutSeconds": 5},
+        {"program": {"function": "a:b"}},
+        {"program": {"function": "a:b"}, "maxTurns": 8},
+    ):
+        assert make_spec(agent=agent).model_dump(exclude_defaults=True)["agent"] == agent
     with pytest.raises(UserError, match="a program answers the model itself"):
         load_job(manifest_in(tmp_path, {"program": function("once"), "tools": [{"builtin": "python"}]}))
     with pytest.raises(UserError, match=r"job.yaml: [^\n]*set function or command"):
