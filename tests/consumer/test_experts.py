@@ -6,11 +6,14 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from consumer.test_families import prove
 from consumer.test_gradients import check
+from consumer.test_on_gpu import spec_for
 from rljob.errors import RanksOutOfStep, UserError
 from rljob.models.checks import check_trainable
 from support import experts, ranks
 from support.compiling import compile_with
+from support.family_table import EXPERT
 from support.memory import train_and_fail, train_in_rooms
 from support.oracle import Oracle
 from support.ranks import (
@@ -35,6 +38,7 @@ from support.weight_versions import rebuilt
 
 SMALL = {"hidden_size": 32, "head_dim": 8, "initializer_range": 0.1, "num_experts_per_tok": 2}
 TWO = {"data": 2, "expert": 2}
+FUSED = ["gate_up_proj", "down_proj"]
 # The sizes of Mixtral 8x7B and Qwen3-235B-A22B.
 MIXTRAL = {"model_type": "mixtral"}
 QWEN3_235B = {"model_type": "qwen3_moe", "num_hidden_layers": 94, "hidden_size": 4096, "moe_intermediate_size": 1536}
@@ -59,14 +63,8 @@ def nightly(*values):
         nightly("mixtral", {"data": 6, "expert": 2}),
         nightly("qwen3_moe", {"data": 2, "sequence": 2, "expert": 2}),
         nightly("qwen3_moe", {"sequence": 2, "tensor": 2, "expert": 4}),
-        nightly("qwen3_moe", {"tensor": 2, "expert": 2}),
-        nightly("qwen3_moe", {"data": 2, "pipeline": 2, "expert": 2}),
-        nightly("qwen3_next", TWO),
-        nightly("qwen3_5_moe_text", TWO),
-        nightly("gpt_oss", {"data": 4, "expert": 2}),
-        nightly("gpt_oss", {"data": 3}),
-        nightly("glm4_moe", TWO),
-        nightly("deepseek_v3", {"data": 4, "expert": 2}),
+        nightly("qwen3_moe", {"tensor": 2, "pipeline": 2, "expert": 2}),
+        nightly("deepseek_v3", {"data": 2, "pipeline": 2, "expert": 2}),  # its first stage has no experts
     ],
     ids=str,
 )
@@ -76,6 +74,11 @@ def test_gradients_equal_transformers_own(model, tmp_path, family, split):
     training["syncEveryMicrobatch"] = "sequence" in split
     stats, told = check(model(family), tmp_path, steps=2, groups=3, consumers=layout(**split), training=training)
     assert stats["grad_norm"] > 0.05 and "expert" not in str(told)
+
+
+@pytest.mark.parametrize("family", EXPERT.cases())
+def test_each_family(tmp_path, family):
+    prove(family, tmp_path, sequence=2, expert=2)
 
 
 @pytest.mark.nightly
@@ -111,9 +114,23 @@ def test_the_settings_of_a_gpu(tmp_path, split):
     assert told[0] == []
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("split", [{}, TWO, {"data": 3}], ids=str)
+@pytest.mark.parametrize(
+    "lora", [None, {"rank": 3, "targetModules": [], "targetParameters": FUSED}], ids=["full", "lora"]
+)
+def test_grouped_products_and_all_to_all_on_gpus(tmp_path, split, lora):
+    folder = write_model(tmp_path / "model", "mixtral", num_local_experts=2, intermediate_size=16, **SMALL)
+    spec = with_model(spec_for(folder, split), dtype="bfloat16", lora=lora)
+    *_, told = run(spec, (train, make_groups()), (save, tmp_path / "shards"), (notices,), device="cuda")
+    (oracle := Oracle(spec)).step(make_groups())
+    assert_close(saved_tensors(tmp_path / "shards", suffix="/exp_avg"), oracle.momentum(), 0.1)
+    assert told[0] == []
+
+
 @pytest.mark.parametrize(
     "splits",
-    [[TWO, {"data": 2}, TWO], nightly([{"data": 3}, {"data": 2, "tensor": 2, "expert": 2}, {"data": 3}])],
+    [slow([TWO, {"data": 2}, TWO]), nightly([{"data": 3}, {"data": 2, "tensor": 2, "expert": 2}, {"data": 3}])],
     ids=str,
 )
 def test_a_checkpoint_resumes_with_and_without_expert_parallelism(model, tmp_path, splits):
@@ -211,12 +228,15 @@ def test_what_cannot_be_divided_is_refused(model, family, count, teacher, messag
 
 
 @pytest.mark.nightly
-@pytest.mark.parametrize("lora", [None, {"targetParameters": ["gate_up_proj", "down_proj"]}], ids=["full", "lora"])
-def test_a_real_run_keeps_the_engine_in_step(model, tmp_path, lora):
+@pytest.mark.parametrize(
+    "settings",
+    [[], ["--set=model.lora.targetParameters=[gate_up_proj,down_proj]", "--set=rollout.replayRouting=true"]],
+    ids=["full", "lora with replay"],
+)
+def test_a_real_run_keeps_the_engine_in_step(model, tmp_path, settings):
     training = {"steps": 3, "learningRate": 1e-2}
     sections = {"consumers": layout(**TWO), "training": training, "rollout": {"maxStaleness": 0}}
     job = write_job(tmp_path, model("qwen3_moe"), **sections)
-    settings = [f"--set=model.lora.targetParameters=[{','.join(lora['targetParameters'])}]"] if lora else []
     Command(tmp_path, "run", job, "--output", "run", *settings).finish()
     steps = [line for line in read_log(tmp_path / "run") if line["step"]]
     assert len(steps) == 3 and all(line["grad_norm"] > 0 and line["logprob_gap/max"] < 1e-3 for line in steps)

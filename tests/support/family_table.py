@@ -124,7 +124,9 @@ COMBINED = Column(
 )
 EXPERT = Column(
     "Expert",
-    "The gradients are transformers' own with `expert: 2`",
+    "The same with `expert: 2` and `sequence: 2`, on 2 ranks",
+    "consumer/test_experts.py::test_each_family",
+    tested=MIXTURES,
     applies_to=MIXTURES,
 )
 IMAGES = Column(

@@ -73,7 +73,7 @@ def write_shards(url: str, stem: str, shards: list[Shard], state: dict[str, Any]
         with open(path, "wb") if folder.is_local else folder.fs.open(path, "wb") as file:
             while shards:
                 shard = shards.pop()
-                content = shard.values.reshape(-1).view(torch.uint8).numpy().data
+                content = shard.values.contiguous().view(-1).view(torch.uint8).numpy().data
                 file.write(content)
                 index.append(
                     {

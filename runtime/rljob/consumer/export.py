@@ -5,6 +5,7 @@ time, from the ranks' shards or from a checkpoint's.
 """
 
 import json
+import logging
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -37,6 +38,9 @@ from rljob.models.resolve import (
 from rljob.storage import Folder
 from rljob_api.job import Spec
 from rljob_api.model import Model
+
+# It would warn on every rank that a tensor on two mesh axes takes two all-gathers.
+logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
 
 FILE_BYTES = 2 * 2**30
 # What an export takes over from its source. A local folder may hold anything else too.
