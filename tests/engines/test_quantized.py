@@ -16,12 +16,15 @@ from support.tiny import make_spec, write_model
 from support.weight_versions import Policy, gaps_to_trainer
 
 REQUEST = Request(list(range(20, 60)), SamplingParams(8, 0.7), seed=0)
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+SETTINGS = {
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+    "gpt_oss": {"swiglu_limit": 7.0},  # the only one that vLLM computes with
+}
 
 
 def quantized(tmp_path, family, kind):
     """Its folder, and that of the model which transformers dequantises it to."""
-    source = write_model(tmp_path / "source", family, **EXPERTS if family == "qwen3_moe" else {})
+    source = write_model(tmp_path / "source", family, **SETTINGS[family])
     folder = write_quantized(source, tmp_path / "quantised", kind)
     return folder, write_dequantized(folder, tmp_path / "plain")
 
