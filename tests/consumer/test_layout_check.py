@@ -10,8 +10,21 @@ from rljob.models.checks import check_trainable
 from rljob.models.miniature import miniature_config
 from rljob.models.plans import stage_layers
 from rljob_api.roles import ConsumerParallelism
+from support.compiling import compile_with
 from support.layout_faults import FAULTS, start_while_some_fail, start_with
-from support.ranks import layout, run
+from support.oracle import Oracle
+from support.ranks import (
+    assert_close,
+    export,
+    layout,
+    make_groups,
+    notices,
+    run,
+    save,
+    saved_tensors,
+    train,
+    with_model,
+)
 from support.tiny import make_spec, write_model
 
 SMALL = {"hidden_size": 32, "intermediate_size": 48, "head_dim": 8, "initializer_range": 0.1}
@@ -64,6 +77,31 @@ def test_a_family_that_no_table_lists(tmp_path, family, settings):
 def test_lora_on_layers_that_gather_or_cut(model, tmp_path, family, split):
     training = {"learningRate": 3e-3}
     check(model(family, seed=1), tmp_path, steps=2, lora={"rank": 3}, training=training, consumers=layout(**split))
+
+
+@pytest.mark.parametrize(
+    ("family", "data"),
+    [
+        pytest.param("gpt_oss", 1, marks=pytest.mark.slow),
+        pytest.param("gpt_oss", 2, marks=pytest.mark.nightly),
+        pytest.param("olmo3", 1, marks=pytest.mark.nightly),
+    ],
+)
+def test_sinks_and_gathers_with_the_settings_of_a_gpu(model, tmp_path, family, data):
+    """In bfloat16 FSDP wraps every layer, and with deferred sync it leaves their weights gathered between passes."""
+    training = {"maxTokensPerMicrobatch": 48, "syncEveryMicrobatch": False}
+    spec = with_model(make_spec(model(family), consumers=layout(data, tensor=2), training=training), dtype="bfloat16")
+    *_, told = run(spec, (train, make_groups()), (save, tmp_path), (export, tmp_path / "model"), (notices,))
+    (oracle := Oracle(spec)).step(make_groups())
+    assert_close(saved_tensors(tmp_path, suffix="/exp_avg"), oracle.momentum(), 0.3)  # rounding changes some routes
+    assert [notice for notice in told[0] if "does not divide experts" not in notice] == []
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize(("family", "split"), [("gpt_oss", "tensor"), ("olmo3", "tensor"), ("granite", "pipeline")])
+def test_traced_sinks_gathers_and_stages(model, tmp_path, family, split):
+    _, told = check(model(family), tmp_path, before=[(compile_with, "eager")], consumers=layout(**{split: 2}))
+    assert "torch.compile" not in str(told)
 
 
 @pytest.mark.parametrize(

@@ -120,7 +120,17 @@ COMBINED = Column(
     "All three",
     "The same with those three at once, on 8 ranks",
     "consumer/test_families.py::test_all_three_at_once",
-    tested=list(ROWS),
+    tested=[
+        "qwen3_next",
+        "qwen3_5",
+        "qwen3_5_moe",
+        "gpt_oss",
+        "gemma3_text",
+        "gemma3",
+        "glm4_moe",
+        "deepseek_v3",
+        "olmo3",
+    ],
 )
 EXPERT = Column(
     "Expert",

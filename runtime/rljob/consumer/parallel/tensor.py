@@ -12,7 +12,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from transformers import PreTrainedModel
 
 from rljob.consumer.parallel.dims import sum_over
@@ -80,7 +80,14 @@ def split_linear_layers(lm: PreTrainedModel, mesh: DeviceMesh) -> None:
 @cache  # so that layers still have one class, and share their compiled graphs
 def _reading_own_share(kind: type, name: str, rank: int, ranks: int) -> type:
     """A subclass whose code sees only this rank's share of a parameter, which it holds whole under the same name."""
-    return type(kind.__name__, (kind,), {name: property(lambda module: module._parameters[name].chunk(ranks)[rank])})
+
+    def share(module: nn.Module) -> Tensor:
+        whole = module._parameters[name]
+        assert whole is not None
+        is_running = not whole.is_meta and not isinstance(whole, DTensor)  # at other times it is FSDP that asks
+        return whole.chunk(ranks)[rank] if is_running else whole
+
+    return type(kind.__name__, (kind,), {name: property(share)})
 
 
 @torch.compiler.disable
