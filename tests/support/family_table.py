@@ -93,6 +93,7 @@ FSDP = Column(
     "The same, sharded over 3 ranks",
     "consumer/test_families.py::test_fsdp",
     tested=list(ROWS),
+    slow=["glm4_moe"],
 )
 TENSOR = Column(
     "Tensor",

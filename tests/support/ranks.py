@@ -431,7 +431,10 @@ def bypass_an_mlp(trainer, ranks, scale=None):
 def start_with_a_wrong_backward(trainer):
     """Starts another trainer, whose packed attention gives the right outputs but no gradient to the keys."""
     attend = attention._looped_attention
-    with mock.patch.object(attention, "_looped_attention", lambda q, k, *rest: attend(q, k.detach(), *rest)):
+    with (
+        mock.patch.object(attention, "_looped_attention", lambda q, k, *rest: attend(q, k.detach(), *rest)),
+        mock.patch("rljob.consumer.trainer.check_layout"),  # as with a kernel that the float32 miniature does not use
+    ):
         other = Trainer(trainer.spec, trainer.dims.device)
     return other.packed, other.notices
 
