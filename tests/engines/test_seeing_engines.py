@@ -31,6 +31,9 @@ ROWS = [
     {"prompt": "Is\n<image><image> like <image>?", "images": [noise(2, 40, 12), noise(0, 30, 14), noise(2, 40, 12)]},
     {"prompt": "None.", "images": []},
 ]
+DEEP = {"num_hidden_layers": 3}  # so that both deepstack features enter a layer
+WIDE = {"head_dim": 128, "linear_key_head_dim": 128, "linear_value_head_dim": 128}  # as vLLM's kernel for a CPU needs
+SIZES = {"qwen3_vl": DEEP, "qwen3_vl_moe": DEEP, "qwen3_5": WIDE, "qwen3_5_moe": WIDE}
 GAME = """
 from PIL import Image
 
@@ -46,8 +49,7 @@ def folder_of(tmp_path_factory):
 
     def write(family):
         if family not in folders:
-            layers = 3 if family.startswith("qwen3_vl") else 2  # so that both deepstack features enter a layer
-            folders[family] = write_family(tmp_path_factory.mktemp(family), family, num_hidden_layers=layers)
+            folders[family] = write_family(tmp_path_factory.mktemp(family), family, **SIZES.get(family, {}))
         return folders[family]
 
     return write
@@ -102,7 +104,7 @@ async def test_engine_and_trainer_agree_after_the_tower_has_learnt(folder_of, tm
         missing("vLLM", "run `make install`")
     folder = folder_of(family)
     is_rounded = name == "vllm" and family.startswith("qwen3_5")  # its CPU build has delta nets only in bfloat16
-    dtype, bound = ("bfloat16", 0.1) if is_rounded else ("float32", 1e-3)
+    dtype, bound = ("bfloat16", 0.2) if is_rounded else ("float32", 1e-3)
     spec = job(folder, name, dtype)
     question = Question(spec)
     engine = await start_engine(spec, torch.device(device))

@@ -87,6 +87,7 @@ def _qwen(family, template, text):
         own |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
     if family.endswith("moe"):
         own |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+        own["norm_topk_prob"] = True  # which the real configs state, and only vLLM reads
     if family == "qwen3_5_moe":
         own["shared_expert_intermediate_size"] = 32
     if family.startswith("qwen3_5"):
