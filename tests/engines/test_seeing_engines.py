@@ -91,9 +91,9 @@ class Question:
 
 def cases():
     marks = {"transformers-qwen3_vl": (), "transformers-gemma3": pytest.mark.slow}
-    for name in [f"{engine}-{family}" for engine in ("transformers", "vllm") for family in TEMPLATES]:
-        if name != "vllm-gemma3":
-            yield pytest.param(*name.split("-"), "cpu", marks=marks.get(name, pytest.mark.nightly), id=name)
+    on_vllm = ["vllm-qwen2_5_vl", "vllm-qwen3_vl", "vllm-qwen3_5"]
+    for name in [*(f"transformers-{family}" for family in TEMPLATES), *on_vllm]:
+        yield pytest.param(*name.split("-"), "cpu", marks=marks.get(name, pytest.mark.nightly), id=name)
     for family in ("qwen3_vl", "gemma3"):
         yield pytest.param("vllm", family, "cuda", marks=pytest.mark.gpu, id=f"vllm-{family}-cuda")
 
