@@ -29,6 +29,7 @@ def dense(query, key, value, visible):
 def kernel(query, key, value, query_bounds, key_bounds, most_queries, most_keys, *, scale, window_size, enable_gqa):
     """What torch's variable-length kernel does on a GPU: each segment's last query is level with its last key."""
     counts = query_bounds.diff().tolist(), key_bounds.diff().tolist()
+    assert query.shape[-1] == value.shape[-1]
     assert (most_queries, most_keys, scale, query_bounds.dtype) == (*map(max, counts), 0.3, torch.int32)
     outputs = []
     for states in zip(query.split(counts[0]), key.split(counts[1]), value.split(counts[1]), strict=True):
@@ -47,8 +48,8 @@ def assert_same_values_and_gradients(found, expected, inputs):
 
 @pytest.mark.parametrize("attend", [attention._looped_attention, attention._varlen_attention])
 @settings(max_examples=30)
-@given(trees=trees, window=st.none() | st.integers(1, 12))
-def test_a_segment_sees_its_ancestors_and_itself_within_the_window(attend, trees, window):
+@given(trees=trees, window=st.none() | st.integers(1, 12), value_width=st.sampled_from([8, 4]))
+def test_a_segment_sees_its_ancestors_and_itself_within_the_window(attend, trees, window, value_width):
     lengths = [length for length, _ in trees]
     parents = [index - back if back <= index else None for index, (_, back) in enumerate(trees)]
     histories, ends = [], {None: []}  # a token's history is the places that lead to it, and its own
@@ -60,7 +61,7 @@ def test_a_segment_sees_its_ancestors_and_itself_within_the_window(attend, trees
         ends[index] = history
     tokens = range(len(histories))
     visible = torch.tensor([[place in history[-(window or 99) :] for place in tokens] for history in histories])
-    states = [torch.randn(len(tokens), heads, 8, requires_grad=True) for heads in (4, 2, 2)]
+    states = [torch.randn(len(tokens), *sizes, requires_grad=True) for sizes in ((4, 8), (2, 8), (2, value_width))]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(attention, "varlen_attn", kernel)
         found = attend(*states, Segments(lengths, parents, torch.device("cpu"), None), 0.3, window)

@@ -76,7 +76,7 @@ class KernelSample:
         self._segments = Segments([300, 1, 450, 70, 200, 9], [None, 0, 0, 2, 2, None], device, None)
         heads = stated(config, "num_attention_heads") or 1
         key_heads = stated(config, "num_key_value_heads") or heads
-        width = stated(config, "head_dim") or stated(config, "hidden_size") // heads
+        width = stated(config, "qk_head_dim", "head_dim") or stated(config, "hidden_size") // heads
         self._shapes = [(sum(self._segments.lengths), count, width) for count in (heads, key_heads, key_heads, heads)]
         self._sinks = [(heads,)] if has_sinks else []
         self._windows = [None, 100] if stated(config, "sliding_window") else [None]
@@ -113,7 +113,7 @@ def _unsupported_reason(module: torch.nn.Module, mask: Tensor | None, options: d
 
 def _has_kernel(query: Tensor, value: Tensor) -> bool:
     width = query.shape[-1]
-    suits = query.dtype == torch.bfloat16 and width == value.shape[-1] and width <= 256 and width % 8 == 0
+    suits = query.dtype == torch.bfloat16 and value.shape[-1] <= width <= 256 and width % 8 == 0
     return suits and query.is_cuda and torch.cuda.get_device_capability(query.device) >= (8, 0)
 
 
@@ -127,6 +127,9 @@ def _varlen_attention(
     softmax: Softmax = _PLAIN,
 ) -> Tensor:
     """One call of the kernel, which aligns a segment's last query with its last key. All [tokens, heads, width]."""
+    if missing := query.shape[-1] - value.shape[-1]:  # the kernel has one width, and DeepSeek's values are narrower
+        output = _varlen_attention(query, key, pad(value, (0, missing)), segments, scale, window, softmax)
+        return output[:, :, :-missing].contiguous()
     places, *bounds = segments.gathered
     reach = (window - 1 if window else -1, 0)
     if softmax.sinks is not None:
