@@ -411,6 +411,13 @@ def test_calls_as_models_write_them_unlike_their_templates(rendered_call, turn):
     assert tool_calls.parse(turn, tool_calls.format_of(rendered_call).template, []) == [ToolCall("f", {"a": [True]})]
 
 
+def test_a_recipient_that_gpt_oss_only_thinks_of_is_not_called():
+    thought = "<|channel|>analysis<|message|>Send it to=functions.g maybe.<|end|><|start|>assistant<|channel|>"
+    template = tool_calls.format_of("to=functions.").template
+    assert tool_calls.parse(f"{thought}final<|message|>No.", template, []) == []
+    assert tool_calls.parse(f"{thought}commentary to=functions.f<|message|>{{}}", template, []) == [ToolCall("f", {})]
+
+
 @pytest.mark.parametrize("name", ["gemma3", "mistral_v3", "olmo3_think", "deepseek_r1_distill"])
 def test_a_template_that_writes_no_calls_gets_the_plain_format(name, family):
     chat = Chat(family(name))

@@ -53,8 +53,10 @@ _GLM = _named_calls(
     "xml-inline",
     tag_pattern=r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>(?=\s*(?:<arg_key>|\Z))",
 )
-# The recipient stands before the channel or after it.
-_HARMONY = _named_calls(r"to=functions\.(?P<name>[^\s<]+)[^{}\n]*?<\|message\|>", r"<\|(?:call|end)\|>", "json")
+# The recipient stands before the channel or after it. One that the message before mentions is none.
+_HARMONY = _named_calls(
+    r"to=functions\.(?P<name>[^\s<]++)(?:(?!<\|end\|>)[^{}\n])*?<\|message\|>", r"<\|(?:call|end)\|>", "json"
+)
 _BAR = "\uff5c"  # DeepSeek's tags have full-width bars
 DEEPSEEK_CALL = f"<{_BAR}tool▁call▁begin{_BAR}>"
 _DEEPSEEK_SEPARATOR = f"<{_BAR}tool▁sep{_BAR}>"
