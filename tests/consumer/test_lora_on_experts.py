@@ -126,6 +126,24 @@ def test_training_goes_on_from_pefts_adapter(model, tmp_path, family, layers, fu
         resolved(model(family), {"path": str(tmp_path / "peft"), "targetParameters": ["down_proj"]})
 
 
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe"])
+def test_a_frozen_routers_bias_is_not_rounded_to_bfloat16(model, family):
+    """A model under LoRA is built in the compute precision, and so is a reference."""
+    built = empty_model(make_spec(model(family)).model, torch.bfloat16)
+    loaded = AutoModelForCausalLM.from_pretrained(model(family), dtype=torch.bfloat16)
+    found, expected = ({name: each.dtype for name, each in lm.state_dict().items()} for lm in (built, loaded))
+    assert found == expected and torch.float32 in found.values()
+
+
+@pytest.mark.nightly
+def test_vllm_merges_an_adapter_that_its_latent_attention_would_not_read(model, tmp_path):
+    pytest.importorskip("vllm")
+    from rljob.producer.engines.vllm.adapter import ServedAdapter
+
+    with pytest.raises(ValueError, match="it adapts kv_b_proj"):
+        ServedAdapter(resolved(model("deepseek_v3"), {}).model, torch.device("cpu"), str(tmp_path))
+
+
 def test_by_default_neither_experts_nor_a_router_are_adapted(tmp_path):
     folder = write_model(tmp_path, "llama4_text", num_local_experts=2, intermediate_size_mlp=32, pad_token_id=None)
     model = with_model(make_spec(folder), lora={}).model

@@ -38,6 +38,10 @@ def empty_model(model: Model, dtype: torch.dtype) -> PreTrainedModel:
         built = model_class(config).from_config(
             config, dtype=dtype, attn_implementation=attention_for(config), trust_remote_code=model.trust_remote_code
         )
+    # As `from_pretrained` does. In bfloat16, DeepSeek's router biases would choose other experts than the engine's.
+    for name, buffer in built.named_buffers():
+        if any(part in name for part in built._keep_in_fp32_modules_strict or ()):
+            buffer.data = buffer.float()
     return built.eval()  # dropout would make the trainer's policy differ from the engine's
 
 

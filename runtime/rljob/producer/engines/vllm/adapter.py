@@ -37,6 +37,8 @@ class ServedAdapter:
             raise ValueError("its kernels for adapters do not take float32")
         # With the layers named, vLLM refuses one that it cannot adapt, and spends no time on the others.
         layers = sorted({name.split(".")[-2] for name in self._receiver.adapted})
+        if "kv_b_proj" in layers:  # which the trial would not show, as it only reads a prompt
+            raise ValueError("it adapts kv_b_proj, and vLLM decodes with a copy of that layer's base weights")
         self.engine_args = {"enable_lora": True, "max_lora_rank": min(ranks), "lora_target_modules": layers}
 
     async def stage(self, version: int, chunks: Iterable[Chunk]) -> None:
