@@ -85,9 +85,9 @@ def test_sequence_parallelism(model, tmp_path, family, ranks):
     ids=str,
 )
 def test_lora_on_sharded_weights(model, tmp_path, family, targets):
-    """A first step gives `lora_A` no gradient. The start-up check does, and would have left a notice."""
+    """Two steps, as the first gives `lora_A` no gradient. For Qwen3-Next, peft's `all-linear` takes the experts too."""
     sections = {"training": {"activationCheckpointing": True}, "consumers": layout(2)}
-    _, told = check(model(family), tmp_path, groups=2, lora={"rank": 3, "targetModules": targets}, **sections)
+    _, told = check(model(family), tmp_path, steps=2, groups=2, lora={"rank": 3, "targetModules": targets}, **sections)
     assert told == []
 
 

@@ -14,6 +14,7 @@ from rljob.models.checks import check_trainable
 from rljob.producer.engines import start_engine
 from rljob.producer.engines.vllm.launch import check_vllm_arguments
 from rljob.producer.producer import Producer
+from support.compiling import compile_with
 from support.oracle import Oracle
 from support.ranks import (
     assert_close,
@@ -97,8 +98,10 @@ def route_likewise(mixtral):
         ({}, [(use_plain_rows,)]),
         pytest.param({"sequence": 2, "pipeline": 2}, [], marks=pytest.mark.slow),
         pytest.param({"data": 2, "tensor": 2}, [], marks=pytest.mark.nightly),
+        pytest.param({"tensor": 2, "expert": 2}, [], marks=pytest.mark.nightly),
+        pytest.param({"data": 2, "expert": 2}, [(compile_with, "aot_eager")], marks=pytest.mark.nightly),
     ],
-    ids=["packed", "rows", "sequence-pipeline", "data-tensor"],
+    ids=["packed", "rows", "sequence-pipeline", "data-tensor", "tensor-expert", "expert-compiled"],
 )
 def test_the_gradient_is_that_of_the_replayed_experts(model, tmp_path, split, before):
     training = {"maxTokensPerMicrobatch": 48, "activationCheckpointing": True}
