@@ -273,6 +273,10 @@ spec:
                     - float32
                     - bfloat16
                     type: string
+                  flashLinearAttention:
+                    type: boolean
+                    description: Whether gated delta nets use flash-linear-attention's kernels on a GPU, where they pass the
+                      start-up check. On if left out. vLLM has kernels of its own.
                   trustRemoteCode:
                     default: false
                     description: Allows the model's own Python code to run.
@@ -1257,6 +1261,10 @@ spec:
                           - float32
                           - bfloat16
                           type: string
+                        flashLinearAttention:
+                          type: boolean
+                          description: Whether gated delta nets use flash-linear-attention's kernels on a GPU, where they
+                            pass the start-up check. On if left out. vLLM has kernels of its own.
                         trustRemoteCode:
                           default: false
                           description: Allows the model's own Python code to run.
@@ -2001,6 +2009,10 @@ spec:
                         - float32
                         - bfloat16
                         type: string
+                      flashLinearAttention:
+                        type: boolean
+                        description: Whether gated delta nets use flash-linear-attention's kernels on a GPU, where they pass
+                          the start-up check. On if left out. vLLM has kernels of its own.
                       trustRemoteCode:
                         default: false
                         description: Allows the model's own Python code to run.
@@ -2216,6 +2228,10 @@ spec:
                         - float32
                         - bfloat16
                         type: string
+                      flashLinearAttention:
+                        type: boolean
+                        description: Whether gated delta nets use flash-linear-attention's kernels on a GPU, where they pass
+                          the start-up check. On if left out. vLLM has kernels of its own.
                       trustRemoteCode:
                         default: false
                         description: Allows the model's own Python code to run.
@@ -2449,6 +2465,10 @@ spec:
                         - float32
                         - bfloat16
                         type: string
+                      flashLinearAttention:
+                        type: boolean
+                        description: Whether gated delta nets use flash-linear-attention's kernels on a GPU, where they pass
+                          the start-up check. On if left out. vLLM has kernels of its own.
                       trustRemoteCode:
                         default: false
                         description: Allows the model's own Python code to run.
@@ -3736,6 +3756,10 @@ spec:
                           - float32
                           - bfloat16
                           type: string
+                        flashLinearAttention:
+                          type: boolean
+                          description: Whether gated delta nets use flash-linear-attention's kernels on a GPU, where they
+                            pass the start-up check. On if left out. vLLM has kernels of its own.
                         trustRemoteCode:
                           default: false
                           description: Allows the model's own Python code to run.

@@ -45,6 +45,9 @@ class Model(Section):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The compute precision of generation and training. `auto` is bfloat16 on a GPU and float32 on a CPU. This is
     mixed precision: master weights are always float32."""
+    flash_linear_attention: bool | None = Field(None, exclude_if=lambda value: value is None)
+    """Whether gated delta nets use flash-linear-attention's kernels on a GPU, where they pass the start-up check. On
+    if left out. vLLM has kernels of its own."""
     trust_remote_code: bool = False
     """Allows the model's own Python code to run."""
     chat_template: str | None = None

@@ -95,6 +95,14 @@ def test_flas_kernels_serve_a_gpu_only_if_they_equal_torch(monkeypatch, fault, d
     assert_each_path_is_its_own_row(layer, [(5, 1), (2, 1), (4, 2), (3, 1), (2, 9)])
 
 
+def test_flas_kernels_can_be_turned_off(monkeypatch):
+    monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", SimpleNamespace(chunk_gated_delta_rule=kernel))
+    monkeypatch.setattr(delta_net, "_is_gpu", lambda device: True)
+    layer = make_layer()
+    assert adapt_delta_nets(layer, torch.bfloat16, CPU, backward=True, use_fla=False) == []
+    assert layer.delta_rule is delta_rule.torch_delta_rule
+
+
 def test_on_a_cpu_transformers_own_layer_never_reaches_fla(monkeypatch):
     operators = SimpleNamespace(gated_delta_rule=SimpleNamespace(chunk_gated_delta_rule=lambda *args: 1 / 0))
     monkeypatch.setitem(sys.modules, "fla", SimpleNamespace(ops=operators))

@@ -70,7 +70,9 @@ class ShardedModel(nn.Module):
         self._mixture_layers = sum(name.endswith(".experts") for name, _ in lm.named_modules())  # of all stages
         self.routers = tap_routers(lm) if named.name == POLICY and rollout.replay_routing else {}
         self.logit_scaling = LogitScaling.of(self.config, rollout.temperature)
-        self.notices = adapt_delta_nets(lm, self.dtype, dims.device, backward=named.is_trained)
+        self.notices = adapt_delta_nets(
+            lm, self.dtype, dims.device, named.is_trained, named.model.flash_linear_attention
+        )
         self.unpackable_reason = unpackable_reason(lm)
         adapt_recurrent_layers(lm)
         self.passes: list[Pass] = []  # since the profiler last took them

@@ -24,7 +24,7 @@ _NO_EFFECT = re.compile(
     rf"({_LIFECYCLE}|producers|consumers|driver|head|nodePools|storage|scheduling|image|env|envFrom|podTemplate"
     r"|(\w+|rewards\.\d+)\.role|tracking|checkpoint\.(?!resumeFrom)\w+|libraries"
     r"|training\.(maxTokensPerMicrobatch|activationCheckpointing|syncEveryMicrobatch|offload)|code\.configMap"
-    r"|training\.(compile|flashAttention|prefetch|weightDelta)"
+    r"|training\.(compile|flashAttention|prefetch|weightDelta)|(.*\.)?model\.flashLinearAttention"
     r"|rollout\.(patchWeights|mergeLora|discardWeights)"
     r"|((rewards|.*\.tools)\.\d+|.*\.(program|environment))\.concurrency"
     r"|.*\.container\.(concurrency|startTimeoutSeconds)"

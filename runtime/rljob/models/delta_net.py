@@ -49,18 +49,22 @@ def delta_nets_of(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if type(module).__name__ in _PROJECTIONS]
 
 
-def adapt_delta_nets(model: nn.Module, dtype: torch.dtype, device: torch.device, backward: bool) -> list[str]:
+def adapt_delta_nets(
+    model: nn.Module, dtype: torch.dtype, device: torch.device, backward: bool, use_fla: bool | None = None
+) -> list[str]:
     """Has a model's delta nets take `segments`, or a `Mixer` as `delta_mixer`, and chooses their kernels.
 
-    Returns notices. With neither keyword, a layer runs as transformers wrote it.
+    Returns notices. With neither keyword, a layer runs as transformers wrote it. `use_fla` is the field
+    `flashLinearAttention`.
     """
     layers = delta_nets_of(model)
     reason = None
-    if layers and _is_gpu(device):
+    tries_fla = _is_gpu(device) and use_fla is not False
+    if layers and tries_fla:
         first = layers[0]
         shape = DeltaShape(first.num_k_heads, first.head_k_dim, first.num_v_heads, first.head_v_dim)
         reason = fla_unsupported_reason(shape, dtype, device, backward)
-    is_torch = bool(reason) or not _is_gpu(device)
+    is_torch = bool(reason) or not tries_fla
     if is_torch:
         use_torch_functions(model)
     for layer in layers:

@@ -137,7 +137,8 @@ class RewardModel:
         if missing:
             raise UserError(f"The reward model {model.name!r} lacks {min(missing)}, so it would score at random.")
         self._classifier.to(device).requires_grad_(False)
-        adapt_delta_nets(self._classifier, self._classifier.dtype, device, backward=False)  # for its choice of kernels
+        use_fla = model.flash_linear_attention
+        adapt_delta_nets(self._classifier, self._classifier.dtype, device, backward=False, use_fla=use_fla)
         self._text_config = self._classifier.config.get_text_config()
         self._text_config.use_cache = False
         self._own_pad = getattr(self._text_config, "pad_token_id", None)

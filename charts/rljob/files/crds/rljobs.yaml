@@ -316,6 +316,10 @@ spec:
                     - float32
                     - bfloat16
                     type: string
+                  flashLinearAttention:
+                    type: boolean
+                    description: Whether gated delta nets use flash-linear-attention's kernels on a GPU, where they pass the
+                      start-up check. On if left out. vLLM has kernels of its own.
                   trustRemoteCode:
                     default: false
                     description: Allows the model's own Python code to run.
@@ -1300,6 +1304,10 @@ spec:
                           - float32
                           - bfloat16
                           type: string
+                        flashLinearAttention:
+                          type: boolean
+                          description: Whether gated delta nets use flash-linear-attention's kernels on a GPU, where they
+                            pass the start-up check. On if left out. vLLM has kernels of its own.
                         trustRemoteCode:
                           default: false
                           description: Allows the model's own Python code to run.
@@ -2044,6 +2052,10 @@ spec:
                         - float32
                         - bfloat16
                         type: string
+                      flashLinearAttention:
+                        type: boolean
+                        description: Whether gated delta nets use flash-linear-attention's kernels on a GPU, where they pass
+                          the start-up check. On if left out. vLLM has kernels of its own.
                       trustRemoteCode:
                         default: false
                         description: Allows the model's own Python code to run.
@@ -2259,6 +2271,10 @@ spec:
                         - float32
                         - bfloat16
                         type: string
+                      flashLinearAttention:
+                        type: boolean
+                        description: Whether gated delta nets use flash-linear-attention's kernels on a GPU, where they pass
+                          the start-up check. On if left out. vLLM has kernels of its own.
                       trustRemoteCode:
                         default: false
                         description: Allows the model's own Python code to run.
@@ -2492,6 +2508,10 @@ spec:
                         - float32
                         - bfloat16
                         type: string
+                      flashLinearAttention:
+                        type: boolean
+                        description: Whether gated delta nets use flash-linear-attention's kernels on a GPU, where they pass
+                          the start-up check. On if left out. vLLM has kernels of its own.
                       trustRemoteCode:
                         default: false
                         description: Allows the model's own Python code to run.

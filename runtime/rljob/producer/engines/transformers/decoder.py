@@ -295,9 +295,9 @@ def _inputs(model: Any, tokens: list[list[int]], images: PromptImages | None) ->
     return images.inputs(ids) if images else {"input_ids": ids}
 
 
-def make_decoder(model: Any) -> Decoder:
+def make_decoder(model: Any, use_fla: bool | None) -> Decoder:
     """The batched decoder, if on a few tokens it agrees with the model as it came."""
-    for notice in adapt_delta_nets(model, model.dtype, model.device, backward=False):
+    for notice in adapt_delta_nets(model, model.dtype, model.device, backward=False, use_fla=use_fla):
         log.warning(notice)
     expected = _probe(PlainDecoder(model))
     config = model.config.get_text_config()

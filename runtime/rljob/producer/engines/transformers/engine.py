@@ -58,7 +58,7 @@ class TransformersEngine(Engine):
         pack_linear_layers(self.model)
         self._limits = Limits(spec.model)
         with torch.inference_mode():
-            decoder = make_decoder(self.model)
+            decoder = make_decoder(self.model, spec.model.flash_linear_attention)
         arguments = transformers_arguments(spec)
         max_tokens = arguments.max_batch_tokens or _cache_bytes(spec, device) // decoder.token_bytes
         self._batch = Batch(decoder, self._limits, arguments.max_batch_size, max_tokens)
