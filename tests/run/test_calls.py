@@ -12,7 +12,7 @@ import torch
 from ray.exceptions import RayTaskError, UnserializableException
 
 import rljob
-from rljob.cluster.actors import MEMORY_REMEDY, result_of
+from rljob.cluster.calls import MEMORY_REMEDY, result_of
 from rljob.errors import ProducerCrashed, UserError, WorkerError
 
 

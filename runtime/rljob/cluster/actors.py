@@ -1,4 +1,4 @@
-"""The Ray actors around a producer, a trainer, an image encoder and a reward model, and typed calls to them.
+"""The Ray actors around a producer, a trainer, an image encoder and a reward model.
 
 torch and the hub's client read the environment when they are imported. So an actor imports them only in `start`.
 """
@@ -10,29 +10,28 @@ import logging
 import os
 import pickle
 import random
-import re
 import socket
 import sys
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import psutil
 import ray
 from numpy.typing import NDArray
-from ray.exceptions import RayError, RayTaskError, UnserializableException
 
 from rljob import usercode
+from rljob.cluster.calls import Handle, P, T, result_of
 from rljob.cluster.placement import DeviceInfo
 from rljob.cluster.ray_internals import visible_devices_variable
 from rljob.core.batching import Batch, ForwardResult, RankBatch, compiles
 from rljob.core.colocation import Demand, Residency, TrainerState
 from rljob.core.episode import Group, Message, Task
 from rljob.cpu_tuning import malloc_inherited, trim_now_and_then
-from rljob.errors import GroupFailed, UserError, WorkerFailed, WorkerLost, quotes_out_of_memory
+from rljob.errors import GroupFailed, WorkerLost
 from rljob.processes import GC_THRESHOLD
 from rljob.redaction import RedactingFormatter, remember_secrets
 from rljob.stats.summary import Stats
@@ -47,74 +46,7 @@ if TYPE_CHECKING:
     from rljob.driver.preflight import Plan
     from rljob.models.reward_model import Scored
 
-T = TypeVar("T")
-P = ParamSpec("P")
-W = TypeVar("W", bound="Worker", covariant=True)
-
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)
-MEMORY_REMEDY = (
-    "For a consumer, add ranks or sequence parallelism, set training.offload, or leave out "
-    "training.activationCheckpointing and syncEveryMicrobatch. "
-    "For a producer, see rollout.engineArgs."
-)
-_COLOUR = re.compile(r"\x1b\[\d+m")
-
-
-class Handle(Generic[W]):
-    """Starts an actor and calls it. A call names the method itself, as in `call(ConsumerActor.train, batch)`."""
-
-    def __init__(self, kind: type[W], name: str, resources: dict[str, float], strategy: Any) -> None:
-        self.name = name  # for messages
-        custom = {key: amount for key, amount in resources.items() if key != "GPU"}
-        options = {"num_cpus": 0, "num_gpus": resources.get("GPU", 0), "resources": custom, "max_concurrency": 100_000}
-        self._actor = ray.remote(kind).options(**options, scheduling_strategy=strategy).remote()
-
-    def send(
-        self, method: Callable[Concatenate[W, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs
-    ) -> Awaitable[T]:
-        """Sends a call at once. Its result may be awaited any number of times, and raises Ray's errors."""
-        return getattr(self._actor, method.__name__).remote(*args, **kwargs)
-
-    async def call(self, method: Callable[Concatenate[W, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs) -> T:
-        return await result_of(self.send(method, *args, **kwargs), self.name)
-
-    def kill(self) -> None:
-        ray.kill(self._actor)
-
-
-async def result_of(call: Awaitable[T], worker: str) -> T:
-    """Awaits a call. Our own errors pass as they are, a death is WorkerLost, and any other error is WorkerFailed."""
-    try:
-        return await call
-    except RayTaskError as error:
-        if isinstance(error.cause, WorkerLost):  # an engine's, which quotes what ended it
-            error.cause.out_of_memory |= quotes_out_of_memory(str(error.cause))
-        if isinstance(error.cause, GroupFailed | UserError | WorkerLost):
-            raise error.cause from None
-        message = _failure(error, worker) + _last_line(error.cause, worker)
-        raise WorkerFailed(message, quotes_out_of_memory(str(error))) from None
-    except UnserializableException as error:
-        raise WorkerFailed(_failure(error, worker), quotes_out_of_memory(str(error))) from None
-    except RayError as error:
-        cause = "ran out of memory" if _is_memory(error) else "died, or its node did"
-        raise WorkerLost(f"{worker} {cause}.", _is_memory(error)) from error
-
-
-def _failure(error: RayError, worker: str) -> str:
-    """The worker's traceback, which Ray has only in its error's coloured text."""
-    return f"{worker} failed:\n{_COLOUR.sub('', str(error))}"
-
-
-def _last_line(cause: BaseException, worker: str) -> str:
-    """A line to end a traceback with. A status shows only that, and CUDA's errors end with advice on debugging."""
-    first, _, rest = str(cause).strip().partition("\n")
-    if _is_memory(cause) or "CUDA error: out of memory" in first:
-        return f"\n{worker} ran out of accelerator memory. {MEMORY_REMEDY}"
-    return f"\n{type(cause).__name__}: {first}" if first.startswith("CUDA error") and rest else ""
-
-
-def _is_memory(error: BaseException) -> bool:
-    return "OutOfMemory" in type(error).__name__  # torch's and Ray's
 
 
 @dataclass(frozen=True)

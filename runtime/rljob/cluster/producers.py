@@ -13,7 +13,8 @@ from typing import Any
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from rljob.cluster.actors import Handle, ProducerActor, RewardModelActor, RewardModelCopies, T, WorkerConfig, result_of
+from rljob.cluster.actors import ProducerActor, RewardModelActor, RewardModelCopies, WorkerConfig
+from rljob.cluster.calls import Handle, T, result_of
 from rljob.cluster.placement import Placement, Slot
 from rljob.cluster.trainers import ColocationLock, RankGroup, RayConsumers, place_all
 from rljob.core.episode import Group, Task

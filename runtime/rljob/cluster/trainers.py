@@ -12,7 +12,8 @@ import ray
 from numpy.typing import NDArray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from rljob.cluster.actors import ConsumerActor, EncoderActor, Handle, P, T, W, Worker, WorkerConfig
+from rljob.cluster.actors import ConsumerActor, EncoderActor, Worker, WorkerConfig
+from rljob.cluster.calls import Handle, P, T
 from rljob.cluster.placement import Placement, Slot, colocated_slots, in_device_order
 from rljob.core.batching import Batch, ForwardResult, RankBatch
 from rljob.core.colocation import Residency, choose_residency
@@ -26,6 +27,7 @@ from rljob_api.roles import CONSUMER, VISION
 log = logging.getLogger(__name__)
 
 A = TypeVar("A")
+W = TypeVar("W", bound=Worker, covariant=True)
 
 PATIENCE_SECONDS = 15  # before we say that we are waiting for room
 DEATH_NOTICE_SECONDS = 3
