@@ -259,7 +259,8 @@ def saved_bytes(spec: Spec) -> tuple[int, int]:
     for named in loaded_models(spec):
         if not named.is_trained:
             continue
-        lm = empty_model(named.model, torch.float32)
+        with torch.device("meta"):  # a driver's node may refuse even to reserve a layer's experts
+            lm = empty_model(named.model, torch.float32)
         if named.name == POLICY:
             dtype = compute_dtype(named.model, "cuda" if spec.consumers.gpus else "cpu")
             exported = lm.num_parameters() * dtype.itemsize
