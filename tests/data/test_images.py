@@ -129,6 +129,21 @@ def test_a_model_and_data_that_do_not_match():
         load({"rows": [{"prompt": "?", "image": RED}]}, image_tokens=None)
 
 
+@pytest.mark.parametrize(
+    ("columns", "is_noticed"),
+    [
+        ({"images": [{"bytes": None, "path": "figures/1.JPG"}]}, True),
+        ({"image": RED}, True),
+        ({"image": RED_URI}, True),
+        ({"image": "python:3.12", "images": []}, False),
+    ],
+    ids=["path", "bytes", "uri", "container"],
+)
+def test_a_text_model_does_not_silently_train_without_its_rows_images(columns, is_noticed):
+    data = load({"rows": [{"prompt": "?"}, {"prompt": "?"} | columns]}, image_tokens=None, imagesField=None)
+    assert any("set data.imagesField to image" in notice for notice in data.notices) == is_noticed
+
+
 def test_images_are_upright_and_opaque():
     turned, clear, exif = io.BytesIO(), io.BytesIO(), Image.Exif()
     exif[0x0112] = 6

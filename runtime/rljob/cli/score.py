@@ -21,6 +21,7 @@ from rljob.data.sources import read_rows
 from rljob.errors import GroupFailed, UserError
 from rljob.models.chat import Chat
 from rljob.models.reward_model import RewardModel, resolve_reward_models
+from rljob.models.vision_checks import check_vision
 from rljob.redaction import remember_secrets
 from rljob.rewards.checks import check_rewards, reads_tokens
 from rljob.rewards.functions import RewardResult
@@ -73,7 +74,7 @@ def _completions(spec: Spec, path: Path) -> Iterator[_Completion]:
     shapes: dict[str, RowShape] = {}
     for name, source in sources:
         shapes.setdefault(name, RowShape(spec, source, "the source", name, needs_prompt=False))
-    chat = Chat(spec.model) if reads_tokens(spec) else None
+    chat = Chat(check_vision(spec).model) if reads_tokens(spec) else None
     opened = functools.cache(functools.partial(_opened_reasoning, spec))
     file = Source.model_construct(path=os.path.abspath(path))
     for place, number, row in read_rows(file, "ROWS", {"completion"}, []):
@@ -86,7 +87,7 @@ def _completions(spec: Spec, path: Path) -> Iterator[_Completion]:
 def _opened_reasoning(spec: Spec) -> str:
     """The tag with which the chat template opens the model's reasoning, if it does. In a run, completions have it."""
     try:
-        chat = Chat(spec.model)
+        chat = Chat(check_vision(spec).model)
     except UserError as error:
         log.warning("Scoring as if the chat template opened no reasoning, since it cannot be read: %s", error)
         return ""

@@ -15,7 +15,7 @@ from rljob.core.images import Size, image_size
 from rljob.data import MAX_ROW_SIZE, TOO_LARGE, Row
 from rljob.data.formats import Origin, shortest_float32
 from rljob.data.held_out import find_eval_prompts
-from rljob.data.images import Kept, Spool, as_image, without_pixels
+from rljob.data.images import Kept, Spool, as_image, images_column, without_pixels
 from rljob.data.mixture import Mixture, Prompts
 from rljob.data.prompts import RowShape
 from rljob.data.sources import read_rows
@@ -256,6 +256,7 @@ class _Loader:
         left_out = 0
         noticed = False
         has_images = False
+        unseen = None  # a column of images that the job does not name
         for index, (origin, line, original) in enumerate(itertools.islice(found, shape.source.limit)):
             try:
                 added = origin.partition.keys() - original.keys() if origin.partition else ()
@@ -273,6 +274,7 @@ class _Loader:
                     noticed = True
                 kept: list[Kept] = []
                 images = shape.images(row)
+                unseen = unseen or (None if images else images_column(row))
                 if images or self.image_tokens:
                     written = self._marked(written, len(images), shape.images_setting)
                     kept = [prompts.spool.keep(as_image(image, origin.folder)) for image in images]
@@ -293,7 +295,12 @@ class _Loader:
                 raise UserError(f"{origin} {line}: the row is nested too deeply. Fix or remove it.") from None
             except UserError as error:
                 raise UserError(f"{origin} {line}: {error}") from None
-        if self.image_tokens and not has_images:
+        if unseen and not has_images:
+            self.notices.append(
+                f"{name}: the model gets no images, though the rows have some in `{unseen}`. "
+                f"To show them to a vision-language model, set {shape.images_setting} to {unseen}."
+            )
+        elif self.image_tokens and not has_images:
             remedy = f"If they have some, set {shape.images_setting}."
             self.notices.append(f"{name}: the model gets no images from the rows. {remedy}")
         if left_out:

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import os
 import posixpath
+import re
 import tempfile
 import weakref
 from typing import IO, Any
@@ -12,9 +13,12 @@ from typing import IO, Any
 from PIL import Image
 
 from rljob.core.images import as_file
+from rljob.data import Row
 from rljob.errors import UserError
 
 _DATA_URI = "data:image/"
+_IMAGE_KEYS = ("bytes", "path", "url")
+_IMAGE_PATH = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?)$", re.IGNORECASE)
 
 Kept = tuple[int, int] | str  # an image's offset and size in a `Spool`, or its path or URL
 
@@ -46,7 +50,7 @@ class Spool:
 def as_image(value: Any, folder: str) -> bytes | str:
     """A file's bytes, or its absolute path or URL. `folder` is where relative paths start."""
     if isinstance(value, dict):
-        value = next(filter(None, map(value.get, ("bytes", "path", "url"))), value)
+        value = next(filter(None, map(value.get, _IMAGE_KEYS)), value)
     if isinstance(value, bytes | bytearray):
         return bytes(value)
     if isinstance(value, Image.Image):
@@ -59,6 +63,19 @@ def as_image(value: Any, folder: str) -> bytes | str:
         except ValueError as error:
             raise UserError(f"an image's data URI is not in base64: {error}. Encode it again.") from None
     return value if "://" in value else posixpath.join(folder, value)
+
+
+def images_column(row: Row) -> str | None:
+    """The column that holds images, if it has one of the usual names. `image` may also name a container's."""
+    for name in ("image", "images"):
+        value = row.get(name)
+        value = value[0] if isinstance(value, list) and value else value
+        if isinstance(value, dict):
+            value = next(filter(None, map(value.get, _IMAGE_KEYS)), None)
+        is_named = isinstance(value, str) and (value.startswith(_DATA_URI) or _IMAGE_PATH.search(value))
+        if is_named or isinstance(value, bytes | Image.Image):
+            return name
+    return None
 
 
 def without_pixels(value: Any) -> Any:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 
 from rljob import usercode
 from rljob.data.dataset import Datasets, load_data
-from rljob.driver.changes import Provenance
+from rljob.driver.changes import Provenance, by_path
 from rljob.driver.container_checks import check_containers
 from rljob.driver.eval_results import check_group_by
 from rljob.driver.keep_best import check_keep_best
@@ -77,7 +77,7 @@ def preflight(spec: Spec, code_folder: str | None, run: RunFolder | None = None)
         earlier = locate_fork(spec.checkpoint.resume_from)[0].record
     spec = _pin_revisions(spec, earlier)
     spec = resolve_reward_models(spec.model_copy(update={"model": resolve_model(spec.model)}))
-    spec = check_trainable(spec)
+    spec = check_trainable(spec, stays_text=bool(earlier and _began_on_text(earlier)))
     context = exact_context(spec)
     check_engine_runs(spec)
     # The ledger counts places in the order of the data, so that order stays even if the seed is changed.
@@ -134,6 +134,13 @@ def _try_demonstrations(plan: Plan) -> None:
                 plan.demonstrations.group(source[index], version=0)
             except UserError as error:
                 raise UserError(f"Row {source.rows[index]} of {source.name}: {str(error).rstrip('.')}.") from None
+
+
+def _began_on_text(record: dict) -> bool:
+    """Whether a run has an `imagesField` but no `model.images`. Earlier releases let Qwen3.5 and Gemma 3 train so."""
+    fields = record["spec"]
+    has_field = any(path.endswith("imagesField") and value for path, value in by_path(fields["data"]))
+    return has_field and not fields["model"].get("images")
 
 
 def _changes_rewards(spec: Spec, run: RunFolder) -> bool:

@@ -35,7 +35,7 @@ class Chat:
         folder = model_folder(model, weights=False)
         self.tokenizer = load_tokenizer(model)
         has_processor = any(Path(folder).glob("*processor_config.json"))
-        self.images = Images(model) if has_processor and sees_images(load_config(model)) else None
+        self.images = Images(model) if model.images or (has_processor and sees_images(load_config(model))) else None
         self.image_tokens = self.images.length if self.images else None  # gives how many an image of some size takes
         if model.image_processor_args and not self.images:
             raise UserError(f"model.imageProcessorArgs is set, but {model.name!r} is read as a text model. Remove it.")

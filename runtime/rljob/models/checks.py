@@ -17,7 +17,7 @@ from rljob_api.roles import MODEL_SECTIONS, TEACHER
 log = logging.getLogger(__name__)
 
 
-def check_trainable(spec: Spec) -> Spec:
+def check_trainable(spec: Spec, stays_text: bool = False) -> Spec:
     """Refuses what cannot train. Returns the spec with its other models resolved, as `spec.model` already is."""
     check_recipe(spec)
     recipe = recipe_of(spec)
@@ -25,7 +25,7 @@ def check_trainable(spec: Spec) -> Spec:
         if function and not callable(usercode.load(function, f"algorithm.{field}.function")):
             raise UserError(f"algorithm.{field}.function is {function!r}, which is not a function. Name one.")
 
-    spec = check_vision(spec)
+    spec = check_vision(spec, stays_text)
     if spec.rollout.replay_routing and not expert_count(load_config(spec.model)):
         raise UserError(f"rollout.replayRouting is set, but {spec.model.name!r} has no experts. Remove it.")
     if spec.reference and spec.reference.model and spec.reference.model.lora:
@@ -146,10 +146,13 @@ def _check_adapter(model: Model) -> None:
     if not lora:
         return
     # Imported here because model code takes seconds to import, and other jobs' preflight needs none.
+    import torch
+
     from rljob.models.loading import empty_model
     from rljob.models.lora import add_adapter, saved_adapter
 
-    needed = add_adapter(empty_model(model, compute_dtype(model, "cpu")), lora)
+    with torch.device("meta"):
+        needed = add_adapter(empty_model(model, compute_dtype(model, "cpu")), lora)
     if lora.path:
         saved = {name: tuple(each.shape) for name, each in saved_adapter(model).items()}
         if misfits := needed.items() ^ saved.items():

@@ -8,8 +8,11 @@ from rljob.models.resolve import load_config
 from rljob_api.job import Spec
 
 
-def check_vision(spec: Spec) -> Spec:
-    """Refuses what the model cannot do with images. Returns the spec with `model.images`, if the job implies it."""
+def check_vision(spec: Spec, stays_text: bool = False) -> Spec:
+    """Refuses what the model cannot do with images. Returns the spec with `model.images`, if the job implies it.
+
+    In a run that `stays_text`, an `imagesField` implies nothing, and a row that has an image is refused.
+    """
     config = load_config(spec.model)
     family = family_of(config)
     for field, is_set in (("visionEncoder", spec.vision_encoder), ("model.images", spec.model.images)):
@@ -19,7 +22,7 @@ def check_vision(spec: Spec) -> Spec:
         _check_trained_tower(spec, config.get_text_config().num_hidden_layers, deepstack_layers(config))
     data = spec.data
     columns = [data.images_field if each.images_field is None else each.images_field for each in data.train + data.eval]
-    if family.images_are_optional and (spec.vision_encoder or any(columns)):
+    if family.images_are_optional and (spec.vision_encoder or (any(columns) and not stays_text)):
         return spec.model_copy(update={"model": spec.model.model_copy(update={"images": True})})
     return spec
 
