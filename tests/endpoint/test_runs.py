@@ -65,11 +65,21 @@ def train(folder, model, engine, sources):
         rollout={"engine": engine, "samplesPerPrompt": SAMPLES, "maxNewTokens": 64, "maxStaleness": 0},
         training={"steps": 1, "promptsPerStep": len(sources)},
     )
-    Command(folder, "run", job, "--output", "run", env={"MSWEA_GLOBAL_CONFIG_DIR": str(folder)}).finish()
+    recorder = folder / "recorder"
+    recorder.mkdir()
+    shutil.copy(HERE / "token_recorder.py", recorder / "sitecustomize.py")
+    path = os.pathsep.join(filter(None, [str(recorder), os.environ.get("PYTHONPATH")]))
+    variables = {"MSWEA_GLOBAL_CONFIG_DIR": str(folder), "PYTHONPATH": path}
+    Command(folder, "run", job, "--output", "run", env=variables).finish()
+    sampled, trained = (
+        sorted(line for file in recorder.glob(f"{kind}-*") for line in file.read_text().splitlines())
+        for kind in ("sampled", "trained")
+    )
+    assert trained == sampled
     [metrics] = [line for line in read_log(folder / "run") if line["step"]]
     episodes = read_log(folder / "run/episodes", "step-1.jsonl")
     assert sorted(each["rljob"]["source"] for each in episodes) == sorted([each["name"] for each in sources] * SAMPLES)
-    assert metrics["tokens/trained"] == sum(each["reward_parts"]["sampled"] for each in episodes)
+    assert len(trained) == metrics["tokens/trained"] == sum(each["reward_parts"]["sampled"] for each in episodes)
     assert metrics["logprob_gap/max"] < 1e-3 and metrics["grad_norm"] > 0
     assert metrics["episodes/retried"] == 0
     for each in episodes:
