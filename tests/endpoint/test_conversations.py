@@ -216,13 +216,15 @@ MORE_FAMILIES += ["gemma4", "mistral_large_4", "olmo3_instruct", "nemotron_3_nan
 @pytest.mark.parametrize("name", FAMILIES + [pytest.param(name, marks=pytest.mark.nightly) for name in MORE_FAMILIES])
 async def test_a_familys_own_way_to_call_is_shown_without_its_markup(endpoint, tiny_model, tmp_path, name):
     chat = chat_with(name, tiny_model, tmp_path)
-    call = {"type": "function", "id": "call00000", "function": {"name": "f", "arguments": {"n": 1}}}
-    for said in ("", "One moment.")[: 1 if name in ("llama3_1", "olmo3_instruct") else 2]:  # those have text or calls
-        _, turn = chat.turn_tokens([user("Q"), {"role": "assistant", "content": said, "tool_calls": [call]}], TOOLS, [])
+    ones = range(1 if name in ("llama3_1", "gptoss") else 2)  # those make one call at a time
+    calls = [{"type": "function", "id": f"call0000{n}", "function": {"name": "f", "arguments": {"n": n}}} for n in ones]
+    for said in ("", "A <callback> table.")[: 1 if name == "llama3_1" else 2]:  # it has text or calls
+        _, turn = chat.turn_tokens([user("Q"), {"role": "assistant", "content": said, "tool_calls": calls}], TOOLS, [])
         written = chat.decode(turn, special=True)
         async with serving(endpoint, chat, written, "Done", "Again") as served:
             message = await ask(served, [user("Q")])
-            assert message["tool_calls"] == [call | {"function": {"name": "f", "arguments": '{"n": 1}'}}]
+            shown = [calls[n] | {"function": {"name": "f", "arguments": f'{{"n": {n}}}'}} for n in ones]
+            assert message["tool_calls"] == shown
             assert (message["content"] or message.get("reasoning_content", "")) == (said if said in written else "")
             await ask(served, [user("Q"), message, *results(message)])
             await ask(served, [user("Other"), message, *results(message)])
@@ -230,9 +232,14 @@ async def test_a_familys_own_way_to_call_is_shown_without_its_markup(endpoint, t
         assert all("ok" in served.context(call).rpartition("Does.")[2] for call in (1, 2))
 
 
-async def test_gpt_oss_may_name_its_channel_before_the_function(endpoint, tiny_model, tmp_path):
-    thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
-    turn = thought + '<|channel|>commentary to=functions.f json<|message|>{"n":1}<|call|>'
-    async with serving(endpoint, chat_with("gptoss", tiny_model, tmp_path), turn) as served:
+@pytest.mark.parametrize("said", [None, "One moment."])
+async def test_gpt_oss_may_name_its_channel_before_the_function(endpoint, tiny_model, tmp_path, said):
+    turn = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+    if said:
+        turn += f"<|channel|>commentary<|message|>{said}<|end|><|start|>assistant"
+    turn += '<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"n":1}<|call|>'
+    async with serving(endpoint, chat_with("gptoss", tiny_model, tmp_path), turn, "Done") as served:
         message = await ask(served, [user("Q")])
-    assert (message["content"], message["reasoning_content"], len(message["tool_calls"])) == (None, "Hm.", 1)
+        await ask(served, [user("Q"), message, *results(message)])
+    assert (message["content"], message["reasoning_content"], len(message["tool_calls"])) == (said, "Hm.", 1)
+    assert served.parents() == [None, 0]

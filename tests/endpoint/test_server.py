@@ -13,6 +13,7 @@ from rljob.core.episode import StopReason
 from rljob.errors import GroupFailed, WorkerLost
 from rljob.producer.endpoint import server
 from rljob.producer.endpoint.api import Refusal
+from rljob.producer.endpoint.body import BodyParser
 from rljob.producer.endpoint.chat_completions import ChatCompletions
 from rljob.producer.endpoint.messages import AnthropicMessages
 from rljob.producer.endpoint.responses import Responses
@@ -276,7 +277,7 @@ def test_a_wrong_value_anywhere_is_read_or_refused_and_is_never_our_failure(kind
         right = container[key]
         for container[key] in (None, 7, True, "text", [], [7], [[]], {}, {"type": []}):
             try:
-                call = kind().read(server._parsed(json.dumps(body).encode()))
+                call = kind().read(server._parsed(json.dumps(body).encode(), BodyParser()))
             except Refusal:
                 continue
             assert all(isinstance(message["content"], str) for message in call.messages)

@@ -6,6 +6,7 @@ tokens part from those that are recorded, the tree branches.
 """
 
 import functools
+import itertools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -248,7 +249,7 @@ class Session:
         continuing: bool = False,
     ) -> Reply:
         """Samples after the given tokens, which follow a node, and records them all."""
-        context, images = self.group.album.for_engine(_path_tokens(above) + given)
+        context, images = self.group.album.for_engine(_path_tokens(above, given))
         sampled = await self._generate(context, images, len(given), sampling)
         return self._read(messages, context, sampled, self._record(above, given, sampled), continuing)
 
@@ -358,7 +359,9 @@ def _routing_column(sampled: Completion, given: int, is_first: bool) -> NDArray:
 
 def shared_length(first: list[int], second: list[int]) -> int:
     """The length of the longest common prefix."""
-    differences = (place for place, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    if first == second[: len(first)]:  # at once, where the items are the same objects
+        return len(first)
+    differences = itertools.compress(itertools.count(), map(operator.ne, first, second))
     return next(differences, min(len(first), len(second)))
 
 
@@ -369,9 +372,9 @@ def _truncated(tokens: list[int], side: Truncation, length: int) -> list[int]:
     return tokens[:head] + tokens[len(tokens) - length + head :]
 
 
-def _path_tokens(span: _Span | None) -> list[int]:
-    """The tokens from the root to the end of this node."""
-    path = []
+def _path_tokens(span: _Span | None, given: list[int]) -> list[int]:
+    """The tokens from the root to the end of this node, and then the given ones."""
+    path = [given]
     while span:
         path.append(span.tokens)
         span = span.parent

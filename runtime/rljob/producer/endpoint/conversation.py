@@ -24,7 +24,7 @@ from rljob.producer.session import ContextFull, Reply, Session
 
 _SLICE = 1 << 14  # characters that are tokenised at a time, while it is in doubt whether a request can fit at all
 # What some formats write around calls, and their parsers pass over: tags, and gpt-oss's channel.
-_AROUND_CALLS = re.compile(r"<[^\s<>]{0,30} ?calls?[^\s<>]{0,9}>|<\|channel\|>\w+\s*\Z")
+_AROUND_CALLS = re.compile(r"<[^\s<>]{0,30}[ _▁\uff5c]calls?(?![a-z])[^\s<>]{0,9}>|<\|channel\|>\w+\s*\Z")
 
 
 @dataclass(eq=False)
@@ -76,6 +76,8 @@ class Conversations:
         self._session = session
         self._chat = session.group.chat
         self._response_template = response_template
+        self._most_messages = 0  # of any answered request
+        self._longest: tuple[Exchange, list[Message]] | None = None  # that one, unless another had as many
 
     async def answer(self, call: ModelCall) -> Answer:
         """Samples a reply. Raises ContextFull, or UserError if the chat template refuses the messages."""
@@ -93,6 +95,9 @@ class Conversations:
             entries = [call_entry(id, each.name, each.arguments) for id, each in answer.tool_calls.items()]
             reply.messages[-1]["tool_calls"] = entries
         self.exchanges.append(Exchange(parent, call.tools, heard, len(call.messages), reply, answer))
+        if len(call.messages) >= self._most_messages:
+            self._longest = (self.exchanges[-1], call.messages) if len(call.messages) > self._most_messages else None
+            self._most_messages = len(call.messages)
         return answer
 
     async def count_tokens(self, call: ModelCall) -> int:
@@ -104,6 +109,10 @@ class Conversations:
     def _resume(self, call: ModelCall) -> tuple[Exchange | None, list[Message]]:
         """The last reply that a request repeats, and its messages after that. Of equal replies, it is the latest."""
         messages = call.messages
+        if self._longest:  # most requests go on from it, and then no other can be deeper
+            longest, asked = self._longest
+            if longest.tools == call.tools and messages[: longest.index] == asked and longest.is_in(messages):
+                return longest, messages[longest.index + 1 :]
         repeated: set[Exchange | None] = {None}
         deepest: list[Exchange] = []
         for each in self.exchanges:

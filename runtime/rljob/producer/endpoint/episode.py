@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from rljob.core.episode import Message, StopReason
 from rljob.errors import GroupFailed, UserError, WorkerLost, first_line
 from rljob.producer.endpoint.api import Answer, Api, ModelCall, Refusal
+from rljob.producer.endpoint.body import BodyParser
 from rljob.producer.endpoint.conversation import Conversations
 from rljob.producer.session import ContextFull, Session
 
@@ -43,6 +44,7 @@ class ServedEpisode:
         self.failure: Exception | None = None
         self.refusal: str | None = None  # the last error that the agent was given
         self.max_tokens = session.group.max_tokens
+        self.bodies = BodyParser()
         self._session = session
         self._max_calls = max_calls
         self._conversations = Conversations(session, response_template)

@@ -6,11 +6,11 @@ import functools
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, Self
 
-import pydantic_core
 import xxhash
 from aiohttp import web
 
 from rljob.producer.endpoint.api import Answer, Api, Json, ModelCall, Refusal, without_nulls
+from rljob.producer.endpoint.body import BodyParser
 from rljob.producer.endpoint.episode import Sampling, ServedEpisode
 from rljob.producer.session import Session
 
@@ -105,7 +105,7 @@ class Endpoint:
     async def _reply(self, kind: type[Api], request: web.Request, served: ServedEpisode) -> web.StreamResponse:
         raw = await _read(request)
         api = served.api(kind)
-        call = api.read(_parsed(raw))
+        call = api.read(_parsed(raw, served.bodies))
         idempotency_key = request.headers.get("Idempotency-Key", "")
         digest = xxhash.xxh3_128_digest(raw) + ascii((kind.__name__, idempotency_key)).encode()
         is_retry = bool(idempotency_key) or request.headers.get("x-stainless-retry-count", "0") != "0"
@@ -123,7 +123,7 @@ class Endpoint:
         return web.json_response(api.response(call, answer))
 
     async def _count_tokens(self, request: web.Request, served: ServedEpisode) -> web.StreamResponse:
-        call = served.api(self._anthropic).read(_parsed(await _read(request)))
+        call = served.api(self._anthropic).read(_parsed(await _read(request), served.bodies))
         return web.json_response({"input_tokens": await served.count_tokens(call)})
 
     async def _models(self, request: web.Request, served: ServedEpisode) -> web.StreamResponse:
@@ -152,9 +152,9 @@ async def _read(request: web.Request) -> bytes:
         raise Refusal(f"the body could not be read: {error}") from None
 
 
-def _parsed(raw: bytes) -> Json:
+def _parsed(raw: bytes, parser: BodyParser) -> Json:
     try:
-        return without_nulls(pydantic_core.from_json(raw, allow_inf_nan=False, cache_strings="keys"), "body")
+        return without_nulls(parser.parse(raw), "body")
     except ValueError as error:
         raise Refusal(f"the body is not valid JSON: {error}.") from None
 
