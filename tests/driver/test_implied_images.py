@@ -12,8 +12,10 @@ from rljob.driver.preflight import preflight
 from rljob.driver.resuming import check_same_run
 from rljob.driver.run_folder import RunFolder
 from rljob.errors import UserError
+from rljob.profiler.preflight import prepare
+from rljob_api.profile import ProfileSpec
 from support.ranks import with_model
-from support.tiny import make_spec
+from support.tiny import make_spec, spec_fields
 from support.tiny_vision import write_image_model
 
 DATA = {"train": [{"rows": [{"prompt": "?", "answer": "1", "image": None}]}], "imagesField": "image"}
@@ -40,6 +42,13 @@ def test_a_run_that_began_on_text_beside_an_images_field_resumes_so(folder, tmp_
 def test_scoring_reads_the_template_as_a_run_does(folder, caplog):
     _opened_reasoning(with_model(make_spec(folder, data=DATA), imageProcessorArgs={"do_rescale": True}))
     assert "cannot be read" not in caplog.text
+
+
+def test_a_sweep_shows_images_whichever_dataset_has_them(folder):
+    rows = DATA["train"][0]
+    datasets = [{"name": "a", "source": rows | {"imagesField": "image"}}, {"name": "b", "source": rows}]
+    plan = prepare(ProfileSpec.model_validate(spec_fields(folder, sweep={"datasets": datasets})), None)
+    assert all(setup.spec.model.images for setup in plan.setups)
 
 
 def test_a_folder_without_its_processor_is_refused_in_the_preflight(folder, tmp_path):

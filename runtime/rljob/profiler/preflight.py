@@ -66,7 +66,8 @@ def prepare(spec: ProfileSpec, code_folder: str | None, resuming: bool = False) 
                 with _blamed(spec, model, source):
                     checked[source] = preflight(_plain(spec.job, axes, model, name), code_folder)
             jobs[model, name] = checked[source]
-        axes = replace(axes, models=axes.models | {model: jobs[model, name].spec.model})
+        pinned = [each.spec.model for each in checked.values()]  # any dataset's images imply `model.images`
+        axes = replace(axes, models=axes.models | {model: max(pinned, key=lambda each: each.images)})
         for algorithm in list(axes.algorithms)[1:]:
             with _blamed(spec, model, algorithm):
                 check_trainable(_plain(spec.job, axes, model, name, algorithm))
