@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from rljob.core.episode import SamplingParams
@@ -33,7 +34,8 @@ ROWS = [
 ]
 DEEP = {"num_hidden_layers": 3}  # so that both deepstack features enter a layer
 WIDE = {"head_dim": 128, "linear_key_head_dim": 128, "linear_value_head_dim": 128}  # as vLLM's kernel for a CPU needs
-SIZES = {"qwen3_vl": DEEP, "qwen3_vl_moe": DEEP, "qwen3_5": WIDE, "qwen3_5_moe": WIDE}
+SIZES = {"qwen3_vl": DEEP, "qwen3_vl_moe": DEEP, "qwen3_5": WIDE}
+SIZES["qwen3_5_moe"] = WIDE | {"num_experts_per_tok": 4}  # all, so that rounding to bfloat16 cannot flip the routing
 GAME = """
 from PIL import Image
 
@@ -50,9 +52,17 @@ def folder_of(tmp_path_factory):
     def write(family):
         if family not in folders:
             folders[family] = write_family(tmp_path_factory.mktemp(family), family, **SIZES.get(family, {}))
+            if family == "qwen3_vl_moe":
+                transpose_experts(f"{folders[family]}/model.safetensors")
         return folders[family]
 
     return write
+
+
+def transpose_experts(path):
+    """As in Qwen3-VL's own checkpoints. vLLM takes no other layout."""
+    tensors = {name: each.mT.contiguous() if ".experts." in name else each for name, each in load_file(path).items()}
+    save_file({name: each.clone() for name, each in tensors.items()}, path, {"format": "pt"})
 
 
 def job(folder, engine="transformers", dtype="float32"):
@@ -91,7 +101,7 @@ class Question:
 
 def cases():
     marks = {"transformers-qwen3_vl": (), "transformers-gemma3": pytest.mark.slow}
-    on_vllm = ["vllm-qwen2_5_vl", "vllm-qwen3_vl", "vllm-qwen3_5"]
+    on_vllm = [f"vllm-{family}" for family in TEMPLATES if family != "gemma3"]
     for name in [*(f"transformers-{family}" for family in TEMPLATES), *on_vllm]:
         yield pytest.param(*name.split("-"), "cpu", marks=marks.get(name, pytest.mark.nightly), id=name)
     for family in ("qwen3_vl", "gemma3"):
