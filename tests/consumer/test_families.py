@@ -7,7 +7,7 @@ from consumer.test_gradients import check
 from rljob.models.checks import check_trainable
 from support.family_table import COMBINED, FSDP, ONE_RANK, PIPELINE, SEQUENCE, TENSOR
 from support.ranks import assert_same, export, layout, saved_tensors, stored, weights
-from support.tiny import make_spec, write_family
+from support.tiny import make_spec, write_family, write_model
 
 SMALL = {"hidden_size": 32, "intermediate_size": 48, "head_dim": 8, "initializer_range": 0.1}
 
@@ -64,3 +64,12 @@ def test_sequence_parallelism(tmp_path, family):
 @pytest.mark.parametrize("family", COMBINED.cases())
 def test_all_three_at_once(tmp_path, family):
     prove(family, tmp_path, tensor=2, pipeline=2, sequence=2)
+
+
+@pytest.mark.nightly
+def test_a_family_whose_layers_have_heads_of_different_sizes(tmp_path):
+    layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 5, "global_head_dim": 16}
+    inputs = {"vocab_size_per_layer_input": 258, "hidden_size_per_layer_input": 8}
+    folder = write_model(tmp_path / "source", "gemma4_text", **SMALL | layers | inputs)
+    check_trainable(make_spec(folder))
+    check(folder, tmp_path, groups=2)

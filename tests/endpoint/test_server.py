@@ -206,12 +206,13 @@ async def test_no_url_in_a_request_is_fetched(serve):
         ("messages", "messages", {"type": "image", "source": {"type": "url", "url": url}}),
     ]
     strict = {"type": "function", "function": {"name": "f", "strict": True, "parameters": {"$ref": url}}}
-    async with serve('<tool_call>{"name": "f", "arguments": {}}</tool_call>') as served:
+    async with serve("No.") as served:
         for path, name, part in parts:
             status, _ = await served.post(path, BODIES[path] | {name: [{"role": "user", "content": [part]}]})
             assert status == 400
-        status, body = await served.post("chat/completions", CHAT | {"tools": [strict]})
-        assert (status, body["error"]["param"]) == (400, "tools")
+    with pytest.raises(GroupFailed, match="the schema of the strict tool 'f' is invalid"):
+        async with serve('<tool_call>{"name": "f", "arguments": {}}</tool_call>') as served:
+            await served.post("chat/completions", CHAT | {"tools": [strict]})
     await runner.cleanup()
     assert not fetched
 

@@ -121,7 +121,12 @@ def experts_per_token(config: "PreTrainedConfig") -> int:
 
 
 def stated(config: "PreTrainedConfig | None", *names: str) -> int:
-    """A size for which families have different names: the first that this config states, or 0."""
+    """A size for which families have different names: the first that this config states, or 0.
+
+    Where layers differ in it, as Gemma 4's do in their heads, it is the largest.
+    """
+    if config and config.is_heterogeneous:
+        return max(stated(layer, *names) for layer in config.per_layer_config)
     sizes = (getattr(config, name, None) for name in names)
     return next((size for size in sizes if size and isinstance(size, int)), 0)
 

@@ -16,6 +16,7 @@ import pydantic_core
 import referencing
 
 from rljob.core.episode import CUT_OFF, Message
+from rljob.errors import GroupFailed
 from rljob.models import tool_calls
 from rljob.models.chat import Chat
 from rljob.models.tool_calls import MalformedCall, Schema, ToolCall
@@ -203,7 +204,8 @@ def _fits(call: ToolCall, schema: dict[str, Any]) -> bool:
     try:
         return jsonschema.Draft202012Validator(schema, registry=referencing.Registry()).is_valid(call.arguments)
     except Exception as error:  # the validator raises whatever a wrong schema leads it to
-        raise Refusal(f"the schema of {call.name!r} is invalid: {error!s:.200}", "tools") from None
+        # No refusal: the reply has been sampled, and would be trained on although the agent never saw it.
+        raise GroupFailed(f"the schema of the strict tool {call.name!r} is invalid: {error!s:.200}") from None
 
 
 def _beside_calls(chat: Chat, written: str, template: dict[str, Any]) -> str:

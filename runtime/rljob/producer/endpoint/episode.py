@@ -168,6 +168,7 @@ class ServedEpisode:
             self._forget_call()
             raise Refusal(str(error)) from None
         except Refusal:
+            self._forget_call()
             raise
         except Exception as error:
             raise self.fail(error) from None
