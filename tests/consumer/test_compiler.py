@@ -55,7 +55,7 @@ def test_a_failure_after_the_check_is_logged_once_and_the_function_runs(caplog):
 
 
 def test_plain_rows_are_not_compiled_and_say_so(model):
-    ((told,),) = run(make_spec(model("gemma2"), training={"compile": True}), (notices,))
+    ((told,),) = run(make_spec(model("hyperclovax"), training={"compile": True}), (notices,))
     assert len(told) == 2 and "plain rows are never compiled" in told[1]
 
 

@@ -280,6 +280,7 @@ async def test_a_tensor_that_the_model_has_no_place_for_is_noticed(engine, polic
     ignored = "model.layers.1.mlp.down_proj.bias"
     tensors = policy.weights() | {ignored: torch.ones(128)}
     save_file(tensors, file := str(tmp_path / "model.safetensors"))
+    policy.model.config.save_pretrained(tmp_path)
     engine._trained_keys = dict.fromkeys(sorted(tensors), file)
     assert await engine._ignored_tensors() == {ignored}
 
