@@ -19,7 +19,7 @@ test: install tools lint  ## All checks but the slow tests and the cluster tests
 test-slow: install  ## The tests that compile models or make many real runs
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'slow and not nightly' $(ARGS)
 
-test-nightly: install  ## The rest of each matrix: every family under every layout, and every client on both engines
+test-nightly: install  ## The rest of each matrix, such as every family under every layout, and the longest runs
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'nightly and not e2e' $(ARGS)
 
 # It has an environment of its own, because vLLM's build for GPUs and the tests' build for CPUs own the same files.

@@ -98,7 +98,7 @@ def test_a_compiled_graph_costs_its_fused_kernels_at_each_size(counting):
         assert counting.take().seconds.total() == pytest.approx(3 * rows * 512 * 2 / BANDWIDTH, rel=1e-9, abs=0)
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_the_roofline_meets_its_targets():
     result = script("roofline.py", "--cases", "1.5b")
     assert result.returncode == 0, result.stdout + result.stderr

@@ -277,7 +277,7 @@ def test_compiled_by_inductor(model, tmp_path, family, split, lora):
     assert told == []
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_a_wide_mixture_compiled_as_on_a_gpu(model, tmp_path):
     """Its layers compile lean, and in bfloat16 its experts are in the graphs."""
     spec = make_spec(model("wide"), training={"compile": True, "maxTokensPerMicrobatch": 48})

@@ -57,7 +57,7 @@ def test_dapo(tmp_path, tiny_model):
     assert lines[1]["length_penalty/avg"] > 0
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_search_r1(tmp_path, tiny_model):
     rows = verl_rows(["searchR1_nq", "searchR1_popqa"], {"target": ["1"]})
     lines, _ = run(tmp_path, "search-r1.yaml", tiny_model, rows | {"rewards[1]": VARIED})
@@ -65,7 +65,7 @@ def test_search_r1(tmp_path, tiny_model):
     assert any("data_source=searchR1_popqa" in key for key in lines[-1])
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_gspo_with_lora_and_trls_rewards(tmp_path, tiny_model):
     rows = [{"problem": f"{n} + 1?", "solution": f"So it is $\\boxed{{{n + 1}}}$."} for n in range(6)]
     settings = {"data.train": [{"rows": rows}], "training.updatesPerStep": 2, "rewards[2]": VARIED}
@@ -74,7 +74,7 @@ def test_gspo_with_lora_and_trls_rewards(tmp_path, tiny_model):
     assert (tmp_path / "run/adapter/adapter_config.json").is_file()
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_rl_zero_retires_solved_prompts(tmp_path, tiny_model):
     rows = [{"prompt": f"{n} + 1?", "answer": str(n + 1)} for n in range(8)]
     solves_one = {"type": "python", "function": "solver:accuracy", "weight": 0}

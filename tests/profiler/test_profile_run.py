@@ -22,7 +22,7 @@ async def score(completion, row):
 """
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_a_sweep_goes_on_past_a_hang_and_a_lack_of_memory(tmp_path, capsys):
     # In training, each token of a micro-batch holds half a megabyte.
     model = write_model(tmp_path / "model", hidden_size=32, head_dim=8, intermediate_size=4096, num_hidden_layers=8)

@@ -129,7 +129,7 @@ def test_a_pinned_block_that_is_not_rounded_up_is_not_cached(env, name, own):
     assert allocator_settings(settings) == settings
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_a_run_that_offloads_everything_equals_one_that_moves_nothing(tmp_path, tiny_model):
     def outcome(offload):
         folder = tmp_path / str(offload)

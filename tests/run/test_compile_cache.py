@@ -9,7 +9,7 @@ from support.ray_nodes import ray_nodes
 from support.runs import Command, last_step, write_job
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_the_second_attempt_compiles_no_graph(tmp_path, tiny_model):
     job = write_job(tmp_path, tiny_model, training={"steps": 1, "compile": True})
     cache = tmp_path / "inductor"

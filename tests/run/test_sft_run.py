@@ -16,6 +16,7 @@ def trained(folder, model, **sections):
         return read_log(folder / "out"), command.stdout + command.stderr
 
 
+@pytest.mark.nightly
 def test_its_result_starts_an_rl_job_and_teaches_a_student(tiny_model, tmp_path):
     lines, said = trained(tmp_path / "sft", tiny_model, **SFT, rewards=[], data={"train": [{"rows": ROWS}]})
     assert lines[-1]["loss"] < 0.1 < 4 < lines[0]["loss"] and "reward/avg" not in lines[0]

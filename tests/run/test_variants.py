@@ -74,7 +74,7 @@ def test_a_run_that_fails_does_not_stop_the_others(job, monkeypatch):
     assert folders == ["s3://runs/small-seed-1", "s3://runs/small-seed-2"]
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_a_swept_runs_checkpoint_is_evaluated_and_its_adapter_is_sampled(tmp_path, tiny_model):
     rows = [{"prompt": f"{n}?", "answer": "1", "kind": "ab"[n % 2]} for n in range(4)]
     own = {"maxNewTokens": 40, "temperature": 1, "topP": 0.9, "groupBy": "kind"}

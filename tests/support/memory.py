@@ -77,7 +77,10 @@ def count_collectives(trainer, groups):
     """How many all-gathers and reduce-scatters FSDP makes in a step's last update."""
     counters = []
     original = passes.CollectiveCounter
-    with mock.patch.object(passes, "CollectiveCounter", lambda model: counters.append(original(model)) or counters[-1]):
+    with (
+        mock.patch.object(passes, "CollectiveCounter", lambda model: counters.append(original(model)) or counters[-1]),
+        mock.patch.object(passes.PassRunner, "_can_catch_up", True),  # only such a runner counts
+    ):
         train(trainer, groups)
     return counters[-1]._made
 
