@@ -139,7 +139,7 @@ async def test_engine_and_trainer_agree_after_the_tower_has_learnt(folder_of, tm
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
 async def test_one_sequence_at_a_time_sees_images_too(folder_of, monkeypatch, family):
-    monkeypatch.setattr("rljob.producer.engines.transformers.engine.make_decoder", PlainDecoder)
+    monkeypatch.setattr("rljob.producer.engines.transformers.engine.make_decoder", lambda model, _: PlainDecoder(model))
     spec = job(folder_of(family))
     engine = await start_engine(spec, torch.device("cpu"))
     try:
