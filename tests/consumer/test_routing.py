@@ -1,19 +1,14 @@
 """Routing replay, from the engine to the gradient."""
 
-import pickle
-
 import numpy as np
 import pytest
 import torch
 
 from rljob import usercode
-from rljob.core.episode import ROOT, ROUTED_EXPERTS, Prompt
-from rljob.driver.buffer import training_task
+from rljob.core.episode import ROOT, ROUTED_EXPERTS
 from rljob.errors import UserError
 from rljob.models.checks import check_trainable
-from rljob.producer.engines import start_engine
 from rljob.producer.engines.vllm.launch import check_vllm_arguments
-from rljob.producer.producer import Producer
 from support.compiling import compile_with
 from support.oracle import Oracle
 from support.ranks import (
@@ -31,6 +26,7 @@ from support.ranks import (
 )
 from support.tiny import make_spec, write_model
 from support.user_modules import own_modules  # noqa: F401
+from support.weight_versions import first_group
 
 MIXTURES = ["mixtral", "qwen3_moe", "qwen3_next", "qwen3_5_moe_text", "gpt_oss", "glm4_moe", "deepseek_v3"]
 ASKS_AGAIN = "class Again:\n    def step(self, text):\n        return 'Again?', len(text) / 10, False\n"
@@ -46,14 +42,7 @@ async def test_the_trainer_gets_each_tokens_own_experts(model, family, tmp_path)
     agent = {"environment": {"class": "again:Again"}, "maxTurns": 3}
     rollout = {"replayRouting": True, "maxNewTokens": 40, "stop": list("abcdefghijklmnop")}
     spec = make_spec(model(family), rollout=rollout, agent=agent)
-    engine = await start_engine(spec, torch.device("cpu"))
-    producer = Producer(spec, engine, 256)
-    prompt = Prompt("train", 0, [{"role": "user", "content": "Hello"}], "1", {})
-    try:
-        group = pickle.loads(pickle.dumps(await producer.generate(training_task(spec, prompt, 0))))
-    finally:
-        await producer.close()
-        await engine.close()
+    group = await first_group(spec, 256)
     assert max(len(each.nodes) for each in group.episodes) == 3 and group.prompt_routing.dtype == np.uint8
     (stats,) = run(spec, (train, [group]))
     assert merged(stats)["router/differing"] == 0 and merged(stats)["logprob_gap/max"] < 1e-3

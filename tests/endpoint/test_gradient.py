@@ -10,10 +10,10 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 from rljob.consumer.trainer import Trainer
-from rljob.core.episode import Episode, Group, Prompt, SamplingParams, paths
+from rljob.core.episode import Episode, Group, Prompt, SamplingParams, paths, shared_length
 from rljob.models.chat import Chat
 from rljob.producer.engines import start_engine
-from rljob.producer.session import GroupContext, Session, shared_length
+from rljob.producer.session import GroupContext, Session
 from rljob.stats.summary import Stats
 from support import ranks
 from support.episodes import train_here

@@ -1,33 +1,22 @@
 """Top-p and top-k in training, from the engine to the trainer."""
 
-import pickle
 from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 
-from rljob.core.episode import LOSS_MASK, SAMPLING_MASK, Prompt, SamplingParams
-from rljob.driver.buffer import training_task
+from rljob.core.episode import LOSS_MASK, SAMPLING_MASK, SamplingParams
 from rljob.errors import UserError
-from rljob.producer.engines import start_engine
 from rljob.producer.engines.vllm.launch import check_vllm_arguments, with_a_mask
-from rljob.producer.producer import Producer
 from support.ranks import merged, run, train
 from support.tiny import make_spec
+from support.weight_versions import first_group
 
 
 @pytest.mark.parametrize(("rollout", "most"), [({"topP": 0.6}, 200), ({"topK": 5, "topP": 0.9}, 5)])
 async def test_the_trainer_agrees_with_the_engine(tiny_model, rollout, most):
     spec = make_spec(tiny_model, rollout=rollout | {"temperature": 0.7})
-    engine = await start_engine(spec, torch.device("cpu"))
-    producer = Producer(spec, engine, 128)
-    prompt = Prompt("train", 0, [{"role": "user", "content": "Hello"}], "1", {})
-    try:
-        group = pickle.loads(pickle.dumps(await producer.generate(training_task(spec, prompt, 0))))
-    finally:
-        await producer.close()
-        await engine.close()
+    group = await first_group(spec, 128)
     for episode in group.episodes:
         sampled = episode.column(LOSS_MASK)
         for token, mask in zip(episode.tokens[sampled], episode.column(SAMPLING_MASK)[sampled], strict=True):

@@ -130,3 +130,19 @@ async def _sample_group(engine, prompt):
     ):
         episodes.append(episode_of(turn.tokens, turn.logprobs, turn.versions, reward=len(episodes)))
     return Group(Prompt("train", 0, [], None, {}), np.int32(prompt), episodes)
+
+
+async def first_group(spec, context_length):
+    """A group of the job's own engine and producer, as the driver gets it."""
+    from rljob.driver.buffer import training_task
+    from rljob.producer.engines import start_engine
+    from rljob.producer.producer import Producer
+
+    engine = await start_engine(spec, torch.device("cpu"))
+    producer = Producer(spec, engine, context_length)
+    prompt = Prompt("train", 0, [{"role": "user", "content": "Hello"}], "1", {})
+    try:
+        return pickle.loads(pickle.dumps(await producer.generate(training_task(spec, prompt, 0))))
+    finally:
+        await producer.close()
+        await engine.close()

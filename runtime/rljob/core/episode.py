@@ -141,13 +141,14 @@ def branches_of(conversations: list[list[Message]]) -> list[Branch]:
     """Whole conversations, with no message told twice. A lone conversation is no branch."""
     branches = []
     for index, messages in enumerate(conversations):
-        shared = [_shared_messages(messages, earlier) for earlier in conversations[:index]]
+        shared = [shared_length(messages, earlier) for earlier in conversations[:index]]
         after = min(max(shared, default=0), len(messages) - 1)  # its last reply is its own, even if it repeats another
         branches.append(Branch(shared.index(max(shared)) if after else None, after, messages[after:]))
     return branches if len(branches) > 1 else []
 
 
-def _shared_messages(first: list[Message], second: list[Message]) -> int:
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """The length of the longest common prefix, of tokens or of messages."""
     differences = (place for place, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
     return next(differences, min(len(first), len(second)))
 

@@ -1,7 +1,5 @@
 """The preflight's checks of containers: that every row can have one, and that a first one starts."""
 
-import asyncio
-import concurrent.futures
 import logging
 import os
 
@@ -12,6 +10,7 @@ from rljob.core.episode import Prompt
 from rljob.data.dataset import Datasets
 from rljob.data.listing import listed
 from rljob.errors import UserError
+from rljob.processes.pool import run_to_end
 from rljob.redaction import redact
 from rljob.rewards.checks import takes_container
 from rljob.rewards.harbor import task_and_env
@@ -58,8 +57,7 @@ def check_containers(spec: Spec, data: Datasets, has_begun: bool) -> None:
             raise UserError(refusals[first] + (f" Also refused: {listed(others)}." if others else ""))
         if agent not in tried:
             tried.append(agent)
-            with concurrent.futures.ThreadPoolExecutor(1) as thread:  # the caller may have an event loop
-                thread.submit(asyncio.run, _try(agent.container, field, prompts[0], has_begun)).result()
+            run_to_end(_try(agent.container, field, prompts[0], has_begun))
 
 
 async def _try(spec: AgentContainer, field: str, prompt: Prompt, has_begun: bool) -> None:

@@ -22,6 +22,7 @@ from rljob.core.episode import (
     Node,
     Prompt,
     StopReason,
+    shared_length,
 )
 from rljob.data.messages import is_taught
 from rljob.driver.buffer import Buffer, LedgerEntry, LedgerState, Ticket, TrainingStep
@@ -30,7 +31,6 @@ from rljob.errors import GroupFailed, UserError
 from rljob.models.chat import Chat
 from rljob.models.images import Album, with_row_images
 from rljob.models.tool_calls import Schema
-from rljob.producer.session import shared_length
 
 
 class _Path(NamedTuple):

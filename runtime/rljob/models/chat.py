@@ -15,7 +15,7 @@ from rljob.core import reasoning
 from rljob.core.episode import IMAGE_DIGESTS, IMAGE_MARK, Message
 from rljob.errors import UserError
 from rljob.models import tool_calls
-from rljob.models.chat_template import ANSWER, MARK, QUESTION, ChatTemplate, calling
+from rljob.models.chat_template import ANSWER, MARK, QUESTION, RESULT, ChatTemplate, calling
 from rljob.models.control_tokens import ControlTokens, control_names, has_breaks, special_names
 from rljob.models.families import sees_images
 from rljob.models.images import Images
@@ -210,8 +210,7 @@ class Chat:
     @functools.cached_property
     def _reply_ends(self) -> set[str]:
         """The control tokens with which a reply or a call may end."""
-        result = {"role": "tool", "name": "f", "tool_call_id": "call00000", "content": ""}
-        call = self.template.probe([QUESTION, calling([result])], opens_turn=False).rpartition(MARK)[2]
+        call = self.template.probe([QUESTION, calling([RESULT])], opens_turn=False).rpartition(MARK)[2]
         found = [self._controls.pattern.findall(text) for text in (self.template.after_last_turn, call)]
         ends = {names[-1] for names in found if names} if found[0] else set()
         return ends | {self.turn_end, self.tokenizer.eos_token}

@@ -20,6 +20,7 @@ from rljob.models.tool_calls import Schema
 MARK = "rljob0turn0mark"
 QUESTION: Message = {"role": "user", "content": "?"}
 ANSWER: Message = {"role": "assistant", "content": MARK}
+RESULT: Message = {"role": "tool", "name": "f", "tool_call_id": "call00000", "content": ""}
 
 
 class ChatTemplate:
@@ -102,8 +103,7 @@ class ChatTemplate:
 
     @functools.cached_property
     def rendered_call(self) -> str:
-        result = {"role": "tool", "name": "f", "tool_call_id": "call00000", "content": ""}
-        return self.probe([QUESTION, calling([result]), result])
+        return self.probe([QUESTION, calling([RESULT]), RESULT])
 
     @functools.cached_property
     def example_call(self) -> str:

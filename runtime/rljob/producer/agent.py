@@ -1,7 +1,6 @@
 """The built-in agent: its tools and environment, and the loop in which they answer the model's turns."""
 
 import asyncio
-import concurrent.futures
 import contextlib
 import functools
 import logging
@@ -18,7 +17,7 @@ from rljob.models.chat import Chat
 from rljob.models.families import SHOW_IMAGES
 from rljob.models.images import with_row_images
 from rljob.models.tool_calls import MalformedCall, Schema, ToolCall
-from rljob.processes.pool import Pool, all_or_none, check_import
+from rljob.processes.pool import Pool, all_or_none, check_import, run_to_end
 from rljob.producer.environment import EnvironmentClient, load, open_environment, serve, takes_container
 from rljob.producer.program import RunningProgram
 from rljob.producer.session import ContextFull, Reply, Session
@@ -265,8 +264,7 @@ def check_agents(spec: Spec, chat: Chat) -> dict[str, ShownTools]:
         finally:
             await asyncio.gather(*(agent.close() for agent in set(agents.values())))
 
-    with concurrent.futures.ThreadPoolExecutor(1) as thread:  # the caller may have an event loop
-        return thread.submit(asyncio.run, check()).result()
+    return run_to_end(check())
 
 
 async def _check(agent: RunningAgent, chat: Chat) -> ShownTools:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rljob.core.episode import Episode, Group, Prompt, Task
+from rljob.core.episode import Episode, Group, Prompt, Task, shared_length
 from rljob.core.pictures import shown_in
 from rljob.errors import GroupFailed, UserError
 from rljob.models.chat import Chat
@@ -19,7 +19,7 @@ from rljob.processes.pool import all_or_none, stats_to
 from rljob.producer.agent import AgentLoop, RunningAgent, start_agents
 from rljob.producer.endpoint import Endpoint
 from rljob.producer.engines.base import Engine
-from rljob.producer.session import ContextFull, GroupContext, Session, shared_length
+from rljob.producer.session import ContextFull, GroupContext, Session
 from rljob.producer.transcript import Transcript
 from rljob.redaction import remember_secrets
 from rljob.rewards.scorer import RewardModelClient, Score, Scorer, Scoring

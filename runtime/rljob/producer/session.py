@@ -6,7 +6,6 @@ tokens part from those that are recorded, the tree branches.
 """
 
 import functools
-import itertools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -28,6 +27,7 @@ from rljob.core.episode import (
     Node,
     SamplingParams,
     StopReason,
+    shared_length,
 )
 from rljob.core.pictures import Picture
 from rljob.errors import GroupFailed
@@ -355,14 +355,6 @@ def _routing_column(sampled: Completion, given: int, is_first: bool) -> NDArray:
     if routed is None or len(routed) != given + len(sampled.tokens) - is_first:
         raise GroupFailed("the engine did not tell each token's experts. Remove rollout.replayRouting")
     return np.pad(routed, ((int(is_first), 0), (0, 0), (0, 0)))
-
-
-def shared_length(first: list[int], second: list[int]) -> int:
-    """The length of the longest common prefix."""
-    if first == second[: len(first)]:  # at once, where the items are the same objects
-        return len(first)
-    differences = itertools.compress(itertools.count(), map(operator.ne, first, second))
-    return next(differences, min(len(first), len(second)))
 
 
 def _truncated(tokens: list[int], side: Truncation, length: int) -> list[int]:

@@ -1,7 +1,5 @@
 """The preflight's checks of rewards: their settings, each row's answer, and a trial call of the user's own."""
 
-import asyncio
-import concurrent.futures
 import logging
 import re
 from collections.abc import Callable, Mapping
@@ -10,7 +8,7 @@ from typing import Any
 from rljob import usercode
 from rljob.core.episode import Prompt
 from rljob.errors import GroupFailed, UserError
-from rljob.processes.pool import check_import
+from rljob.processes.pool import check_import, run_to_end
 from rljob.rewards import cases, final_answer, functions, text
 from rljob.rewards.scorer import ENVIRONMENT_PART, PROGRAM_PART, Scorer
 from rljob.rewards.settings import arguments_of
@@ -132,8 +130,7 @@ def try_rewards(spec: Spec, prompts: Mapping[str, Prompt], encode: Encode, as_pr
     where it proves nothing: in a process that lacks what the producers have (not `as_producers`), or for an agent,
     whose rewards may read what only a real episode holds.
     """
-    with concurrent.futures.ThreadPoolExecutor(1) as thread:  # the caller may have an event loop
-        thread.submit(asyncio.run, _try_all(spec, prompts, encode, as_producers)).result()
+    run_to_end(_try_all(spec, prompts, encode, as_producers))
 
 
 async def _try_all(spec: Spec, prompts: Mapping[str, Prompt], encode: Encode, as_producers: bool) -> None:

@@ -4,7 +4,6 @@
 """
 
 import asyncio
-import concurrent.futures
 import contextlib
 import functools
 import json
@@ -25,7 +24,7 @@ from typing import IO, Any, Literal
 
 from rljob.errors import UserError
 from rljob.processes.lifetime import kill_group
-from rljob.processes.pool import cores
+from rljob.processes.pool import cores, run_to_end
 from rljob.sandbox.inside import FILE_BYTES
 from rljob_api.driver import MANAGED_ENV
 
@@ -245,8 +244,7 @@ class Sandbox:
         if os.environ.get(MANAGED_ENV):
             return
         try:
-            with concurrent.futures.ThreadPoolExecutor(1) as thread:  # the caller may have an event loop
-                thread.submit(asyncio.run, self.run(Program("pass"))).result()
+            run_to_end(self.run(Program("pass")))
         except SandboxFailed as error:
             raise UserError(
                 f"The job runs code that the model writes, but {error}. Install bubblewrap and libseccomp, and allow "

@@ -15,9 +15,8 @@ from typing import Any, NamedTuple
 from pydantic import TypeAdapter, ValidationError
 
 from rljob.core import reasoning
-from rljob.core.episode import Message, StopReason
+from rljob.core.episode import Message, StopReason, shared_length
 from rljob.models.tool_calls import Schema, ToolCall
-from rljob.producer.session import shared_length
 
 Json = dict[str, Any]
 
