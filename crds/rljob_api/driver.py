@@ -29,6 +29,9 @@ AUTOSCALE_ENV = "RLJOB_AUTOSCALE_FILE"
 """Names a file that the operator keeps equal to `producers.autoscale`, as JSON, since that may change at any time."""
 PRODUCER_PODS_ENV = "RLJOB_PRODUCER_PODS"
 """How many producer pods the attempt starts with. After autoscaling, that is not `producers.replicas`."""
+RECOVERY_ENV = "RLJOB_RECOVER_IN_PLACE"
+"""Set to 1 by an operator that replaces a lost trainer's pod within the attempt. The driver then recovers from every
+such loss, and leaves it to the operator to count them against `backoffLimit`."""
 
 QUIET_ENV = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -82,6 +85,24 @@ class Diagnosis(Record):
     warnings: list[Finding] = Field(default_factory=list)
 
 
+class Recovery(Record):
+    """A replacement of the trainers, during which the producers, the head and the driver stay up."""
+
+    number: int
+    """It starts at 1 in each driver. A loss during a recovery begins the next one."""
+    cause: str
+    """`Lost` (its node went), `Drained` (its pod was told to stop), `Crashed` (its process ended) or `Hung`."""
+    role: str = ""
+    pod: str = ""
+    message: str = ""
+    from_step: int = 0
+    """The last step that had been trained."""
+    to_step: int = 0
+    """The step of the checkpoint that training goes on from."""
+    finished: bool = False
+    """The new trainers have loaded that checkpoint."""
+
+
 class Progress(Record):
     """How far a run has come."""
 
@@ -108,7 +129,15 @@ class Progress(Record):
     """The bottleneck and the warnings as records. A 0.1.0 driver sends only their texts, as does an `Outcome`."""
     recommendation: Recommendation | None = None
     idle_seconds: float = 0
-    """The time since anything moved: a new stage, a group, a step or a checkpoint."""
+    """The time since anything moved: a stage, a download, a group, a micro-batch, a step or a checkpoint."""
+    recovers_in_place: bool = False
+    """Whether this driver outlives a lost trainer. A 0.1.0 driver does not."""
+    recovery: Recovery | None = None
+    """The latest one."""
+    step_seconds: float = 0
+    """The time of the steps that this driver has trained and not rolled back."""
+    saved_step_seconds: float = 0
+    """The part of `step_seconds` that a committed checkpoint holds. It never falls."""
 
 
 class Outcome(Record):
