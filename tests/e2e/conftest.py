@@ -9,7 +9,6 @@ import secrets
 from contextlib import ExitStack
 
 import pytest
-import yaml
 
 from rljob_operator.kube.kinds import EVENT, JOB_LABEL, OWNERS, POD, RAYCLUSTER, RLJOB
 from support.kube import ROOT, Kube, until
@@ -33,6 +32,25 @@ VALUES = {
         "roles": dict.fromkeys(("driver", "producers", "consumers"), SMALL) | {"head": HEAD},
     },
     "nodePools": [{"name": name, "nodeSelector": {"e2e.rljob.dev/pool": name}} for name in ("h100", "a10", "nowhere")],
+}
+SHELL = {
+    "containers": [
+        {
+            "name": "shell",
+            "image": IMAGES.format("runtime"),
+            "command": ["sleep", "infinity"],
+            "volumeMounts": [{"name": "runs", "mountPath": "/storage"}],
+            "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        }
+    ],
+    "volumes": [{"name": "runs", "persistentVolumeClaim": {"claimName": "runs"}}],
+    "securityContext": {
+        "runAsNonRoot": True,
+        "runAsUser": 1000,
+        "fsGroup": 1000,
+        "seccompProfile": {"type": "RuntimeDefault"},
+    },
+    "terminationGracePeriodSeconds": 1,
 }
 
 
@@ -66,23 +84,19 @@ def release(missing, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def jobs(release, tmp_path_factory):
-    """The namespace of the jobs. It has the tutorial's claim `runs`, and its pod `shell`, which mounts that."""
+    """The namespace of the jobs. It has the claim `runs`, and the pod `shell`, through which tests look into that."""
     kube = Kube(namespace=f"{RUN}-jobs")
     if PRIVATE:
         folder = tmp_path_factory.mktemp("claim")
         folder.chmod(0o777)
         volume = {"accessModes": ["ReadWriteMany"], "capacity": {"storage": "20Gi"}, "hostPath": {"path": str(folder)}}
         kube.request("POST", "/api/v1/persistentvolumes", {"metadata": {"name": RUN}, "spec": volume})
-    prelude = f'kubectl() {{ command kubectl --namespace={kube.namespace} "$@"; }}'
-    reader = Reader(tmp_path_factory.mktemp("jobs"), prelude)
-    reader.save_files("Make a place for files")
-    storage = reader.folder / "storage.yaml"
-    claim, pod = yaml.safe_load_all(storage.read_text())
-    if not PRIVATE:
-        claim["spec"]["accessModes"] = [os.environ.get("RLJOB_E2E_ACCESS_MODE", "ReadWriteOnce")]
-    pod["spec"]["containers"][0]["image"] = IMAGES.format("runtime")  # the private cluster can pull nothing
-    storage.write_text(yaml.safe_dump_all([claim, pod]))
-    reader.run_commands("Make a place for files")
+    mode = "ReadWriteMany" if PRIVATE else os.environ.get("RLJOB_E2E_ACCESS_MODE", "ReadWriteOnce")
+    claim = {"accessModes": [mode], "resources": {"requests": {"storage": "20Gi"}}}
+    claims = f"/api/v1/namespaces/{kube.namespace}/persistentvolumeclaims"
+    kube.request("POST", claims, {"metadata": {"name": "runs"}, "spec": claim})
+    kube.request("POST", POD.path(kube.namespace), {"metadata": {"name": "shell"}, "spec": SHELL})
+    kube.kubectl("wait", "pod/shell", "--for=condition=Ready", "--timeout=5m")
     return kube
 
 
