@@ -3630,6 +3630,25 @@ spec:
                       description: Spot (preemptible) nodes. Pods tolerate the clouds' spot taints, and leave a lost node
                         after 10 s, not 60.
                       type: boolean
+                    topology:
+                      description: 'Topology-aware scheduling by Kueue: keeps each role''s pods close together. It needs a
+                        queue.'
+                      properties:
+                        required:
+                          maxLength: 253
+                          pattern: ^([a-z0-9][-.a-z0-9]*/)?[A-Za-z0-9]([-._A-Za-z0-9]*[A-Za-z0-9])?$
+                          type: string
+                          description: A node label, such as that of a rack. A role waits until its pods fit on nodes that
+                            share its value.
+                        preferred:
+                          maxLength: 253
+                          pattern: ^([a-z0-9][-.a-z0-9]*/)?[A-Za-z0-9]([-._A-Za-z0-9]*[A-Za-z0-9])?$
+                          type: string
+                          description: The same, but a role that does not fit there is spread over the next wider level.
+                      type: object
+                      x-kubernetes-validations:
+                      - message: set either required or preferred
+                        rule: has(self.required) != has(self.preferred)
                   required:
                   - name
                   type: object
@@ -3675,7 +3694,8 @@ spec:
                     maxLength: 63
                     pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                     type: string
-                    description: A Kueue LocalQueue. The job's Ray cluster waits there until it is admitted.
+                    description: A Kueue LocalQueue. The job's Ray cluster waits there until it is admitted. The chart's if
+                      left out.
                   priorityClassName:
                     maxLength: 63
                     pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$

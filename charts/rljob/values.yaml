@@ -18,6 +18,7 @@ namespaces: []
 nodePools: []
 #  - name: h100
 #    nodeSelector: {nvidia.com/gpu.product: NVIDIA-H100-80GB-HBM3}
+#    topology: {required: cloud.google.com/gce-topology-block}
 #  - name: spot
 #    nodeSelector: {cloud.google.com/gke-spot: "true"}
 #    spot: true
@@ -26,6 +27,8 @@ allowJobNodePools: true
 # What lies under every job's spec.
 defaults:
   image: rljob-runtime:0.1.0
+  # The Kueue LocalQueue, in each job's namespace, of a job that names none. Jobs can then not autoscale.
+  queue: ""
   hub: {}
   #  tokenSecret: hub     # a Secret in the job's namespace, with the key `token`
   #  mirror: https://hub.example.com

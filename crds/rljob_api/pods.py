@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, StringConstraints, WithJsonSchema
 
-from rljob_api.section import Record, Section, rule
+from rljob_api.section import Record, Section, is_unset, rule
 
 STORAGE_MOUNT = "/storage"
 """Where pods see `storage.persistentVolumeClaim`."""
@@ -22,6 +22,9 @@ QUANTITY_PATTERN = r"^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]
 
 Label = Annotated[str, StringConstraints(max_length=63, pattern=r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$")]
 ObjectName = Annotated[str, StringConstraints(max_length=253, pattern=r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$")]
+LabelKey = Annotated[
+    str, StringConstraints(max_length=253, pattern=r"^([a-z0-9][-.a-z0-9]*/)?[A-Za-z0-9]([-._A-Za-z0-9]*[A-Za-z0-9])?$")
+]
 Quantity = Annotated[
     str,
     StringConstraints(max_length=32, pattern=QUANTITY_PATTERN),
@@ -94,6 +97,17 @@ def object_store_bytes(shared_memory: int) -> int:
     return max(shared_memory * 3 // 4, SMALLEST_OBJECT_STORE)
 
 
+class PodNeed(Record):
+    """What the preflight estimates that one pod of a role needs, in MiB."""
+
+    memory: int = Field(0, ge=0, le=2**31 - 1)
+    """Host memory at its peak, with what the object store holds."""
+    store: int = Field(0, ge=0, le=2**31 - 1)
+    """The least that Ray's object store must hold."""
+    disk: int = Field(0, ge=0, le=2**31 - 1)
+    """What it downloads to its node's disk."""
+
+
 class PodMemory(Record):
     """The host memory of a role's pods, in bytes."""
 
@@ -130,6 +144,23 @@ class Toleration(Section):
     """How long a pod stays on a node with a `NoExecute` taint."""
 
 
+class Topology(Section):
+    """Topology-aware scheduling by Kueue: keeps each role's pods close together. It needs a queue."""
+
+    required: LabelKey | None = None
+    """A node label, such as that of a rack. A role waits until its pods fit on nodes that share its value."""
+    preferred: LabelKey | None = None
+    """The same, but a role that does not fit there is spread over the next wider level."""
+
+    @rule(
+        "set either required or preferred",
+        cel="has(self.required) != has(self.preferred)",
+        broken_by={"required": "example.com/block", "preferred": "example.com/rack"},
+    )
+    def has_one_level(self) -> bool:
+        return (self.required is None) != (self.preferred is None)
+
+
 class NodePool(Section):
     """A named kind of node."""
 
@@ -145,6 +176,7 @@ class NodePool(Section):
     """The memory of one accelerator, such as `80Gi`. With it, the preflight warns of a role that cannot fit."""
     spot: bool = False
     """Spot (preemptible) nodes. Pods tolerate the clouds' spot taints, and leave a lost node after 10 s, not 60."""
+    topology: Topology | None = Field(None, exclude_if=is_unset)
 
 
 class Storage(Section):
@@ -180,7 +212,7 @@ class Scheduling(Section):
     """How the job competes for nodes."""
 
     queue: ObjectName | None = Field(None, max_length=63)
-    """A Kueue LocalQueue. The job's Ray cluster waits there until it is admitted."""
+    """A Kueue LocalQueue. The job's Ray cluster waits there until it is admitted. The chart's if left out."""
     priority_class_name: ObjectName | None = Field(None, max_length=63)
     """The PriorityClass of every pod, which Kueue uses too."""
 

@@ -44,6 +44,8 @@ class Defaults(Section):
     """What lies under every job's spec."""
 
     image: str = Field("rljob-runtime:0.1.0", min_length=1)
+    queue: str = Field("", max_length=63, pattern=r"^([a-z0-9]([-.a-z0-9]*[a-z0-9])?)?$")
+    """The Kueue LocalQueue of a job that names none."""
     hub: Hub = Field(default_factory=Hub)
     env: list[EnvVar] = Field(default_factory=list)
     env_from: list[dict[str, Any]] = Field(default_factory=list)

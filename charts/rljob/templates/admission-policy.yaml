@@ -45,6 +45,12 @@ spec:
         object.kind != "RLJob" || !has(object.spec.producers.autoscale) ||
         !object.metadata.?labels[?"kueue.x-k8s.io/queue-name"].hasValue()
       message: "spec.producers.autoscale cannot be used with the label kueue.x-k8s.io/queue-name: a queue admits a job at one size."
+    {{- with .Values.defaults.queue }}
+    - expression: >-
+        object.kind != "RLJob" || !has(object.spec.producers.autoscale) ||
+        (oldObject != null && has(oldObject.spec.producers.autoscale))
+      message: "spec.producers.autoscale cannot be used on this cluster: jobs go to the queue '{{ . }}', which admits a job at one size."
+    {{- end }}
     - expression: size(variables.unknown) == 0
       messageExpression: >-
         "spec." + variables.unknown[0][0] + ".pool: '" + variables.unknown[0][1] + "' is not a node pool. The cluster's are: {{

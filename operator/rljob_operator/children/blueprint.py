@@ -1,5 +1,6 @@
 """A job together with the chart's defaults: all that its children are made from."""
 
+import copy
 import hashlib
 import json
 import re
@@ -9,7 +10,7 @@ from functools import cached_property, reduce
 from pydantic.alias_generators import to_snake
 
 from rljob_api.job import Spec, role_field
-from rljob_api.pods import STORAGE_MOUNT, NodePool, Pods, Resources
+from rljob_api.pods import STORAGE_MOUNT, NodePool, PodNeed, Pods, Resources
 from rljob_api.profile import ProfileSpec
 from rljob_api.roles import CONSUMER, CRITIC, PRODUCER
 from rljob_api.schema import DEFINITIONS
@@ -92,6 +93,13 @@ class Blueprint:
         self.selector = {kinds.JOB_LABEL: self.label, kinds.UID_LABEL: self.uid}
         # The operator may not read Secrets, so it knows its own by a name that no earlier job of the same name had.
         self.own_name = f"{self.name}-{digest(self.uid)}"
+        self.needs: dict[str, PodNeed] = {}
+
+    def sized(self, needs: dict[str, PodNeed] | None) -> "Blueprint":
+        """The job with the preflight's estimates, by role, from which its pods' default requests follow."""
+        job = copy.copy(self)
+        job.needs = needs or {}
+        return job
 
     def _role(self, name: str, pods: Pods, replicas: int = 1, gpus: int = 0) -> Role:
         sections = self.settings.defaults.roles
@@ -111,11 +119,20 @@ class Blueprint:
         if self.autoscale and kinds.QUEUE_LABEL in (self.metadata.get("labels") or {}):
             remedy = f"Remove spec.producers.autoscale or the label {kinds.QUEUE_LABEL}."
             raise Fault("InvalidSpec", f"A queue admits a job at one size. {remedy}")
+        if self.autoscale and self.queue:
+            what = f"Jobs here go to the queue '{self.queue}', which admits a job at one size."
+            raise Fault("InvalidSpec", f"{what} Remove spec.producers.autoscale.")
         if self.spec.has_containers and not self.settings.containers.enabled:
             remedy = "Ask its administrator for the chart's containers.enabled."
             raise Fault("InvalidSpec", f"The job has an agent.container, but this cluster makes none. {remedy}")
         for role in self.roles.values():
             self.pool(role)
+
+    @property
+    def queue(self) -> str | None:
+        """The Kueue LocalQueue that the job is submitted to."""
+        labels = self.metadata.get("labels") or {}
+        return self.spec.scheduling.queue or labels.get(kinds.QUEUE_LABEL) or self.settings.defaults.queue or None
 
     @property
     def has_templates(self) -> bool:

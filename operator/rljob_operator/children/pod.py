@@ -5,7 +5,7 @@ from rljob_api.pods import STORAGE_MOUNT, NodePool, default_memory_gibibytes, ob
 from rljob_operator.children.blueprint import Blueprint, Fault, Role
 from rljob_operator.children.containers import service_access
 from rljob_operator.children.strategic_merge import merge
-from rljob_operator.kube.kinds import HEAD, MAIN_CONTAINER, ROLE_LABEL, Body
+from rljob_operator.kube.kinds import DRIVER, HEAD, MAIN_CONTAINER, ROLE_LABEL, Body
 
 HOME = "/home/rljob"
 CACHE_MOUNT = "/cache"
@@ -19,6 +19,10 @@ _RESTRICTED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL
 _STAY = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false", "karpenter.sh/do-not-disrupt": "true"}
 _SPOT_TAINTS = ("cloud.google.com/gke-spot", "kubernetes.azure.com/scalesetpriority")
 _LOST_NODE_TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
+
+_TOPOLOGY_ANNOTATIONS = {
+    kind: f"kueue.x-k8s.io/podset-{kind}-topology" for kind in ("required", "preferred", "unconstrained")
+}
 
 SANDBOX = "sandbox"
 _NOBODY = 65534
@@ -42,8 +46,8 @@ def pod_template(job: Blueprint, role: Role, labels: dict[str, str], own: Body) 
         for path, patch in layers.items():
             template = merge(template, patch or {}, path)
         _put_main_first(template["spec"])
-        fixed = {"metadata": {"labels": labels | {ROLE_LABEL: role.name}}, "spec": _placement(job, role, template)}
-        return merge(template, fixed, "podTemplate")
+        metadata = {"labels": labels | {ROLE_LABEL: role.name}, "annotations": _topology(job, role, template)}
+        return merge(template, {"metadata": metadata, "spec": _placement(job, role, template)}, "podTemplate")
     except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
         raise Fault("InvalidSpec", f"The pod template of spec.{role.field} cannot be used: {error}.") from None
 
@@ -176,6 +180,15 @@ def _placement(job: Blueprint, role: Role, template: Body) -> Body:
         "tolerations": _tolerations(pool, role, pod.get("tolerations", [])),
     }
     return _given(placement)
+
+
+def _topology(job: Blueprint, role: Role, template: Body) -> dict[str, str]:
+    """The pool's topology, unless a template has chosen one: Kueue refuses a pod with two."""
+    topology = job.pool(role).topology
+    given = template.get("metadata", {}).get("annotations", {})
+    if not topology or role.name == DRIVER or any(key in given for key in _TOPOLOGY_ANNOTATIONS.values()):
+        return {}
+    return {_TOPOLOGY_ANNOTATIONS[kind]: level for kind, level in topology.model_dump(exclude_none=True).items()}
 
 
 def _tolerations(pool: NodePool, role: Role, given: list[Body]) -> list[Body]:
