@@ -1,5 +1,6 @@
 """`rljob-operator`."""
 
+import asyncio
 import gc
 import json
 import logging
@@ -53,14 +54,13 @@ def containers(
     host: Annotated[str | None, typer.Option(help="The address to serve on. All if left out.")] = None,
 ) -> None:
     """Runs the container service, which makes a pod for each episode of the jobs that ask."""
-    import uvloop
-
     from rljob_operator.containers.service import serve_containers
 
     logging.basicConfig(level=logging.INFO, format=_LOG_FORMAT)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each lease and each shell holds sockets
-    uvloop.run(serve_containers(load_settings(values), image, host, port))
+    # Not uvloop, whose TLS drops what a slow reader has yet to read when the peer closes: a command's last output.
+    asyncio.run(serve_containers(load_settings(values), image, host, port))
 
 
 @app.command()
