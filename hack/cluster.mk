@@ -32,7 +32,6 @@ images:  ## Builds both images, and pushes them if REGISTRY is set
 
 chart:  ## Packages the chart into dist, and if REGISTRY is set, points it at the images there and pushes it
 	rm -rf build/chart && mkdir -p build && cp -r charts/rljob build/chart
-	sed -E 's,^( *image: )(rljob-[a-z]+):.*,\1$(if $(REGISTRY),$(REGISTRY)/)\2:$(VERSION),' charts/rljob/values.yaml \
-		>build/chart/values.yaml
+	sed 's,^registry: .*,registry: "$(REGISTRY)",' charts/rljob/values.yaml >build/chart/values.yaml
 	helm package build/chart --destination dist
 	$(if $(REGISTRY),helm push dist/rljob-$(VERSION).tgz oci://$(REGISTRY)/charts)

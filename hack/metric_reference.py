@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rljob.stats.catalogue import SECTIONS
 from rljob.stats.prometheus import MOST_NAMES, RUN_METRICS
-from rljob_operator.metrics import GAUGES, Metrics
+from rljob_operator.metrics import JOB_METRICS, Metrics
 
 _INTRODUCTION = f"""# Metrics
 
@@ -47,9 +47,8 @@ def _operator_metrics() -> list[tuple[str, str, tuple[str, ...], str]]:
     """The name, type, labels and meaning of each of the operator's metrics."""
     rows = []
     for family in Metrics().registry.collect():
-        if (short := family.name.removeprefix("rljob_")) != family.name:
-            labels = GAUGES[short][0] if short in GAUGES else tuple(family.samples[0].labels.keys() - {"le"})
-            rows.append(
-                (family.name + "_total" * (family.type == "counter"), family.type, labels, family.documentation)
-            )
+        name = family.name + "_total" * (family.type == "counter")
+        if (short := name.removeprefix("rljob_")) != name:
+            labels = JOB_METRICS[short][0] if short in JOB_METRICS else tuple(family.samples[0].labels.keys() - {"le"})
+            rows.append((name, family.type, labels, family.documentation))
     return rows

@@ -11,6 +11,7 @@ from rljob_operator import observe
 from rljob_operator.kube.informer import Cache, WorkQueue
 from rljob_operator.kube.kinds import JOB_LABEL, POD, UID_LABEL, Key
 from rljob_operator.kube.objects import Pod, read_pod
+from rljob_operator.metrics import Metrics
 from rljob_operator.serve import STUCK_SECONDS, Operator
 from rljob_operator.settings import Settings
 from support.kube import free_port
@@ -55,15 +56,15 @@ async def test_events_during_a_pass_cause_one_more_and_errors_are_retried():
 @pytest.mark.parametrize("workers", [0, 1], ids=["no worker takes it", "its pass hangs"])
 async def test_the_probe_notices_a_stuck_queue(workers):
     clock = SimpleNamespace(now=0.0)
-    operator = Operator(None, None, Settings(), kuberay=True)
+    operator = Operator(None, None, Settings(), Metrics(), kuberay=True)
     queue = operator._queue = WorkQueue(lambda: clock.now)
     tasks = asyncio.gather(*(queue.work(lambda key: asyncio.Event().wait()) for _ in range(workers)))
     clock.now += 9999  # an idle queue is not a stuck one
     queue.add(KEY)
     await asyncio.sleep(0.01)
-    assert (await operator._health(None)).status == 200
+    assert operator.fault() is None
     clock.now += STUCK_SECONDS + 1
-    assert (await operator._health(None)).status == 503
+    assert "stuck" in operator.fault()
     tasks.cancel()
 
 

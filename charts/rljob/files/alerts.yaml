@@ -1,4 +1,4 @@
-# A Prometheus rule file. The chart makes a PrometheusRule of it.
+# A Prometheus rule file. The chart makes a PrometheusRule of it, and docs/runbook.md has a section for each alert.
 #
 # A step takes anything from a second to an hour, so trends in learning are judged by the driver, which counts in steps.
 # Their alerts read `rljob_warning`, and so agree with the driver's log and with `kubectl describe`.
@@ -10,6 +10,7 @@ groups:
         expr: |
           time() - max by (namespace, rljob) (rljob_step_timestamp_seconds) > 30 * 60
           and on (namespace, rljob) min_over_time(rljob_stage{stage="Training"}[30m]) == 1
+          unless on (namespace, rljob) max_over_time(rljob_job_phase{phase="Recovering"}[30m])
           unless time() - max by (namespace, rljob) (rljob_step_timestamp_seconds)
             < 4 * max by (namespace, rljob) (last_over_time(rljob_time_step_seconds[1d]))
           unless (
@@ -94,6 +95,7 @@ groups:
           time() - max by (namespace, rljob) (rljob_checkpoint_timestamp_seconds)
             > 15 * 60 + 2 * max by (namespace, rljob) (rljob_checkpoint_interval_seconds + rljob_time_step_seconds)
           and on (namespace, rljob) min_over_time(rljob_stage{stage="Training"}[15m]) == 1
+          unless on (namespace, rljob) max_over_time(rljob_job_phase{phase="Recovering"}[15m])
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -106,23 +108,25 @@ groups:
       - alert: RLJobRestartsInVain
         expr: |
           max by (namespace, rljob) (rljob_job_restarts)
-            - min by (namespace, rljob) (min_over_time(rljob_job_restarts[2h])) >= 3
+            - min by (namespace, rljob) (min_over_time(rljob_job_restarts[2h]))
+            + max by (namespace, rljob) (rljob_job_recoveries)
+            - min by (namespace, rljob) (min_over_time(rljob_job_recoveries[2h])) >= 3
           unless max by (namespace, rljob) (max_over_time(rljob_checkpoint_step[2h]))
             > min by (namespace, rljob) (min_over_time(rljob_checkpoint_step[2h]))
           unless on (namespace, rljob) rljob_job_phase{phase=~"Suspended|Complete|Failed"}
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.namespace }}/{{ $labels.rljob }} has restarted {{ $value }} times in two hours and got no further."
+          summary: "{{ $labels.namespace }}/{{ $labels.rljob }} has restarted or recovered {{ $value }} times in two hours and got no further."
           description: >-
             `kubectl describe {{ if match "[.]profile$" $labels.rljob }}rlprofile{{ else }}rljob{{ end }} -n
             {{ $labels.namespace }} {{ reReplaceAll "[.]profile$" "" $labels.rljob }}` gives the causes. If they are
-            preemptions, lower checkpoint.everySeconds, or move the driver and the consumers off spot nodes.
+            preemptions, set a lower checkpoint.everySeconds, or move the driver and the consumers off spot nodes.
 
       - alert: RLJobHoldsAcceleratorsWithoutTraining
         expr: |
           sum by (namespace, rljob) (rljob_job_accelerators) > 0
-          unless on (namespace, rljob) rljob_job_phase{phase="Running"}
+          unless on (namespace, rljob) rljob_job_phase{phase=~"Running|Recovering"}
         for: 30m
         labels: {severity: warning}
         annotations:
@@ -142,3 +146,71 @@ groups:
             If the driver's pod runs, the job's NetworkPolicy is keeping Prometheus out. In the chart's values, set
             monitoring.prometheusNamespace, or add your scraper to networkPolicy.statusReaders. That serves later jobs:
             for this one, edit its NetworkPolicy.
+
+      # These look back a little, so that a change of leader does not start their time anew.
+      - alert: RLJobFailed
+        expr: max by (namespace, rljob, reason) (max_over_time(rljob_job_phase{phase="Failed"}[2m]))
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.rljob }} has failed: {{ $labels.reason }}."
+          description: >-
+            `kubectl describe {{ if match "[.]profile$" $labels.rljob }}rlprofile{{ else }}rljob{{ end }} -n
+            {{ $labels.namespace }} {{ reReplaceAll "[.]profile$" "" $labels.rljob }}` gives the cause and the
+            remedy. Its checkpoints are still in its run folder. The alert ends when the job goes on or is deleted.
+
+      # A job that lets go of half a cluster and tries again passes through several phases, and never trains.
+      - alert: RLJobNotStarting
+        expr: |
+          max by (namespace, rljob) (max_over_time(rljob_job_phase{phase=~"Pending|Checking|Starting|Stopping|Restarting"}[2m]))
+          unless on (namespace, rljob) max_over_time(rljob_job_phase{phase=~"Running|Recovering|Queued"}[2m])
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.rljob }} has been trying to start for a long time."
+          description: >-
+            `kubectl describe {{ if match "[.]profile$" $labels.rljob }}rlprofile{{ else }}rljob{{ end }} -n
+            {{ $labels.namespace }} {{ reReplaceAll "[.]profile$" "" $labels.rljob }}` says what it waits for,
+            such as a claim, an image, a download or room for its pods, and what to do about it.
+
+      - alert: RLJobQueuedLong
+        expr: max by (namespace, rljob) (max_over_time(rljob_job_phase{phase="Queued"}[2m]))
+        for: 12h
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.rljob }} has waited in its queue for a long time."
+          description: >-
+            `kubectl describe {{ if match "[.]profile$" $labels.rljob }}rlprofile{{ else }}rljob{{ end }} -n
+            {{ $labels.namespace }} {{ reReplaceAll "[.]profile$" "" $labels.rljob }}` has Kueue's answer. A job
+            that asks for more than the queue's whole quota is never admitted: make it smaller, or raise the quota.
+
+      - alert: RLJobRecoveryStuck
+        expr: max by (namespace, rljob) (max_over_time(rljob_job_phase{phase="Recovering"}[2m]))
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.rljob }} is still replacing its trainers, while its other pods are idle."
+          description: >-
+            `kubectl describe {{ if match "[.]profile$" $labels.rljob }}rlprofile{{ else }}rljob{{ end }} -n
+            {{ $labels.namespace }} {{ reReplaceAll "[.]profile$" "" $labels.rljob }}` says what it waits for.
+            If the new pod has no node, bring one back, or suspend the job to free the rest of its accelerators.
+
+      - alert: RLJobOperatorDown
+        expr: absent(rljob_operator_leader == 1)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No rljob operator is leading, or Prometheus cannot reach it.
+          description: >-
+            Running jobs train on, but none starts, recovers or gives its accelerators back. Look at
+            `kubectl get pods -A -l app.kubernetes.io/name=rljob-operator`, and at those pods' logs.
+
+      # A job whose pass fails is tried again every 30 seconds.
+      - alert: RLJobOperatorErrors
+        expr: sum by (namespace) (increase(rljob_operator_reconcile_errors_total[5m])) > 5
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The rljob operator in {{ $labels.namespace }} keeps failing to act on a job.
+          description: >-
+            `kubectl logs -n {{ $labels.namespace }} -l app.kubernetes.io/name=rljob-operator --tail=100` names the job
+            and the error. A refusal by a quota or an admission policy is in that job's status too.

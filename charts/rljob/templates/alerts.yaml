@@ -6,6 +6,9 @@
 {{- range $rule := $group.rules }}
 {{- $names = append $names $rule.alert }}
 {{- $override := get $settings.overrides $rule.alert | default dict }}
+{{- with $settings.runbookUrl }}
+{{- $_ := set $rule.annotations "runbook_url" (printf "%s#%s" . (lower $rule.alert)) }}
+{{- end }}
 {{- if dig "enabled" true $override }}
 {{- $rules = append $rules (mergeOverwrite $rule (dict "labels" (deepCopy $settings.labels)) (omit $override "enabled")) }}
 {{- end }}

@@ -47,7 +47,7 @@ spec:
       {{- include "rljob.podSettings" . | nindent 6 }}
       containers:
         - name: containers
-          command: [rljob-operator, containers, --values=/etc/rljob/values.yaml, {{ print "--image=" .Values.image | quote }}]
+          command: [rljob-operator, containers, --values=/etc/rljob/values.yaml, {{ print "--image=" (include "rljob.operatorImage" .) | quote }}]
           startupProbe:
             httpGet: {path: /healthz, port: http}
             periodSeconds: 1

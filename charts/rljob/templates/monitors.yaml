@@ -33,4 +33,8 @@ spec:
       interval: {{ .Values.monitoring.interval | quote }}
       # A job's series keep the job's namespace, in place of the operator's.
       honorLabels: true
+      # And they are named after the job and not the pod, so that they go on from one leader to the next.
+      metricRelabelings:
+        - {action: replace, sourceLabels: [rljob], regex: (.+), targetLabel: instance}
+        - {action: replace, sourceLabels: [rljob], regex: .+, targetLabel: pod, replacement: ""}
 {{- end }}

@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import math
 import os
+import time
 from collections.abc import AsyncIterator
 from typing import Any, Self
 from urllib.parse import urlencode, urlsplit
@@ -43,6 +45,8 @@ class Api:
             configuration.proxy = getproxies().get(server.scheme)
         self._configuration = configuration
         self._client = RESTClientObject(configuration)
+        # A process that was frozen may run a pass before the timer that ends its term as the leader.
+        self.acting_until = math.inf
 
     @classmethod
     async def connect(cls) -> Self:
@@ -61,6 +65,8 @@ class Api:
 
     async def request(self, method: str, path: str, body: Any = None, **query: Any) -> Body:
         """Sends one request, and returns the reply's body. A PATCH is a JSON patch. Raises ApiError."""
+        if method != "GET" and time.monotonic() >= self.acting_until:
+            raise TimeoutError("this operator's lease has run out")
         content_type = "application/json-patch+json" if method == "PATCH" else "application/json"
         headers = {"Content-Type": content_type, "Accept": "application/json"} | await self._identity()
         url = f"{self._configuration.host}{path}?{urlencode({key: value for key, value in query.items() if value})}"

@@ -22,7 +22,7 @@ RUN_METRICS: dict[str, tuple[str, tuple[str, ...], str]] = {
     "evaluated_step": ("gauge", (), "The step of the latest evaluation."),
     "checkpoint_step": ("gauge", (), "The step of the latest committed checkpoint."),
     "checkpoint_timestamp_seconds": ("gauge", (), "When a checkpoint was last committed, or else the attempt began."),
-    "checkpoint_interval_seconds": ("gauge", (), "checkpoint.everySeconds."),
+    "checkpoint_interval_seconds": ("gauge", (), "checkpoint.everySeconds, or the interval that the driver chose."),
     "step_timestamp_seconds": ("gauge", (), "When the latest step ended, or else the attempt began."),
     "progress_timestamp_seconds": ("gauge", (), "When anything last moved: a stage, a group, a step, a checkpoint."),
     "producers": ("gauge", (), "Engines that are up."),
