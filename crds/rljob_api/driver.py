@@ -15,6 +15,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from rljob_api.pods import PodNeed
 from rljob_api.recommendation import Recommendation
 from rljob_api.section import Record
 
@@ -138,6 +139,8 @@ class Progress(Record):
     """The time of the steps that this driver has trained and not rolled back."""
     saved_step_seconds: float = 0
     """The part of `step_seconds` that a committed checkpoint holds. It never falls."""
+    needs: dict[str, PodNeed] = Field(default_factory=dict)
+    """By role, what the preflight estimates that a pod needs. It is there from the stage `Starting` on."""
 
 
 class Outcome(Record):

@@ -13,12 +13,13 @@ class Lifecycle(Section):
     suspend: bool = False
     """Saves a checkpoint and releases every pod. Set it back to false to resume."""
     backoff_limit: int = Field(3, ge=0)
-    """How many attempts may fail without having been preempted or having committed a checkpoint."""
+    """How many attempts may fail, or trainers be lost, with no preemption and no checkpoint committed since."""
     active_deadline_seconds: int | None = Field(None, ge=1, le=MAX_SECONDS)
     """The job saves a checkpoint and fails after this long. Time queued or suspended does not count."""
     progress_deadline_seconds: int = Field(3600, ge=10, le=MAX_SECONDS)
-    """An attempt is restarted when no stage, group, step or checkpoint has ended for this long."""
+    """An attempt is restarted when nothing has moved for this long: no download, group, micro-batch or checkpoint.
+    Trainers that hang are replaced sooner."""
     termination_grace_period_seconds: int = Field(300, ge=1, le=MAX_SECONDS)
-    """How long the driver has to save a checkpoint when it is told to stop."""
+    """How long there is to end the step and save a checkpoint when the driver or a trainer's pod is told to stop."""
     ttl_seconds_after_finished: int | None = Field(None, ge=0, le=MAX_SECONDS)
     """Deletes the job and its logs this long after it completes or fails. The run folder stays."""

@@ -40,6 +40,24 @@ class ProducerCrashed(WorkerLost):
     """A producer was ended by an error in it or its engine, as opposed to being taken away."""
 
 
+class ProducerLeft(WorkerLost):
+    """A producer was ended because its pod is being removed."""
+
+
+class TrainerLost(WorkerLost):
+    """A rank of a role that trains or serves training has gone or hangs. `cause` is as in a `Recovery`."""
+
+    def __init__(self, message: object, cause: str = "Crashed", role: str = "", pod: str = "") -> None:
+        super().__init__(message)
+        self.cause = cause
+        self.role = role
+        self.pod = pod
+
+
+class WeightsLost(Exception):
+    """A version's chunks have gone with their trainer. The engine is fine, but must next load a snapshot."""
+
+
 class RanksOutOfStep(WorkerLost):
     """A rank ran out of memory while others wait for it. New ranks can go on from a checkpoint, with a leaner plan."""
 

@@ -102,7 +102,7 @@ async def test_attempts_that_save_nothing_are_limited(tmp_path):
     cluster = at_step(3, kill, times=9, after=tmp_path / "checkpoints/step-2/manifest.json")
     with pytest.raises(WorkerLost):
         await run(job(checkpoint={"everySteps": 2}), tmp_path, cluster, retries=2)
-    assert len(cluster.started) == 4  # a producer for each attempt. The first saved step 2, so it was free
+    assert len(list((tmp_path / "attempts").iterdir())) == 4  # the first saved step 2, so it was free
 
 
 async def test_training_waits_while_there_is_no_producer(tmp_path):

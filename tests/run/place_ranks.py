@@ -9,8 +9,8 @@ import ray
 
 from rljob.cluster import placement
 from rljob.cluster.actors import ConsumerActor
+from rljob.cluster.ranks import RankGroup
 from rljob.cluster.startup import _wait_for_head
-from rljob.cluster.trainers import RankGroup
 from rljob.errors import UserError
 from support.tiny import make_spec
 

@@ -6,8 +6,8 @@ from contextlib import asynccontextmanager
 import pytest
 
 from rljob.cluster.actors import allocator_settings
+from rljob.cluster.colocation import ColocationLock
 from rljob.cluster.placement import DeviceInfo, colocated_slots
-from rljob.cluster.trainers import ColocationLock
 from rljob.core.colocation import NOTHING_RESIDENT, Residency
 from rljob.driver.loop import train
 from rljob.driver.run_folder import RunFolder
@@ -40,7 +40,7 @@ async def settled(task):
 
 
 async def test_a_producer_starts_only_in_its_turn_and_the_consumers_wait_for_it(monkeypatch):
-    monkeypatch.setattr("rljob.cluster.trainers.DYING_SECONDS", 0)
+    monkeypatch.setattr("rljob.cluster.colocation.DYING_SECONDS", 0)
     lock, started, producer, broken = ColocationLock(), asyncio.Event(), ColocatedEngine(), ColocatedEngine(broken=True)
 
     async def start():

@@ -11,7 +11,7 @@ import numpy as np
 from rljob.core.batching import ForwardResult
 from rljob.core.episode import Group, Prompt
 from rljob.driver.preflight import Plan
-from rljob.errors import DamagedCheckpoint, UnfitCheckpoint, WorkerLost
+from rljob.errors import DamagedCheckpoint, TrainerLost, UnfitCheckpoint, WorkerLost
 from rljob.stats.summary import Stats
 from rljob.storage import Folder
 from rljob.weights.format import WeightShard
@@ -117,6 +117,18 @@ class Consumers(Mortal):
         self.has_published = False
         self.trainers = {"consumer": self}
         self.encoders = None
+        self.draining = asyncio.Event()
+
+    async def watch(self):
+        await self.dead.wait()
+        raise TrainerLost(f"{self.name} died.", "Crashed", "consumer", "pod-c")
+
+    async def drained(self):
+        await self.draining.wait()
+        return TrainerLost("Its node was told to stop.", "Drained", "consumer", "pod-c")
+
+    def prepare_spares(self):
+        pass
 
     async def start(self, shards):
         if shards:
@@ -183,7 +195,7 @@ class Cluster:
         self.arrivals.put_nowait(self.started[-1])
 
     @asynccontextmanager
-    async def producers(self, alone=False):
+    async def producers(self, moved, alone=False):
         self.arrivals = asyncio.Queue()
         for _ in range(self.size):
             self.add_producer()

@@ -5,6 +5,7 @@ torch and the hub's client read the environment when they are imported. So an ac
 
 import asyncio
 import gc
+import importlib
 import itertools
 import logging
 import os
@@ -16,23 +17,25 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from datetime import timedelta
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import psutil
 import ray
 from numpy.typing import NDArray
+from ray.exceptions import RayError
 
 from rljob import usercode
 from rljob.cluster.calls import Handle, P, T, result_of
+from rljob.cluster.network import RankNetwork, Transport
 from rljob.cluster.placement import DeviceInfo
-from rljob.cluster.ray_internals import visible_devices_variable
+from rljob.cluster.ray_internals import set_process_title, visible_devices_variable
 from rljob.core.batching import Batch, ForwardResult, RankBatch, compiles
 from rljob.core.colocation import Demand, Residency, TrainerState
 from rljob.core.episode import Group, Message, Task
 from rljob.cpu_tuning import malloc_inherited, trim_now_and_then
-from rljob.errors import GroupFailed, WorkerLost
+from rljob.errors import GroupFailed, WeightsLost, WorkerLost
 from rljob.processes import GC_THRESHOLD
+from rljob.processes.heartbeat import COLLECTIVE_TIMEOUT, Heartbeat, Pulse
 from rljob.redaction import RedactingFormatter, remember_secrets
 from rljob.stats.summary import Stats
 from rljob.weights.format import CHUNKS_AHEAD, Chunk, WeightShard
@@ -46,7 +49,7 @@ if TYPE_CHECKING:
     from rljob.driver.preflight import Plan
     from rljob.models.reward_model import Scored
 
-COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+SPARE_TITLE = "ray::Spare"
 
 
 @dataclass(frozen=True)
@@ -88,15 +91,21 @@ class WorkerConfig:
 class Worker:
     """What every actor has."""
 
+    def __init__(self) -> None:
+        self._heartbeat = Heartbeat()
+
     async def watch(self) -> None:
         """Never returns. Ray fails this call the moment the process dies."""
         await asyncio.Event().wait()
 
     async def device_info(self) -> DeviceInfo:
-        return _device_info()
+        return replace(_device_info(), process=self._heartbeat.process)
 
-    def _prepare(self, config: WorkerConfig) -> "torch.device":
-        """Sets this process up for the job, and returns its device."""
+    async def pulse(self) -> Pulse:
+        return self._heartbeat.pulse()
+
+    def _configure(self, config: WorkerConfig) -> None:
+        """Sets this process up for the job. It touches no accelerator."""
         gc.set_threshold(GC_THRESHOLD)
         # Ray sets the devices' variables itself, unless an image or a shell has told it not to.
         os.environ.update(_device_info().devices | dict(config.env))
@@ -111,6 +120,22 @@ class Worker:
         handler.setFormatter(RedactingFormatter())
         logging.basicConfig(level=logging.WARNING, handlers=[handler])
         usercode.install(config.spec.code, config.code_folder)
+
+    def _start_download(self, config: WorkerConfig) -> None:
+        """Fetches the models while torch is imported. Another pod may be the one that fills a shared cache."""
+        from huggingface_hub.constants import HF_HUB_CACHE
+
+        from rljob.models.download import missing_models, start_download
+
+        models = missing_models(config.spec, config.role)
+        self._download = start_download(models)
+        names = [model.name.replace("/", "--") for model in models]
+        self._heartbeat.downloads = [Path(HF_HUB_CACHE, f"models--{name}", "blobs") for name in names]
+
+    def _prepare(self, config: WorkerConfig) -> "torch.device":
+        """Sets this process up for the job, and returns its device."""
+        self._configure(config)
+        self._start_download(config)
         import torch
 
         torch.set_num_threads(config.threads)
@@ -129,17 +154,52 @@ def _device_info() -> DeviceInfo:
     return DeviceInfo(context.get_node_id(), devices)
 
 
-class EncoderActor(Worker):
+class RankActor(Worker):
+    """An actor that is replaced in a recovery. Its work runs on one thread, which leaves the event loop to report."""
+
+    _MODULE: str  # whose import is most of its start
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._thread = ThreadPoolExecutor(1, "trainer")
+
+    async def stand_by(self, config: WorkerConfig) -> None:
+        """Makes this a spare, which has imported what it needs and holds no accelerator. Never returns."""
+        set_process_title(SPARE_TITLE)
+        await self._run(self._configure, config)
+        await self._run(importlib.import_module, self._MODULE)
+        await self.watch()
+
+    async def succeed(self, predecessor: DeviceInfo) -> DeviceInfo:
+        """Takes the place of a rank on this node, once that has gone."""
+        assert predecessor.process
+        await asyncio.to_thread(predecessor.process.kill)
+        return replace(predecessor, process=self._heartbeat.process)
+
+    async def _run(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        def run() -> T:
+            with self._heartbeat.busy():
+                return function(*args, **kwargs)
+
+        return await asyncio.wrap_future(self._thread.submit(run))
+
+
+class EncoderActor(RankActor):
     """One copy of the image encoder, where that has pods of its own."""
 
+    _MODULE = "rljob.consumer.vision"
+
     async def start(self, config: WorkerConfig) -> None:
+        await self._run(self._load, config)
+
+    async def encode(self, files: Sequence[bytes]) -> list[NDArray]:
+        return await self._run(self._encoder.encode, files)
+
+    def _load(self, config: WorkerConfig) -> None:
         device = self._prepare(config)
         from rljob.consumer.vision import ImageEncoder
 
         self._encoder = ImageEncoder(config.spec, device)
-
-    async def encode(self, files: Sequence[bytes]) -> list[NDArray]:
-        return self._encoder.encode(files)
 
 
 class RewardModelActor(Worker):
@@ -150,7 +210,7 @@ class RewardModelActor(Worker):
         from rljob.models.reward_model import RewardModel
 
         rewards = {reward_role(index): reward for index, reward in enumerate(config.spec.rewards)}
-        self._model = RewardModel(rewards[config.role], device)
+        self._model = await asyncio.to_thread(RewardModel, rewards[config.role], device)
 
     async def score(self, messages: list[Message]) -> "Scored":
         return await self._model.score(messages)
@@ -176,6 +236,11 @@ RewardModelCopies = Mapping[int, Sequence[Handle[RewardModelActor]]]
 class ProducerActor(Worker):
     """One engine with its agents and rewards. A group under way is known by the key that the driver gave its task."""
 
+    async def warm_up(self, config: WorkerConfig) -> None:
+        """Imports torch and transformers, which needs no turn on the accelerator."""
+        self._configure(config)
+        importlib.import_module("rljob.models.loading")
+
     async def start(self, config: WorkerConfig, reward_models: RewardModelCopies) -> None:
         device = self._prepare(config)
         from rljob.producer.engines import start_engine
@@ -186,10 +251,13 @@ class ProducerActor(Worker):
             self._engine = await start_engine(config.spec, device)
         self._producer = Producer(config.spec, self._engine, config.context_length, device, clients)
         self._groups: dict[int, asyncio.Task[Group]] = {}
+        self._running: set[asyncio.Task[Group]] = set()  # with those that were abandoned, until they have ended
 
     async def submit(self, tasks: dict[int, Task]) -> None:
         for key, task in tasks.items():
-            self._groups[key] = asyncio.create_task(self._producer.generate(task))
+            group = self._groups[key] = asyncio.create_task(self._producer.generate(task))
+            self._running.add(group)
+            group.add_done_callback(self._running.remove)
 
     async def result(self, key: int) -> bytes:
         """The group, pickled, so that the driver's arrays are its own and not views of the object store."""
@@ -207,6 +275,10 @@ class ProducerActor(Worker):
         trim_now_and_then()
 
     async def sleep(self, keep_weights: bool) -> None:
+        for group in self._running:  # they were for trainers that have been lost
+            if not group.cancelling():
+                group.cancel()
+        await asyncio.gather(*self._running, return_exceptions=True)
         await self._producer.sleep(keep_weights)
 
     async def wake(self) -> None:
@@ -220,12 +292,15 @@ class ProducerActor(Worker):
 def _fetched(handles: Sequence[Any]) -> Iterator[Chunk]:
     """The chunks, fetched a few ahead. The store may drop those that the engine has let go, so it need not hold all."""
     coming: deque[Future[Chunk]] = deque()
-    for handle in handles:
-        coming.append(handle.future())
-        if len(coming) > CHUNKS_AHEAD:
+    try:
+        for handle in handles:
+            coming.append(handle.future())
+            if len(coming) > CHUNKS_AHEAD:
+                yield coming.popleft().result()
+        while coming:
             yield coming.popleft().result()
-    while coming:
-        yield coming.popleft().result()
+    except RayError as error:
+        raise WeightsLost(type(error).__name__) from None
 
 
 def allocator_settings(env: Mapping[str, str]) -> dict[str, str]:
@@ -240,14 +315,13 @@ def allocator_settings(env: Mapping[str, str]) -> dict[str, str]:
     return {name: settings}
 
 
-class ConsumerActor(Worker):
-    """One rank of a role that runs a `Trainer`.
+class ConsumerActor(RankActor):
+    """One rank of a role that runs a `Trainer`."""
 
-    The trainer lives on one thread, which leaves the event loop free to report background work.
-    """
+    _MODULE = "rljob.consumer.trainer"
 
     def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "trainer")
+        super().__init__()
         self._listener: socket.socket | None = None
 
     async def open_rendezvous(self) -> tuple[str, int]:
@@ -262,6 +336,9 @@ class ConsumerActor(Worker):
         """Joins the role's process group, and loads its models and then these shards. Returns notices for the user."""
         await self._run(self._join, config, rank, rendezvous)
         return await self._run(self._load, config, shards)
+
+    async def transport(self) -> Transport:
+        return self._network.transport()
 
     async def hold(self, batch: RankBatch) -> None:
         self._trainer.hold(batch)  # not on the trainer's thread, which is busy with the step before
@@ -320,28 +397,23 @@ class ConsumerActor(Worker):
             return str(error) or repr(error)
         return None
 
-    async def _run(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        return await asyncio.wrap_future(self._thread.submit(function, *args, **kwargs))
-
     async def _compute(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         result = await self._run(function, *args, **kwargs)
         trim_now_and_then()
         return result
 
-    def _prepare(self, config: WorkerConfig) -> "torch.device":
+    def _configure(self, config: WorkerConfig) -> None:
         if config.accelerated:
             os.environ.update(allocator_settings(os.environ))
-        return super()._prepare(config)
+        super()._configure(config)
 
     def _join(self, config: WorkerConfig, rank: int, rendezvous: tuple[str, int]) -> None:
+        between_pods = config.accelerated and config.spec.worker_roles[config.role].replicas > 1
+        self._network = RankNetwork(ray.util.get_node_ip_address(), between_pods)
         self._device = self._prepare(config)
         import torch
         import torch.distributed as dist
 
-        # Gloo would go by the host's name, which often resolves to loopback.
-        for interface, addresses in psutil.net_if_addrs().items():
-            if ray.util.get_node_ip_address() in (address.address for address in addresses):
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         backend = "gloo"
         if config.accelerated:
             torch.accelerator.set_device_index(self._device.index)

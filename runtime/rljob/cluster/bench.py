@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 from rljob.cluster.actors import ConsumerActor, ProducerActor, RewardModelActor, RewardModelCopies, Worker, WorkerConfig
 from rljob.cluster.placement import Placement
 from rljob.cluster.producers import reward_model_groups, start_reward_models
+from rljob.cluster.ranks import RankGroup, place_all
 from rljob.cluster.ray_internals import container_memory_bytes
-from rljob.cluster.trainers import RankGroup, RayTrainers, place_all
+from rljob.cluster.trainers import RayTrainers
 from rljob.core.batching import RankBatch
 from rljob.core.colocation import Residency, choose_residency
 from rljob.core.episode import Task

@@ -7,7 +7,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 import ray
 from ray.exceptions import RayError, RayTaskError, UnserializableException
 
-from rljob.errors import GroupFailed, UserError, WorkerFailed, WorkerLost, quotes_out_of_memory
+from rljob.errors import GroupFailed, UserError, WeightsLost, WorkerFailed, WorkerLost, quotes_out_of_memory
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -50,7 +50,7 @@ async def result_of(call: Awaitable[T], worker: str) -> T:
     except RayTaskError as error:
         if isinstance(error.cause, WorkerLost):  # an engine's, which quotes what ended it
             error.cause.out_of_memory |= quotes_out_of_memory(str(error.cause))
-        if isinstance(error.cause, GroupFailed | UserError | WorkerLost):
+        if isinstance(error.cause, GroupFailed | UserError | WeightsLost | WorkerLost):
             raise error.cause from None
         message = _failure(error, worker) + _last_line(error.cause, worker)
         raise WorkerFailed(message, quotes_out_of_memory(str(error))) from None

@@ -1,21 +1,26 @@
 """Placement: which nodes the workers go to, and with which accelerators and how many threads."""
 
+import socket
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import ray
 
-from rljob.cluster.ray_internals import container_cores, free_resources_by_node
+from rljob.cluster.ray_internals import HEAD_RESOURCE, container_cores, draining_nodes, free_resources_by_node
 from rljob.errors import UserError
+from rljob.processes.heartbeat import WorkerProcess
 from rljob.processes.pool import cores
 from rljob_api.driver import role_resource
 from rljob_api.job import Spec, role_field
 from rljob_api.roles import PRODUCER
 
 ROOM_SECONDS = 30
+CONNECT_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,7 @@ class DeviceInfo:
 
     node: str
     devices: dict[str, str]  # the variable that shows a worker its accelerators, and its value
+    process: WorkerProcess | None = None
 
 
 @dataclass(frozen=True)
@@ -91,6 +97,24 @@ class Placement:
                 return {role: [nodes[index]["NodeID"] for index in indices] for role, indices in found.items()}
         return {}
 
+    def leaving_nodes(self) -> set[str] | None:
+        """The nodes that have been told to stop. None if the head has: its own node may then be gone already."""
+        leaving = draining_nodes()
+        staying = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] not in leaving]
+        return leaving if any(HEAD_RESOURCE in node["Resources"] for node in staying) else None
+
+    def pod_of(self, node_id: str) -> str:
+        """The name of a node's pod, alive or not. Empty where there are no pods."""
+        return next((node["NodeName"] for node in ray.nodes() if self.managed and node["NodeID"] == node_id), "")
+
+    def lost_nodes(self, node_ids: Set[str]) -> set[str]:
+        """Those that are dead. The head takes seconds to be sure, so we try to connect to them ourselves."""
+        if self.embedded:
+            return set()
+        alive = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] in node_ids]
+        with ThreadPoolExecutor(64) as threads:
+            return set(node_ids) - {node["NodeID"] for node in compress(alive, threads.map(_answers, alive))}
+
     def shared_threads(self, workers_of_role: int) -> int:
         """Each worker's threads where roles share machines. A role may use all cores, since the other often waits."""
         if self.embedded:
@@ -122,7 +146,9 @@ def colocated_slots(spec: Spec, ranks: Sequence[DeviceInfo], threads: int) -> se
     for index in range(len(ranks) // size):
         own = ranks[index * size : (index + 1) * size]
         env = tuple((name, ",".join(rank.devices[name] for rank in own)) for name in own[0].devices)
-        slots.add(Slot(own[0].node, index, threads=threads * size, env=env))
+        node = own[0].node
+        # Counted within the node, so that the slot stays the same when another node is replaced.
+        slots.add(Slot(node, sum(slot.node == node for slot in slots), threads=threads * size, env=env))
     return slots
 
 
@@ -167,7 +193,17 @@ def _engines(spec: Spec) -> int:
 
 
 def _live_nodes() -> list[dict[str, Any]]:
-    return [node for node in ray.nodes() if node["Alive"]]
+    """Those that can take a worker."""
+    leaving = draining_nodes()
+    return [node for node in ray.nodes() if node["Alive"] and node["NodeID"] not in leaving]
+
+
+def _answers(node: dict[str, Any]) -> bool:
+    try:
+        socket.create_connection((node["NodeManagerAddress"], node["NodeManagerPort"]), CONNECT_SECONDS).close()
+    except OSError:
+        return False
+    return True
 
 
 def _accelerator(nodes: list[dict[str, Any]]) -> str:

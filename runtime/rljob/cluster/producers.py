@@ -5,7 +5,7 @@ import itertools
 import logging
 import math
 import pickle
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager, closing, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
@@ -15,11 +15,14 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rljob.cluster.actors import ProducerActor, RewardModelActor, RewardModelCopies, WorkerConfig
 from rljob.cluster.calls import Handle, T, result_of
+from rljob.cluster.colocation import ColocationLock
 from rljob.cluster.placement import Placement, Slot
-from rljob.cluster.trainers import ColocationLock, RankGroup, RayConsumers, place_all
+from rljob.cluster.ranks import RankGroup, place_all
+from rljob.cluster.supervision import Supervisor
+from rljob.cluster.trainers import RayConsumers
 from rljob.core.episode import Group, Task
 from rljob.driver.protocols import Consumers, ProducerHandle
-from rljob.errors import ProducerCrashed, UserError, WorkerFailed, WorkerLost
+from rljob.errors import ProducerCrashed, ProducerLeft, UserError, WorkerFailed, WorkerLost
 from rljob_api.roles import reward_role
 
 log = logging.getLogger(__name__)
@@ -36,6 +39,7 @@ class RayProducer:
     def __init__(self, actor: Handle[ProducerActor], pod: str, lock: ColocationLock | None) -> None:
         self.name = actor.name
         self.pod = pod
+        self.has_left = False  # its slot has gone
         self._actor = actor
         self._lock = lock
         self._turn = lock.producing if lock else nullcontext
@@ -44,6 +48,8 @@ class RayProducer:
         self._submissions: dict[int, Awaitable[None]] = {}
 
     async def start(self, config: WorkerConfig, reward_models: RewardModelCopies) -> None:
+        if self._lock:
+            await self._actor.call(ProducerActor.warm_up, config)
         try:
             async with self._turn(), asyncio.timeout(self._start_seconds):
                 if self._lock:
@@ -90,6 +96,10 @@ class RayProducer:
             return await result_of(call, self.name)
         except WorkerFailed as error:  # nothing is known of its state now, and a new one costs little
             raise ProducerCrashed(str(error), error.out_of_memory) from None
+        except WorkerLost:
+            if self.has_left:
+                raise ProducerLeft(f"{self.name.capitalize()} has left with its pod.") from None
+            raise
 
 
 def reward_model_groups(placement: Placement) -> dict[int, RankGroup[RewardModelActor]]:
@@ -107,7 +117,10 @@ async def start_reward_models(groups: Iterable[RankGroup[RewardModelActor]], job
 class ProducerPool:
     """Keeps a producer in every slot for as long as the slot exists, and the reward models that they share."""
 
-    def __init__(self, job: WorkerConfig, placement: Placement, lock: ColocationLock | None) -> None:
+    def __init__(
+        self, job: WorkerConfig, placement: Placement, lock: ColocationLock | None, supervisor: Supervisor
+    ) -> None:
+        self._supervisor = supervisor
         self._job = job
         self._placement = placement
         self._lock = lock
@@ -119,15 +132,18 @@ class ProducerPool:
         self._arrivals: asyncio.Queue[RayProducer | Exception] = asyncio.Queue()
         self._numbers = itertools.count()
 
-    async def start(self, slots: set[Slot] | None, nodes: Mapping[str, list[str]]) -> None:
-        """Fills these slots, or else those that the placement finds, now and later. `nodes` are chosen by role."""
+    async def start(self, colocated: asyncio.Queue[set[Slot]] | None, nodes: Mapping[str, list[str]]) -> None:
+        """Fills the slots that the queue brings, or else the placement, now and later. `nodes` are chosen by role."""
         await place_all(self._reward_models.values(), nodes)
-        self._fill(slots or await asyncio.to_thread(self._placement.slots))
+        self._fill(await (colocated.get() if colocated else asyncio.to_thread(self._placement.slots)))
         for group in self._reward_models.values():
             self._watchers.append(asyncio.create_task(self._watch_reward_model(group)))
-        if self._placement.managed and not slots:
+        if colocated:
+            self._watchers.append(asyncio.create_task(self._follow_consumers(colocated)))
+        elif self._placement.managed:
             self._watchers.append(asyncio.create_task(self._watch_slots()))
-        await start_reward_models(self._reward_models.values(), self._job)
+        async with self._supervisor.following(each for group in self._reward_models.values() for each in group.actors):
+            await start_reward_models(self._reward_models.values(), self._job)
 
     async def next_arrivals(self, everyone: bool = False) -> list[RayProducer]:
         """Waits for one more producer to come up, or for one in every slot. Raises what made the pool give up."""
@@ -155,6 +171,10 @@ class ProducerPool:
         except WorkerLost as error:
             self._arrivals.put_nowait(error)
 
+    async def _follow_consumers(self, slots: asyncio.Queue[set[Slot]]) -> None:
+        while True:
+            self._fill(await slots.get())
+
     async def _watch_slots(self) -> None:
         while True:
             await asyncio.sleep(SLOT_CHECK_SECONDS)
@@ -181,10 +201,16 @@ class ProducerPool:
             actor = Handle(ProducerActor, name, self._placement.producer_resources(slot), strategy)
             producer = RayProducer(actor, slot.pod, self._lock)
             try:
-                await producer.start(config, reward_models)
+                async with self._supervisor.following([actor]):
+                    await producer.start(config, reward_models)
                 failures = 0
                 await self._serve(producer)
+            except asyncio.CancelledError:
+                producer.has_left = True
+                raise
             except (UserError, WorkerLost, RuntimeError) as error:
+                if slot.pod:  # if that was being removed, this task is cancelled meanwhile
+                    await asyncio.sleep(2 * SLOT_CHECK_SECONDS)
                 failures += 1
                 if self._is_hopeless(error, failures):
                     self._arrivals.put_nowait(error)
@@ -220,40 +246,38 @@ class RayCluster:
     def __init__(self, job: WorkerConfig, embedded: bool, managed: bool) -> None:
         self.placement = Placement(job.spec, embedded, managed)
         self._job = job
-        self._consumers: asyncio.Queue[RayConsumers] = asyncio.Queue()  # for the producers, which wait for their places
+        self._consumers: RayConsumers
         self._lock: ColocationLock | None = None
         self._nodes: dict[str, list[str]] = {}
 
     @asynccontextmanager
-    async def producers(self, alone: bool = False) -> AsyncIterator[AsyncIterator[Sequence[ProducerHandle]]]:
+    async def producers(
+        self, moved: Callable[[], None], alone: bool = False
+    ) -> AsyncIterator[AsyncIterator[Sequence[ProducerHandle]]]:
         demand = self._job.demand
         if demand and self._lock and self._lock.was_crowded:  # in the last attempt
             self._job = replace(self._job, demand=replace(demand, training=math.inf))
         self._lock = ColocationLock(bool(demand)) if self._job.spec.takes_turns and not alone else None
         self._nodes = await asyncio.to_thread(self.placement.chosen_nodes)
-        self._consumers = asyncio.Queue()
-        async with (
-            aclosing(ProducerPool(self._job, self.placement, self._lock)) as pool,
-            aclosing(self._arrivals(pool, alone)) as arrivals,
-        ):
-            yield arrivals
+        supervisor = Supervisor(self._job.spec.progress_deadline_seconds, moved)
+        self._consumers = RayConsumers(self._job, self.placement, self._nodes, self._lock, supervisor)
+        with closing(self._consumers):
+            async with (
+                aclosing(ProducerPool(self._job, self.placement, self._lock, supervisor)) as pool,
+                aclosing(self._arrivals(pool, alone)) as arrivals,
+            ):
+                yield arrivals
 
     @asynccontextmanager
     async def consumers(self) -> AsyncIterator[Consumers]:
-        consumers = RayConsumers(self._job, self.placement, self._nodes, self._lock)
-        self._consumers.put_nowait(consumers)
-        with closing(consumers):
-            yield consumers
+        async with self._consumers.generation():
+            yield self._consumers
 
     async def _arrivals(self, pool: ProducerPool, alone: bool) -> AsyncGenerator[list[RayProducer], None]:
-        consumers = None if alone else await self._consumers.get()
-        slots = None
         # Where roles share nodes, scattered producers could leave no node with room for a consumer.
-        if consumers and (self._lock or not self.placement.managed):
-            await consumers.placed.wait()
-        if consumers and self._lock:
-            slots = await consumers.colocated_slots()
-        await pool.start(slots, self._nodes)
+        if not alone and (self._lock or not self.placement.managed):
+            await self._consumers.placed.wait()
+        await pool.start(self._consumers.colocated_slots if self._lock else None, self._nodes)
         # Which producers share the first prompts must not depend on timing if a run is to repeat.
         yield await pool.next_arrivals(everyone=self.placement.embedded)
         while True:

@@ -5,8 +5,8 @@ Ray reads its settings when it is imported, so each function imports it only whe
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 from unittest import mock
 
@@ -14,6 +14,9 @@ from unittest import mock
 # nothing until the raylet's pipe closes. The shell swallows the flags that the raylet adds, and must not stay:
 # a raylet that shuts down kills its agent and waits for the agent's children too.
 _IDLE_AGENT = '/bin/sh -c "exec cat"'
+
+HEAD_RESOURCE = "node:__internal_head__"
+_HEAD_SECONDS = 3  # for its answer to a node that is told to stop
 
 NODE_STARTED = b"Ray runtime started"
 """What `ray start --block` prints once its node is up. It gives no other sign."""
@@ -28,8 +31,12 @@ def start_embedded(folder: str, **options: Any) -> None:
         ray.init(address="local", include_dashboard=False, _temp_dir=folder, **options)
 
 
-def run_command(arguments: list[str]) -> None:
-    """The `ray` command, less the processes that a job never uses."""
+def run_command(arguments: list[str], linger: Callable[[Callable[[], bool]], None]) -> None:
+    """The `ray` command, less the processes that a job never uses.
+
+    At SIGTERM a node is marked as draining, and then lives until `linger` returns. That is given a function which says
+    whether this is the head of a cluster that has a driver.
+    """
     # It can do without Serve, which is half of its start-up.
     sys.modules["ray.serve"] = None  # type: ignore[assignment]
     from ray._private.node import Node
@@ -37,8 +44,27 @@ def run_command(arguments: list[str]) -> None:
 
     if arguments[0] == "start":
         arguments = [*arguments, "--no-monitor"]
-    with _without_dashboard(), _with_own_sockets(), mock.patch.object(Node, "start_ray_client_server"):
+    with (
+        _without_dashboard(),
+        _with_own_sockets(),
+        _with_own_drain(linger),
+        mock.patch.object(Node, "start_ray_client_server"),
+    ):
         cli(arguments, prog_name="ray")
+
+
+def draining_nodes() -> set[str]:
+    """The ids of the nodes that have been told to stop. Ray places nothing new on them."""
+    from ray._private.state import state
+
+    return set(state.get_draining_nodes())
+
+
+def set_process_title(title: str) -> None:
+    """Ray sets an actor's own title again at its next call."""
+    from ray._raylet import setproctitle  # type: ignore[attr-defined]  # its stubs lack it
+
+    setproctitle(title)
 
 
 def free_resources_by_node() -> dict[str, dict[str, float]]:
@@ -109,6 +135,33 @@ def _declare_no_agent_ports(raylet_flags: dict[str, str]) -> None:
     metrics = METRICS_AGENT_PORT_NAME, METRICS_EXPORT_PORT_NAME
     for name in (*metrics, DASHBOARD_AGENT_LISTEN_PORT_NAME, RUNTIME_ENV_AGENT_PORT_NAME):
         persist_port(raylet_flags["--session_dir"], raylet_flags["--node_id"], name, -1)
+
+
+@contextmanager
+def _with_own_drain(linger: Callable[[Callable[[], bool]], None]) -> Iterator[None]:
+    """Ray's own wait has one limit for every node, which it also spends on a head that has gone."""
+    from ray._private.node import Node
+    from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
+    from ray.exceptions import RayError
+
+    def drain(node: Node) -> None:
+        def leads_a_driver() -> bool:
+            if not node.head:
+                return False
+            jobs = node.get_gcs_client().get_all_job_info(
+                skip_submission_job_info_field=True, skip_is_running_tasks_field=True, timeout=_HEAD_SECONDS
+            )
+            return not all(job.is_dead for job in jobs.values())
+
+        if "raylet" not in getattr(node, "all_processes", {}):  # it is still starting
+            return
+        with suppress(RayError):  # with no head, nothing can be saved
+            client = node.get_gcs_client()
+            client.drain_node(node.node_id, DRAIN_NODE_REASON_PREEMPTION, "SIGTERM", 0, timeout=_HEAD_SECONDS)
+            linger(leads_a_driver)
+
+    with mock.patch.object(Node, "_drain_node_before_shutdown", drain):
+        yield
 
 
 @contextmanager

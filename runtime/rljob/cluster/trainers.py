@@ -1,161 +1,43 @@
-"""The roles that train or serve training, each as a group of ranks, and the lock that colocated producers share."""
+"""The roles that train or serve training, each as a group of ranks, through any number of recoveries."""
 
 import asyncio
 import logging
-from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import replace
-from typing import Any, Concatenate, Generic, Protocol, TypeVar
 
-import ray
 from numpy.typing import NDArray
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from rljob.cluster.actors import ConsumerActor, EncoderActor, Worker, WorkerConfig
-from rljob.cluster.calls import Handle, P, T
-from rljob.cluster.placement import Placement, Slot, colocated_slots, in_device_order
+from rljob.cluster.actors import ConsumerActor, EncoderActor, WorkerConfig
+from rljob.cluster.colocation import ColocationLock
+from rljob.cluster.network import log_transports
+from rljob.cluster.placement import Placement, Slot, colocated_slots
+from rljob.cluster.ranks import ReplaceableGroup, place_all
+from rljob.cluster.supervision import Rank, Supervisor
 from rljob.core.batching import Batch, ForwardResult, RankBatch
 from rljob.core.colocation import Residency, choose_residency
 from rljob.core.roles import learning_roles, trainer_roles
-from rljob.driver.status import waiting_for
-from rljob.errors import RanksOutOfStep, WorkerFailed, WorkerLost
+from rljob.errors import Interrupted, TrainerLost, WorkerError
 from rljob.stats.summary import Stats
 from rljob.weights.format import WeightShard
 from rljob_api.roles import CONSUMER, VISION
 
 log = logging.getLogger(__name__)
 
-A = TypeVar("A")
-W = TypeVar("W", bound=Worker, covariant=True)
-
-PATIENCE_SECONDS = 15  # before we say that we are waiting for room
-DEATH_NOTICE_SECONDS = 3
-SWITCH_SECONDS = 600  # for an engine to go to sleep, or to wake
-DYING_SECONDS = 15  # until the processes of a dismissed engine have gone, and its memory with them
-_RANKS_NAMED = 8
+DRAIN_CHECK_SECONDS = 0.5  # Ray tells a driver nothing when a node drains
 
 
-class RankGroup(Generic[W]):
-    """The actors of one role, on pods that are reserved for them. Results come in the order of the ranks.
-
-    A call's `task` is what the log says that we wait for, should it take long.
-    """
-
-    def __init__(self, kind: type[W], role: str, placement: Placement) -> None:
-        self.role = role
-        self.pods = placement.spec.worker_roles[role]
-        self.actors: list[Handle[W]] = []
-        self.threads = 1  # of each actor
-        self._kind = kind
-        self._placement = placement
-        self._placed = asyncio.Event()
-        self._reservation: Any = None
-
-    async def place(self, nodes: Sequence[str] = ()) -> None:
-        """Reserves the pods and starts the actors. `nodes` has one for each pod, or leaves the choice to Ray."""
-        while not (found := await asyncio.to_thread(self._placement.rank_resources, self.role)):
-            await asyncio.sleep(1)
-        rank_resources, rank_threads = found
-        size, actor_resources, pod_resources = self._demands(rank_resources)
-        self.threads = rank_threads * size
-        if pod_resources:
-            await self._reserve(pod_resources, nodes)
-        for index in range(self.pods.ranks // size):
-            pod = index * size // self.pods.ranks_per_pod
-            strategy = PlacementGroupSchedulingStrategy(self._reservation, pod) if pod_resources else "DEFAULT"
-            self.actors.append(Handle(self._kind, f"{self.role.capitalize()} rank {index}", actor_resources, strategy))
-        if self.pods.gpus and len(self.actors) > 1:
-            names = [actor.name for actor in self.actors]
-            order = in_device_order(await self.each("start", Worker.device_info))
-            self.actors = [self.actors[index] for index in order]
-            for actor, name in zip(self.actors, names, strict=True):
-                actor.name = name
-        self._placed.set()
-
-    def configured(self, job: WorkerConfig) -> WorkerConfig:
-        """The job's config, for these actors."""
-        return replace(job, role=self.role, threads=self.threads)
-
-    async def each(
-        self, task: str, method: Callable[Concatenate[W, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs
-    ) -> list[T]:
-        """Calls every actor, with the same arguments."""
-        return await self._gather(task, [actor.call(method, *args, **kwargs) for actor in self.actors])
-
-    async def scatter(self, task: str, method: Callable[[W, A], Awaitable[T]], inputs: Sequence[A]) -> list[T]:
-        """Calls every actor, with its own input."""
-        # Ranks that hold parts of one copy of the model get the same batch, which then goes into the store once.
-        uses = Counter(map(id, inputs))
-        shared = {id(each): each for each in inputs if uses[id(each)] > 1}
-        stored = {key: ray.put(each) for key, each in shared.items()}
-        calls = [actor.call(method, stored.get(id(own), own)) for actor, own in zip(self.actors, inputs, strict=True)]
-        return await self._gather(task, calls)
-
-    async def watch(self) -> None:
-        """Never returns, and raises WorkerLost when an actor dies."""
-        await self._placed.wait()
-        await asyncio.gather(*(actor.call(Worker.watch) for actor in self.actors))
-
-    def close(self) -> None:
-        for actor in self.actors:
-            actor.kill()
-        if self._reservation:
-            ray.util.remove_placement_group(self._reservation)
-
-    def _demands(self, rank: dict[str, float]) -> tuple[int, dict[str, float], dict[str, float]]:
-        """From a rank's resources: the ranks in one actor, that actor's resources, and a pod's."""
-        return 1, rank, {name: amount * self.pods.ranks_per_pod for name, amount in rank.items()}
-
-    async def _gather(self, task: str, calls: Sequence[Awaitable[T]]) -> list[T]:
-        results = [asyncio.ensure_future(call) for call in calls]
-
-        def awaited() -> str:
-            late = [str(rank) for rank, each in enumerate(results) if not each.done()]
-            more = f" and {len(late) - _RANKS_NAMED} more" if len(late) > _RANKS_NAMED else ""
-            return f"{self.role} rank{'s' * (len(late) > 1)} {', '.join(late[:_RANKS_NAMED])}{more} to {task}"
-
-        try:
-            with waiting_for(awaited):
-                return await asyncio.gather(*results)
-        except RuntimeError:
-            # A rank's death breaks the others' collectives, and their errors can arrive first. If that was the
-            # cause, `watch` ends the attempt during this wait.
-            await asyncio.sleep(DEATH_NOTICE_SECONDS)
-            raise
-
-    async def _reserve(self, pod: dict[str, float], nodes: Sequence[str]) -> None:
-        # A sweep's nodes were chosen for the job's engines, and one that holds an engine may not hold a whole pod.
-        selectors = [{"ray.io/node-id": node} for node in nodes] if len(nodes) == self.pods.replicas else None
-        bundles = [pod] * self.pods.replicas
-        self._reservation = ray.util.placement_group(bundles, "PACK", bundle_label_selector=selectors)
-        notice = asyncio.get_running_loop().call_later(PATIENCE_SECONDS, self._say_what_is_awaited, pod)
-        try:
-            await self._reservation.ready()
-        finally:
-            notice.cancel()
-
-    def _say_what_is_awaited(self, pod: dict[str, float]) -> None:
-        free = {name: ray.available_resources().get(name, 0) for name in pod}
-        log.warning("Waiting for room for %d x %s, for the %s role. Free: %s", self.pods.replicas, pod, self.role, free)
-
-
-async def place_all(groups: Iterable[RankGroup], nodes: Mapping[str, Sequence[str]]) -> None:
-    """Places the groups, the largest pods first, on the nodes that were chosen for each role, if any."""
-    for group in sorted(groups, key=lambda group: -group.pods.gpus):
-        await group.place(nodes.get(group.role, ()))
-
-
-class RayTrainers(RankGroup[ConsumerActor]):
+class RayTrainers(ReplaceableGroup[ConsumerActor]):
     """The step's `TrainerGroup`, on Ray: the ranks of one role, which share a process group."""
 
     async def start(self, job: WorkerConfig, shards: str | None = None) -> list[str]:
         """Loads the role's models, and then these shards. Returns what the user should be told."""
-        config = self.configured(job)
-        [rendezvous] = await self._gather("start", [self.actors[0].call(ConsumerActor.open_rendezvous)])
-        ranks = enumerate(self.actors)
-        starts = [actor.call(ConsumerActor.start, config, rank, rendezvous, shards) for rank, actor in ranks]
-        notices = await self._gather("load the model", starts)
+        [rendezvous] = await self.gather("start", [self.actors[0].call(ConsumerActor.open_rendezvous)])
+        starts = [
+            actor.call(ConsumerActor.start, self.configured(job, rank), rank, rendezvous, shards)
+            for rank, actor in enumerate(self.actors)
+        ]
+        notices = await self.gather("load the model", starts)
+        log_transports(self.role, await self.each("report its network", ConsumerActor.transport))
         return notices[0]
 
     async def hold(self, batches: Sequence[RankBatch]) -> None:
@@ -182,33 +64,64 @@ class RayConsumers:
     """The driver's `Consumers`, on Ray: every role that runs a trainer, and the image encoders."""
 
     def __init__(
-        self, job: WorkerConfig, placement: Placement, nodes: Mapping[str, list[str]], lock: "ColocationLock | None"
+        self,
+        job: WorkerConfig,
+        placement: Placement,
+        nodes: Mapping[str, list[str]],
+        lock: ColocationLock | None,
+        supervisor: Supervisor,
     ) -> None:
         """`nodes` are those chosen for each role. There is a `lock` if producers share the accelerators."""
         self.trainers = {role: RayTrainers(ConsumerActor, role, placement) for role in trainer_roles(job.spec)}
         self._policy_ranks = self.trainers[CONSUMER]
         self.encoders = self
-        self.placed = asyncio.Event()
+        self.placed = asyncio.Event()  # for the first time
+        self.colocated_slots: asyncio.Queue[set[Slot]] = asyncio.Queue()  # the engines' places, after each placing
         self._job = job
-        self._nodes = nodes
+        self._placement = placement
+        self._nodes = dict(nodes)
         self._lock = lock
-        self._vision = RankGroup(EncoderActor, VISION, placement) if VISION in job.spec.worker_roles else None
-        self._groups: list[RankGroup] = [*self.trainers.values(), *filter(None, [self._vision])]
+        self._supervisor = supervisor
+        self._located = asyncio.Event()
+        self._vision = ReplaceableGroup(EncoderActor, VISION, placement) if VISION in job.spec.worker_roles else None
+        self._groups: list[ReplaceableGroup] = [*self.trainers.values(), *filter(None, [self._vision])]
         self._learners = [self.trainers[role] for role in learning_roles(job.spec)]
+
+    @asynccontextmanager
+    async def generation(self) -> AsyncIterator[None]:
+        """The life of one set of ranks. After an error, a role whose nodes all stay keeps its places and spares."""
+        gone: set[str] = set()
+        try:
+            yield
+        except WorkerError as error:
+            ranks = self._ranks()
+            lost = await asyncio.to_thread(self._placement.lost_nodes, {rank.location.node for rank in ranks})
+            gone = lost | (await asyncio.to_thread(self._placement.leaving_nodes) or set())
+            if loss := await self._loss_behind(error, [rank for rank in ranks if rank.location.node in lost]):
+                raise loss from error
+            raise
+        finally:
+            self._located.clear()
+            for group in self._groups:
+                if any(location.node in gone for location in group.locations):
+                    group.close()
+                    self._nodes.pop(group.role, None)
+                else:
+                    group.dismiss()
 
     async def start(self, shards: str | None) -> list[str]:
         await place_all(self._groups, self._nodes)
         self.placed.set()
+        await asyncio.gather(*(group.locate() for group in self._groups))
+        self._located.set()
+        if self._lock:
+            ranks = self._policy_ranks
+            self.colocated_slots.put_nowait(colocated_slots(self._job.spec, ranks.locations, ranks.threads))
         starts = asyncio.gather(*(group.start(self._job, shards) for group in self.trainers.values()))
         notices, _ = await asyncio.gather(starts, self._start_encoders())
         if self._lock:
-            self._lock.residency = await self._share_accelerators()
+            self._lock.residency = await self._share_accelerators(has_engines=bool(self._lock.producers))
         return list(dict.fromkeys(notice for own in notices for notice in own))
-
-    async def colocated_slots(self) -> set[Slot]:
-        """Where engines that share the consumers' accelerators go."""
-        ranks = await self._policy_ranks.each("start", Worker.device_info)
-        return colocated_slots(self._job.spec, ranks, self._policy_ranks.threads)
 
     async def encode(self, files: Sequence[Sequence[bytes]]) -> list[list[NDArray]]:
         if self._vision:
@@ -236,24 +149,85 @@ class RayConsumers:
         _raise_first(await self._policy_ranks.each("export the model", ConsumerActor.export, url, adapter_url))
 
     async def watch(self) -> None:
-        await asyncio.gather(*(group.watch() for group in self._groups))
+        watchers = [asyncio.create_task(group.watch()) for group in self._groups]
+        watchers.append(asyncio.create_task(self._watch_for_hangs()))
+        try:
+            await asyncio.gather(*watchers)
+        finally:
+            for watcher in watchers:
+                watcher.cancel()
+
+    async def drained(self) -> BaseException:
+        if self._placement.embedded:
+            await asyncio.Event().wait()
+        while (leaving := await asyncio.to_thread(self._placement.leaving_nodes)) is not None:
+            if rank := next((rank for rank in self._ranks() if rank.location.node in leaving), None):
+                message = f"The node of {rank.actor.name.lower()} was told to stop."
+                log.info("%s It stays until the last trained step is saved.", message)
+                return await self._loss_of(rank, "Drained", message)
+            await asyncio.sleep(DRAIN_CHECK_SECONDS)
+        log.info("The Ray head was told to stop. Stopping, once the last trained step is saved.")
+        return Interrupted()
+
+    def prepare_spares(self) -> None:
+        for group in self._groups:
+            group.prepare_spares(self._job)
 
     def close(self) -> None:
         for group in self._groups:
             group.close()
 
-    async def _share_accelerators(self) -> Residency:
+    def _ranks(self) -> list[Rank]:
+        """Those that have been located."""
+        return [
+            Rank(group.role, actor, location)
+            for group in self._groups
+            for actor, location in zip(group.actors, group.locations, strict=False)
+        ]
+
+    async def _watch_for_hangs(self) -> None:
+        await self._located.wait()
+        rank, message = await self._supervisor.hung_rank(self._ranks())
+        raise await self._loss_of(rank, "Hung", message)
+
+    async def _loss_behind(self, error: WorkerError, on_lost_nodes: Sequence[Rank]) -> TrainerLost | None:
+        """The loss of a trainer that has led to the error, if any. It may be another rank's broken collective."""
+        if isinstance(error, TrainerLost) and error.cause == "Drained":
+            return None
+        if on_lost_nodes:
+            rank = on_lost_nodes[0]
+            return await self._loss_of(rank, "Lost", f"The node of {rank.actor.name.lower()} was lost.")
+        for group in self._groups:
+            if not group.lost:
+                continue
+            index, death = group.lost
+            if not group.locations:
+                return TrainerLost(death, "Crashed", group.role)
+            rank = Rank(group.role, group.actors[index], group.locations[index])
+            message = str(death) if death.out_of_memory else f"{rank.actor.name} died."
+            return await self._loss_of(rank, "Crashed", message)
+        return None
+
+    async def _loss_of(self, rank: Rank, cause: str, message: str) -> TrainerLost:
+        pod = await asyncio.to_thread(self._placement.pod_of, rank.location.node)
+        return TrainerLost(f"{message} Its pod: {pod}." if pod else message, cause, rank.role, pod)
+
+    async def _share_accelerators(self, has_engines: bool) -> Residency:
         """Chooses what stays on the accelerators, by the smallest. The engines start later, in their first turn."""
         sizes = await self._policy_ranks.each("report its memory", ConsumerActor.device_bytes)
         residency = choose_residency(self._job.spec, self._job.demand, min(sizes))
+        if has_engines:  # after a recovery. The ranks have then measured their room beside the sleeping engines
+            return residency
         await self._policy_ranks.leave_room(self._job, residency)
         if self._job.demand:
             log.info("Taking turns on %.0f GiB. %s", min(sizes) / 2**30, residency.describe(self._job.demand))
         return residency
 
     async def _start_encoders(self) -> None:
-        if self._vision:
-            await self._vision.each("load the model", EncoderActor.start, self._vision.configured(self._job))
+        if vision := self._vision:
+            actors = enumerate(vision.actors)
+            starts = [actor.call(EncoderActor.start, vision.configured(self._job, rank)) for rank, actor in actors]
+            await vision.gather("load the model", starts)
 
     async def _saved(self) -> None:
         saves = (group.each("write a checkpoint", ConsumerActor.saved) for group in self._learners)
@@ -264,81 +238,3 @@ class RayConsumers:
 def _raise_first(errors: Iterable[str | None]) -> None:
     for error in filter(None, errors):
         raise OSError(error)
-
-
-class ColocatedEngine(Protocol):
-    """What the lock needs of a producer."""
-
-    async def sleep(self, keep_weights: bool) -> None: ...
-
-    async def wake(self) -> None: ...
-
-    def dismiss(self) -> None: ...
-
-
-class ColocationLock:
-    """Gives the accelerators to the trainers or to the engines. `residency` is what each side leaves there.
-
-    A producer's start and its loads come at any time, and take the lock. Groups need not: in a synchronous run none is
-    out while a step trains.
-    """
-
-    def __init__(self, is_accelerated: bool = False) -> None:
-        self.was_crowded = False  # the engines' weights left the consumers too little memory
-        self._is_accelerated = is_accelerated
-        self.producers: set[ColocatedEngine] = set()  # those that are up
-        self.residency = Residency()  # the consumers choose it, before the producers' first turn
-        self._open = asyncio.Event()  # it is the producers' turn
-        self._quiet = asyncio.Event()  # no producer holds the lock
-        self._quiet.set()
-        self._users = 0
-
-    @asynccontextmanager
-    async def producing(self) -> AsyncIterator[None]:
-        """Waits for the producers' turn, which then lasts at least as long as the block."""
-        while not self._open.is_set():
-            await self._open.wait()
-        self._users += 1
-        self._quiet.clear()
-        try:
-            yield
-        finally:
-            self._users -= 1
-            if not self._users:
-                self._quiet.set()
-
-    @asynccontextmanager
-    async def training(self) -> AsyncIterator[None]:
-        """The consumers' turn. If they run out of memory beside the engines' weights, it asks for a new attempt."""
-        await self.pause_producers()
-        try:
-            yield
-        except WorkerFailed as error:
-            could_free_more = self._is_accelerated and self.producers and self.residency.keeps_engine_weights
-            if not (error.out_of_memory and could_free_more):
-                raise
-            self.was_crowded = True
-            raise RanksOutOfStep(
-                "A consumer ran out of memory beside the engine's weights. New ranks go on from the last checkpoint, "
-                "and the engines now free their weights for each step."
-            ) from error
-        await self.resume_producers()
-
-    async def pause_producers(self) -> None:
-        self._open.clear()
-        await self._quiet.wait()
-        keep_weights = self.residency.keeps_engine_weights
-        await asyncio.gather(*(_switch(producer, producer.sleep(keep_weights)) for producer in self.producers))
-
-    async def resume_producers(self) -> None:
-        await asyncio.gather(*(_switch(producer, producer.wake()) for producer in self.producers))
-        self._open.set()
-
-
-async def _switch(producer: ColocatedEngine, change: Awaitable[None]) -> None:
-    """Ends an engine that cannot go to sleep or wake, since it may hold the accelerator."""
-    try:
-        await asyncio.wait_for(change, SWITCH_SECONDS)
-    except (WorkerLost, TimeoutError):
-        producer.dismiss()
-        await asyncio.sleep(DYING_SECONDS)

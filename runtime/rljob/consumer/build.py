@@ -21,6 +21,7 @@ from rljob.models.loading import ModelFiles, empty_model, named_tensors, vision_
 from rljob.models.lora import add_adapter, initial_adapter, saved_adapter
 from rljob.models.resolve import compute_dtype, resolve_lora
 from rljob.models.shape import compiles_lean
+from rljob.processes.heartbeat import beat
 from rljob_api.job import Spec
 
 
@@ -57,6 +58,7 @@ def build_model(named: NamedModel, spec: Spec, dims: ParallelDims, is_resumed: b
     for name, tensor in named_tensors(lm).items():
         if name in files.shapes and f"lm.{name}" not in saved:
             read_shard(files, name, tensor)
+            beat()
     return model
 
 

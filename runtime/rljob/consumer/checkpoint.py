@@ -19,6 +19,7 @@ from torch import Tensor
 
 from rljob.errors import DamagedCheckpoint, UnfitCheckpoint
 from rljob.models.offload import host_buffers, wait_for
+from rljob.processes.heartbeat import beat
 from rljob.storage import Folder, check_version, versioned
 
 
@@ -87,6 +88,7 @@ def write_shards(url: str, stem: str, shards: list[Shard], state: dict[str, Any]
                     }
                 )
                 start += len(content)
+                beat()
             if folder.is_local:
                 file.flush()
                 os.fsync(file.fileno())
@@ -157,6 +159,7 @@ class SavedShards:
             raise self._damaged(f"{entry['file']} is missing") from None
         if len(content) != end - start or zlib.crc32(content) != entry["crc32"]:
             raise self._damaged(f"{entry['file']} is damaged")
+        beat()
         return torch.frombuffer(bytearray(content), dtype=getattr(torch, entry["dtype"])).view(entry["shape"])
 
     def _damaged(self, reason: str) -> DamagedCheckpoint:

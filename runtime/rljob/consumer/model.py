@@ -27,6 +27,7 @@ from rljob.models.lora import adapter_off
 from rljob.models.recurrent import adapt_recurrent_layers, unpackable_reason
 from rljob.models.resolve import compute_dtype
 from rljob.models.routing import tap_routers
+from rljob.processes.heartbeat import beat
 from rljob_api.model import Model
 from rljob_api.rollout import Rollout
 
@@ -123,6 +124,7 @@ class ShardedModel(nn.Module):
         for forward in filter(None, [*self.layer_forwards, self.norm_forward]):
             forward.compiler = self.compiler if is_compiled else None
         output = self(batch, received)
+        beat()
         if self.routers and batch.routing:
             batch.routing.require_replayed(sum(bool(forward.router) for forward in self.layer_forwards))
         return output

@@ -14,7 +14,7 @@ from rljob.driver.failures import CRASHES, FailureLog, ProducerHealth
 from rljob.driver.protocols import ProducerHandle
 from rljob.driver.scheduler import Generate, Load, Scheduler, Work
 from rljob.driver.status import Monitor, waiting_for
-from rljob.errors import GroupFailed, ProducerCrashed, WorkerLost
+from rljob.errors import GroupFailed, ProducerCrashed, ProducerLeft, WeightsLost, WorkerLost
 from rljob.stats.summary import Stats
 from rljob.weights.store import Version, WeightStore
 
@@ -149,7 +149,7 @@ class Dispatcher:
                 producer = self._producers[order.producer]
                 match order:
                     case Load(held=held, version=version):
-                        self._tasks.create_task(self._load(producer, version.step, self.weights.route(held, version)))
+                        self._tasks.create_task(self._load(producer, version, self.weights.route(held, version)))
                     case Generate(tickets=tickets):
                         keys = producer.submit([ticket.task for ticket in tickets])
                         for ticket, key in zip(tickets, keys, strict=True):
@@ -193,21 +193,30 @@ class Dispatcher:
             self._lose(producer, error)
         self._failures.add(f"row {ticket.task.prompt.row} of {ticket.task.prompt.source}", error)
 
-    async def _load(self, producer: ProducerHandle, version: int, handles: Sequence[object]) -> None:
+    async def _load(self, producer: ProducerHandle, version: Version, handles: Sequence[object]) -> None:
         failed_before = self._failed_loads
         stats = Stats()
         try:
             async with asyncio.timeout(LOAD_SECONDS):
-                with stats.phase("load"):
-                    await producer.load(version, handles)
+                try:
+                    with stats.phase("load"):
+                        await producer.load(version.step, handles)
+                except WeightsLost:  # we may yet have to hear of the trainers' end
+                    while self.weights.version_at(version.step) == version:
+                        await self.news.wait()
+                    self._scheduler.not_loaded(producer.name)
+                    self.notify()
+                    return
+        except ProducerLeft as error:
+            self._lose(producer, error)
         except (WorkerLost, TimeoutError) as error:
             cause = str(error) or f"It took over {LOAD_SECONDS} s."
             # Loads that fail together, as when many nodes are taken away, count as one.
             self._failed_loads = max(self._failed_loads, failed_before + 1)
             if self._failed_loads >= FAILED_LOADS:
-                self._give_up(RuntimeError(f"No producer can load version {version}. {cause}"))
+                self._give_up(RuntimeError(f"No producer can load version {version.step}. {cause}"))
             kind = ProducerCrashed if isinstance(error, ProducerCrashed) else WorkerLost
-            self._lose(producer, kind(f"It did not load version {version}. {cause}"))
+            self._lose(producer, kind(f"It did not load version {version.step}. {cause}"))
         else:
             self._failed_loads = 0
             stats.spans.claim(producer.name)
@@ -224,7 +233,9 @@ class Dispatcher:
     def _lose(self, producer: ProducerHandle, error: Exception) -> None:
         if not self._producers.pop(producer.name, None):
             return
-        if not self._scheduler.is_drained(producer.name):
+        if isinstance(error, ProducerLeft):
+            log.info("%s", error)
+        elif not self._scheduler.is_drained(producer.name):
             log.warning("Lost %s, whose prompts will be handed out again: %s", producer.name, error)
         if isinstance(error, ProducerCrashed) and self._health.crashed(producer.name):
             self._give_up(ProducerCrashed(f"Producers crashed {CRASHES} times in a row, and made no group. {error}"))

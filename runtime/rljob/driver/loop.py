@@ -1,8 +1,8 @@
 """The training loop, synchronous or not, and the lifetimes around it. From the outside in:
 
 train             attempts, each with a claim on the run folder, until one finishes
-run_producers     the producers and the weight store
-train_generation  the consumers, the buffer, the ledger and the logs, all built from one checkpoint
+run_producers     the producers and the weight store, which outlast an attempt that only its trainers have ended
+train_generation  one attempt's consumers, buffer, ledger and logs, all built from one checkpoint
 Loop.run          the steps
 """
 
@@ -11,16 +11,17 @@ import gc
 import logging
 import time
 from collections.abc import AsyncIterator, Coroutine
-from contextlib import asynccontextmanager, closing
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
 from rljob.core.recipe import recipe_of
 from rljob.driver import resuming
+from rljob.driver.attempts import Attempts, keeps_producers
 from rljob.driver.autoscaler import Autoscaler
 from rljob.driver.buffer import Buffer, Ledger, LedgerState, TrainingStep
-from rljob.driver.checkpoints import Checkpoint, Checkpointer, latest_checkpoint, own_step, step_of
+from rljob.driver.checkpoints import Checkpoint, Checkpointer, step_of
 from rljob.driver.dispatcher import Dispatcher
 from rljob.driver.evaluation import Evaluation, Evaluator
 from rljob.driver.metrics import Logs, Recorder
@@ -31,11 +32,10 @@ from rljob.driver.run_folder import RunFolder
 from rljob.driver.status import Monitor, has_evaluation
 from rljob.driver.supervised import DatasetSteps
 from rljob.driver.train_step import train_packed
-from rljob.errors import DamagedCheckpoint, Interrupted, ProducerCrashed, RanksOutOfStep, UserError, WorkerLost
+from rljob.errors import DamagedCheckpoint, Interrupted, TrainerLost, UserError, WorkerLost
 from rljob.processes import GC_THRESHOLD
 from rljob.stats.summary import Stats
 from rljob.stats.timeline import Timeline
-from rljob.usercode import user_sources
 from rljob.weights.store import Publisher
 from rljob_api.job import Spec
 
@@ -60,6 +60,8 @@ class Loop:
     timeline: Timeline
     stats: Stats  # of the step to come
     stop: asyncio.Event
+    drained: asyncio.Task[BaseException]  # it ends when a pod of the consumers is told to stop
+    wants_spares: bool
 
     async def run(self, start: Checkpoint | None) -> None:
         await self._between_steps(self._begin(start))
@@ -80,6 +82,8 @@ class Loop:
             # It needs no turn, so colocated producers generate meanwhile. The last step is saved below.
             if not self.source.finished:
                 await self.checkpointer.save_if_due()
+                if self.wants_spares:  # no sooner, or their imports would slow the start
+                    self.consumers.prepare_spares()
             last_step = step.number
             del step  # its groups are much of the driver's memory
         self.monitor.update(stage="Finishing")
@@ -94,7 +98,7 @@ class Loop:
                     log.warning("%s", notice)
             if self.spec.has_producers:
                 await self.publisher.publish(step_of(start))  # resumed producers wait for these weights
-        self.monitor.update(stage="Training")
+        self.monitor.training()
         self.recorder.start_clock()
 
     async def _next_step(self) -> TrainingStep | None:
@@ -123,18 +127,20 @@ class Loop:
         await self.checkpointer.trained(step)
 
     async def _between_steps(self, work: Coroutine[Any, Any, T]) -> T:
-        """Awaits the work. If the run ends meanwhile, at a signal or an error, what it has trained is saved first."""
+        """Awaits the work. If a signal, a drain or an error ends the attempt meanwhile, it saves what is trained."""
         working = asyncio.ensure_future(work)
         stopping = asyncio.ensure_future(self.stop.wait())
         try:
-            await asyncio.wait([working, stopping], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([working, stopping, self.drained], return_when=asyncio.FIRST_COMPLETED)
             if self.stop.is_set():
                 raise Interrupted
+            if self.drained.done():
+                raise self.drained.result()
             return working.result()
         except (Interrupted, Exception) as error:
             working.cancel()
             if self.checkpointer.has_trained:
-                if not isinstance(error, Interrupted):
+                if not isinstance(error, Interrupted | TrainerLost):
                     log.info("The run cannot go on. Saving what it has trained, before telling why.")
                 await self.evaluator.wind_up()
                 await self.checkpointer.save_now()
@@ -149,7 +155,7 @@ async def run_producers(plan: Plan, cluster: Cluster, monitor: Monitor, alone: b
     """The outer lifetime: the producers, and the versions that they load. `alone` says that nothing will be trained."""
     monitor.update(producers=0)
     is_repeatable = plan.engine == "transformers" and (alone or plan.spec.staleness_bound == 0)
-    async with cluster.producers(alone) as arrivals, background_tasks() as tasks:
+    async with cluster.producers(monitor.update, alone) as arrivals, background_tasks() as tasks:
         dispatcher = Dispatcher(monitor, tasks, plan.spec.rollout.timeout_seconds, lockstep=is_repeatable)
         if plan.spec.has_producers:  # otherwise none is started, since nothing waits for its arrival
             tasks.create_task(dispatcher.serve(arrivals))
@@ -164,6 +170,7 @@ async def train_generation(
     dispatcher: Dispatcher,
     monitor: Monitor,
     stop: asyncio.Event,
+    wants_spares: bool = False,
 ) -> None:
     """The inner lifetime: builds all that training changes, from a checkpoint if any, and trains to the end."""
     spec = plan.spec
@@ -201,59 +208,37 @@ async def train_generation(
                     timeline=logs.timeline,
                     stats=stats,
                     stop=stop,
+                    drained=tasks.create_task(consumers.drained()),
+                    wants_spares=wants_spares,
                 )
                 await loop.run(start)
 
 
 async def train(
-    plan: Plan, run: RunFolder, cluster: Cluster, monitor: Monitor, stop: asyncio.Event, retries: int
+    plan: Plan, run: RunFolder, cluster: Cluster, monitor: Monitor, stop: asyncio.Event, retries: int | None
 ) -> None:
-    """Runs a job, with a new attempt when a consumer is lost or out of memory, or a checkpoint proves damaged.
+    """Runs a job, with a new attempt when a worker is lost or out of memory, or a checkpoint proves damaged.
 
-    `retries` limits the attempts that committed no checkpoint. With 0, any loss is left to whoever started us.
+    `retries` is as in `Attempts`.
     """
     gc.set_threshold(GC_THRESHOLD)
-    failures = 0
-    while True:
-        saved_before = step_of(latest_checkpoint(run.root, run.damaged))
-        try:
-            return await _attempt(plan, run, cluster, monitor, stop)
-        except DamagedCheckpoint:
-            pass
-        except RanksOutOfStep as error:  # it cannot go on for ever, since each plan is leaner than the last
-            if stop.is_set():
-                raise Interrupted from error
-            log.warning("%s", error)
-            plan = replace(plan, rooms=plan.rooms | error.rooms)
-        except WorkerLost as error:
-            if stop.is_set():
-                raise Interrupted from error
-            if step_of(latest_checkpoint(run.root, run.damaged)) == saved_before:
-                failures += 1
-            if not retries or failures > retries or isinstance(error, ProducerCrashed):  # which was retried already
-                raise
-            log.warning("%s Starting a new attempt.", error)
-            # New workers import the user's modules as they are now.
-            modules = plan.provenance.modules | user_sources(plan.spec, plan.code_folder)
-            plan = replace(plan, provenance=replace(plan.provenance, modules=modules))
-
-
-async def _attempt(plan: Plan, run: RunFolder, cluster: Cluster, monitor: Monitor, stop: asyncio.Event) -> None:
-    run.claim(plan.spec, plan.data.train.fingerprint, plan.data_seed, plan.provenance)
-    start = None
-    try:
-        start = resuming.starting_point(plan, run)
-        resuming.announce(plan, run, start)
-        resuming.note_parent(plan, run, start)
-        monitor.update(last_checkpoint=own_step(start, run))
-        async with run_producers(plan, cluster, monitor, alone=False) as dispatcher:
-            await train_generation(start, plan, run, cluster, dispatcher, monitor, stop)
-    except DamagedCheckpoint as error:
-        assert start
-        resuming.skip_damaged(plan, run, start, error)
-        raise
-    finally:
-        run.withdraw()
+    attempts = Attempts(plan, run, monitor, stop, retries)
+    dispatcher = None
+    async with AsyncExitStack() as producers:
+        while True:
+            try:
+                start = await attempts.begin()
+                plan = attempts.plan
+                if not dispatcher:
+                    dispatcher = await producers.enter_async_context(run_producers(plan, cluster, monitor, alone=False))
+                return await train_generation(start, plan, run, cluster, dispatcher, monitor, stop, retries != 0)
+            except (DamagedCheckpoint, WorkerLost) as error:
+                await attempts.go_on_after(error)
+                if not keeps_producers(error):
+                    await producers.aclose()
+                    dispatcher = None
+            finally:
+                run.withdraw()
 
 
 async def evaluate(evaluation: Evaluation, plan: Plan, cluster: Cluster, monitor: Monitor) -> None:

@@ -1,6 +1,6 @@
 """What the loop needs of a source of steps and of a cluster. A call raises WorkerLost once its worker is gone."""
 
-from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
 
@@ -39,7 +39,10 @@ class ProducerHandle(Protocol):
         """May raise GroupFailed. Cancelling it ends the task."""
 
     async def load(self, version: int, handles: Sequence[Any]) -> None:
-        """Fetches and applies these chunks, in order. Its tokens then have `version`, which is the version's step."""
+        """Fetches and applies these chunks, in order. Its tokens then have `version`, which is the version's step.
+
+        Raises WeightsLost if their trainers have gone.
+        """
 
     async def watch(self) -> None:
         """Never returns, and raises when a worker is lost."""
@@ -74,13 +77,25 @@ class Consumers(Protocol):
         """Writes the model, and the adapter if LoRA is trained. Raises OSError if they cannot be written."""
 
     async def watch(self) -> None:
-        """Never returns, and raises when a worker is lost."""
+        """Never returns, and raises when a worker is lost or hangs."""
+
+    async def drained(self) -> BaseException:
+        """Returns once a pod that they need has been told to stop, with what to raise when their state is saved."""
+
+    def prepare_spares(self) -> None:
+        """Has processes stand by to take the ranks' places, unless there are some."""
 
 
 class Cluster(Protocol):
     """Starts workers. Leaving either context ends its own."""
 
-    def producers(self, alone: bool = False) -> AbstractAsyncContextManager[AsyncIterator[Sequence[ProducerHandle]]]:
-        """Yields producers whenever some come up. Unless `alone`, they leave room for `consumers`, entered inside."""
+    def producers(
+        self, moved: Callable[[], None], alone: bool = False
+    ) -> AbstractAsyncContextManager[AsyncIterator[Sequence[ProducerHandle]]]:
+        """Yields producers whenever some come up. Unless `alone`, they leave room for `consumers`, entered inside.
 
-    def consumers(self) -> AbstractAsyncContextManager[Consumers]: ...
+        It calls `moved` whenever any worker makes progress within a call.
+        """
+
+    def consumers(self) -> AbstractAsyncContextManager[Consumers]:
+        """May be entered again and again. The loss of one of them leaves it as TrainerLost."""

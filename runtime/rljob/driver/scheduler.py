@@ -135,6 +135,11 @@ class Scheduler:
             producer.version = producer.loading
             producer.loading = None
 
+    def not_loaded(self, name: str) -> None:
+        """Its load has ended with the generation. It stays at a version for which there is no more work."""
+        if producer := self._producers.get(name):
+            producer.loading = None
+
     def evaluate(self, evaluation: Work) -> None:
         """Starts an evaluation. One runs at a time."""
         self.evaluation = evaluation

@@ -17,10 +17,11 @@ from urllib.parse import urlsplit
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from rljob.driver.buffer import LedgerEntry
-from rljob.errors import UserError
+from rljob.errors import TrainerLost, UserError
+from rljob.redaction import redact
 from rljob.stats.diagnosis import CAUSES, CHECKS, Line, diagnose, relevant
 from rljob.stats.prometheus import Exporter, Series
-from rljob_api.driver import Diagnosis, Progress, Stage
+from rljob_api.driver import Diagnosis, Progress, Recovery, Stage
 from rljob_api.job import Spec
 
 log = logging.getLogger(__name__)
@@ -29,6 +30,7 @@ RECENT_STEPS = 20  # that the time remaining is estimated from
 QUIET_STEPS = 10  # that a finding must be absent for before it is logged as gone, or again
 FIRST_SECONDS = 30.0  # of a wait, before the log tells of it
 LONGEST_SECONDS = 300.0  # between two lines
+RECOVERY_CHARACTERS = 300  # of its message, which an outcome must have room for
 
 
 class Monitor:
@@ -43,6 +45,7 @@ class Monitor:
         self._steps: list[Line] = []
         self._logged: dict[tuple[int, str, str], int] = {}  # level, code and title, with the last step that had them
         self._gauges: dict[str, float | None] = {}
+        self._unsaved_seconds: dict[int, float] = {}  # of each step since the last checkpoint
         self.update()
 
     @property
@@ -54,7 +57,7 @@ class Monitor:
         self._spec = spec
         self._steps = relevant(lines)
         self._gauges = {
-            "checkpoint_interval_seconds": spec.checkpoint.every_seconds,
+            "checkpoint_interval_seconds": self._gauges.get("checkpoint_interval_seconds"),
             "checkpoint_timestamp_seconds": time.time(),
             "step_timestamp_seconds": time.time(),
         }
@@ -64,14 +67,43 @@ class Monitor:
         if last:
             self._gauges["evaluated_step"] = last["step"]
             self.exporter.add_evaluation({k: v for k, v in last.items() if k.startswith("eval/") and v is not None})
-        self.update(**self._diagnose())
+        self._unsaved_seconds = {}
+        self.update(step_seconds=self._progress.saved_step_seconds, **self._diagnose())
+
+    def expect_checkpoints(self, every_seconds: float) -> None:
+        self._gauges["checkpoint_interval_seconds"] = every_seconds
+
+    def recovering(self, loss: TrainerLost, step: int) -> None:
+        """Notes that the trainers are replaced, and go back to `step`."""
+        last = self._progress.recovery
+        recovery = Recovery(
+            number=last.number + 1 if last else 1,
+            cause=loss.cause,
+            role=loss.role,
+            pod=loss.pod,
+            message=redact(str(loss))[:RECOVERY_CHARACTERS],
+            from_step=max(step, self._progress.step),
+            to_step=step,
+        )
+        self.update(recovery=recovery, stage="Starting", step=step, step_seconds=self._progress.saved_step_seconds)
+
+    def training(self) -> None:
+        """Notes that the trainers have loaded their state."""
+        recovery = self._progress.recovery
+        if recovery and not recovery.finished:
+            step = self._progress.step  # an earlier one than was meant, if a checkpoint proved damaged
+            recovery = recovery.model_copy(update={"finished": True, "to_step": step})
+            log.info("Recovered at step %d. Steps to train again: %d", step, recovery.from_step - step)
+        self.update(stage="Training", recovery=recovery)
 
     def update(self, **fields: Any) -> None:
         """Notes that something moved, and any new values of `Progress`."""
         self._moved = time.monotonic()
         self._gauges["progress_timestamp_seconds"] = time.time()
-        if fields.get("last_checkpoint"):
+        if saved := fields.get("last_checkpoint"):
             self._gauges["checkpoint_timestamp_seconds"] = time.time()
+            seconds = [self._unsaved_seconds.pop(step) for step in list(self._unsaved_seconds) if step <= saved]
+            fields["saved_step_seconds"] = sum(seconds, self._progress.saved_step_seconds)
         if fields:
             self._progress = self._progress.model_copy(update=fields)
         self.exporter.show(self._series())
@@ -89,8 +121,10 @@ class Monitor:
         self._gauges["step_timestamp_seconds"] = time.time()
         self.exporter.add_step(values, [entry.outcome for entry in entries])
         pace = statistics.fmean(line["time/step"] or 0 for line in self._steps[-RECENT_STEPS:])
+        self._unsaved_seconds[step] = values["time/step"]
         self.update(
             step=step,
+            step_seconds=self._progress.step_seconds + values["time/step"],
             total_steps=total,
             reward=values.get("reward/avg"),
             tokens_per_second=round(

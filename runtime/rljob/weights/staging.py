@@ -58,6 +58,11 @@ class StagingBuffer(SharedFile):
         if is_first:
             self._file.truncate(self._size)  # since the workers pin all of it
 
+    def forget(self) -> None:
+        """Undoes a first write that was cut short."""
+        self.tensors = {}
+        self._size = 0
+
     def _allocate(self, first: TensorSlice) -> None:
         self.tensors[first.name] = self._size, first.shape, first.dtype
         self._size += _aligned(math.prod(first.shape) * first.values.itemsize)

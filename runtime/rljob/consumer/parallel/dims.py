@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
+from rljob.processes.heartbeat import COLLECTIVE_TIMEOUT
 from rljob_api.roles import Consumers
 
 
@@ -91,7 +92,10 @@ class ParallelDims:
 @cache
 def _mesh_of(world: dist.ProcessGroup, device_type: str, **sizes: int) -> DeviceMesh:
     """Cached, as a sweep builds many trainers, and a group keeps its accelerator memory as long as `world` lives."""
-    return init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    mesh = init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    for group in mesh.get_all_groups():  # a new group has torch's default, and not that of `world`
+        group.set_timeout(COLLECTIVE_TIMEOUT)
+    return mesh
 
 
 def local_shard(tensor: Tensor) -> Tensor:

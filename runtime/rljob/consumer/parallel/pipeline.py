@@ -19,6 +19,7 @@ from rljob.consumer.parallel.fsdp import last_backward
 from rljob.consumer.parallel.gradients import reduce_gradients
 from rljob.models.loading import towers_of
 from rljob.models.plans import LAYERS, pipeline_plan, stage_layers, text_decoder
+from rljob.processes.heartbeat import beat
 
 LossFunction = Callable[[Microbatch, ModelOutput], Tensor]
 
@@ -144,5 +145,6 @@ def forward_backward(model: ShardedModel, batches: Sequence[Microbatch], loss_of
             loss = loss + (outputs * output_gradient).sum()
         with last_backward(model) if tick == len(batches) + warmup - 1 else nullcontext():
             loss.backward()
+        beat()
         input_gradient = None if inputs is None else inputs.grad
     dims.send_recv(dims.stage - 1, input_gradient)

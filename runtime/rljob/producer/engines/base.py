@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from rljob.core.episode import SamplingParams, StopReason
 from rljob.core.pictures import Picture
-from rljob.errors import GroupFailed, ProducerCrashed, WorkerLost
+from rljob.errors import GroupFailed, ProducerCrashed, WeightsLost, WorkerLost
 from rljob.models.families import sees_images, within_rope_limit
 from rljob.models.resolve import load_config, load_tokenizer, model_folder
 from rljob.models.reward_model import resident_bytes
@@ -81,7 +81,7 @@ class Engine(ABC):
     async def update(self, version: int, chunks: Iterable[Chunk]) -> None:
         """Applies the chunks in order. Running requests keep their tokens and go on under the new weights.
 
-        Taking the next chunk may block, so an engine does that on a thread.
+        Taking the next chunk may block, so an engine does that on a thread. If it raises WeightsLost, so does this.
         """
 
     async def sleep(self, keep_weights: bool = False) -> None:
@@ -135,6 +135,8 @@ class Engine(ABC):
         self._require_alive()
         try:
             yield
+        except WeightsLost:  # which comes while chunks are taken, before any weight changes
+            raise
         except Exception as error:
             self._fail(f"{what} failed: {error}")
             raise ProducerCrashed(self._failure) from error

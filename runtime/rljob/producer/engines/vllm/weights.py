@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from typing import Any
 
+from rljob.errors import WeightsLost
 from rljob.models.loading import ModelFiles
 from rljob.producer.engines.base import PATCH_FAILED, some_of
 from rljob.producer.engines.vllm.worker import Box, Order, WorkerLayout
@@ -92,7 +93,13 @@ class VllmWeights:
         self._catching_up.result()
         is_first = not self.staging.tensors
         copied: dict[SliceKey, Index] = {}
-        self.staging.write(self._all_but_patches(slices, copied))
+        try:
+            self.staging.write(self._all_but_patches(slices, copied))
+        except WeightsLost:  # the snapshot that comes next replaces all that was staged
+            self._patches = []
+            if is_first:
+                self.staging.forget()
+            raise
         self._checksums = checksums()
         if is_first:  # which shows the dtypes in which tensors are published
             dtypes = {name: dtype for name, (_, _, dtype) in self.staging.tensors.items()}
