@@ -62,9 +62,12 @@ DEFINITIONS = {
             _column("Step", "integer", "step"),
             _column("Total", "integer", "totalSteps"),
             _column("Reward", "number", "reward"),
+            _column("Kept%", "number", "usage.keptPercent"),
             *_COMMON_COLUMNS,
             _column("Producers", "integer", "producers", wide=True),
             _column("Tokens/s", "number", "tokensPerSecond", wide=True),
+            _column("Recoveries", "integer", "recoveries", wide=True),
+            _column("GPU-seconds", "integer", "usage.acceleratorSeconds", wide=True),
         ],
     ),
     "RLProfile": Definition(
@@ -181,11 +184,12 @@ def _transition_rules(spec: Schema, changes: Mapping[str, str]) -> Iterator[Sche
     No request changes both, so a changed status ends the matter.
     """
     status_write = "has(self.status) && (!has(oldSelf.status) || self.status != oldSelf.status)"
+    finished = "has(oldSelf.status) && has(oldSelf.status.completionTime)"
     for when, excuses, message in (
         ("never", [], "the run folder depends on these, so create a job with another name. They can never change:"),
         (
             "suspended",
-            ["oldSelf.spec.suspend", "self.spec.suspend"],
+            ["oldSelf.spec.suspend", "self.spec.suspend", finished],
             "set spec.suspend to true first. These can change only while the job is suspended:",
         ),
     ):

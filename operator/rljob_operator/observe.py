@@ -12,7 +12,7 @@ from rljob_api.driver import DRIVER_PORT, Progress
 from rljob_operator.kube.client import Api
 from rljob_operator.kube.informer import Cache
 from rljob_operator.kube.kinds import CLAIM, JOB, POD, RAYCLUSTER, WORKLOADS, Key, Kind
-from rljob_operator.kube.objects import Cluster, Note, Observed, Pod, conditions_of, note_of
+from rljob_operator.kube.objects import Child, Note, Observed, Pod, conditions_of, note_of
 from rljob_operator.policy.job import Job
 
 TIMEOUT = aiohttp.ClientTimeout(total=5)
@@ -63,6 +63,10 @@ class Poller:
             reading.task.cancel()  # its address may soon be another job's
         return self._readings.get(key)
 
+    def close(self) -> None:
+        for key in list(self._readings):
+            self.follow(key, None)
+
     async def _poll(self, key: Key, reading: Reading, url: URL) -> None:
         while True:
             before = reading.news
@@ -76,7 +80,8 @@ class Poller:
                 reading.misses += 1
             if reading.news != before:
                 self.changed(key)
-            await asyncio.sleep(self.seconds)
+            checking = not reading.progress or reading.progress.stage == "Checking"  # the Ray cluster waits for its end
+            await asyncio.sleep(min(self.seconds, 1) if checking and not reading.unreachable else self.seconds)
 
 
 async def _start_of(response: aiohttp.ClientResponse) -> bytes:
@@ -113,13 +118,14 @@ class Observer:
         drivers, clusters, pods = (self.cache.children(key, kind, uid) for kind in (JOB, RAYCLUSTER, POD))
         seen = Observed(drivers=drivers, clusters=clusters, pods=pods, kuberay=self.kuberay)
         attempt = job.status.attempt
-        live = seen.of(attempt.number if attempt and not attempt.release_time else -1)
+        live = seen.of(attempt if attempt and not attempt.release_time else None)
         reading = self.poller.follow(key, live.driver_pod)
         needs_claims = not (job.status.finished or job.lifecycle.suspend or job.status.phase == "Running")
+        queued = next((each for each in (live.driver, live.cluster) if each and each.suspended and each.queue), None)
         return replace(
             seen,
             claims={name: await self._access_modes(Key(key.namespace, name)) for name in job.claims if needs_claims},
-            admission=await self._admission(key, live.cluster) if live.cluster and live.cluster.suspended else None,
+            admission=await self._admission(key, queued) if queued else None,
             progress=reading.progress if reading else None,
             unreachable=bool(reading and reading.unreachable and attempt and attempt.checked),
             refusal=self.refusals.get(key),
@@ -134,9 +140,9 @@ class Observer:
             self._claims[key] = claim["spec"]["accessModes"] if claim else None
         return self._claims[key]
 
-    async def _admission(self, key: Key, cluster: Cluster) -> Note | None:
+    async def _admission(self, key: Key, child: Child) -> Note | None:
         for kind in WORKLOADS:
-            found = await self.api.find(kind.path(key.namespace), labelSelector=f"kueue.x-k8s.io/job-uid={cluster.uid}")
+            found = await self.api.find(kind.path(key.namespace), labelSelector=f"kueue.x-k8s.io/job-uid={child.uid}")
             if found is not None:
                 return next((note_of(conditions_of(each).get("QuotaReserved", {})) for each in found["items"]), None)
         return None

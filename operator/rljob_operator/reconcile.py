@@ -17,27 +17,31 @@ from rljob_operator.kube.kinds import Body, Key, Kind
 from rljob_operator.kube.objects import Note
 from rljob_operator.metrics import Metrics
 from rljob_operator.observe import Observer
-from rljob_operator.policy.conditions import Report
-from rljob_operator.policy.decide import (
+from rljob_operator.policy.actions import (
     Action,
     CreateCluster,
     CreateDriver,
     Decision,
     Delete,
     DeleteJob,
+    HandOver,
     PatchAutoscaleBounds,
+    QueueDriver,
     Resize,
     StopDriver,
-    decide,
 )
+from rljob_operator.policy.conditions import Report
+from rljob_operator.policy.decide import decide
 from rljob_operator.policy.job import Job, read_job, read_status
+from rljob_operator.policy.usage import record_usage
 from rljob_operator.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 STALE = (404, 409)
 _WATCHED = (kinds.JOB, kinds.RAYCLUSTER)
-_CHILD_KINDS = {kind.name: kind for kind in (kinds.SECRET, kinds.CONFIGMAP, kinds.NETWORKPOLICY, *_WATCHED)}
+_UNWATCHED = (kinds.SECRET, kinds.CONFIGMAP, kinds.NETWORKPOLICY, kinds.CLAIM_TEMPLATE)
+_CHILD_KINDS = {kind.name: kind for kind in (*_UNWATCHED, *_WATCHED)}
 _EVENT_LIMIT = 1024
 
 
@@ -58,7 +62,8 @@ class Reconciler:
         if body is None or "deletionTimestamp" in body["metadata"]:  # its children go by their owner references
             self.observer.forget(key)
             self._read_jobs.pop(key, None)
-            self.metrics.forget(key)
+            self.metrics.forget(key, self.cache.children(key, kinds.POD, ""), datetime.now(UTC))
+            await self._remove_stuck_pods(key)
             return None
         job, blueprint = self._read(key, body)
         uid = body["metadata"]["uid"]
@@ -69,8 +74,10 @@ class Reconciler:
             await self.observer.refresh(key)
             seen = await self.observer.observe(key, uid, job)
             decision = decide(job, seen, now)
+        record_usage(decision, job, seen)
 
-        executor = Executor(self.api, self.cache, body, blueprint)
+        needs = decision.status.attempt.needs if decision.status.attempt else None
+        executor = Executor(self.api, self.cache, body, blueprint.sized(needs) if blueprint else None)
         try:
             if decision.status != job.status:
                 await executor.write_status(decision.status)
@@ -78,7 +85,7 @@ class Reconciler:
             if error.code not in STALE:
                 raise
             return 1  # the watch is about to bring the newer job
-        self.metrics.record(key, job, blueprint, seen, decision)
+        self.metrics.record(key, uid, job, seen, decision)
         try:
             await self._act(key, executor, decision)
         finally:
@@ -86,6 +93,17 @@ class Reconciler:
                 logger.info("%s/%s: %s: %s", *key, report.reason, report.message)
                 await executor.post_event(report, now)
         return (decision.wake_time - datetime.now(UTC)).total_seconds() if decision.wake_time else None
+
+    async def _remove_stuck_pods(self, key: Key) -> None:
+        """Those of a deleted job would hold their accelerators for the whole grace period."""
+        for pod in self.cache.children(key, kinds.POD, ""):
+            if pod.stuck(datetime.now(UTC)):
+                options = {"gracePeriodSeconds": 0, "preconditions": {"uid": pod.uid}}
+                try:
+                    await self.api.request("DELETE", kinds.POD.path(key.namespace, pod.name), options)
+                except ApiError as error:
+                    if error.code not in STALE:
+                        raise
 
     def _read(self, key: Key, body: Body) -> tuple[Job, Blueprint | None]:
         """Checking a spec is most of a pass's work, and most passes find the same spec."""
@@ -128,6 +146,11 @@ def _op(op: str, path: str, value: object) -> Body:
     return {"op": op, "path": path, "value": value}
 
 
+def _set_label(part: str, name: str, value: object) -> Body:
+    """The operation that sets a label of the object, or of the template at the path `part`."""
+    return _op("add", f"{part}/metadata/labels/{name.replace('/', '~1')}", value)
+
+
 class Executor:
     """Writes one pass's status, Events and actions to the API server."""
 
@@ -167,9 +190,20 @@ class Executor:
 
     async def execute(self, action: Action) -> None:
         match action:
-            case CreateDriver(attempt, producers):
+            case CreateDriver(attempt, producers, joined):
                 assert self._blueprint
-                await self._create(before_preflight(self._blueprint, attempt, producers, token=secrets.token_hex(32)))
+                await self._create(before_preflight(self._blueprint, attempt, producers, secrets.token_hex(32), joined))
+            case QueueDriver(held):
+                assert self._blueprint
+                labels = self._blueprint.labels(without=()) | {kinds.QUEUE_LABEL: self._blueprint.queue}
+                names = (name for name in (kinds.QUEUE_LABEL, kinds.PRIORITY_LABEL) if name in labels)
+                await self._patch(kinds.JOB, [_set_label("", name, labels[name]) for name in names], held.name)
+            case HandOver(cluster, attempt):
+                # Kueue compares the pods' containers with those that it admitted, and not their labels.
+                groups = ["headGroupSpec", *(f"workerGroupSpecs/{index}" for index in range(cluster.groups))]
+                parts = ["", *(f"/spec/{group}/template" for group in groups)]
+                patch = [_set_label(part, kinds.ATTEMPT_LABEL, str(attempt)) for part in parts]
+                await self._patch(kinds.RAYCLUSTER, patch, cluster.name)
             case CreateCluster(attempt, producers):
                 assert self._blueprint
                 await self._create(after_preflight(self._blueprint, attempt, producers))
@@ -189,8 +223,8 @@ class Executor:
             case StopDriver(pod):
                 # Past this deadline the kubelet sends SIGTERM, waits the grace period, and keeps the pod.
                 await self._patch(kinds.POD, [_op("add", "/spec/activeDeadlineSeconds", 1)], pod.name)
-            case Delete(kind, child):
-                await self._delete(kind, child.name, {"uid": child.uid})
+            case Delete(kind, child, grace_seconds):
+                await self._delete(kind, child.name, {"uid": child.uid}, grace_seconds)
             case DeleteJob():
                 await self._delete(self._kind, self._job["name"], {"resourceVersion": self._job["resourceVersion"]})
 
@@ -201,6 +235,8 @@ class Executor:
                 # Strict, so that a misspelt field in a pod template is an error and not ignored.
                 created = await self._api.request("POST", kind.path(self._namespace), child, fieldValidation="Strict")
             except ApiError as error:
+                if error.code == 404:  # which is no sign of a stale cache here
+                    raise ApiError(400, f"This cluster has no {kind.name} of {kind.api_version}") from None
                 if error.code != 409 or "already exists" not in str(error):
                     raise
                 if kind not in _WATCHED:
@@ -217,7 +253,7 @@ class Executor:
         self._cache.put(kind, body)
         return body
 
-    async def _delete(self, kind: Kind, name: str, preconditions: Body) -> None:
+    async def _delete(self, kind: Kind, name: str, preconditions: Body, grace_seconds: int = 0) -> None:
         options = {"propagationPolicy": "Background", "preconditions": preconditions}
-        at_once = {"gracePeriodSeconds": 0} if kind is kinds.POD else {}
-        await self._api.request("DELETE", kind.path(self._namespace, name), options | at_once)
+        grace = {"gracePeriodSeconds": grace_seconds} if kind is kinds.POD else {}
+        await self._api.request("DELETE", kind.path(self._namespace, name), options | grace)

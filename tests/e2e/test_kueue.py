@@ -1,4 +1,4 @@
-"""Against the real Kueue."""
+"""Against the real Kueue. The private cluster's has `manageJobsWithoutQueueName`, so drivers meet it too."""
 
 from contextlib import ExitStack
 
@@ -6,7 +6,7 @@ import pytest
 
 from rljob_operator.kube.kinds import RAYCLUSTER, WORKLOADS
 from support.kube import kueue, until
-from support.stand_in_jobs import stand_in
+from support.stand_in_jobs import stand_in, tell
 
 pytestmark = pytest.mark.e2e
 
@@ -64,6 +64,49 @@ def test_admission_preemption_and_readmission(kube):
     until(lambda: len(kube.pods("low", "producer")) == 2)
 
 
+def test_a_waiting_job_does_not_get_the_quota_of_one_that_restarts(kube):
+    def admitted():
+        workloads = [each for each in kube.list(WORKLOADS[0]) if "admission" in each.get("status", {})]
+        return [each["metadata"]["uid"] for each in workloads if each["metadata"]["name"].startswith("raycluster-")]
+
+    def pods(role):
+        return [pod["metadata"]["uid"] for pod in kube.pods("first", role)]
+
+    def lose(role, attempt):
+        kube.kubectl("delete", "pod", f"--selector=rljob.dev/job=first,rljob.dev/role={role}", "--wait=false")
+        kube.wait("first", lambda status: status["attempt"]["number"] == attempt and status["attempt"]["checked"], 60)
+        until(lambda: pods("consumer"))
+
+    # A pod with no node is removed at once, so only one that runs is seen to be lost.
+    kube.create(queued("first", head={"pool": None}, backoffLimit=0))
+    kube.wait("first", lambda status: "head" in status.get("attempt", {}).get("pods", {}), 60)
+    kube.create(queued("second"))
+    kube.wait("second", lambda status: "insufficient unused quota" in status["message"], phase="Queued")
+    (admission,) = admitted()
+
+    head, consumer = pods("head"), pods("consumer")
+    lost = {"number": 1, "cause": "Lost", "role": "consumer", "fromStep": 9, "toStep": 6}
+    progress = {"stage": "Training", "step": 9, "lastCheckpoint": 6, "recoversInPlace": True}
+    tell(kube, "first-driver-1", progress | {"recovery": lost})
+    lose("consumer", attempt=1)
+    kube.wait("first", phase="Recovering", step=6, recoveries=1)
+    assert pods("head") == head and pods("consumer") != consumer
+
+    consumer = pods("consumer")
+    lose("driver", attempt=2)
+    assert (pods("head"), pods("consumer")) == (head, consumer)
+    lose("head", attempt=3)
+    assert pods("head") != head and pods("consumer") != consumer
+    assert "first-1-head-svc" in str(kube.pods("first", "driver")[-1]["spec"])
+
+    assert admitted() == [admission] and not kube.pods("second", "consumer")
+    assert (kube.status("first")["failures"], kube.status("second")["phase"]) == (0, "Queued")
+    kube.edit("first", suspend=True)
+    until(lambda: kube.pods("second", "consumer"), 60)
+    kube.wait("first", phase="Suspended")
+    assert "told to stop" in kube.kubectl("logs", "job/first-driver-3")
+
+
 def test_an_admitted_job_is_resized_only_if_it_is_elastic(kube):
     elastic = queued("elastic", consumers={"gpus": 1})
     elastic["metadata"]["annotations"] = {"kueue.x-k8s.io/elastic-job": "true"}
@@ -80,9 +123,12 @@ def test_an_admitted_job_is_resized_only_if_it_is_elastic(kube):
     assert producers(kube, "elastic") == (2, False) and kube.status("elastic")["attempt"]["number"] == 1
 
 
-def test_a_missing_queue_and_too_many_roles_are_named(kube):
+def test_a_missing_queue_and_too_many_roles_are_named(kube, private):
     judges = [{"type": "model", "model": {"name": "judge"}, "role": {"pool": "nowhere"}}] * 16
     kube.create(queued("many", rewards=judges))
     kube.create(stand_in("lost", scheduling={"queue": "absent"}))
+    if private:
+        kube.create(stand_in("none"))
+        assert "spec.scheduling.queue" in kube.told("none", "QueueRequired")
     assert "absent" in kube.told("lost", "Inadmissible")
     assert "The job has 18 roles" in kube.told("many", "TooManyRoles")

@@ -7,7 +7,7 @@ import pytest
 
 from rljob_operator.kube.kinds import CLAIM, JOB, RAYCLUSTER, RLJOB, SECRET, Kind
 from support.kube import rljob, until
-from support.stand_in_jobs import stand_in
+from support.stand_in_jobs import stand_in, tell
 
 pytestmark = pytest.mark.e2e
 
@@ -32,7 +32,11 @@ def test_what_stops_a_driver_is_named_within_ten_seconds(kube):
             "ReadWriteOnce",
             stand_in("rwo", storage={"persistentVolumeClaim": "single"}, consumers={"replicas": 2}),
         ),
-        ("Refused", "PodSecurity", stand_in("policy", podTemplate={"spec": {"hostNetwork": True}})),
+        (
+            "Refused",
+            "PodSecurity",
+            stand_in("policy", podTemplate={"spec": {"securityContext": {"seccompProfile": None}}}),
+        ),
         (
             "Refused",
             'unknown field "spec.template.spec.nodeSelecter"',
@@ -86,6 +90,8 @@ def test_crashes_stalls_deadlines_and_ttl(kube):
     assert kube.wait("oom", reason="BackoffLimitExceeded", seconds=60)["attempt"]["number"] == 2
 
     assert kube.status("done")["phase"] == "Complete" and not kube.list(JOB, labelSelector="rljob.dev/job=done")
+    kube.edit("done", training={"steps": 99})
+    assert kube.wait("done", phase="Complete", observedGeneration=2)["attempt"]["number"] == 2
     kube.edit("done", ttlSecondsAfterFinished=1)
     until(lambda: not kube.answers(RLJOB.path(kube.namespace, "done")))
 
@@ -97,8 +103,7 @@ def test_exactly_the_drained_pods_are_deleted(kube):
     kube.create(stand_in("drain", producers={"replicas": 5, "autoscale": {"maxReplicas": 5}}))
     until(lambda: len(producers()) == 5, 60)
     before = producers()
-    wish = json.dumps({"wantedProducers": 2, "drainedPods": before[::2]})
-    kube.kubectl("exec", "-i", "job/drain-driver-1", "--", "tee", "/tmp/progress", input=wish)
+    tell(kube, "drain-driver-1", {"wantedProducers": 2, "drainedPods": before[::2]})
     until(lambda: producers() == before[1::2])
     assert kube.status("drain")["observedGeneration"] == 1
 

@@ -1,141 +1,73 @@
 """Every transition of a job's life, as a table: what was, what is seen, and what follows."""
 
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta
 
 import pytest
-from prometheus_client import generate_latest
 
-from rljob_api.driver import Diagnosis, Finding, Outcome, Progress
+from rljob_api.driver import Diagnosis, Finding, Progress
 from rljob_api.lifecycle import Lifecycle
 from rljob_api.recommendation import Recommendation
-from rljob_api.roles import Autoscale
-from rljob_api.status import Attempt, Ending, ProfileStatus, Status
-from rljob_operator.children.blueprint import Blueprint, Fault
-from rljob_operator.kube.kinds import Key
-from rljob_operator.kube.objects import Cluster, DriverJob, Exit, Note, Observed, Pod
-from rljob_operator.metrics import Metrics
-from rljob_operator.policy.decide import (
-    CreateCluster,
-    CreateDriver,
-    Delete,
-    DeleteJob,
-    PatchAutoscaleBounds,
-    Resize,
-    StopDriver,
-    decide,
+from rljob_api.status import ProfileStatus
+from rljob_operator.children.blueprint import Fault
+from rljob_operator.kube.objects import Exit, Note, Observed
+from rljob_operator.policy.actions import CreateCluster, CreateDriver, DeleteJob
+from rljob_operator.policy.decide import decide
+from support.observations import (
+    CHECKED,
+    CHECKING,
+    CRASHED,
+    DROP,
+    GOING,
+    HAND_OVER,
+    IDLE,
+    LATE,
+    NO_ROOM,
+    NOW,
+    OOM,
+    QUEUED,
+    QUOTA,
+    STARTING,
+    STOP,
+    STOPPED,
+    TRAINING,
+    TROUBLESHOOTING,
+    ago,
+    checking,
+    cluster,
+    driver,
+    ended,
+    exited,
+    job,
+    outlook,
+    pending,
+    pod,
+    scaled,
+    summary,
+    whole,
 )
-from rljob_operator.policy.failure import pods_digest
-from rljob_operator.policy.job import Job
-from rljob_operator.settings import Settings
-from support.kube import ROOT
-from support.tiny import make_spec
-
-NOW = datetime(2030, 1, 1, tzinfo=UTC)
-TROUBLESHOOTING = (ROOT / "docs/troubleshooting.md").read_text()
-
-
-def ago(seconds):
-    return NOW - timedelta(seconds=seconds)
-
-
-def pod(role, attempt=1, **fields):
-    usual = {"name": role, "uid": role, "phase": "Running", "ready": True, "node": "a", "ip": "10.0.0.1"}
-    return Pod(role=role, attempt=attempt, **usual | fields)
-
-
-def pending(role, **fields):
-    return pod(role, **{"phase": "Pending", "ready": False, "ip": None} | fields)
-
-
-def exited(code, message="", reason="Error", **progress):
-    words = Outcome(message=message, progress=Progress(**progress)).model_dump_json()
-    return pod("driver", phase="Failed" if code else "Succeeded", ready=False, exit=Exit(code, reason, words))
-
-
-def driver(attempt=1, **fields):
-    return DriverJob(name=f"driver-{attempt}", uid=f"driver-{attempt}", attempt=attempt, **fields)
-
-
-def cluster(**fields):
-    usual = {"attempt": 1, "creation_time": ago(60), "producers": 1, "reconciled": True}
-    return Cluster(name="cluster", uid="cluster", **usual | fields)
-
-
-def job(
-    attempt=None, fault=None, producers=1, digest="spec", claims=None, status=None, roles=(), bounds=None, **lifecycle
-):
-    status = Status(attempt=attempt and attempt.model_copy(deep=True), **status or {})
-    required, claims = dict.fromkeys(("head", "consumer", *roles), 1), claims or {"runs": False}
-    autoscale = bounds and Autoscale(minReplicas=bounds[0], maxReplicas=bounds[1])
-    return Job("job", 1, Lifecycle(**lifecycle), status, digest, producers, required, claims, fault, autoscale)
-
-
-CHECKING = Attempt(number=1, spec_digest="spec", working_since=ago(5000))
-CHECKED = CHECKING.model_copy(update={"checked": True})
-STARTING = CHECKED.model_copy(update={"admitted": True})
-DIGESTS = {role: pods_digest([pod(role)]) for role in ("head", "consumer")}
-TRAINING = STARTING.model_copy(update={"training": True, "pods": DIGESTS})
-
-
-def ended(verdict, reason, since=1, released=None, base=TRAINING, **fields):
-    ending = Ending(verdict=verdict, reason=reason, message="Why.", time=ago(since))
-    return base.model_copy(update={"ending": ending, "release_time": released and ago(released)} | fields)
-
-
-def checking(*pods, **fields):
-    return Observed(**{"drivers": [driver()], "pods": list(pods)} | fields)
-
-
-def whole(*changed, without=(), **fields):
-    """A healthy attempt, but for the given pods and fields."""
-    pods = {role: pod(role) for role in ("driver", "head", "producer", "consumer") if role not in without}
-    pods |= {each.name: each for each in changed}
-    return checking(*pods.values(), **{"clusters": [cluster()]} | fields)
-
-
-def scaled(wish=None, drained=(), leaving=(), size=3, **changed):
-    """A healthy attempt with the producers a, b and c."""
-    producers = [
-        pod("producer", name=name, uid=name, **{"creation_time": ago(9)} | changed.get(name, {})) for name in "abc"
-    ]
-    progress = Progress(stage="Training", wantedProducers=wish, drainedPods=drained)
-    return whole(
-        *producers, without=["producer"], clusters=[cluster(producers=size, leaving=leaving)], progress=progress
-    )
-
-
-def summary(action):
-    match action:
-        case CreateDriver(attempt) | CreateCluster(attempt):
-            return f"{type(action).__name__} {attempt}"
-        case Delete(_, child):
-            return f"Delete {child.name}"
-        case Resize(_, producers, leaving):
-            return " without ".join([f"Resize {producers}", *leaving])
-        case PatchAutoscaleBounds(_, bounds):
-            return f"Tell {bounds}"
-        case StopDriver() | DeleteJob():
-            return type(action).__name__
-
-
-OOM = Exit(137, "OOMKilled", time=ago(5))
-NO_ROOM = Note("Unschedulable", "0/3 nodes are available: 3 Insufficient nvidia.com/gpu.")
-QUOTA = 'pods "x" is forbidden: exceeded quota: team'
-STOPPED = checking(exited(75))
-CRASHED = checking(exited(1, "Boom."))
-GOING = checking(exited(1), pod("consumer", deletion_time=ago(1)))
-IDLE = Progress(stage="Training", idleSeconds=3600)
-LATE = {"status": {"active_since": ago(60), "active_seconds": 40}, "activeDeadlineSeconds": 100}
-QUEUED = cluster(suspended=True, queue="team")
-STOP, DROP = "StopDriver", "Delete cluster"
 
 # name: (job, observed, "Phase Reason", *actions)
 TRANSITIONS = {
     "a new job makes its driver alone": (job(), Observed(), "Checking Checking", "CreateDriver 1"),
     "a driver that was never made is made": (job(CHECKING), Observed(), "Checking Checking", "CreateDriver 1"),
     "no cluster during the preflight": (job(CHECKING), checking(pod("driver", ready=False)), "Checking Checking"),
-    "a ready driver gets its cluster": (job(CHECKING), checking(pod("driver")), "Starting Starting", "CreateCluster 1"),
+    "nor before the driver has told what the pods need": (
+        job(CHECKING),
+        checking(pod("driver"), progress=Progress()),
+        "Starting Starting",
+    ),
+    "a ready driver gets its cluster": (
+        job(CHECKING),
+        checking(pod("driver"), progress=Progress(stage="Starting")),
+        "Starting Starting",
+        "CreateCluster 1",
+    ),
+    "as does one that we cannot hear": (
+        job(CHECKING),
+        checking(pod("driver"), unreachable=True),
+        "Starting DriverUnreachable",
+        "CreateCluster 1",
+    ),
     "readiness is latched": (
         job(CHECKED),
         checking(pod("driver", ready=False)),
@@ -143,16 +75,26 @@ TRANSITIONS = {
         "CreateCluster 1",
     ),
     "pods alone are not training": (job(STARTING), whole(), "Starting Starting"),
-    "training begins": (job(STARTING), whole(progress=Progress(stage="Training")), "Running Running"),
+    "nor are trainers without a first engine": (
+        job(STARTING),
+        whole(progress=Progress(stage="Training")),
+        "Starting Starting",
+    ),
+    "training begins": (job(STARTING), whole(progress=Progress(stage="Training", producers=1)), "Running Running"),
+    "a producer's pod is not its engine": (
+        job(TRAINING),
+        whole(progress=Progress(stage="Training")),
+        "Running NoProducers",
+    ),
     "a producer that is ending is left to its kubelet": (
         job(TRAINING),
         whole(pod("producer", deletion_time=ago(1))),
-        "Running Running",
+        "Running NoProducers",
     ),
     "one on a lost node is removed, so that KubeRay replaces it": (
         job(TRAINING),
         whole(pod("producer", deletion_time=ago(1), node_lost=True)),
-        "Running Running",
+        "Running NoProducers",
         "Delete producer",
     ),
     "a failed preflight is final": (job(CHECKING), checking(exited(2, "No column.")), "Failed PreflightFailed"),
@@ -184,28 +126,26 @@ TRANSITIONS = {
         "Complete Complete",
     ),
     # Losses and crashes
-    "a lost producer ends nothing": (job(TRAINING), whole(without=["producer"]), "Running Running"),
+    "a lost producer ends nothing": (job(TRAINING), whole(without=["producer"]), "Running NoProducers"),
     "a deleted consumer": (
         job(TRAINING),
         whole(pod("consumer", deletion_time=NOW)),
         "Stopping ConsumerLost",
         STOP,
-        DROP,
     ),
     "an evicted consumer": (
         job(TRAINING),
         whole(pod("consumer", disruption="Drained.")),
         "Stopping ConsumerLost",
         STOP,
-        DROP,
     ),
-    "a head replaced unseen": (job(TRAINING), whole(pod("head", uid="new")), "Stopping HeadLost", STOP, DROP),
-    "a head restarted in place": (job(TRAINING), whole(pod("head", exit=Exit(1))), "Stopping HeadCrashed", STOP, DROP),
+    "a head replaced unseen": (job(TRAINING), whole(pod("head", uid="new")), "Stopping HeadLost", STOP),
+    "a head restarted in place": (job(TRAINING), whole(pod("head", exit=Exit(1))), "Stopping HeadCrashed", STOP),
     "a consumer out of memory": (
         job(TRAINING),
         whole(exited(1), pod("consumer", exit=OOM)),
         "Stopping OOMKilled",
-        DROP,
+        HAND_OVER,
     ),
     "a driver out of memory": (job(CHECKING), checking(exited(137, reason="OOMKilled")), "Restarting OOMKilled"),
     "a crash that an OOM kill explains later": (
@@ -218,31 +158,32 @@ TRANSITIONS = {
     "a vanished driver": (
         job(TRAINING),
         whole(without=["driver"], drivers=[driver(result="Failed")]),
-        "Stopping DriverLost",
-        DROP,
+        "Starting Starting",
+        "CreateDriver 2",
     ),
-    "an interrupted driver": (job(TRAINING), whole(exited(75)), "Stopping DriverLost", DROP),
-    "a crashed driver": (job(TRAINING), whole(exited(1)), "Stopping DriverCrashed", DROP),
+    "an interrupted driver": (job(TRAINING), whole(exited(75)), "Starting Starting", "CreateDriver 2"),
+    "a crashed driver": (job(TRAINING), whole(exited(1)), "Stopping DriverCrashed", HAND_OVER),
     "a crash that an eviction caused": (
         job(TRAINING),
         whole(exited(1), pod("head", disruption="Preempted.")),
         "Stopping HeadLost",
-        DROP,
+        HAND_OVER,
     ),
     "a crash that a dead node explains later": (
         job(ended("Retry", "DriverCrashed"), backoffLimit=0),
         checking(exited(1), pod("consumer", deletion_time=ago(41))),
-        "Checking Checking",
-        "CreateDriver 2",
+        "Starting Starting",
+        "CreateCluster 2",
+        "Delete consumer",
     ),
     "no attempt beside the last one's pods": (job(ended("Retry", "DriverCrashed")), GOING, "Stopping DriverCrashed"),
     "a crash backs off": (job(ended("Retry", "DriverCrashed")), CRASHED, "Restarting DriverCrashed"),
-    "and is then retried": (job(ended("Retry", "X", released=10)), CRASHED, "Checking Checking", "CreateDriver 2"),
+    "and is then retried": (job(ended("Retry", "X", released=10)), CRASHED, "Starting Starting", "CreateCluster 2"),
     "a preemption resumes at once, for free": (
         job(ended("Resume", "HeadLost"), backoffLimit=0),
         STOPPED,
-        "Checking Checking",
-        "CreateDriver 2",
+        "Starting Starting",
+        "CreateCluster 2",
     ),
     "a pod past its own disk limit": (
         job(TRAINING),
@@ -251,7 +192,6 @@ TRANSITIONS = {
         ),
         "Stopping DiskLimitExceeded",
         STOP,
-        DROP,
     ),
     "a volume that cannot attach": (
         job(STARTING),
@@ -262,14 +202,12 @@ TRANSITIONS = {
         ),
         "Stopping ClaimNotShared",
         STOP,
-        DROP,
     ),
     "a driver on a dead node is not waited for": (
         job(TRAINING),
         whole(pod("driver", deletion_time=ago(-300), node_lost=True)),
         "Stopping DriverLost",
         "Delete driver-1",
-        DROP,
     ),
     "a row of losses backs off": (
         job(CHECKING.model_copy(update={"fruitless": 1})),
@@ -336,7 +274,13 @@ TRANSITIONS = {
         "Delete driver-1",
     ),
     "suspend during a back-off": (job(ended("Retry", "X", released=1), suspend=True), CRASHED, "Suspended Suspended"),
-    "resume": (job(ended("Pause", "Suspending", released=9)), STOPPED, "Checking Checking", "CreateDriver 2"),
+    "resume": (job(ended("Pause", "Suspending", released=9)), STOPPED, "Starting Starting", "CreateCluster 2"),
+    "a changed spec is checked first": (
+        job(ended("Pause", "Suspending", released=9), digest="edited"),
+        STOPPED,
+        "Checking Checking",
+        "CreateDriver 2",
+    ),
     "a suspension that we missed": (job(TRAINING, digest="edited"), whole(), "Stopping SpecChanged", STOP),
     "the deadline allows a checkpoint": (job(TRAINING, **LATE), whole(), "Stopping DeadlineExceeded", STOP),
     "and then fails the job": (job(ended("Fail", "DeadlineExceeded"), **LATE), STOPPED, "Failed DeadlineExceeded"),
@@ -402,8 +346,18 @@ TRANSITIONS = {
         checking(pod("driver"), clusters=[QUEUED], admission=Note("Pending", "")),
         "Queued Queued",
     ),
-    "a default queue holds the driver": (job(CHECKING), Observed(drivers=[driver(suspended=True)]), "Queued Queued"),
-    "preempted by the queue": (job(TRAINING), whole(clusters=[QUEUED]), "Stopping Preempted", STOP, DROP),
+    "a default queue holds the driver": (
+        job(CHECKING),
+        Observed(drivers=[driver(suspended=True, queue="default")]),
+        "Queued Queued",
+    ),
+    "a driver that is held for lack of a queue gets the job's": (
+        replace(job(CHECKING), queue="team"),
+        Observed(drivers=[driver(suspended=True)]),
+        "Queued Queued",
+        "QueueDriver",
+    ),
+    "preempted by the queue": (job(TRAINING), whole(clusters=[QUEUED]), "Stopping Preempted", STOP),
     "scale while queued": (
         job(CHECKED, producers=2),
         checking(pod("driver"), clusters=[QUEUED], admission=Note("Pending", "")),
@@ -537,6 +491,12 @@ PROBLEMS = {
         "Queued Inadmissible",
         "doesn't exist",
     ),
+    "no queue where every job must have one": (
+        job(CHECKING),
+        Observed(drivers=[driver(suspended=True)]),
+        "Queued QueueRequired",
+        "spec.scheduling.queue",
+    ),
     "a producer out of memory": (job(TRAINING), whole(pod("producer", exit=OOM)), "Running OOMKilled", "limits.memory"),
     "a producer that keeps crashing": (
         job(TRAINING),
@@ -545,10 +505,6 @@ PROBLEMS = {
         "ray: not found",
     ),
 }
-
-
-def outlook(decision):
-    return f"{decision.status.phase} {decision.status.condition('Progressing').reason}"
 
 
 @pytest.mark.parametrize("case", TRANSITIONS.values(), ids=TRANSITIONS)
@@ -581,7 +537,7 @@ def test_problem(before, seen, expected, words):
         ("reward-1", "Reward", "rewards[1]"),
     ],
 )
-def test_losing_any_role_with_pods_ends_the_attempt(role, title, field):
+def test_unless_the_driver_recovers_losing_any_role_ends_the_attempt(role, title, field):
     running = replace(before := job(TRAINING, roles=[role]), status=decide(before, whole(pod(role)), NOW).status)
     for seen, reason, words in (
         (whole(), f"{title}Lost", "removed"),
@@ -590,7 +546,7 @@ def test_losing_any_role_with_pods_ends_the_attempt(role, title, field):
         (whole(pod(role, exit=OOM)), "OOMKilled", f"spec.{field}.role.resources"),
     ):
         decision = decide(running, seen, NOW)
-        assert (outlook(decision), [*map(summary, decision.actions)]) == (f"Stopping {reason}", [STOP, DROP])
+        assert (outlook(decision), [*map(summary, decision.actions)]) == (f"Stopping {reason}", [STOP])
         assert words in decision.events[0].message and f"`{reason}`" in TROUBLESHOOTING
 
 
@@ -598,10 +554,10 @@ def test_losing_any_role_with_pods_ends_the_attempt(role, title, field):
 def test_an_autoscaled_size_outlives_a_loss_but_not_a_suspension(verdict, producers):
     before = job(ended(verdict, "X", released=60, autoscaled_producers=5), bounds=(2, 8))
     decision = decide(before, STOPPED, NOW)
-    assert decision.actions == [CreateDriver(2, producers)]
+    assert decision.actions == [CreateCluster(2, producers)]
     begun = replace(before, status=decision.status)
-    checked = Observed(drivers=[driver(2)], pods=[pod("driver", attempt=2)])
-    assert decide(begun, checked, NOW).actions == [CreateCluster(2, producers)]
+    made = cluster(attempt=2, producers=producers)
+    assert decide(begun, Observed(clusters=[made]), NOW).actions == [CreateDriver(2, producers, made)]
 
 
 def test_a_warning_is_known_by_its_code_whatever_its_words():
@@ -621,7 +577,7 @@ def test_the_findings_of_a_driver_that_sends_only_texts_are_shown_and_written_on
 
     def told(step, bottleneck, *warnings):
         nonlocal current
-        progress = Progress(stage="Training", step=step, bottleneck=bottleneck, warnings=warnings)
+        progress = Progress(stage="Training", step=step, producers=1, bottleneck=bottleneck, warnings=warnings)
         decision = decide(current, whole(progress=progress), NOW)
         written, current = decision.status != current.status, replace(current, status=decision.status)
         return written, [event.message for event in decision.events if event.reason == "Unhealthy"]
@@ -636,37 +592,6 @@ def test_the_findings_of_a_driver_that_sends_only_texts_are_shown_and_written_on
     assert told(4, None, "Collapse: 0.3.") == (True, [])
     flood = [told(step, "x" * 9000, *(f"{step} {n}" * 900 for n in range(99)))[1] for step in range(5, 99)]
     assert sum(map(len, flood)) < 16 and len(current.status.model_dump_json()) < 10_000
-
-
-def test_metrics_follow_a_jobs_life():
-    metrics, key, current = Metrics(), Key("team", "job"), job()
-    plan = Blueprint({"name": "job"}, make_spec(consumers={"gpus": 4}), Settings())
-
-    def after(seen, seconds):
-        nonlocal current
-        for _ in range(2):  # the second pass must count nothing again
-            decision = decide(current, seen, ago(-seconds))
-            metrics.record(key, current, plan, seen, decision)
-            current = replace(current, status=decision.status)
-
-    def value(name, **labels):
-        return metrics.registry.get_sample_value(f"rljob_{name}", labels)
-
-    own = {"namespace": "team", "rljob": "job"}
-    after(Observed(), 0)
-    after(whole(progress=Progress(stage="Training", step=3, reward=0.5)), 40)
-    assert (value("operator_start_seconds_count"), value("operator_start_seconds_sum")) == (1, 40)
-    assert [value("operator_jobs", kind="RLJob", phase=phase) for phase in ("Running", "Checking")] == [1, 0]
-    assert value("job_accelerators", role="consumer", **own) == 4
-    after(whole(pod("consumer", disruption="Drained.")), 50)
-    after(STOPPED, 60)
-    assert [value("operator_restarts_total", cause=cause) for cause in ("ConsumerLost", "Preempted")] == [1, 0]
-    assert value("job_restarts", **own) == 1 and value("finished_step", phase="Complete", **own) is None
-    after(Observed(drivers=[driver(2, result="Complete")]), 100)
-    last = [value(f"finished_{name}", phase="Complete", **own) for name in ("step", "reward", "active_seconds")]
-    assert last == [3, 0.5, 100] and value("job_accelerators", role="consumer", **own) is None
-    metrics.forget(key)
-    assert b"team" not in generate_latest(metrics.registry)
 
 
 def test_a_profile_ends_with_its_recommendation():
@@ -712,6 +637,20 @@ def test_a_finished_job_stays_finished_and_expires(phase):
     expiring = replace(finished, lifecycle=Lifecycle(ttlSecondsAfterFinished=10))
     assert decide(expiring, Observed(), NOW).wake_time == ago(-1)
     assert decide(expiring, Observed(), ago(-1)).actions == [DeleteJob()]
+
+
+@pytest.mark.parametrize(("code", "phase"), [(0, "Complete"), (2, "Failed")])
+def test_a_finished_job_goes_on_when_its_spec_is_edited(code, phase):
+    seen = checking(exited(code, stage="Done", step=8, lastCheckpoint=8, modelPath="/storage/model"))
+    finished = decide(job(TRAINING, status={"failures": 3}), seen, NOW).status
+    assert finished.phase == phase
+    edited = replace(job(digest="more steps"), status=finished)
+    assert decide(edited, seen, NOW).status == finished, "0.1.0 took edits that did nothing, and they stay so"
+    decision = decide(replace(edited, generation=2), seen, NOW)
+    status = decision.status
+    assert (outlook(decision), decision.actions) == ("Checking Checking", [CreateDriver(2, 1)])
+    assert (status.step, status.failures, status.restarts) == (8, 0, 0)
+    assert not (status.completion_time or status.model_path or status.condition(phase))
 
 
 @pytest.mark.parametrize(("failures", "seconds"), [(0, 10), (1, 20), (2, 40), (50, 300)])

@@ -4,16 +4,18 @@ import random
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from itertools import count
+from typing import get_args
 
 import pytest
 
-from rljob_api.driver import Progress
+from rljob_api.driver import Progress, Recovery
 from rljob_api.lifecycle import Lifecycle
 from rljob_api.roles import Autoscale
-from rljob_api.status import Status
+from rljob_api.status import Phase, Status
 from rljob_operator.kube.kinds import JOB, POD, RAYCLUSTER
 from rljob_operator.kube.objects import Cluster, DriverJob, Exit, Observed, Pod
-from rljob_operator.policy.decide import CreateCluster, CreateDriver, Delete, Resize, StopDriver, decide
+from rljob_operator.policy.actions import CreateCluster, CreateDriver, Delete, HandOver, Resize, StopDriver
+from rljob_operator.policy.decide import decide
 from rljob_operator.policy.job import Job
 
 
@@ -26,6 +28,9 @@ class World:
         self.queue = self.random.choice([None, "team"])
         self.drivers, self.clusters, self.pods, self.spawned = {}, {}, {}, set()
         self.progress = None
+        self.recovers = self.random.random() < 0.7  # or else its image is that of 0.1.0
+        self.recoveries = count(1)
+        self.taken_over = 0
 
     def pick(self, things, wanted=lambda thing: True):
         return self.random.choice([thing for thing in things.values() if wanted(thing)] or [None])
@@ -75,6 +80,10 @@ class World:
             if pod.owner not in self.drivers | self.clusters:
                 self.terminate(pod)
 
+    def driver(self):
+        if not self.progress and any(pod.ready for pod in self.live("driver")):
+            self.progress = Progress(stage="Starting", recoversInPlace=self.recovers)
+
     def kubelet(self):
         for pod in list(self.pods.values()):
             if self.random.random() < 0.3:
@@ -84,7 +93,12 @@ class World:
             elif pod.told_to_stop and not pod.exit:
                 self.exit_driver(pod, 75)
             elif pod.live(self.now):
-                self.change(self.pods, pod, phase="Running", ready=pod.phase == "Running")
+                self.change(self.pods, pod, phase="Running", ready=pod.phase == "Running", node_lost=False)
+
+    def recovery(self, finished):
+        cause = self.random.choice(["Lost", "Drained", "Crashed", "Hung"])
+        told = Recovery(number=next(self.recoveries), cause=cause, finished=finished) if self.recovers else None
+        self.progress = Progress(stage="Training", producers=1, recoversInPlace=self.recovers, recovery=told)
 
     def kueue(self):
         self.change(self.clusters, self.pick(self.clusters), suspended=False)
@@ -115,6 +129,9 @@ class World:
                 lambda: setattr(self, "job", replace(self.job, spec_digest=next(self.names))),
                 lambda: setattr(self, "job", replace(self.job, autoscale=autoscale)),
                 lambda: setattr(self, "progress", progress.model_copy(update=wish)),
+                lambda: self.recovery(finished=False),
+                lambda: self.recovery(finished=True),
+                lambda: self.change(self.pods, pod, ready=False, node_lost=True),
                 lambda: setattr(self, "now", self.now + timedelta(seconds=400)),
             ]
         )()
@@ -125,16 +142,25 @@ class World:
         assert not self.job.status.finished or decision.status == self.job.status, "a finished job changed"
         self.job = replace(self.job, status=decision.status)
         for action in decision.actions:
+            if isinstance(action, Delete) and action.kind is RAYCLUSTER:
+                self.check_release(action.child)
+        for action in decision.actions:
             if self.random.random() < reliability:
                 self.carry_out(action)
 
     def carry_out(self, action):
         match action:
-            case CreateDriver(attempt):
+            case CreateDriver(attempt, _, cluster):
+                assert not self.live("driver"), "a driver beside an earlier one"
+                assert cluster == self.pick(self.clusters) and not (cluster and cluster.suspended)
+                assert all(cluster and pod.attempt == cluster.attempt for pod in self.live()), (
+                    "it could join an old head"
+                )
+                self.taken_over += bool(self.job.status.attempt.inherited)
                 self.add(self.drivers, DriverJob, attempt)
                 self.progress = None
             case CreateCluster(attempt, producers):
-                assert self.job.status.attempt.checked, "a cluster before the preflight had passed"
+                assert self.job.status.attempt.needs is not None, "a cluster before a preflight had passed"
                 fields = {"producers": producers, "queue": self.queue, "suspended": bool(self.queue)}
                 self.add(self.clusters, Cluster, attempt, creation_time=self.now, reconciled=True, **fields)
             case Resize(cluster, producers, leaving):
@@ -142,38 +168,54 @@ class World:
                 assert all(self.pods[name].role == "producer" for name in leaving)
                 assert cluster.suspended or not cluster.queue, "resized behind the queue's back"
                 self.change(self.clusters, cluster, producers=producers, leaving=leaving)
+            case HandOver(cluster, attempt):
+                assert not self.live("driver"), "pods replaced under a driver"
+                self.change(self.clusters, cluster, attempt=attempt)
+            case Delete(_, child, grace_seconds) if grace_seconds:
+                self.terminate(self.pods[child.uid])
             case StopDriver(pod):
                 self.change(self.pods, pod, told_to_stop=True)
             case Delete(kind, child):
                 del {JOB: self.drivers, RAYCLUSTER: self.clusters, POD: self.pods}[kind][child.uid]
 
+    def check_release(self, cluster):
+        status = self.job.status
+        ending = status.attempt.ending
+        saving = [pod for pod in self.live("driver") if pod.phase == "Running"]
+        assert not saving or self.now >= ending.time + timedelta(seconds=300), "deleted under a driver that saves"
+        asked = self.job.lifecycle.suspend or self.job.spec_digest != status.attempt.spec_digest
+        limited = self.job.lifecycle.active_deadline_seconds or status.failures >= self.job.lifecycle.backoff_limit
+        if cluster.queue and not (cluster.suspended or asked or limited):
+            assert ending.verdict not in ("Retry", "Resume"), f"{ending.reason} gave up the admission"
+
     def check(self):
-        attempts = {each.attempt for each in (*self.live(), *self.clusters.values())}
-        assert len(attempts) <= 1 and len(self.clusters) <= 1 and len(self.live("driver")) <= 1, "two live attempts"
+        assert len(self.clusters) <= 1 and len(self.live("driver")) <= 1, "two live attempts"
         if self.job.status.phase in ("Suspended", "Complete", "Failed"):
-            assert not attempts, f"a {self.job.status.phase} job holds pods"
+            assert not self.live() and not self.clusters, f"a {self.job.status.phase} job holds pods"
         assert self.job.status.failures <= self.job.lifecycle.backoff_limit + 1
 
 
 def live_a_life(seed):
     world, phases = World(seed), set()
-    calm = [world.job_controller, world.kuberay, world.collector, world.kubelet, world.kueue, world.clock]
+    calm = [world.job_controller, world.kuberay, world.collector, world.kubelet, world.driver, world.kueue, world.clock]
     for _ in range(250):
         world.random.choice([*calm, world.mishap, world.operator, world.operator])()
         world.check()
         phases.add(world.job.status.phase)
-    world.progress = Progress(stage="Training")
+    phases |= {"a cluster taken over"} if world.taken_over else set()
     for _ in range(400):  # once nothing more goes wrong, every job comes to rest or trains
+        latest = world.job.status.attempt and world.job.status.attempt.recovery
+        told = latest and Recovery(number=latest.number, cause="Lost", finished=True)
+        world.progress = Progress(stage="Training", recovery=told)
         for step in (*calm, lambda: world.operator(reliability=1)):
             step()
             world.check()
         status = world.job.status
         if status.finished or status.phase == ("Suspended" if world.job.lifecycle.suspend else "Running"):
             return phases | {status.phase}
-        world.progress = Progress(stage="Training")
     pytest.fail(f"seed {seed} is stuck: {world.job.status}")
 
 
 def test_the_invariants_hold_in_any_order_of_events():
     phases = set().union(*map(live_a_life, range(200)))
-    assert phases == set(Status.model_fields["phase"].annotation.__args__), "the model no longer reaches every phase"
+    assert phases == {*get_args(Phase), "a cluster taken over"}, "the model no longer reaches every state"

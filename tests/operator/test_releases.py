@@ -37,6 +37,8 @@ def within(old, new):
 def test_the_crd_keeps_all_of_a_stored_object(kube, path):
     old = json.loads(path.read_text())
     name = old["metadata"]["name"]
+    if "path" in old["spec"]["storage"]:  # the guard rails tie it to the namespace
+        old["spec"]["storage"]["path"] = f"{kube.namespace}/{name}"
     kube.create(old | {"metadata": {"name": name}})
     status = OWNERS[old["kind"]].path(kube.namespace, name, "status")
     new = kube.request("PATCH", status, {"status": old["status"]}, fieldValidation="Strict")
@@ -47,7 +49,7 @@ def test_the_crd_keeps_all_of_a_stored_object(kube, path):
 @each("*/objects/*.json")
 def test_the_operator_carries_on_with_a_stored_object(path):
     old = json.loads(path.read_text())
-    job, blueprint = read_job(old, Settings())
+    job, blueprint = read_job(old, Settings(guardRails={"exemptNamespaces": ["*"]}))
     assert job.fault is None
     assert job.spec_digest == old["status"]["attempt"]["specDigest"], "an upgrade would restart running jobs"
     assert within(old["status"], job.status.model_dump(mode="json")) == old["status"]

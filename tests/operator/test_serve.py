@@ -5,11 +5,15 @@ import urllib3
 from kubernetes.aio import client, config
 
 from rljob_operator.kube.client import Api
-from rljob_operator.kube.kinds import JOB, POD, RLJOB
+from rljob_operator.kube.kinds import JOB, JOB_LABEL, POD, RLJOB, ROLE_LABEL
 from rljob_operator.kube.objects import read_pod
-from rljob_operator.policy.decide import Delete
+from rljob_operator.policy.actions import Delete
 from rljob_operator.reconcile import Executor
 from support.kube import operator, rljob, rlprofile, until
+
+SECURITY = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
+CONFINED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+UNTENDED = {"nodeName": "lost", "containers": [{"name": "main", "image": "-", "securityContext": SECURITY | CONFINED}]}
 
 
 @pytest.fixture(scope="module")
@@ -62,10 +66,7 @@ def test_suspend_resume_and_delete(served):
 
 
 async def test_a_pod_that_no_kubelet_will_end_is_removed_with_the_charts_rights(served):
-    security = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
-    confined = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
-    spec = {"nodeName": "lost", "containers": [{"name": "main", "image": "-", "securityContext": security | confined}]}
-    served.create({"metadata": {"name": "stuck", "labels": {"role": "producer"}}, "spec": spec}, POD)
+    served.create({"metadata": {"name": "stuck", "labels": {"role": "producer"}}, "spec": UNTENDED}, POD)
     stuck = read_pod(served.request("DELETE", POD.path(served.namespace, "stuck")))
     assert stuck.deletion_time and served.list(POD)
     configuration = client.Configuration()
@@ -75,3 +76,10 @@ async def test_a_pod_that_no_kubelet_will_end_is_removed_with_the_charts_rights(
     await Executor(api, None, job, None).execute(Delete(POD, stuck))
     await api.aclose()
     assert not served.list(POD)
+
+
+def test_a_deleted_jobs_pod_that_never_ran_does_not_wait_out_its_grace_period(served):
+    labels = {JOB_LABEL: "deleted", ROLE_LABEL: "consumer"}
+    served.create({"metadata": {"name": "joining", "labels": labels}, "spec": UNTENDED}, POD)
+    assert read_pod(served.request("DELETE", POD.path(served.namespace, "joining"))).deletion_time
+    until(lambda: not served.list(POD), 20)

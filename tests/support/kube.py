@@ -269,7 +269,7 @@ def kuberay(kube, folder):
 
 @contextmanager
 def kueue(kube, folder):
-    """Kueue as a process, with its webhooks for Jobs and RayClusters, and elastic jobs allowed."""
+    """Kueue as a process, with its webhooks for Jobs and RayClusters, elastic jobs allowed, and a queue required."""
     _, certificate = write_certificate(folder)
     port, health = free_port(), free_port()
     settings = {
@@ -280,6 +280,7 @@ def kueue(kube, folder):
         "webhook": {"host": "127.0.0.1", "port": port, "certDir": str(folder)},
         "internalCertManagement": {"enable": False},
         "leaderElection": {"leaderElect": False},
+        "manageJobsWithoutQueueName": True,
         "integrations": {"frameworks": ["batch/job", "ray.io/raycluster"]},
         "featureGates": {"ElasticJobsViaWorkloadSlices": True, "VisibilityOnDemand": False},
     }

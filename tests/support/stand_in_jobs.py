@@ -1,5 +1,7 @@
 """Jobs for cluster tests that need real pods but no training, which would take a minute to start."""
 
+import json
+
 from support.kube import rljob
 
 READY = """
@@ -26,3 +28,8 @@ def stand_in(name, program=READY, driver=None, **sections):
     roles = {role: {"pool": "nowhere"} | sections.pop(role, {}) for role in ("head", "producers", "consumers")}
     sections.setdefault("terminationGracePeriodSeconds", 3)  # KubeRay's init container ignores SIGTERM
     return rljob(name, driver={"podTemplate": template} | (driver or {}), **roles, **sections)
+
+
+def tell(kube, driver, progress):
+    """Has a stand-in driver report this."""
+    kube.kubectl("exec", "-i", f"job/{driver}", "--", "tee", "/tmp/progress", input=json.dumps(progress))

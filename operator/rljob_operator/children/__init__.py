@@ -2,6 +2,7 @@
 
 from rljob_operator.children.blueprint import Blueprint
 from rljob_operator.children.containers import token_secret
+from rljob_operator.children.devices import claim_templates
 from rljob_operator.children.driver import before_preflight, network_policy
 from rljob_operator.children.raycluster import ray_cluster
 from rljob_operator.kube.kinds import Body
@@ -9,7 +10,7 @@ from rljob_operator.kube.kinds import Body
 
 def after_preflight(job: Blueprint, attempt: int, producers: int) -> list[Body]:
     policies = [network_policy(job)] if job.settings.network_policy.enabled else []
-    return [*token_secret(job), *policies, ray_cluster(job, attempt, producers)]
+    return [*token_secret(job), *policies, *claim_templates(job), ray_cluster(job, attempt, producers)]
 
 
 def all_children(job: Blueprint) -> list[Body]:

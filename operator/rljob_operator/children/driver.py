@@ -1,8 +1,17 @@
 """The driver's Job, and the objects that must exist before its pod can start."""
 
 import json
+from copy import copy
 
-from rljob_api.driver import AUTOSCALE_ENV, DRIVER_PORT, JOB_UID_ENV, MANAGED_ENV, OUTCOME_ENV, PRODUCER_PODS_ENV
+from rljob_api.driver import (
+    AUTOSCALE_ENV,
+    DRIVER_PORT,
+    JOB_UID_ENV,
+    MANAGED_ENV,
+    OUTCOME_ENV,
+    PRODUCER_PODS_ENV,
+    RECOVERY_ENV,
+)
 from rljob_api.pods import ACCELERATOR_MEMORY_ENV, POD_MEMORY_ENV
 from rljob_api.roles import Autoscale
 from rljob_operator.children.blueprint import Blueprint
@@ -11,6 +20,7 @@ from rljob_operator.children.memory import accelerator_memory, pod_memory
 from rljob_operator.children.pod import TOKEN_KEY, pod_template
 from rljob_operator.kube import kinds
 from rljob_operator.kube.kinds import DRIVER, Body
+from rljob_operator.kube.objects import Cluster
 
 MANIFEST_MOUNT = "/etc/rljob"
 MANIFEST_FILE = "job.json"
@@ -19,14 +29,16 @@ RAY_PORT = 6379
 _LIVENESS_SECONDS = 10
 
 
-def before_preflight(job: Blueprint, attempt: int, producers: int, token: str) -> list[Body]:
+def before_preflight(
+    job: Blueprint, attempt: int, producers: int, token: str, cluster: Cluster | None = None
+) -> list[Body]:
     """The driver's objects. The Job comes last, so where it exists the others do."""
     return [
         job.child(kinds.SECRET, job.own_name) | {"immutable": True, "stringData": {TOKEN_KEY: token}},
         job.child(kinds.CONFIGMAP, job.manifest_name) | {"immutable": True, "data": {MANIFEST_FILE: job.manifest}},
         *token_secret(job),
         *episode_policies(job),
-        _driver_job(job, attempt, producers),
+        _driver_job(job, attempt, producers, cluster),
     ]
 
 
@@ -34,19 +46,23 @@ def bounds_text(autoscale: Autoscale | None) -> str:
     return autoscale.model_dump_json() if autoscale else "null"
 
 
-def _driver_job(job: Blueprint, attempt: int, producers: int) -> Body:
-    """The Job that runs one attempt's driver."""
+def _driver_job(job: Blueprint, attempt: int, producers: int, cluster: Cluster | None) -> Body:
+    """The Job that runs one attempt's driver, for a RayCluster that is there or for the one that will be made."""
+    cluster_name = cluster.name if cluster else job.cluster_name(attempt)
+    if cluster and cluster.default_image:
+        job = _with_default_image(job, cluster.default_image)
     container = {
         "name": kinds.MAIN_CONTAINER,
         "command": ["rljob", "profile" if job.kind is kinds.RLPROFILE else "run"],
         "args": [
             f"{MANIFEST_MOUNT}/{MANIFEST_FILE}",
             f"--output={job.run_folder.replace('$', '$$')}",  # the kubelet would expand $(NAME)
-            f"--address={job.cluster_name(attempt)}-head-svc.{job.namespace}.svc:{RAY_PORT}",
+            f"--address={cluster_name}-head-svc.{job.namespace}.svc:{RAY_PORT}",
             f"--metrics-port={DRIVER_PORT}",
         ],
         "env": [
             {"name": MANAGED_ENV, "value": "1"},
+            {"name": RECOVERY_ENV, "value": "1"},
             {"name": JOB_UID_ENV, "value": job.uid},
             {"name": OUTCOME_ENV, "value": "/dev/termination-log"},
             {"name": AUTOSCALE_ENV, "value": f"{AUTOSCALE_MOUNT}/bounds.json"},
@@ -79,9 +95,28 @@ def _driver_job(job: Blueprint, attempt: int, producers: int) -> Body:
     labels = job.labels(attempt) | {kinds.ROLE_LABEL: DRIVER}
     metadata = {"annotations": {kinds.AUTOSCALE_ANNOTATION: bounds_text(job.autoscale)}}
     template = pod_template(job, job.roles[DRIVER], labels, {"metadata": metadata, "spec": pod})
-    # Retries are ours to make: each is a new attempt, with a new Ray cluster.
+    # Retries are ours to make: each is a new attempt.
     spec = {"backoffLimit": 0, "podReplacementPolicy": "Failed", "template": template}
-    return job.child(kinds.JOB, job.driver_name(attempt), labels) | {"spec": spec}
+    driver = job.child(kinds.JOB, job.driver_name(attempt), labels) | {"spec": spec}
+    if cluster and cluster.queue:
+        _put_under(driver, cluster)
+    return driver
+
+
+def _with_default_image(job: Blueprint, image: str) -> Blueprint:
+    """A driver must run the image of its Ray pods, although the chart may have been upgraded since they were made."""
+    pinned = copy(job)
+    defaults = job.settings.defaults.model_copy(update={"image": image})
+    pinned.settings = job.settings.model_copy(update={"defaults": defaults})
+    return pinned
+
+
+def _put_under(driver: Body, cluster: Cluster) -> None:
+    """Kueue does not queue a Job whose controller it has admitted. Its other owner keeps it past the cluster's end."""
+    (owner,) = driver["metadata"]["ownerReferences"]
+    kind = {"apiVersion": kinds.RAYCLUSTER.api_version, "kind": kinds.RAYCLUSTER.name}
+    controller = kind | {"name": cluster.name, "uid": cluster.uid, "controller": True}
+    driver["metadata"]["ownerReferences"] = [owner | {"controller": False}, controller]
 
 
 def _probe(path: str, period: int, failures: int) -> Body:

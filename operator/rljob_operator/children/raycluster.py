@@ -6,9 +6,9 @@ from rljob_api.pods import SMALLEST_OBJECT_STORE
 from rljob_api.roles import PRODUCER
 from rljob_operator.children.blueprint import SCHEDULER_DOMAINS, Blueprint, Fault, Role, in_domains
 from rljob_operator.children.pod import pod_template, with_sandbox
-from rljob_operator.kube.kinds import HEAD, MAIN_CONTAINER, QUEUE_LABEL, RAYCLUSTER, Body
+from rljob_operator.kube.kinds import DEFAULT_IMAGE_ANNOTATION, HEAD, MAIN_CONTAINER, QUEUE_LABEL, RAYCLUSTER, Body
 
-RAY_GRACE_SECONDS = 20
+PRODUCER_GRACE_SECONDS = 20
 _RAYLET_PORT = 6380
 _COMMAND = ["python", "-m", "rljob.cluster.node"]  # it takes its arguments from a variable that KubeRay sets
 # KubeRay's own probes need wget in the image, and Ray's dashboard and agents.
@@ -30,16 +30,15 @@ def ray_cluster(job: Blueprint, attempt: int, producers: int) -> Body:
         ],
     }
     labels = job.labels(attempt, without=())
-    if queue := job.spec.scheduling.queue:
-        labels[QUEUE_LABEL] = queue
-    if QUEUE_LABEL in labels:
+    if job.queue:
+        labels[QUEUE_LABEL] = job.queue
         spec["suspend"] = True  # Kueue's webhook does this too, but without Kueue the job must not jump the queue
     if priority := job.spec.scheduling.priority_class_name:
         labels.setdefault("ray.io/priority-class-name", priority)  # for Volcano's PodGroup
     cluster = job.child(RAYCLUSTER, job.cluster_name(attempt), labels) | {"spec": spec}
     annotations = job.metadata.get("annotations") or {}
-    if passed := {key: value for key, value in annotations.items() if in_domains(key, SCHEDULER_DOMAINS)}:
-        cluster["metadata"]["annotations"] = passed
+    passed = {key: value for key, value in annotations.items() if in_domains(key, SCHEDULER_DOMAINS)}
+    cluster["metadata"]["annotations"] = passed | {DEFAULT_IMAGE_ANNOTATION: job.settings.defaults.image}
     return cluster
 
 
@@ -64,10 +63,11 @@ def _template(job: Blueprint, role: Role, attempt: int) -> Body:
         "readinessProbe": _HEALTH | {"periodSeconds": 2, "failureThreshold": 15},
         "livenessProbe": _HEALTH | {"periodSeconds": 10, "failureThreshold": 60},
     }
+    grace = job.spec.termination_grace_period_seconds  # a last save needs the trainers and the head
     pod = {
         # KubeRay deletes a pod that has ended. One that restarts in place keeps the reason in its status.
         "restartPolicy": "Always",
-        "terminationGracePeriodSeconds": min(RAY_GRACE_SECONDS, job.spec.termination_grace_period_seconds),
+        "terminationGracePeriodSeconds": grace if role.required else min(PRODUCER_GRACE_SECONDS, grace),
         "containers": [container],
     }
     own = {"metadata": {"annotations": {"ray.io/overwrite-container-cmd": "true"}}, "spec": pod}

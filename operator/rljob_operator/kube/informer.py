@@ -47,7 +47,8 @@ class _Entry(NamedTuple):
     def as_deleted(self) -> "_Entry":
         # The pods of a deleted node are marked and removed at once, and the mark is what makes their loss free.
         marked = isinstance(self.value, Pod) and self.value.disruption and self.value.role != PRODUCER
-        return self._replace(value=replace(self.value, phase="Failed", ready=False) if marked else None, deleted=True)
+        mark = replace(self.value, phase="Failed", ready=False, gone=True) if marked else None
+        return self._replace(value=mark, deleted=True)
 
 
 class Cache:

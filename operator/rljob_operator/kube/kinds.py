@@ -44,6 +44,7 @@ CONFIGMAP = Kind("ConfigMap", "", "v1", "configmaps")
 SECRET = Kind("Secret", "", "v1", "secrets")
 NETWORKPOLICY = Kind("NetworkPolicy", "networking.k8s.io", "v1", "networkpolicies")
 CLAIM = Kind("PersistentVolumeClaim", "", "v1", "persistentvolumeclaims")
+CLAIM_TEMPLATE = Kind("ResourceClaimTemplate", "resource.k8s.io", "v1", "resourceclaimtemplates")
 EVENT = Kind("Event", "", "v1", "events")
 WORKLOADS = [Kind("Workload", "kueue.x-k8s.io", version, "workloads") for version in ("v1beta2", "v1beta1")]
 
@@ -52,7 +53,9 @@ UID_LABEL = f"{GROUP}/uid"
 ATTEMPT_LABEL = f"{GROUP}/attempt"
 ROLE_LABEL = f"{GROUP}/role"
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+PRIORITY_LABEL = "kueue.x-k8s.io/priority-class"
 AUTOSCALE_ANNOTATION = f"{GROUP}/autoscale"
+DEFAULT_IMAGE_ANNOTATION = f"{GROUP}/default-image"
 TOKEN_ANNOTATION = f"{GROUP}/containers-token-sha256"
 # On an episode's pod: its job's name and uid, and whether it asked for a network.
 EPISODE_LABEL = f"{GROUP}/episode-of"

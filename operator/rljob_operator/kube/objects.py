@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from rljob_api.driver import Progress
 from rljob_api.roles import PRODUCER
+from rljob_api.status import Attempt
 from rljob_operator.kube import kinds
 from rljob_operator.kube.kinds import DRIVER, Body
 
@@ -50,6 +51,8 @@ class Pod(Child):
     phase: str = "Pending"
     creation_time: datetime | None = None
     node: str | None = None
+    scheduled_time: datetime | None = None
+    devices: tuple[tuple[str, int], ...] = ()  # its containers' extended resources
     ip: str | None = None
     ready: bool = False
     ready_time: datetime | None = None
@@ -61,10 +64,20 @@ class Pod(Child):
     waiting: Note | None = None  # why a container has not started
     exit: Exit | None = None  # how the main container last ended, even if it has been restarted since
     disruption: str | None = None  # who evicted or preempted it
+    disruption_time: datetime | None = None
     node_lost: bool = False
+    gone: bool = False  # it has been removed, and is remembered for its disruption
 
     def abandoned(self, now: datetime) -> bool:
         return self.deletion_time is not None and (self.node_lost or now >= self.deletion_time + OVERDUE)
+
+    def stuck(self, now: datetime) -> bool:
+        """Whether this is a Ray pod that is being deleted, has nothing to save, and would be slow to go.
+
+        While it is listed, KubeRay does not replace it. KubeRay's init container ignores SIGTERM.
+        """
+        never_ran = self.deletion_time is not None and self.phase == "Pending"
+        return self.role != DRIVER and not self.gone and (never_ran or self.abandoned(now))
 
     def live(self, now: datetime) -> bool:
         return self.phase not in ("Succeeded", "Failed") and not self.abandoned(now)
@@ -75,16 +88,20 @@ class DriverJob(Child):
     """The batch Job of an attempt's driver."""
 
     result: str | None = None  # `Complete` or `Failed`
+    end_time: datetime | None = None
     suspended: bool = False
+    queue: str | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Cluster(Child):
-    """An attempt's RayCluster."""
+    """The job's RayCluster. Its `attempt` is the one that labels the pods that it makes."""
 
     creation_time: datetime
     producers: int | None
     producer_group: int = 0
+    groups: int = 0  # of workers
+    default_image: str | None = None  # the chart's, when it was made
     leaving: tuple[str, ...] = ()  # the producer pods that KubeRay has been told to delete
     suspended: bool = False
     queue: str | None = None
@@ -108,18 +125,19 @@ class Observed:
     kuberay: bool = True
     claims: dict[str, list[str] | None] = field(default_factory=dict)
     """The access modes of those claims that were looked up, or None for a claim that does not exist."""
-    admission: Note | None = None  # what Kueue says of a cluster that waits, if it has a Workload for it
+    admission: Note | None = None  # what Kueue says of a driver or a cluster that waits, if it has a Workload for it
     progress: Progress | None = None
     unreachable: bool = False  # the driver has not answered the operator for a while
     refusal: Note | None = None  # why the API server refused the last pass's action
 
-    def of(self, attempt: int) -> "ObservedAttempt":
-        pods = [pod for pod in self.pods if pod.attempt == attempt]
+    def of(self, attempt: Attempt | None) -> "ObservedAttempt":
+        number, ray_number = (attempt.number, attempt.ray_number) if attempt else (None, None)
+        pods = [pod for pod in self.pods if pod.attempt == (number if pod.role == DRIVER else ray_number)]
         return ObservedAttempt(
             **vars(replace(self, pods=pods)),
-            driver=next((driver for driver in self.drivers if driver.attempt == attempt), None),
+            driver=next((driver for driver in self.drivers if driver.attempt == number), None),
             driver_pod=next((pod for pod in pods if pod.role == DRIVER), None),
-            cluster=next((cluster for cluster in self.clusters if cluster.attempt == attempt), None),
+            cluster=next((cluster for cluster in self.clusters if cluster.attempt == ray_number), None),
         )
 
 
@@ -156,14 +174,21 @@ def read_pod(body: Body) -> Pod:
     was_evicted = status.get("phase") == "Failed" and status.get("reason") not in (None, "DeadlineExceeded")
     failed = status if was_evicted else {}
     taken = disruption if disruption.get("status") == "True" else failed
+    changed = (disruption or conditions.get("Ready", {})).get("lastTransitionTime")
     ready = conditions.get("Ready", {}).get("status") == "True"
+    # For a silent node, the control plane turns Ready off and leaves the kubelet's last words as they were.
+    contradicted = conditions.get("ContainersReady", {}).get("status") == "True" and not spec.get("readinessGates")
+    was_tainted = disruption.get("reason") == "DeletionByTaintManager" and main.get("ready", False)
     volumes = spec.get("volumes", [])
+    limits = [each.get("resources", {}).get("limits", {}) for each in spec.get("containers", [])]
     return Pod(
         **_child(body),
         role=body["metadata"]["labels"].get(kinds.ROLE_LABEL, ""),
         phase=status.get("phase", "Pending"),
         creation_time=_time(body["metadata"].get("creationTimestamp")),
         node=spec.get("nodeName"),
+        scheduled_time=_time(scheduled.get("lastTransitionTime")) if scheduled.get("status") == "True" else None,
+        devices=tuple((name, int(n)) for each in limits for name, n in each.items() if "/" in name and n.isdecimal()),
         ip=status.get("podIP"),
         ready=ready,
         ready_time=_time(conditions["Ready"].get("lastTransitionTime")) if ready else None,
@@ -175,15 +200,22 @@ def read_pod(body: Body) -> Pod:
         waiting=note_of(waiting) if waiting else None,
         exit=Exit(ended["exitCode"], *note_of(ended), _time(ended.get("finishedAt"))) if ended else None,
         disruption=(taken.get("message") or taken.get("reason")) if taken else None,
-        # For a silent node, the control plane turns Ready off and leaves the kubelet's last words as they were.
-        node_lost=disruption.get("reason") == "DeletionByTaintManager" and main.get("ready", False) and not ready,
+        disruption_time=_time(changed) if taken else None,
+        node_lost=not ready and (contradicted or was_tainted),
     )
 
 
 def read_driver(body: Body) -> DriverJob:
     conditions = conditions_of(body)
     results = (result for result in ("Complete", "Failed") if conditions.get(result, {}).get("status") == "True")
-    return DriverJob(**_child(body), result=next(results, None), suspended=body["spec"].get("suspend", False))
+    result = next(results, None)
+    return DriverJob(
+        **_child(body),
+        result=result,
+        end_time=_time(conditions[result].get("lastTransitionTime")) if result else None,
+        suspended=body["spec"].get("suspend", False),
+        queue=body["metadata"]["labels"].get(kinds.QUEUE_LABEL),
+    )
 
 
 def read_cluster(body: Body) -> Cluster:
@@ -191,11 +223,15 @@ def read_cluster(body: Body) -> Cluster:
     index = next((index for index, group in enumerate(groups) if group["groupName"] == PRODUCER), None)
     group = {} if index is None else groups[index]
     failure = conditions_of(body).get("ReplicaFailure", {})
+    # One that 0.1.0 made has no such annotation.
+    head_image = body["spec"]["headGroupSpec"]["template"]["spec"]["containers"][0].get("image")
     return Cluster(
         **_child(body),
         creation_time=datetime.fromisoformat(body["metadata"]["creationTimestamp"]),
         producers=group.get("replicas"),
         producer_group=index or 0,
+        groups=len(groups),
+        default_image=body["metadata"].get("annotations", {}).get(kinds.DEFAULT_IMAGE_ANNOTATION, head_image),
         leaving=tuple(group.get("scaleStrategy", {}).get("workersToDelete", ())),
         suspended=body["spec"].get("suspend", False),
         queue=body["metadata"]["labels"].get(kinds.QUEUE_LABEL),

@@ -44,13 +44,17 @@ def record_progress(status: Status, attempt: Attempt, seen: ObservedAttempt) -> 
             attempt.training = True
             status.step = progress.step
             status.remaining_seconds = progress.remaining_seconds
+        if progress.recovery and not progress.recovery.finished:
+            status.step = progress.recovery.to_step
         if progress.reward is not None:
             status.reward = round(progress.reward, 4)
         if progress.tokens_per_second is not None:
             status.tokens_per_second = round(progress.tokens_per_second, 1)
         if progress.last_checkpoint is not None:
             status.last_checkpoint = max(progress.last_checkpoint, status.last_checkpoint or 0)
-            if progress.stage in ("Checking", "Starting"):  # found in the run folder, so not this attempt's doing
+            # It was found in the run folder, and so is not this attempt's doing.
+            if progress.stage in ("Checking", "Starting") and not progress.recovery:
+                status.step = progress.last_checkpoint
                 attempt.first_checkpoint = max(progress.last_checkpoint, attempt.first_checkpoint or 0)
         status.total_steps = progress.total_steps or status.total_steps
         status.model_path = progress.model_path or status.model_path
@@ -104,9 +108,9 @@ def record_report(status: Status, job: Job, report: Report, seen: Observed, now:
     before = status.condition("Progressing")
     status.phase = report.phase
     status.selector = f"{JOB_LABEL}={job.label},{ROLE_LABEL}={PRODUCER}"
-    producers = seen.of(status.attempt.number).pods_of(PRODUCER) if status.attempt else []
+    producers = seen.of(status.attempt).pods_of(PRODUCER)
     status.producers = sum(pod.ready and not pod.deletion_time for pod in producers)
-    if report.phase != "Running":
+    if report.phase != "Running" or not report.moving:
         status.remaining_seconds = None
     if status.finished:
         status.completion_time = now

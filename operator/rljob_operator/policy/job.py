@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import combinations
+from typing import NamedTuple
 
 from pydantic import ValidationError
 
@@ -16,6 +17,14 @@ from rljob_operator.kube.kinds import DRIVER, OWNERS, Body, job_label
 from rljob_operator.settings import Settings, first_mistake
 
 
+class Placement(NamedTuple):
+    """Where a role's pods run, and what each holds there."""
+
+    pool: str
+    resource: str | None  # the pool's accelerator, if the pool is known
+    gpus: int
+
+
 @dataclass(frozen=True)
 class Job:
     """The parts of an RLJob or an RLProfile that decisions depend on."""
@@ -27,11 +36,13 @@ class Job:
     spec_digest: str = ""
     producers: int | None = None  # None where they have no pods of their own
     required_pods: dict[str, int] = field(default_factory=dict)
-    """How many Ray pods of each role an attempt cannot do without."""
+    """How many Ray pods of each role the job cannot train without."""
     claims: dict[str, bool] = field(default_factory=dict)
     """The claims that it mounts, each with whether several nodes are bound to need it."""
     fault: Fault | None = None
     autoscale: Autoscale | None = None
+    queue: str | None = None
+    placements: dict[str, Placement] = field(default_factory=dict)  # by role
 
     def wanted_producers(self, attempt: Attempt) -> int | None:
         return attempt.autoscaled_producers or self.producers
@@ -56,14 +67,32 @@ def read_job(body: Body, settings: Settings) -> tuple[Job, Blueprint | None]:
     required = {role.name: role.replicas for role in blueprint.roles.values() if role.required and role.name != DRIVER}
     producers = spec.producers.replicas if PRODUCER in blueprint.workers else None
     digest = blueprint.spec_digest
-    job = Job(label, generation, spec, status, digest, producers, required, autoscale=blueprint.autoscale)
+    job = Job(
+        label,
+        generation,
+        spec,
+        status,
+        digest,
+        producers,
+        required,
+        autoscale=blueprint.autoscale,
+        queue=blueprint.queue,
+        placements={name: _placement(blueprint, role) for name, role in blueprint.roles.items()},
+    )
     try:
         blueprint.check()
-        if blueprint.has_templates:
-            all_children(blueprint)  # now, so that a bad worker template does not wait for the preflight
+        all_children(blueprint)  # now, so that a bad worker template does not wait for the preflight
     except Fault as fault:
         return replace(job, fault=fault), None
     return replace(job, claims=_claims(blueprint)), blueprint
+
+
+def _placement(job: Blueprint, role: Role) -> Placement:
+    try:
+        pool = job.pool(role)
+    except Fault:
+        return Placement(role.pods.pool or role.defaults.pool or "any", None, role.gpus)
+    return Placement(pool.name, pool.accelerator, role.gpus)
 
 
 def _lifecycle(spec: Body) -> Lifecycle:

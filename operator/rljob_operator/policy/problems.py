@@ -22,6 +22,9 @@ EDIT = "Suspend the job to change its spec."
 RECREATE = "Delete the job and apply it again."
 KUBERAY_MISSING = "This cluster has no RayCluster kind. Install KubeRay 1.5 or later, and the job will start."
 _IMAGE_REASONS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "ImageInspectError")
+# The kubelet's words for a pod past its own storage limit, and for one past its request on a node that ran low.
+_OVER_LIMIT = re.compile(r"exceeds the (total )?limit|exceeded its local")
+_OVER_REQUEST = re.compile(r"low on resource: (memory|ephemeral-storage)\..* was using ", re.DOTALL)
 
 
 class Problem(NamedTuple):
@@ -58,21 +61,40 @@ def while_running(job: Job, attempt: Attempt, seen: ObservedAttempt, now: dateti
 
 
 def _find(job: Job, attempt: Attempt, seen: ObservedAttempt, now: datetime) -> Iterator[Problem]:
-    pods = [pod for pod in seen.pods if not pod.deletion_time]
-    has_producer = job.producers is None or any(pod.ready for pod in pods if pod.role == PRODUCER)
-    if seen.cluster is None and (problem := before_start(job, seen)):
+    pods = [pod for pod in seen.pods if not (pod.deletion_time or pod.gone)]
+    has_producer = _has_producer(job, seen)
+    if not (seen.cluster and seen.driver) and (problem := before_start(job, seen)):
         yield problem
     if seen.refusal:
-        yield refused(seen.refusal.message, blocking=seen.cluster is None)
-    if seen.driver and not pods and seen.driver.warning and seen.driver.warning.reason == "FailedCreate":
+        yield refused(seen.refusal.message, blocking=not (seen.cluster and seen.driver))
+    if seen.driver and not seen.driver_pod and seen.driver.warning and seen.driver.warning.reason == "FailedCreate":
         yield refused(seen.driver.warning.message)
+    yield from _of_queue(job, seen)
     yield from _of_cluster(job, attempt, seen, now, has_producer)
     for pod in sorted(pods, key=lambda pod: pod.name):
         if problem := claim_problem(pod, seen) or _of_pod(pod, now) or _of_joining(pod, pods, now):
             yield problem._replace(blocking=pod.role in job.required_pods or pod.role != PRODUCER or not has_producer)
+    if attempt.training and not has_producer and not awaits_first_engine(job, attempt, seen):
+        yield Problem("NoProducers", "No producer is up, and the consumers are idle. Training goes on once one is.")
     if seen.unreachable:
         remedy = "Let the operator's pod reach the driver's port in every NetworkPolicy and firewall."
         yield Problem("DriverUnreachable", f"The driver does not answer, so progress is not shown. {remedy}", False)
+
+
+def awaits_first_engine(job: Job, attempt: Attempt, seen: ObservedAttempt) -> bool:
+    """Whether the trainers have merely loaded the model sooner than the producers."""
+    return not attempt.generating and _has_no_engine(job, seen)
+
+
+def _has_no_engine(job: Job, seen: ObservedAttempt) -> bool:
+    """A pod is ready long before its engine is, which only the driver knows of. A sweep has engines only at times."""
+    has_pods = job.producers is not None and PRODUCER not in job.required_pods
+    return has_pods and seen.progress is not None and seen.progress.stage == "Training" and not seen.progress.producers
+
+
+def _has_producer(job: Job, seen: ObservedAttempt) -> bool:
+    has_pod = any(pod.ready and not pod.deletion_time for pod in seen.pods_of(PRODUCER))
+    return job.producers is None or (has_pod and not _has_no_engine(job, seen))
 
 
 def refused(message: str, blocking: bool = True) -> Problem:
@@ -100,6 +122,27 @@ def crashed(pod: Pod, exit: Exit) -> Problem:
     return Problem(f"{title(pod.role)}Crashed", f"{what} See `kubectl logs {pod.name}`.")
 
 
+def taken_away(pod: Pod) -> str:
+    if pod.disruption:
+        return f"Pod {pod.name} was taken away: {quoted(pod.disruption)}"
+    return (
+        f"The node of pod {pod.name} does not answer." if pod.node_lost else f"Pod {pod.name} was stopped from outside."
+    )
+
+
+def own_eviction(pod: Pod) -> Problem | None:
+    """An eviction that the job caused. The kubelet says what a pod was using only if that passed its request."""
+    words = pod.disruption or ""
+    what = f"Pod {pod.name} was evicted: {quoted(words)}"
+    cache = "A new job with storage.cache keeps the model off the node's disk."
+    if _OVER_LIMIT.search(words):
+        return Problem("DiskLimitExceeded", f"{what} Raise that limit. {EDIT} {cache}")
+    if found := _OVER_REQUEST.search(words):
+        remedy = f"Raise spec.{field_of(pod.role)}.resources.requests.{found[1]}. {EDIT}"
+        return Problem("Evicted", f"{what} {remedy}" if found[1] == "memory" else f"{what} {remedy} {cache}")
+    return None
+
+
 def _of_pod(pod: Pod, now: datetime) -> Problem | None:
     if pod.unscheduled and pod.unscheduled.reason == "SchedulingGated":
         return Problem("SchedulingGated", f"Pod {pod.name} waits for its queue to admit it. Free or raise the quota.")
@@ -107,6 +150,8 @@ def _of_pod(pod: Pod, now: datetime) -> Problem | None:
         remedy = f"Add nodes, or change the pool, gpus or resources of spec.{field_of(pod.role)}."
         return Problem("Unschedulable", f"No node takes pod {pod.name}: {quoted(pod.unscheduled.message)} {remedy}")
     if pod.role == PRODUCER and pod.exit and (not pod.ready or (pod.exit.time and now < pod.exit.time + MEMORY)):
+        return crashed(pod, pod.exit)
+    if pod.exit and pod.waiting and pod.waiting.reason == "CrashLoopBackOff":
         return crashed(pod, pod.exit)
     if not pod.waiting:
         return None
@@ -157,6 +202,16 @@ def _not_shared(claim: str, modes: list[str]) -> Problem:
     return Problem("ClaimNotShared", f"{what} Use a ReadWriteMany claim or storage.uri, or keep all pods on one node.")
 
 
+def _of_queue(job: Job, seen: ObservedAttempt) -> Iterator[Problem]:
+    driver = seen.driver
+    if driver and driver.suspended and not (driver.queue or job.queue):
+        what = f"Job {driver.name} is suspended. Kueue does that where every job must have a queue, and this has none."
+        yield Problem("QueueRequired", f"{what} Set spec.scheduling.queue. {EDIT}")
+    elif seen.admission and seen.admission.reason == "Inadmissible":
+        remedy = "Create the queue, or correct spec.scheduling.queue."
+        yield Problem("Inadmissible", f"Kueue cannot admit the job: {quoted(seen.admission.message)} {remedy}")
+
+
 def _of_cluster(
     job: Job, attempt: Attempt, seen: ObservedAttempt, now: datetime, has_producer: bool
 ) -> Iterator[Problem]:
@@ -165,15 +220,14 @@ def _of_cluster(
         return
     overdue = now >= cluster.creation_time + PATIENCE
     if cluster.suspended:
-        if seen.admission and seen.admission.reason == "Inadmissible":
-            remedy = "Create the queue, or correct spec.scheduling.queue."
-            yield Problem("Inadmissible", f"Kueue cannot admit the job: {quoted(seen.admission.message)} {remedy}")
-        elif overdue and not seen.admission:
+        if overdue and not seen.admission:
             remedy = "Install Kueue with its ray.io/raycluster integration, or remove spec.scheduling.queue."
             yield Problem("KueueNotResponding", f"Kueue has made no Workload for RayCluster {cluster.name}. {remedy}")
         return
     if cluster.failure:
-        lacks_pods = any(len(seen.pods_of(role)) < count for role, count in job.required_pods.items())
+        lacks_pods = any(
+            sum(not pod.gone for pod in seen.pods_of(role)) < count for role, count in job.required_pods.items()
+        )
         yield refused(cluster.failure, blocking=lacks_pods or not has_producer)
     elif not cluster.reconciled and cluster.warning:
         yield refused(cluster.warning.message)  # KubeRay reports a spec that it rejects in an Event alone

@@ -36,6 +36,9 @@ spec:
     - name: Reward
       type: number
       jsonPath: .status.reward
+    - name: Kept%
+      type: number
+      jsonPath: .status.usage.keptPercent
     - name: Restarts
       type: integer
       jsonPath: .status.restarts
@@ -56,6 +59,14 @@ spec:
     - name: Tokens/s
       type: number
       jsonPath: .status.tokensPerSecond
+      priority: 1
+    - name: Recoveries
+      type: integer
+      jsonPath: .status.recoveries
+      priority: 1
+    - name: GPU-seconds
+      type: integer
+      jsonPath: .status.usage.acceleratorSeconds
       priority: 1
     - name: Message
       type: string
@@ -132,41 +143,42 @@ spec:
           fieldPath: .spec
           reason: FieldValueForbidden
         - rule: 'has(self.status) && (!has(oldSelf.status) || self.status != oldSelf.status) || oldSelf.spec.suspend || self.spec.suspend
-            || (has(self.spec.backoffLimit) ? has(oldSelf.spec.backoffLimit) && self.spec.backoffLimit == oldSelf.spec.backoffLimit
-            : !(has(oldSelf.spec.backoffLimit))) && (has(self.spec.activeDeadlineSeconds) ? has(oldSelf.spec.activeDeadlineSeconds)
-            && self.spec.activeDeadlineSeconds == oldSelf.spec.activeDeadlineSeconds : !(has(oldSelf.spec.activeDeadlineSeconds)))
-            && (has(self.spec.progressDeadlineSeconds) ? has(oldSelf.spec.progressDeadlineSeconds) && self.spec.progressDeadlineSeconds
-            == oldSelf.spec.progressDeadlineSeconds : !(has(oldSelf.spec.progressDeadlineSeconds))) && (has(self.spec.terminationGracePeriodSeconds)
-            ? has(oldSelf.spec.terminationGracePeriodSeconds) && self.spec.terminationGracePeriodSeconds == oldSelf.spec.terminationGracePeriodSeconds
-            : !(has(oldSelf.spec.terminationGracePeriodSeconds))) && (has(self.spec.data) && has(self.spec.data.eval) ? has(oldSelf.spec.data)
-            && has(oldSelf.spec.data.eval) && self.spec.data.eval == oldSelf.spec.data.eval : !(has(oldSelf.spec.data) &&
-            has(oldSelf.spec.data.eval))) && (has(self.spec.data) && has(self.spec.data.keepEvalPrompts) ? has(oldSelf.spec.data)
-            && has(oldSelf.spec.data.keepEvalPrompts) && self.spec.data.keepEvalPrompts == oldSelf.spec.data.keepEvalPrompts
-            : !(has(oldSelf.spec.data) && has(oldSelf.spec.data.keepEvalPrompts))) && (has(self.spec.rewards) ? has(oldSelf.spec.rewards)
-            && self.spec.rewards == oldSelf.spec.rewards : !(has(oldSelf.spec.rewards))) && (has(self.spec.agent) ? has(oldSelf.spec.agent)
-            && self.spec.agent == oldSelf.spec.agent : !(has(oldSelf.spec.agent))) && (has(self.spec.sandbox) ? has(oldSelf.spec.sandbox)
-            && self.spec.sandbox == oldSelf.spec.sandbox : !(has(oldSelf.spec.sandbox))) && (has(self.spec.code) ? has(oldSelf.spec.code)
-            && self.spec.code == oldSelf.spec.code : !(has(oldSelf.spec.code))) && (has(self.spec.algorithm) ? has(oldSelf.spec.algorithm)
-            && self.spec.algorithm == oldSelf.spec.algorithm : !(has(oldSelf.spec.algorithm))) && (has(self.spec.reference)
-            ? has(oldSelf.spec.reference) && self.spec.reference == oldSelf.spec.reference : !(has(oldSelf.spec.reference)))
-            && (has(self.spec.critic) ? has(oldSelf.spec.critic) && self.spec.critic == oldSelf.spec.critic : !(has(oldSelf.spec.critic)))
-            && (has(self.spec.teacher) ? has(oldSelf.spec.teacher) && self.spec.teacher == oldSelf.spec.teacher : !(has(oldSelf.spec.teacher)))
-            && (has(self.spec.visionEncoder) ? has(oldSelf.spec.visionEncoder) && self.spec.visionEncoder == oldSelf.spec.visionEncoder
-            : !(has(oldSelf.spec.visionEncoder))) && (has(self.spec.rollout) ? has(oldSelf.spec.rollout) && self.spec.rollout
-            == oldSelf.spec.rollout : !(has(oldSelf.spec.rollout))) && (has(self.spec.training) ? has(oldSelf.spec.training)
-            && self.spec.training == oldSelf.spec.training : !(has(oldSelf.spec.training))) && (has(self.spec.evaluation)
-            ? has(oldSelf.spec.evaluation) && self.spec.evaluation == oldSelf.spec.evaluation : !(has(oldSelf.spec.evaluation)))
-            && (has(self.spec.checkpoint) ? has(oldSelf.spec.checkpoint) && self.spec.checkpoint == oldSelf.spec.checkpoint
-            : !(has(oldSelf.spec.checkpoint))) && (has(self.spec.tracking) ? has(oldSelf.spec.tracking) && self.spec.tracking
-            == oldSelf.spec.tracking : !(has(oldSelf.spec.tracking))) && (has(self.spec.producers) && has(self.spec.producers.pool)
-            ? has(oldSelf.spec.producers) && has(oldSelf.spec.producers.pool) && self.spec.producers.pool == oldSelf.spec.producers.pool
-            : !(has(oldSelf.spec.producers) && has(oldSelf.spec.producers.pool))) && (has(self.spec.producers) && has(self.spec.producers.resources)
-            ? has(oldSelf.spec.producers) && has(oldSelf.spec.producers.resources) && self.spec.producers.resources == oldSelf.spec.producers.resources
-            : !(has(oldSelf.spec.producers) && has(oldSelf.spec.producers.resources))) && (has(self.spec.producers) && has(self.spec.producers.sharedMemory)
-            ? has(oldSelf.spec.producers) && has(oldSelf.spec.producers.sharedMemory) && self.spec.producers.sharedMemory
-            == oldSelf.spec.producers.sharedMemory : !(has(oldSelf.spec.producers) && has(oldSelf.spec.producers.sharedMemory)))
-            && (has(self.spec.producers) && has(self.spec.producers.podTemplate) ? has(oldSelf.spec.producers) && has(oldSelf.spec.producers.podTemplate)
-            && self.spec.producers.podTemplate == oldSelf.spec.producers.podTemplate : !(has(oldSelf.spec.producers) && has(oldSelf.spec.producers.podTemplate)))
+            || has(oldSelf.status) && has(oldSelf.status.completionTime) || (has(self.spec.backoffLimit) ? has(oldSelf.spec.backoffLimit)
+            && self.spec.backoffLimit == oldSelf.spec.backoffLimit : !(has(oldSelf.spec.backoffLimit))) && (has(self.spec.activeDeadlineSeconds)
+            ? has(oldSelf.spec.activeDeadlineSeconds) && self.spec.activeDeadlineSeconds == oldSelf.spec.activeDeadlineSeconds
+            : !(has(oldSelf.spec.activeDeadlineSeconds))) && (has(self.spec.progressDeadlineSeconds) ? has(oldSelf.spec.progressDeadlineSeconds)
+            && self.spec.progressDeadlineSeconds == oldSelf.spec.progressDeadlineSeconds : !(has(oldSelf.spec.progressDeadlineSeconds)))
+            && (has(self.spec.terminationGracePeriodSeconds) ? has(oldSelf.spec.terminationGracePeriodSeconds) && self.spec.terminationGracePeriodSeconds
+            == oldSelf.spec.terminationGracePeriodSeconds : !(has(oldSelf.spec.terminationGracePeriodSeconds))) && (has(self.spec.data)
+            && has(self.spec.data.eval) ? has(oldSelf.spec.data) && has(oldSelf.spec.data.eval) && self.spec.data.eval ==
+            oldSelf.spec.data.eval : !(has(oldSelf.spec.data) && has(oldSelf.spec.data.eval))) && (has(self.spec.data) &&
+            has(self.spec.data.keepEvalPrompts) ? has(oldSelf.spec.data) && has(oldSelf.spec.data.keepEvalPrompts) && self.spec.data.keepEvalPrompts
+            == oldSelf.spec.data.keepEvalPrompts : !(has(oldSelf.spec.data) && has(oldSelf.spec.data.keepEvalPrompts))) &&
+            (has(self.spec.rewards) ? has(oldSelf.spec.rewards) && self.spec.rewards == oldSelf.spec.rewards : !(has(oldSelf.spec.rewards)))
+            && (has(self.spec.agent) ? has(oldSelf.spec.agent) && self.spec.agent == oldSelf.spec.agent : !(has(oldSelf.spec.agent)))
+            && (has(self.spec.sandbox) ? has(oldSelf.spec.sandbox) && self.spec.sandbox == oldSelf.spec.sandbox : !(has(oldSelf.spec.sandbox)))
+            && (has(self.spec.code) ? has(oldSelf.spec.code) && self.spec.code == oldSelf.spec.code : !(has(oldSelf.spec.code)))
+            && (has(self.spec.algorithm) ? has(oldSelf.spec.algorithm) && self.spec.algorithm == oldSelf.spec.algorithm :
+            !(has(oldSelf.spec.algorithm))) && (has(self.spec.reference) ? has(oldSelf.spec.reference) && self.spec.reference
+            == oldSelf.spec.reference : !(has(oldSelf.spec.reference))) && (has(self.spec.critic) ? has(oldSelf.spec.critic)
+            && self.spec.critic == oldSelf.spec.critic : !(has(oldSelf.spec.critic))) && (has(self.spec.teacher) ? has(oldSelf.spec.teacher)
+            && self.spec.teacher == oldSelf.spec.teacher : !(has(oldSelf.spec.teacher))) && (has(self.spec.visionEncoder)
+            ? has(oldSelf.spec.visionEncoder) && self.spec.visionEncoder == oldSelf.spec.visionEncoder : !(has(oldSelf.spec.visionEncoder)))
+            && (has(self.spec.rollout) ? has(oldSelf.spec.rollout) && self.spec.rollout == oldSelf.spec.rollout : !(has(oldSelf.spec.rollout)))
+            && (has(self.spec.training) ? has(oldSelf.spec.training) && self.spec.training == oldSelf.spec.training : !(has(oldSelf.spec.training)))
+            && (has(self.spec.evaluation) ? has(oldSelf.spec.evaluation) && self.spec.evaluation == oldSelf.spec.evaluation
+            : !(has(oldSelf.spec.evaluation))) && (has(self.spec.checkpoint) ? has(oldSelf.spec.checkpoint) && self.spec.checkpoint
+            == oldSelf.spec.checkpoint : !(has(oldSelf.spec.checkpoint))) && (has(self.spec.tracking) ? has(oldSelf.spec.tracking)
+            && self.spec.tracking == oldSelf.spec.tracking : !(has(oldSelf.spec.tracking))) && (has(self.spec.producers) &&
+            has(self.spec.producers.pool) ? has(oldSelf.spec.producers) && has(oldSelf.spec.producers.pool) && self.spec.producers.pool
+            == oldSelf.spec.producers.pool : !(has(oldSelf.spec.producers) && has(oldSelf.spec.producers.pool))) && (has(self.spec.producers)
+            && has(self.spec.producers.resources) ? has(oldSelf.spec.producers) && has(oldSelf.spec.producers.resources) &&
+            self.spec.producers.resources == oldSelf.spec.producers.resources : !(has(oldSelf.spec.producers) && has(oldSelf.spec.producers.resources)))
+            && (has(self.spec.producers) && has(self.spec.producers.sharedMemory) ? has(oldSelf.spec.producers) && has(oldSelf.spec.producers.sharedMemory)
+            && self.spec.producers.sharedMemory == oldSelf.spec.producers.sharedMemory : !(has(oldSelf.spec.producers) &&
+            has(oldSelf.spec.producers.sharedMemory))) && (has(self.spec.producers) && has(self.spec.producers.podTemplate)
+            ? has(oldSelf.spec.producers) && has(oldSelf.spec.producers.podTemplate) && self.spec.producers.podTemplate ==
+            oldSelf.spec.producers.podTemplate : !(has(oldSelf.spec.producers) && has(oldSelf.spec.producers.podTemplate)))
             && (has(self.spec.producers) && has(self.spec.producers.gpus) ? has(oldSelf.spec.producers) && has(oldSelf.spec.producers.gpus)
             && self.spec.producers.gpus == oldSelf.spec.producers.gpus : !(has(oldSelf.spec.producers) && has(oldSelf.spec.producers.gpus)))
             && (has(self.spec.producers) && has(self.spec.producers.parallelism) ? has(oldSelf.spec.producers) && has(oldSelf.spec.producers.parallelism)
@@ -270,7 +282,8 @@ spec:
                 type: boolean
               backoffLimit:
                 default: 3
-                description: How many attempts may fail without having been preempted or having committed a checkpoint.
+                description: How many attempts may fail, or trainers be lost, with no preemption and no checkpoint committed
+                  since.
                 minimum: 0
                 type: integer
               activeDeadlineSeconds:
@@ -280,13 +293,15 @@ spec:
                 description: The job saves a checkpoint and fails after this long. Time queued or suspended does not count.
               progressDeadlineSeconds:
                 default: 3600
-                description: An attempt is restarted when no stage, group, step or checkpoint has ended for this long.
+                description: 'An attempt is restarted when nothing has moved for this long: no download, group, micro-batch
+                  or checkpoint. Trainers that hang are replaced sooner.'
                 maximum: 2147483647
                 minimum: 10
                 type: integer
               terminationGracePeriodSeconds:
                 default: 300
-                description: How long the driver has to save a checkpoint when it is told to stop.
+                description: How long there is to end the step and save a checkpoint when the driver or a trainer's pod is
+                  told to stop.
                 maximum: 2147483647
                 minimum: 1
                 type: integer
@@ -1396,7 +1411,8 @@ spec:
                           description: The name of a node pool, from `nodePools` or from the chart. Any node if left out.
                         resources:
                           description: CPU and memory of each pod. If left out, it requests 2 CPUs and 8Gi for each accelerator,
-                            or else 250m and 1Gi. Accelerators come from `gpus`.
+                            or else 250m and 1Gi, and more memory and disk where the preflight estimates more. Accelerators
+                            come from `gpus`.
                           properties:
                             requests:
                               additionalProperties:
@@ -1423,7 +1439,8 @@ spec:
                           pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
                           x-kubernetes-int-or-string: true
                           description: 'The size of `/dev/shm`, which holds Ray''s object store. If left out: half of the
-                            memory limit, or else 64Gi for each accelerator, or else 2Gi.'
+                            memory limit, or else 64Gi for each accelerator, or else 2Gi, and more where the preflight estimates
+                            more.'
                         podTemplate:
                           type: object
                           description: A strategic merge patch for these pods, applied last. Our container is named `main`.
@@ -2142,7 +2159,8 @@ spec:
                         description: The name of a node pool, from `nodePools` or from the chart. Any node if left out.
                       resources:
                         description: CPU and memory of each pod. If left out, it requests 2 CPUs and 8Gi for each accelerator,
-                          or else 250m and 1Gi. Accelerators come from `gpus`.
+                          or else 250m and 1Gi, and more memory and disk where the preflight estimates more. Accelerators
+                          come from `gpus`.
                         properties:
                           requests:
                             additionalProperties:
@@ -2169,7 +2187,7 @@ spec:
                         pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
                         x-kubernetes-int-or-string: true
                         description: 'The size of `/dev/shm`, which holds Ray''s object store. If left out: half of the memory
-                          limit, or else 64Gi for each accelerator, or else 2Gi.'
+                          limit, or else 64Gi for each accelerator, or else 2Gi, and more where the preflight estimates more.'
                       podTemplate:
                         type: object
                         description: A strategic merge patch for these pods, applied last. Our container is named `main`.
@@ -2378,7 +2396,8 @@ spec:
                         description: The name of a node pool, from `nodePools` or from the chart. Any node if left out.
                       resources:
                         description: CPU and memory of each pod. If left out, it requests 2 CPUs and 8Gi for each accelerator,
-                          or else 250m and 1Gi. Accelerators come from `gpus`.
+                          or else 250m and 1Gi, and more memory and disk where the preflight estimates more. Accelerators
+                          come from `gpus`.
                         properties:
                           requests:
                             additionalProperties:
@@ -2405,7 +2424,7 @@ spec:
                         pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
                         x-kubernetes-int-or-string: true
                         description: 'The size of `/dev/shm`, which holds Ray''s object store. If left out: half of the memory
-                          limit, or else 64Gi for each accelerator, or else 2Gi.'
+                          limit, or else 64Gi for each accelerator, or else 2Gi, and more where the preflight estimates more.'
                       podTemplate:
                         type: object
                         description: A strategic merge patch for these pods, applied last. Our container is named `main`.
@@ -2604,7 +2623,8 @@ spec:
                         description: The name of a node pool, from `nodePools` or from the chart. Any node if left out.
                       resources:
                         description: CPU and memory of each pod. If left out, it requests 2 CPUs and 8Gi for each accelerator,
-                          or else 250m and 1Gi. Accelerators come from `gpus`.
+                          or else 250m and 1Gi, and more memory and disk where the preflight estimates more. Accelerators
+                          come from `gpus`.
                         properties:
                           requests:
                             additionalProperties:
@@ -2631,7 +2651,7 @@ spec:
                         pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
                         x-kubernetes-int-or-string: true
                         description: 'The size of `/dev/shm`, which holds Ray''s object store. If left out: half of the memory
-                          limit, or else 64Gi for each accelerator, or else 2Gi.'
+                          limit, or else 64Gi for each accelerator, or else 2Gi, and more where the preflight estimates more.'
                       podTemplate:
                         type: object
                         description: A strategic merge patch for these pods, applied last. Our container is named `main`.
@@ -2730,7 +2750,8 @@ spec:
                         description: The name of a node pool, from `nodePools` or from the chart. Any node if left out.
                       resources:
                         description: CPU and memory of each pod. If left out, it requests 2 CPUs and 8Gi for each accelerator,
-                          or else 250m and 1Gi. Accelerators come from `gpus`.
+                          or else 250m and 1Gi, and more memory and disk where the preflight estimates more. Accelerators
+                          come from `gpus`.
                         properties:
                           requests:
                             additionalProperties:
@@ -2757,7 +2778,7 @@ spec:
                         pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
                         x-kubernetes-int-or-string: true
                         description: 'The size of `/dev/shm`, which holds Ray''s object store. If left out: half of the memory
-                          limit, or else 64Gi for each accelerator, or else 2Gi.'
+                          limit, or else 64Gi for each accelerator, or else 2Gi, and more where the preflight estimates more.'
                       podTemplate:
                         type: object
                         description: A strategic merge patch for these pods, applied last. Our container is named `main`.
@@ -3105,10 +3126,10 @@ spec:
                     type: integer
                     description: Saves after every this many steps.
                   everySeconds:
-                    default: 900
-                    description: Saves after the first step that ends this long after the last save.
                     exclusiveMinimum: true
                     type: number
+                    description: Saves after the first step that ends this long after the last save. If left out, saves as
+                      often as pauses training for 1% of the time, from every 2 to every 15 minutes.
                     minimum: 0
                   keep:
                     default: 2
@@ -3156,7 +3177,6 @@ spec:
                     type: boolean
                 type: object
                 default:
-                  everySeconds: 900.0
                   keep: 2
                   allowRestart: false
               tracking:
@@ -3281,7 +3301,8 @@ spec:
                     description: The name of a node pool, from `nodePools` or from the chart. Any node if left out.
                   resources:
                     description: CPU and memory of each pod. If left out, it requests 2 CPUs and 8Gi for each accelerator,
-                      or else 250m and 1Gi. Accelerators come from `gpus`.
+                      or else 250m and 1Gi, and more memory and disk where the preflight estimates more. Accelerators come
+                      from `gpus`.
                     properties:
                       requests:
                         additionalProperties:
@@ -3308,7 +3329,7 @@ spec:
                     pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
                     x-kubernetes-int-or-string: true
                     description: 'The size of `/dev/shm`, which holds Ray''s object store. If left out: half of the memory
-                      limit, or else 64Gi for each accelerator, or else 2Gi.'
+                      limit, or else 64Gi for each accelerator, or else 2Gi, and more where the preflight estimates more.'
                   podTemplate:
                     type: object
                     description: A strategic merge patch for these pods, applied last. Our container is named `main`.
@@ -3395,7 +3416,8 @@ spec:
                     description: The name of a node pool, from `nodePools` or from the chart. Any node if left out.
                   resources:
                     description: CPU and memory of each pod. If left out, it requests 2 CPUs and 8Gi for each accelerator,
-                      or else 250m and 1Gi. Accelerators come from `gpus`.
+                      or else 250m and 1Gi, and more memory and disk where the preflight estimates more. Accelerators come
+                      from `gpus`.
                     properties:
                       requests:
                         additionalProperties:
@@ -3422,7 +3444,7 @@ spec:
                     pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
                     x-kubernetes-int-or-string: true
                     description: 'The size of `/dev/shm`, which holds Ray''s object store. If left out: half of the memory
-                      limit, or else 64Gi for each accelerator, or else 2Gi.'
+                      limit, or else 64Gi for each accelerator, or else 2Gi, and more where the preflight estimates more.'
                   podTemplate:
                     type: object
                     description: A strategic merge patch for these pods, applied last. Our container is named `main`.
@@ -3512,7 +3534,8 @@ spec:
                     description: The name of a node pool, from `nodePools` or from the chart. Any node if left out.
                   resources:
                     description: CPU and memory of each pod. If left out, it requests 2 CPUs and 8Gi for each accelerator,
-                      or else 250m and 1Gi. Accelerators come from `gpus`.
+                      or else 250m and 1Gi, and more memory and disk where the preflight estimates more. Accelerators come
+                      from `gpus`.
                     properties:
                       requests:
                         additionalProperties:
@@ -3539,7 +3562,7 @@ spec:
                     pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
                     x-kubernetes-int-or-string: true
                     description: 'The size of `/dev/shm`, which holds Ray''s object store. If left out: half of the memory
-                      limit, or else 64Gi for each accelerator, or else 2Gi.'
+                      limit, or else 64Gi for each accelerator, or else 2Gi, and more where the preflight estimates more.'
                   podTemplate:
                     type: object
                     description: A strategic merge patch for these pods, applied last. Our container is named `main`.
@@ -3556,7 +3579,8 @@ spec:
                     description: The name of a node pool, from `nodePools` or from the chart. Any node if left out.
                   resources:
                     description: CPU and memory of each pod. If left out, it requests 2 CPUs and 8Gi for each accelerator,
-                      or else 250m and 1Gi. Accelerators come from `gpus`.
+                      or else 250m and 1Gi, and more memory and disk where the preflight estimates more. Accelerators come
+                      from `gpus`.
                     properties:
                       requests:
                         additionalProperties:
@@ -3583,7 +3607,7 @@ spec:
                     pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
                     x-kubernetes-int-or-string: true
                     description: 'The size of `/dev/shm`, which holds Ray''s object store. If left out: half of the memory
-                      limit, or else 64Gi for each accelerator, or else 2Gi.'
+                      limit, or else 64Gi for each accelerator, or else 2Gi, and more where the preflight estimates more.'
                   podTemplate:
                     type: object
                     description: A strategic merge patch for these pods, applied last. Our container is named `main`.
@@ -3675,9 +3699,24 @@ spec:
                       x-kubernetes-validations:
                       - message: set either required or preferred
                         rule: has(self.required) != has(self.preferred)
+                    deviceClass:
+                      maxLength: 253
+                      pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                      type: string
+                      description: 'Dynamic resource allocation (DRA): a DeviceClass such as `gpu.nvidia.com`. A pod then
+                        claims `gpus` devices of it, in place of the resource `accelerator`. It needs Kubernetes 1.34.'
+                    resourceClaimTemplate:
+                      maxLength: 253
+                      pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                      type: string
+                      description: The same with a ResourceClaimTemplate for one accelerator, in the job's namespace. A pod
+                        gets `gpus` claims.
                   required:
                   - name
                   type: object
+                  x-kubernetes-validations:
+                  - message: set deviceClass or resourceClaimTemplate, not both
+                    rule: '!(has(self.deviceClass) && has(self.resourceClaimTemplate))'
                 maxItems: 16
                 type: array
                 x-kubernetes-list-map-keys:
@@ -3700,12 +3739,14 @@ spec:
                     maxLength: 512
                     minLength: 1
                     type: string
-                    description: The run folder within the claim or under the URL. `NAMESPACE/NAME` if left out.
+                    description: The run folder within the claim or under the URL. `NAMESPACE/NAME` if left out. It must begin
+                      with `NAMESPACE/`, unless the chart allows any.
                   cache:
                     maxLength: 253
                     pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                     type: string
-                    description: A claim for hub downloads, which pods and jobs share. Without it each pod downloads the model.
+                    description: A claim for hub downloads, which the namespace's pods and jobs share. Without it each pod
+                      downloads the model.
                 type: object
                 x-kubernetes-validations:
                 - message: set persistentVolumeClaim or uri, not both
@@ -3809,6 +3850,7 @@ spec:
                 - Queued
                 - Starting
                 - Running
+                - Recovering
                 - Stopping
                 - Restarting
                 - Suspended
@@ -3859,7 +3901,7 @@ spec:
                 description: The generation of the job that this describes.
               step:
                 type: integer
-                description: Steps trained.
+                description: Steps trained, less those that were rolled back.
               totalSteps:
                 type: integer
                 description: Steps in the whole run.
@@ -3895,8 +3937,11 @@ spec:
               restarts:
                 description: Attempts begun after a crash or a preemption.
                 type: integer
+              recoveries:
+                description: Times that lost trainers were replaced within an attempt.
+                type: integer
               failures:
-                description: Attempts that count against `backoffLimit`.
+                description: Attempts and recoveries that count against `backoffLimit`.
                 type: integer
               startTime:
                 format: date-time
@@ -3913,13 +3958,107 @@ spec:
                 format: date-time
                 type: string
                 description: Since when time has counted against `activeDeadlineSeconds`. Absent while it does not.
+              usage:
+                description: What the job has held, and how much of it went into steps that were kept.
+                properties:
+                  acceleratorSeconds:
+                    description: The seconds for which each accelerator was in one of the job's pods on a node, summed over
+                      all attempts.
+                    type: integer
+                  keptPercent:
+                    type: number
+                    description: The share of that in steps which were not rolled back or lost. For a job with no accelerators,
+                      the share of the time for which it had workers. Absent until a driver has reported the time of its steps.
+                  updateTime:
+                    description: Up to when the figures count. While the job holds anything, that is at most a minute ago.
+                    format: date-time
+                    type: string
+                  pools:
+                    description: The accelerators, by node pool and queue.
+                    items:
+                      description: The accelerators of one node pool, under one queue.
+                      properties:
+                        holding:
+                          description: How many were held at `updateTime`.
+                          type: integer
+                        held:
+                          description: The seconds for which each has been held, summed.
+                          type: number
+                        timed:
+                          description: The part of `held` under drivers that report their steps' time. A 0.1.0 driver does
+                            not.
+                          type: number
+                        saved:
+                          description: The part of `timed` in steps that a checkpoint or the final model holds.
+                          type: number
+                        unsaved:
+                          description: The part of `timed` in later steps, which a rollback or a lost driver would undo.
+                          type: number
+                        sinceStep:
+                          description: The part of `held` since the latest step ended.
+                          type: number
+                        pool:
+                          description: The node pool, or `any`.
+                          type: string
+                        queue:
+                          description: The LocalQueue, if any.
+                          type: string
+                      required:
+                      - pool
+                      type: object
+                    type: array
+                  clock:
+                    description: The time for which any worker had a node.
+                    properties:
+                      holding:
+                        description: How many were held at `updateTime`.
+                        type: integer
+                      held:
+                        description: The seconds for which each has been held, summed.
+                        type: number
+                      timed:
+                        description: The part of `held` under drivers that report their steps' time. A 0.1.0 driver does not.
+                        type: number
+                      saved:
+                        description: The part of `timed` in steps that a checkpoint or the final model holds.
+                        type: number
+                      unsaved:
+                        description: The part of `timed` in later steps, which a rollback or a lost driver would undo.
+                        type: number
+                      sinceStep:
+                        description: The part of `held` since the latest step ended.
+                        type: number
+                    type: object
+                  meter:
+                    description: The operator's own memory.
+                    properties:
+                      attempt:
+                        description: Its number.
+                        type: integer
+                      queue:
+                        description: Its LocalQueue, if any.
+                        type: string
+                      stepSeconds:
+                        type: number
+                        description: The time of its steps. Absent until its driver has reported one.
+                      savedStepSeconds:
+                        description: The part of that which is saved.
+                        type: number
+                    type: object
+                required:
+                - updateTime
+                type: object
               attempt:
                 description: 'The latest attempt. Rely on `number` and `autoscaledProducers` only: the rest is the operator''s
                   own memory.'
                 properties:
                   number:
-                    description: It starts at 1, and ends the names of the driver Job and the RayCluster.
+                    description: It starts at 1, and ends the names of the driver Job and of a RayCluster that is made for
+                      it.
                     type: integer
+                  inherited:
+                    type: integer
+                    description: If it took the RayCluster over from the last attempt, the attempt that labels the Ray pods.
                   specDigest:
                     description: Identifies the spec that it runs, less the fields that may change at any time.
                     type: string
@@ -3929,24 +4068,101 @@ spec:
                     description: When it began.
                   firstCheckpoint:
                     type: integer
-                    description: '`lastCheckpoint` when it began.'
+                    description: '`lastCheckpoint` when it began, or when its latest recovery did.'
                   fruitless:
                     description: How many attempts in a row before it were lost or crashed without committing a checkpoint.
                     type: integer
                   checked:
                     description: The preflight has passed.
                     type: boolean
+                  needs:
+                    additionalProperties:
+                      description: What the preflight estimates that one pod of a role needs, in MiB.
+                      properties:
+                        memory:
+                          description: Host memory at its peak, with what the object store holds.
+                          maximum: 2147483647
+                          minimum: 0
+                          type: integer
+                        store:
+                          description: The least that Ray's object store must hold.
+                          maximum: 2147483647
+                          minimum: 0
+                          type: integer
+                        disk:
+                          description: The models that it downloads, which go to its node's disk unless the job has a cache.
+                          maximum: 2147483647
+                          minimum: 0
+                          type: integer
+                      type: object
+                    type: object
+                    description: By role, what a pod needs by the preflight's estimate. Absent until a preflight has passed
+                      this spec.
                   admitted:
                     description: The Ray cluster has been allowed to start.
                     type: boolean
                   training:
                     description: The driver has begun to train.
                     type: boolean
+                  generating:
+                    description: An engine has come up.
+                    type: boolean
                   pods:
                     additionalProperties:
                       type: string
-                    description: For each role that it cannot lose, a digest of the pods that came up.
+                    description: For each role but the producers, a digest of the pods that came up.
                     type: object
+                  recoversInPlace:
+                    description: The driver outlives a lost trainer.
+                    type: boolean
+                  recovery:
+                    description: A replacement of the trainers within an attempt.
+                    properties:
+                      number:
+                        description: It starts at 1 in each attempt.
+                        type: integer
+                      fromStep:
+                        description: The last step that had been trained.
+                        type: integer
+                      reason:
+                        description: The cause, in one word.
+                        type: string
+                      message:
+                        description: The cause and the remedy.
+                        type: string
+                      atFault:
+                        description: The job itself was the cause.
+                        type: boolean
+                      fruitless:
+                        description: No checkpoint had been committed since the last loss.
+                        type: boolean
+                      evidence:
+                        enum:
+                        - Driver
+                        - Exit
+                        - Removal
+                        - Limit
+                        type: string
+                        description: What the cause rests on. A later one in this list replaces an earlier.
+                      since:
+                        format: date-time
+                        type: string
+                        description: What happened to a pod before this time belongs to an earlier recovery.
+                      endTime:
+                        format: date-time
+                        type: string
+                        description: When training went on, or the next recovery began.
+                    required:
+                    - number
+                    - fruitless
+                    type: object
+                  lastFailure:
+                    type: string
+                    description: The cause of its latest recovery that counted against `backoffLimit`.
+                  partlyScheduledSince:
+                    format: date-time
+                    type: string
+                    description: Since when it has held nodes, without a queue, while a pod that it needs has none.
                   autoscaledProducers:
                     type: integer
                     description: How many producer pods `producers.autoscale` has chosen. The next attempt starts with as
@@ -3992,7 +4208,7 @@ spec:
                   releaseTime:
                     format: date-time
                     type: string
-                    description: When its last pod was gone.
+                    description: When its last pod was gone, but for those that the next attempt takes over.
                 required:
                 - number
                 - specDigest
