@@ -29,7 +29,7 @@ ENV PATH=/opt/rljob/bin:$PATH:/usr/local/nvidia/bin PYTHONUNBUFFERED=1
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 NVIDIA_DRIVER_CAPABILITIES=compute,utility
 WORKDIR /opt/rljob/src
 COPY pyproject.toml constraints.txt ./
-ARG EXTRAS="vllm fla s3 mcp wandb tensorboard"
+ARG EXTRAS="vllm fla s3 gcs azure mcp wandb tensorboard"
 RUN python3 -m venv /opt/rljob && pip install --no-cache-dir uv \
     && uv pip install --no-cache --compile-bytecode --python /opt/rljob -c constraints.txt -r pyproject.toml \
         $(for extra in $EXTRAS; do echo --extra "$extra"; done)
