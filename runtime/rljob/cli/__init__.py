@@ -69,7 +69,9 @@ def run(
     metrics_port: MetricsPort = None,
 ) -> None:
     """Trains, or resumes the run in DIR."""
-    with handling_errors() as ending:
+    from rljob.cli.records import transcribing
+
+    with transcribing(), handling_errors() as ending:
         if sweeps:
             from rljob.cli.variants import run_variants, variants_of
 

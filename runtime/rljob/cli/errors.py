@@ -18,6 +18,7 @@ from rljob_api.errors import ExitCode
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
 OUTCOME_BYTES = 4096
+_LEAST_MESSAGE = 500  # characters, for which the warnings give way
 
 
 @dataclass
@@ -81,9 +82,12 @@ def _interrupt(number: int, frame: object) -> None:
 
 
 def _fitted(message: str, progress: Progress) -> bytes:
-    progress = progress.model_copy(update={"diagnosis": None})  # its texts are there, and room is short
+    progress = progress.model_copy(update={"diagnosis": None, "needs": Progress().needs})  # room is short
     while True:
         text = Outcome(message=message, progress=progress).model_dump_json().encode()
-        if len(text) <= OUTCOME_BYTES or not message:
+        if len(text) <= OUTCOME_BYTES or not (message or progress.warnings):
             return text
-        message = message[: len(message) * 3 // 4]
+        if progress.warnings and len(message) <= _LEAST_MESSAGE:
+            progress = progress.model_copy(update={"warnings": progress.warnings[:-1]})
+        else:
+            message = message[: len(message) * 3 // 4]

@@ -7,7 +7,7 @@ from pathlib import Path
 from rljob.driver.checkpoints import latest_checkpoint, read_checkpoint, whole_steps
 from rljob.driver.run_folder import RunFolder
 from rljob.errors import DamagedCheckpoint, UserError
-from rljob.report.page import read_folders, render
+from rljob.report.page import page_of
 from rljob.storage import Folder
 from rljob_api.job import Spec
 
@@ -74,13 +74,12 @@ def write_report(folders: list[str], output: Path) -> None:
     if output.is_dir() or output.parts[0].endswith(":"):  # what is left of a URL
         raise UserError(f"--output {output} is not a local file. Name one, such as report.html.")
     try:
-        page = render(*read_folders(folders))
+        page = page_of(folders)
     except PermissionError as error:
         raise UserError(f"A folder cannot be read: {error}. Check your access to it.") from error
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
-        # A model can write half of a surrogate pair, which UTF-8 cannot hold.
-        output.write_bytes(page.encode(errors="backslashreplace"))
+        output.write_bytes(page)
     except OSError as error:
         raise UserError(f"--output {output} cannot be written ({error.strerror}). Choose another file.") from error
     print(f"The report is in {output}", file=sys.stderr)

@@ -23,6 +23,11 @@ MAX_RUNS = 100
 MAX_DETAILED = 10  # runs that the page shows in full, with their timelines and episodes
 
 
+def page_of(locations: Sequence[str]) -> bytes:
+    # A model can write half of a surrogate pair, which UTF-8 cannot hold.
+    return render(*read_folders(locations)).encode(errors="backslashreplace")
+
+
 def read_folders(locations: Sequence[str]) -> tuple[list[RunView], list[SweepView]]:
     folders = list({folder.url: folder for folder in map(Folder, locations)}.values())
     records = [_record_of(folder) for folder in folders]
