@@ -11,4 +11,4 @@ spec:
   rewards: [{type: math}]
   rollout: {samplesPerPrompt: 8, maxNewTokens: 12}
   training: {steps: 12, promptsPerStep: 4, learningRate: 1e-5, schedule: {type: linear}}
-  storage: {persistentVolumeClaim: runs}  # for Kubernetes only
+  storage: {persistentVolumeClaim: runs}  # for Kubernetes, where `kubectl rljob submit` takes the data along

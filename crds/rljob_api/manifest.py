@@ -8,7 +8,7 @@ import re
 import reprlib
 import typing
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails, to_jsonable_python
@@ -51,25 +51,25 @@ def load_manifest(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -
     """
     document = load_document(path, overrides)
     validate(document, str(path))
-    values = (manifest_yaml.parse(override.partition("=")[2], "--set") for override in overrides)
-    typed = {text for value in values for text in _texts(value)}
-    make_paths_absolute(document["spec"], os.path.dirname(os.path.abspath(path)), typed)
+    make_paths_absolute(document["spec"], os.path.dirname(os.path.abspath(path)), _typed(overrides))
     return validate(document, str(path))
 
 
 def load_document(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> dict[str, Any]:
     """The file's job or profile as it was written, with the overrides applied. Other objects are ignored."""
-    try:
-        with open(path, "rb") as file:
-            text = file.read(manifest_yaml.MAX_BYTES + 1)
-    except OSError as error:
-        raise UserError(f"Cannot read the manifest {path}: {error.strerror}.") from None
     # A copy in which each use of a YAML alias is a value of its own, so that it can be changed alone.
-    document = to_jsonable_python(_only_job(manifest_yaml.parse(text, str(path)), str(path)))
+    document = to_jsonable_python(_only_job(_objects(path), str(path)))
     document.pop("status", None)  # as in the output of `kubectl get -o yaml`
     for override in overrides:
         _apply(document, override)
     return document
+
+
+def other_objects(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
+    """What the file holds besides its job, such as a claim."""
+    objects = _objects(path)
+    job = _only_job(objects, str(path))
+    return [to_jsonable_python(found) for found in objects if found is not job]
 
 
 def validate(document: dict[str, Any], where: str) -> Manifest:
@@ -97,15 +97,23 @@ def is_hub_id(path: str) -> bool:
     return bool(_HUB_ID.fullmatch(path)) and not _DATA_SUFFIX.search(path)
 
 
-def _only_job(documents: list[Any], where: str) -> dict[str, Any]:
+def _objects(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
+    try:
+        with open(path, "rb") as file:
+            text = file.read(manifest_yaml.MAX_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"Cannot read the manifest {path}: {error.strerror}.") from None
     objects: list[Any] = []
-    for document in documents:
+    for document in manifest_yaml.parse(text, str(path)):
         is_list = isinstance(document, dict) and str(document.get("kind")).endswith("List")
         if is_list and isinstance(document.get("items"), list):
             objects += document["items"]
         else:
             objects.append(document)
-    objects = [found for found in objects if isinstance(found, dict)]
+    return [found for found in objects if isinstance(found, dict)]
+
+
+def _only_job(objects: list[dict[str, Any]], where: str) -> dict[str, Any]:
     jobs = [found for found in objects if found.get("kind") in ("RLJob", "RLProfile")]
     if len(jobs) > 1:
         kinds = " and ".join(sorted({f"{job['kind']}s" for job in jobs}))
@@ -246,6 +254,11 @@ def _short(value: Any) -> str:
     return shortener.repr(value)
 
 
+def _typed(overrides: Sequence[str]) -> set[str]:
+    values = (manifest_yaml.parse(override.partition("=")[2], "--set") for override in overrides)
+    return {text for value in values for text in _texts(value)}
+
+
 def _texts(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
@@ -268,31 +281,54 @@ def _start_of(path: str, folder: str) -> str:
     return os.getcwd() if here > there else folder
 
 
+class LocalPath(NamedTuple):
+    """A field of a spec that names neither a URL nor something on the hub."""
+
+    section: dict[str, Any]
+    key: str
+    holds: Literal["model", "adapter", "run", "data", "axis", "output"]
+    path: str  # its value, made absolute
+
+
+def local_inputs(document: dict[str, Any], path: str | os.PathLike[str], overrides: Sequence[str]) -> list[LocalPath]:
+    """The paths that a job reads. It was loaded from the file `path`, with these overrides."""
+    found = _local_paths(document["spec"], os.path.dirname(os.path.abspath(path)), _typed(overrides))
+    return [place for place in found if place.holds != "output"]
+
+
 def make_paths_absolute(spec: dict[str, Any], folder: str, typed: Collection[str] = ()) -> None:
     """Makes a spec's local paths start at `folder`, in place. `typed` are the texts from the command line."""
+    for place in _local_paths(spec, folder, typed):
+        place.section[place.key] = place.path
 
-    def resolve(section: Any, key: str, may_be_on_hub: bool, is_input: bool = True) -> None:
+
+def _local_paths(spec: dict[str, Any], folder: str, typed: Collection[str]) -> Iterator[LocalPath]:
+    for section, key, holds in _path_fields(spec):
         value = section.get(key) if isinstance(section, dict) else None
         if not value or "://" in value:
-            return
+            continue
         path = os.path.expanduser(value)
+        may_be_on_hub = holds in ("model", "adapter", "data")
         if may_be_on_hub and is_hub_id(value) and not os.path.exists(os.path.join(folder, path)):
-            return
-        start = _start_of(path, folder) if is_input and value in typed and not os.path.isabs(path) else folder
-        section[key] = os.path.normpath(os.path.join(start, path))
+            continue
+        start = _start_of(path, folder) if holds != "output" and value in typed and not os.path.isabs(path) else folder
+        yield LocalPath(section, key, holds, os.path.normpath(os.path.join(start, path)))
 
+
+def _path_fields(spec: dict[str, Any]) -> Iterator[tuple[Any, str, Any]]:
+    """Each field that may hold a path: its section, if the spec has it, its key, and what it holds."""
     sweep = spec.get("sweep") or {}
     owners = (spec, *map(spec.get, MODEL_SECTIONS), *(spec.get("rewards") or []))
     models = [owner["model"] for owner in owners if owner and owner.get("model")]
     for model in filter(None, (*models, *(sweep.get("models") or []))):
-        resolve(model, "name", may_be_on_hub=True)
-        resolve(model.get("lora"), "path", may_be_on_hub=True)
-    resolve(spec.get("checkpoint"), "resumeFrom", may_be_on_hub=False)
-    resolve((spec.get("tracking") or {}).get("tensorboard"), "path", may_be_on_hub=False, is_input=False)
+        yield model, "name", "model"
+        yield model.get("lora"), "path", "adapter"
+    yield spec.get("checkpoint"), "resumeFrom", "run"
+    yield (spec.get("tracking") or {}).get("tensorboard"), "path", "output"
     data = spec.get("data") or {}
     for source in (*(data.get("train") or []), *(data.get("eval") or [])):
-        resolve(source, "path", may_be_on_hub=True)
+        yield source, "path", "data"
     for dataset in sweep.get("datasets") or []:
-        resolve(dataset.get("source"), "path", may_be_on_hub=True)
+        yield dataset.get("source"), "path", "data"
     for axis in sweep.get("files") or {}:
-        resolve(sweep["files"], axis, may_be_on_hub=False)
+        yield sweep["files"], axis, "axis"

@@ -83,10 +83,8 @@ def load(reference: str, field: str) -> Any:
             found = importlib.import_module(module_name)
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
-            raise UserError(
-                f"{field} is {reference!r}, but there is no module `{module_name}`. "
-                f"Put {module_name.replace('.', '/')}.py beside the manifest or in code.files."
-            ) from None
+            remedy = local_file_remedy(f"Put {module_name.replace('.', '/')}.py beside the manifest or in code.files.")
+            raise UserError(f"{field} is {reference!r}, but there is no module `{module_name}`. {remedy}") from None
         raise UserError(f"{field} is {reference!r}, but importing `{module_name}` failed: {describe(error)}") from None
     for part in name.split("."):
         if not hasattr(found, part):
@@ -95,6 +93,15 @@ def load(reference: str, field: str) -> Any:
             raise UserError(f"{field} is {reference!r}, but `{module_name}` has no `{name}`. {remedy}")
         found = getattr(found, part)
     return found
+
+
+def local_file_remedy(usual: str) -> str:
+    """What to do about a file that is not found. In a pod it was most likely left behind by `kubectl apply`."""
+    from rljob_api.driver import MANAGED_ENV
+
+    if not os.environ.get(MANAGED_ENV):
+        return usual
+    return "Pods cannot see your own files. Send the job with `kubectl rljob submit JOB.yaml`, which takes them along."
 
 
 def located(command: list[str]) -> list[str]:

@@ -36,5 +36,7 @@ def test_the_tutorial_trains_on_a_laptop(tiny_model, tmp_path):
     assert len(re.findall(r"^\d\.\d\d  [A-Z]", printed["Read the episodes"], re.MULTILINE)) == 8
     assert (reader.folder / "runs/cities/episodes/step-10.jsonl").exists()
     report = (reader.folder / "report.html").read_text()
+    assert "Step 15/15" in next((reader.folder / "runs/cities/logs").iterdir()).read_text()
+    assert (reader.folder / "runs/cities/report.html").exists()
     assert all(question in report for question in re.findall(r"\| ([^|]+\?) \|", SECTIONS["Read the report"]))
     assert all(line.partition("->")[0] in printed["Use the model"] for line in shown("Use the model"))

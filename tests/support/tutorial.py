@@ -41,9 +41,9 @@ class Reader:
                 (self.folder / title).write_text(text)
 
     def run_commands(self, heading):
-        return "".join(self._run(text) for language, _, text in BLOCK.findall(SECTIONS[heading]) if language == "sh")
+        return "".join(self.run(text) for language, _, text in BLOCK.findall(SECTIONS[heading]) if language == "sh")
 
-    def _run(self, commands):
+    def run(self, commands):
         shell = ["bash", "-euo", "pipefail", "-c", f"{self.prelude}\n{commands}"]
         done = subprocess.run(
             shell, cwd=self.folder, env=self.env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True

@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from rljob.cli.launch import fitted
 from rljob.usercode import local_modules
 from rljob_api.job import Spec
-from rljob_api.manifest import load_document, load_manifest, validate
+from rljob_api.manifest import load_document, load_manifest, local_inputs, validate
 from rljob_api.profile import ProfileSpec
 
 if TYPE_CHECKING:
@@ -28,6 +27,8 @@ SERVER_FIELDS = ("uid", "resourceVersion", "generation", "creationTimestamp", "m
 
 
 def check_job(manifest: Path, overrides: Sequence[str], show: int, fit: bool = False) -> None:
+    from rljob.cli.launch import fitted
+
     job = load_manifest(manifest, overrides)
     folder = str(manifest.absolute().parent)
     spec = fitted(job.spec) if fit else job.spec
@@ -77,18 +78,23 @@ _Dumper.add_representer(str, _Dumper.represent_str)
 
 
 def portable_manifest(manifest: Path, overrides: Sequence[str], name: str | None) -> str:
-    """The manifest as YAML, with the overrides applied and what it needs from this machine inlined."""
+    """The manifest as YAML, with the overrides applied and its code inlined."""
+    document = portable_document(manifest, overrides, name)
+    for place in local_inputs(document, manifest, overrides):
+        if os.path.exists(place.path):
+            log.warning("%s is on this machine. `kubectl rljob submit` takes it along to the job's pods.", place.path)
+    return as_yaml(document)
+
+
+def portable_document(manifest: Path, overrides: Sequence[str], name: str | None) -> dict[str, Any]:
+    """The job as it was written, with the overrides applied, and with its modules and a sweep's files inlined."""
     spec = load_manifest(manifest, overrides).spec
     document = load_document(manifest, overrides)
     folder = str(manifest.absolute().parent)
     metadata = {key: value for key, value in (document.get("metadata") or {}).items() if key not in SERVER_FIELDS}
     document["metadata"] = metadata | ({"name": name} if name else {})
-    models = [spec.model]
-    sources = [*spec.data.train, *spec.data.eval]
     if isinstance(spec, ProfileSpec):
         spec = _with_axes_inlined(spec, document)
-        models += spec.sweep.models
-        sources += [dataset.source for dataset in spec.sweep.datasets if dataset.source]
     if modules := local_modules(spec, folder):
         document["spec"]["code"] = (document["spec"].get("code") or {}) | {"files": spec.code.files | modules}
         log.info("Inlined %s. Whoever can read the job can read them.", ", ".join(modules))
@@ -96,11 +102,8 @@ def portable_manifest(manifest: Path, overrides: Sequence[str], name: str | None
     for word in (word for program in programs for word in program.command or ()):
         if word.removeprefix("./") not in modules and "/" in word and os.path.exists(os.path.join(folder, word)):
             log.warning("%s is on this machine. The job's pods need it in their image or on their claim.", word)
-    for path in (*(model.name for model in models), *(source.path for source in sources)):
-        if path and os.path.exists(path):
-            log.warning("%s is on this machine. The job's pods need it on their claim, at a URL or on the hub.", path)
     validate(document, str(manifest))
-    return as_yaml(document)
+    return document
 
 
 def print_imported(imported: "Imported") -> None:

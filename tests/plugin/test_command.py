@@ -1,0 +1,31 @@
+import subprocess
+import sys
+
+import pytest
+
+from rljob.plugin.kubectl import split_flags
+
+
+@pytest.mark.parametrize(
+    ("arguments", "flags", "rest"),
+    [
+        ("logs job -n team -f", "--namespace=team", "logs job -f"),
+        ("--context=a fetch job -nteam -o out model", "--context=a --namespace=team", "fetch job -o out model"),
+        (
+            "submit j --name n --set a=b --as-group x --as-group y",
+            "--as-group=x --as-group=y",
+            "submit j --name n --set a=b",
+        ),
+        ("logs --insecure-skip-tls-verify job --storage s", "--insecure-skip-tls-verify", "logs job --storage s"),
+    ],
+)
+def test_kubectls_flags_go_anywhere(arguments, flags, rest):
+    kubectl, left = split_flags(arguments.split())
+    assert (list(kubectl.flags), left) == (flags.split(), rest.split())
+
+
+def test_the_plugin_imports_nothing_heavy():
+    modules = ", ".join(f"rljob.plugin.{name}" for name in ("submit", "logs", "fetch"))
+    code = f"import sys, {modules}, rljob.data.formats, rljob.data.images, rljob.profiler.setups; print(*sys.modules)"
+    imported = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"torch", "transformers", "ray", "datasets", "kubernetes"}.intersection(imported)
