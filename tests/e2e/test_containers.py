@@ -1,5 +1,6 @@
 """A pod for each episode, from the chart's container service, in a namespace that enforces `restricted`."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -9,6 +10,9 @@ import pytest
 import yaml
 
 from rljob.containers.episode import Containers
+from rljob.containers.pods import PodRuntime
+from rljob.containers.settings import settings_for
+from rljob.containers.shell import first_line
 from rljob_api.container import POD_ENV, SERVICE_ENV, TOKEN_ENV, AgentContainer
 from rljob_operator.kube.kinds import EPISODE_LABEL, POD, RAYCLUSTER
 from support.containers import HOLD_ONE, check_commands
@@ -56,6 +60,25 @@ def wait_for_a_held_pod(kube):
     kube.wait("coding", lambda _: any(map(is_held, episodes_pods(kube))), START)
 
 
+async def check_slow_reader(container):
+    """The API server hangs up while the end of the output still waits in the service's buffers."""
+    sizes = []
+
+    async def feed():
+        yield first_line(f"head -c {2**24} /dev/zero")
+
+    async def receive(_, data):
+        sizes.append(len(data))
+        await asyncio.sleep(len(data) / 2**23)
+
+    runtime = PodRuntime()
+    request = settings_for(container, {}, "agent.container").request(IMAGE)
+    async with runtime.start(request) as pod:
+        assert await asyncio.gather(*(pod.shell(feed(), receive) for _ in range(4))) == [0] * 4
+    await runtime.close()
+    assert sum(sizes) == 4 * 2**24
+
+
 async def test_a_harbor_task_trains_with_a_pod_for_each_episode(kube, model, private, tmp_path, monkeypatch):
     kube.kubectl("cp", ROOT / "examples/coding/tasks/fix-median", "shell:/storage/task")
     job = yaml.safe_load((ROOT / "examples/coding/job.yaml").read_text())
@@ -89,6 +112,7 @@ async def test_a_harbor_task_trains_with_a_pod_for_each_episode(kube, model, pri
         container = AgentContainer(**spec["agent"]["container"], workdir="/tmp/work", env={"GREETING": "hi"})
         async with contextlib.aclosing(Containers(container, "agent.container")) as containers:
             await check_commands(containers, tmp_path)
+        await check_slow_reader(container)
 
     kube.wait("coding", lambda status: status.get("step", 0) >= 2, START)
     wait_for_a_held_pod(kube)
