@@ -169,6 +169,32 @@ async def test_a_sidecars_program_writes_only_in_its_own_folder(sidecar, monkeyp
     assert "PermissionError" in (await Sandbox("auto").run(Program(f"open('{tmp_path}/left', 'w')"))).error
 
 
+async def test_a_sidecars_program_cannot_read_a_mounted_token(program, monkeypatch, tmp_path):
+    """The sidecar gets a /run of its own, with a made-up token where EKS's webhook would put one."""
+    if ctypes.CDLL(None).syscall(444, None, 0, 1) < 0:
+        pytest.skip("this kernel has no Landlock")
+    token = tmp_path / "run/secrets/eks.amazonaws.com/serviceaccount/token"
+    token.parent.mkdir(parents=True)
+    token.write_text("made up")
+    (tmp_path / "run/plain").write_text("plain")
+    (tmp_path / "run/link").symlink_to("secrets")
+    monkeypatch.setenv(SIDECAR_ENV, name := uuid.uuid4().hex)
+    wrapper = [program("bwrap"), "--die-with-parent", "--dev-bind", "/", "/", "--bind", tmp_path / "run", "/run"]
+    with subprocess.Popen([*wrapper, sys.executable, "-m", "rljob.sandbox.server", name, str(2**31)]) as server:
+        try:
+            for folder in ("/var/run/secrets", "/run/secrets", "/run/link", "/proc/self/root/run/secrets"):
+                reading = f"open('{folder}/eks.amazonaws.com/serviceaccount/token').read()"
+                for attempt in (Program(reading, show_last=True), Program("", checks=reading)):
+                    assert "PermissionError" in (await Sandbox("auto").run(attempt)).error
+            source = (
+                "import yaml; open('own', 'w').write('own'); print(*(open(path).read() for path in input().split()))"
+            )
+            result = await Sandbox("auto").run(Program(source, stdin="own /run/plain /dev/null"))
+        finally:
+            server.terminate()
+    assert (result.output.split(), result.error) == (["own", "plain"], None)
+
+
 async def test_bubblewrap_hides_files(program, tmp_path):
     """A sidecar has no such files to hide: its container does not mount them."""
     program("bwrap")

@@ -32,7 +32,8 @@ _ALLOW, _ERRNO = 0x7FFF0000, 0x00050000
 _MASKED_EQUAL, _NOT_EQUAL = 7, 1
 _CLONE_THREAD = 0x10000
 _PR_SET_DUMPABLE, _PR_SET_NO_NEW_PRIVS = 4, 38
-_WRITE_FILE, _CHANGE_FOLDER, _MAKE_BLOCK_DEVICE = 0x2, 0x1FF0, 0x800  # Landlock's rights
+_WRITE_FILE, _READ_FILE, _CHANGE_FOLDER, _MAKE_BLOCK_DEVICE = 0x2, 0x4, 0x1FF0, 0x800  # Landlock's rights
+_SECRETS = ("/var/run/secrets", "/run/secrets")  # where the kubelet and the clouds' webhooks mount tokens
 _DENIED = (
     # The network, which a sidecar shares with its pod.
     "socket socketcall connect bind io_uring_setup "
@@ -87,17 +88,35 @@ def restrict_files(rights: int) -> None:
     """Keeps these rights only in the current folder, where the kernel has Landlock.
 
     So a sidecar's programs leave nothing for each other. Whatever the rights, Landlock also closes the memory and the
-    descriptors of all other processes.
+    descriptors of all other processes. And where tokens are mounted, they can no longer be read.
     """
+    hidden = {os.path.realpath(path) for path in _SECRETS if os.path.exists(path)}
+    rules = [(".", rights), (os.devnull, rights & _WRITE_FILE)]
+    if hidden:
+        rules += [(path, _READ_FILE) for path in paths_around(hidden, "/")]
+        rights |= _READ_FILE
     libc = ctypes.CDLL(None)
     create_ruleset, add_rule, restrict_self = 444, 445, 446  # the same on every architecture
     ruleset = libc.syscall(create_ruleset, struct.pack("Q", rights), ctypes.c_size_t(8), 0)
     if ruleset < 0:
         return
-    for path, kept in ((".", rights), (os.devnull, rights & _WRITE_FILE)):
-        libc.syscall(add_rule, ruleset, 1, struct.pack("=Qi", kept, os.open(path, os.O_PATH)), 0)
+    for path, kept in rules:
+        descriptor = os.open(path, os.O_PATH)
+        libc.syscall(add_rule, ruleset, 1, struct.pack("=Qi", kept, descriptor), 0)
+        os.close(descriptor)
     libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     libc.syscall(restrict_self, ruleset, 0)
+
+
+def paths_around(hidden: set[str], folder: str) -> list[str]:
+    """The fewest paths that cover a folder but for the hidden ones. Landlock has rules that allow, and none to deny."""
+    paths = []
+    for entry in os.scandir(folder):
+        if entry.is_symlink() or entry.path in hidden:  # a link is judged by where it leads
+            continue
+        is_above = any(path.startswith(f"{entry.path}/") for path in hidden)
+        paths += paths_around(hidden, entry.path) if is_above else [entry.path]
+    return paths
 
 
 def hide_from_programs() -> None:
