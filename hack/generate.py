@@ -11,6 +11,7 @@ from metric_reference import metric_reference
 from model_reference import model_reference
 
 from rljob_api.schema import DEFINITIONS, Schema, crd, when_fields_change
+from rljob_api.transfer import transfer_crd
 from rljob_operator.settings import Settings
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -111,18 +112,24 @@ def values_schema() -> str:
         prometheusNamespace=text,
         labels=texts,
         interval=text,
-        alerts=section(enabled=flag, labels=texts, overrides=table),
+        alerts=section(enabled=flag, labels=texts, overrides=table, runbookUrl=text),
         dashboards=section(enabled=auto, namespace=text, labels=texts, annotations=texts),
     )
     del schema["properties"]["operatorNamespace"], schema["properties"]["containerService"]
     schema["properties"] |= {
-        "image": text | {"minLength": 1},
+        "image": text,
+        "replicas": {"type": "integer", "minimum": 0},
+        "podDisruptionBudget": section(enabled=auto),
         "imagePullPolicy": {"enum": ["Always", "IfNotPresent", "Never"]},
         "imagePullSecrets": items,
         "resources": table,
         "nodeSelector": table,
         "tolerations": items,
         "priorityClassName": text,
+        "affinity": table,
+        "podAnnotations": texts,
+        "podSecurityContext": table,
+        "tests": section(namespace=text, spec=table),
         "crds": switch,
         "userRoles": switch,
         "admissionPolicy": switch,
@@ -138,7 +145,7 @@ def generated_files() -> dict[Path, str]:
     files = {ROOT / "charts/rljob/values.schema.json": values_schema(), ROOT / "docs/fields.md": field_reference(crds)}
     files[ROOT / "docs/metrics.md"] = f"<!-- {NOTICE} -->\n{metric_reference()}"
     files[ROOT / "docs/models.md"] = f"<!-- {NOTICE} -->\n{model_reference()}"
-    for definition in crds.values():
+    for definition in (*crds.values(), transfer_crd()):
         text = f"# {NOTICE}\n" + yaml.dump(definition, Dumper=Dumper, sort_keys=False, width=120, allow_unicode=True)
         for folder in ("crds", "charts/rljob/files/crds"):
             files[ROOT / folder / f"{definition['spec']['names']['plural']}.yaml"] = text

@@ -1,7 +1,13 @@
 # docs/administration.md explains each of these.
 
-# The operator's own pod. `make images` builds and pushes its image and the runtime's.
-image: rljob-operator:0.1.0
+# Where `make images REGISTRY=...` pushed the images. Their tag is the chart's version, so they follow an upgrade.
+registry: ""
+
+# The operator's own pods. `image` names another image than the registry's.
+image: ""
+replicas: 2
+# With `auto`, there is none on a cluster of one node, which it would keep from being drained.
+podDisruptionBudget: {enabled: auto}
 imagePullPolicy: IfNotPresent
 imagePullSecrets: []
 resources:
@@ -10,6 +16,9 @@ resources:
 nodeSelector: {}
 tolerations: []
 priorityClassName: ""
+affinity: {}
+podAnnotations: {}
+podSecurityContext: {runAsNonRoot: true, runAsUser: 1000, runAsGroup: 1000, seccompProfile: {type: RuntimeDefault}}
 
 # Confines the operator, and its rights, to these namespaces. Empty means all.
 namespaces: []
@@ -19,6 +28,8 @@ nodePools: []
 #  - name: h100
 #    nodeSelector: {nvidia.com/gpu.product: NVIDIA-H100-80GB-HBM3}
 #    topology: {required: cloud.google.com/gce-topology-block}
+#  - name: dra
+#    deviceClass: gpu.nvidia.com
 #  - name: spot
 #    nodeSelector: {cloud.google.com/gke-spot: "true"}
 #    spot: true
@@ -26,7 +37,8 @@ allowJobNodePools: true
 
 # What lies under every job's spec.
 defaults:
-  image: rljob-runtime:0.1.0
+  # Another image than the registry's.
+  image: ""
   # The Kueue LocalQueue, in each job's namespace, of a job that names none. Jobs can then not autoscale.
   queue: ""
   hub: {}
@@ -39,6 +51,30 @@ defaults:
   # pool, resources, sharedMemory and podTemplate for each of driver, head, producers and consumers.
   # reference, critic, teacher, visionEncoder and rewards may have their own, and otherwise have the consumers'.
   roles: {}
+  # Requests that nothing sets follow from the preflight's estimate. Turn diskInQueues on once every ClusterQueue
+  # covers ephemeral-storage.
+  requestsFromEstimate: {memory: true, disk: true, diskInQueues: false}
+
+# What a job may ask for beyond `defaults`. docs/security.md explains these. In a list, * stands for any text.
+guardRails:
+  serviceAccounts: []
+  allowTokens: false
+  hostPaths: []
+  # Kinds of volume that reach past the namespace's claims, such as nfs.
+  volumeTypes: []
+  capabilities: []
+  allowRoot: false
+  allowHostNetwork: false
+  allowPrivileged: false
+  # GPUs and other devices for the driver and Ray's head.
+  allowDriverDevices: false
+  # A storage.path that does not begin with the job's namespace.
+  allowAnyStoragePath: false
+  storageUris: ["*"]
+  images: ["*"]
+  secrets: ["*"]
+  # No rail holds in these.
+  exemptNamespaces: []
 
 networkPolicy:
   enabled: true
@@ -71,8 +107,12 @@ pollSeconds: 5
 crds: {enabled: true}
 # Lets the holders of Kubernetes' view, edit and admin roles see and manage RLJobs and RLProfiles.
 userRoles: {enabled: true}
-# Refuses an unknown pool, or a job with no run folder, at `kubectl apply`.
+# Refuses an unknown pool, a job with no run folder, and the plainest breaches of guardRails, at `kubectl apply`.
 admissionPolicy: {enabled: true}
+
+# What `helm test` runs: examples/hello.yaml, with `spec` merged over its own, as in {model: {name: /storage/tiny}}.
+# The namespace is the first of `namespaces` if left empty, or else the release's.
+tests: {namespace: "", spec: {}}
 
 # docs/monitoring.md explains these.
 monitoring:
@@ -88,5 +128,7 @@ monitoring:
     labels: {}
     # By name, as in `RLJobStalled: {for: 1h}` or `RLJobEntropyCollapsed: {enabled: false}`.
     overrides: {}
+    # Where docs/runbook.md can be read. With it, each alert has a runbook_url.
+    runbookUrl: ""
   # ConfigMaps for Grafana's sidecar. `auto` makes them together with the PodMonitors.
   dashboards: {enabled: auto, namespace: "", labels: {grafana_dashboard: "1"}, annotations: {}}

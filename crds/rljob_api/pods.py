@@ -9,14 +9,18 @@ from rljob_api.section import Record, Section, is_unset, rule
 
 STORAGE_MOUNT = "/storage"
 """Where pods see `storage.persistentVolumeClaim`."""
+CACHE_MOUNT = "/cache"
+"""Where they see `storage.cache`."""
 ACCELERATOR_MEMORY_ENV = "RLJOB_ACCELERATOR_MEMORY"
 """Tells the driver each role's `acceleratorMemory`, as JSON from role to bytes, since the chart's pools are not in the
 spec. A role whose pool does not say is left out."""
 POD_MEMORY_ENV = "RLJOB_POD_MEMORY"
 """Tells the driver its own and each role's `PodMemory`, as JSON by role, for the same reason."""
 
+MIB = 2**20
 _GIB = 2**30
-SMALLEST_OBJECT_STORE = 80 * 2**20  # Ray refuses less
+MAX_NEED = 2**31 - 1  # of a `PodNeed`
+SMALLEST_OBJECT_STORE = 80 * MIB  # Ray refuses less
 
 QUANTITY_PATTERN = r"^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$"
 
@@ -69,11 +73,11 @@ class Pods(Section):
     pool: Label | None = None
     """The name of a node pool, from `nodePools` or from the chart. Any node if left out."""
     resources: Resources | None = None
-    """CPU and memory of each pod. If left out, it requests 2 CPUs and 8Gi for each accelerator, or else 250m and 1Gi.
-    Accelerators come from `gpus`."""
+    """CPU and memory of each pod. If left out, it requests 2 CPUs and 8Gi for each accelerator, or else 250m and 1Gi,
+    and more memory and disk where the preflight estimates more. Accelerators come from `gpus`."""
     shared_memory: Quantity | None = None
     """The size of `/dev/shm`, which holds Ray's object store. If left out: half of the memory limit, or else 64Gi for
-    each accelerator, or else 2Gi."""
+    each accelerator, or else 2Gi, and more where the preflight estimates more."""
     pod_template: dict[str, Any] | None = None
     """A strategic merge patch for these pods, applied last. Our container is named `main`."""
 
@@ -100,12 +104,12 @@ def object_store_bytes(shared_memory: int) -> int:
 class PodNeed(Record):
     """What the preflight estimates that one pod of a role needs, in MiB."""
 
-    memory: int = Field(0, ge=0, le=2**31 - 1)
+    memory: int = Field(0, ge=0, le=MAX_NEED)
     """Host memory at its peak, with what the object store holds."""
-    store: int = Field(0, ge=0, le=2**31 - 1)
+    store: int = Field(0, ge=0, le=MAX_NEED)
     """The least that Ray's object store must hold."""
-    disk: int = Field(0, ge=0, le=2**31 - 1)
-    """What it downloads to its node's disk."""
+    disk: int = Field(0, ge=0, le=MAX_NEED)
+    """The models that it downloads, which go to its node's disk unless the job has a cache."""
 
 
 class PodMemory(Record):
@@ -114,6 +118,8 @@ class PodMemory(Record):
     request: int
     limit: int | None = None
     store: int  # Ray's object store, whose contents count towards the other two
+    request_follows: bool = False  # nobody has set the request, and the operator will raise it to the role's `PodNeed`
+    largest_store: int = 0  # how far it will raise the store likewise
 
     @classmethod
     def within(cls, request: int, limit: int | None, store: int) -> "PodMemory":
@@ -122,11 +128,13 @@ class PodMemory(Record):
 
     @classmethod
     def of(cls, pods: Pods, gpus: int) -> "PodMemory":
-        """As the manifest alone has it."""
+        """As the manifest has it, under the chart's own values."""
         resources = pods.resources or Resources()
         request, limit = (bytes_of(each.get("memory", "0")) for each in (resources.requests, resources.limits))
         store = object_store_bytes(shared_memory_bytes(pods.shared_memory, resources, gpus))
-        return cls.within(request or limit or default_memory_gibibytes(gpus) * _GIB, limit or None, store)
+        pod = cls.within(request or limit or default_memory_gibibytes(gpus) * _GIB, limit or None, store)
+        largest = pod.store if pods.shared_memory else limit // 2 or MAX_NEED * MIB
+        return pod.model_copy(update={"request_follows": not (request or limit), "largest_store": largest})
 
 
 class Toleration(Section):
@@ -177,6 +185,23 @@ class NodePool(Section):
     spot: bool = False
     """Spot (preemptible) nodes. Pods tolerate the clouds' spot taints, and leave a lost node after 10 s, not 60."""
     topology: Topology | None = Field(None, exclude_if=is_unset)
+    device_class: ObjectName | None = Field(None, exclude_if=is_unset)
+    """Dynamic resource allocation (DRA): a DeviceClass such as `gpu.nvidia.com`. A pod then claims `gpus` devices of
+    it, in place of the resource `accelerator`. It needs Kubernetes 1.34."""
+    resource_claim_template: ObjectName | None = Field(None, exclude_if=is_unset)
+    """The same with a ResourceClaimTemplate for one accelerator, in the job's namespace. A pod gets `gpus` claims."""
+
+    @rule(
+        "set deviceClass or resourceClaimTemplate, not both",
+        cel="!(has(self.deviceClass) && has(self.resourceClaimTemplate))",
+        broken_by={"name": "a", "deviceClass": "gpu.example.com", "resourceClaimTemplate": "one-gpu"},
+    )
+    def has_one_source(self) -> bool:
+        return self.device_class is None or self.resource_claim_template is None
+
+    @property
+    def uses_claims(self) -> bool:
+        return bool(self.device_class or self.resource_claim_template)
 
 
 class Storage(Section):
@@ -187,9 +212,10 @@ class Storage(Section):
     uri: str | None = Field(None, max_length=1024, pattern=r"^[a-z][a-z0-9+]*://.+$")
     """An fsspec URL such as `s3://bucket/runs`, in place of a claim."""
     path: str | None = Field(None, min_length=1, max_length=512)
-    """The run folder within the claim or under the URL. `NAMESPACE/NAME` if left out."""
+    """The run folder within the claim or under the URL. `NAMESPACE/NAME` if left out. It must begin with `NAMESPACE/`,
+    unless the chart allows any."""
     cache: ObjectName | None = None
-    """A claim for hub downloads, which pods and jobs share. Without it each pod downloads the model."""
+    """A claim for hub downloads, which the namespace's pods and jobs share. Without it each pod downloads the model."""
 
     @rule(
         "set persistentVolumeClaim or uri, not both",

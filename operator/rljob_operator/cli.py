@@ -30,6 +30,9 @@ def run(
     values: Values = None,
     port: Annotated[int, typer.Option(help="Serves /healthz, /readyz and /metrics.")] = 8080,
     host: Annotated[str | None, typer.Option(help="The address to serve them on. All if left out.")] = None,
+    lease: Annotated[
+        str | None, typer.Option(help="NAMESPACE/NAME of a Lease. Of the operators that name it, one acts at a time.")
+    ] = None,
 ) -> None:
     """Runs the operator, in a pod or on the cluster of the current kubeconfig."""
     import uvloop
@@ -42,7 +45,7 @@ def run(
     # A full collection stops every pass, and would mostly walk the libraries' objects.
     gc.freeze()
     gc.set_threshold(20_000)
-    while uvloop.run(serve(settings, host, port)):
+    while uvloop.run(serve(settings, host, port, lease)):
         pass
 
 

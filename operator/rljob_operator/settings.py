@@ -1,10 +1,14 @@
 """What the administrator sets. The chart's values have the same shape."""
 
+import re
+from collections.abc import Sequence
+from functools import cache
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import yaml
-from pydantic import ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, Field, ValidationError, model_validator
 
 from rljob_api.errors import UserError
 from rljob_api.pods import EnvVar, Label, NodePool, ObjectName, Pods
@@ -40,10 +44,20 @@ class Roles(Section):
     rewards: Pods | None = None
 
 
+class RequestsFromEstimate(Section):
+    """Which of a pod's requests follow from the preflight's estimate, where nothing else sets them."""
+
+    memory: bool = True
+    disk: bool = True
+    disk_in_queues: bool = False
+    """Kueue admits no job that requests a resource which its ClusterQueue does not cover."""
+
+
 class Defaults(Section):
     """What lies under every job's spec."""
 
-    image: str = Field("rljob-runtime:0.1.0", min_length=1)
+    image: str = ""
+    """The runtime image of this version, in `registry`, if left empty."""
     queue: str = Field("", max_length=63, pattern=r"^([a-z0-9]([-.a-z0-9]*[a-z0-9])?)?$")
     """The Kueue LocalQueue of a job that names none."""
     hub: Hub = Field(default_factory=Hub)
@@ -51,6 +65,47 @@ class Defaults(Section):
     env_from: list[dict[str, Any]] = Field(default_factory=list)
     pod_template: dict[str, Any] | None = None
     roles: Roles = Field(default_factory=Roles)
+    requests_from_estimate: RequestsFromEstimate = Field(default_factory=RequestsFromEstimate)
+
+
+def matches(patterns: Sequence[str], name: str) -> bool:
+    """Whether one of the patterns is the whole name. In a pattern, * stands for any text."""
+    return bool(patterns and _expression(*patterns).fullmatch(name))
+
+
+@cache
+def _expression(*patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(".*".join(map(re.escape, pattern.split("*"))) for pattern in patterns), re.DOTALL)
+
+
+class GuardRails(Section):
+    """What a job may ask for, beyond what `defaults` give it. Each list holds patterns."""
+
+    service_accounts: list[str] = Field(default_factory=list)
+    allow_tokens: bool = False
+    host_paths: list[str] = Field(default_factory=list)
+    volume_types: list[str] = Field(default_factory=list)
+    capabilities: list[str] = Field(default_factory=list)
+    allow_root: bool = False
+    allow_host_network: bool = False
+    allow_privileged: bool = False
+    allow_driver_devices: bool = False
+    allow_any_storage_path: bool = False
+    storage_uris: list[str] = Field(default_factory=lambda: ["*"])
+    images: list[str] = Field(default_factory=lambda: ["*"])
+    secrets: list[str] = Field(default_factory=lambda: ["*"])
+    exempt_namespaces: list[str] = Field(default_factory=list)
+
+    def of(self, namespace: str) -> "GuardRails":
+        """The rails that hold in a namespace."""
+        if not matches(self.exempt_namespaces, namespace):
+            return self
+        return self.model_copy(update={name: ["*"] if isinstance(value, list) else True for name, value in self})
+
+    def allows(self, rail: str, subject: str) -> bool:
+        """`rail` names a field. If that is a list, `subject` must match it."""
+        value = getattr(self, rail)
+        return matches(value, subject) if isinstance(value, list) else bool(value)
 
 
 class NetworkPolicy(Section):
@@ -78,15 +133,24 @@ class Settings(Section):
 
     model_config = ConfigDict(extra="ignore")  # so that a whole values file will do
 
+    registry: str = ""
     namespaces: list[Label] = Field(default_factory=list)
     operator_namespace: str | None = None
     node_pools: list[NodePool] = Field(default_factory=list)
     allow_job_node_pools: bool = True
     defaults: Defaults = Field(default_factory=Defaults)
+    guard_rails: GuardRails = Field(default_factory=GuardRails)
     network_policy: NetworkPolicy = Field(default_factory=NetworkPolicy)
     containers: ContainerService = Field(default_factory=ContainerService)
     container_service: str = "http://rljob-containers.rljob.svc:8080"  # the chart fills in its own
     poll_seconds: float = Field(5, gt=0)
+
+    @model_validator(mode="after")
+    def _fill_in_image(self) -> Self:
+        if not self.defaults.image:
+            image = f"{self.registry.rstrip('/')}/rljob-runtime:{version('rljob')}".lstrip("/")
+            object.__setattr__(self, "defaults", self.defaults.model_copy(update={"image": image}))  # it is frozen
+        return self
 
 
 def load_settings(path: Path | None) -> Settings:

@@ -10,12 +10,12 @@ numbers = itertools.count()
 
 @pytest.fixture(scope="session")
 def admin(program, tmp_path_factory):
-    """A real API server with the chart installed, and no node."""
+    """A real API server with the chart installed, and no node. Namespaces named rails-* bring their own guard rails."""
     for name in CONTROL_PLANE:
         program(name)
     with control_plane(tmp_path_factory.mktemp("control-plane")) as kube:
         kube = kube.new_namespace("rljob")
-        kube.helm("install", "rljob", values={"nodePools": POOLS})
+        kube.helm("install", "rljob", values={"nodePools": POOLS, "guardRails": {"exemptNamespaces": ["rails-*"]}})
         wait_for_crds(kube)
         yield kube
 

@@ -11,7 +11,7 @@ from rljob_api import manifest_yaml
 from rljob_api.driver import QUIET_ENV
 from rljob_api.errors import UserError
 from rljob_api.job import RLJob, Spec
-from rljob_api.pods import PodMemory
+from rljob_api.pods import PodMemory, PodNeed
 from rljob_operator.children import all_children
 from rljob_operator.children.blueprint import Blueprint, Fault
 from rljob_operator.children.strategic_merge import merge
@@ -243,12 +243,64 @@ def test_the_driver_is_told_each_pods_memory_as_the_chart_and_templates_leave_it
     sections = {"consumers": {"gpus": 2}, "producers": {"gpus": 1, "resources": {"limits": {"memory": "40Gi"}}}}
     spec = blueprint(**sections).spec
     alone = {role: PodMemory.of(each, each.gpus) for role, each in spec.worker_roles.items()}
-    assert told(**sections) == alone | {"driver": PodMemory.of(spec.driver, 0)}
+    driver = PodMemory(request=2**30, store=3 * 2**29, largest_store=3 * 2**29)  # which is made before the estimate
+    assert told(**sections) == alone | {"driver": driver}
+    assert (alone["consumer"].request_follows, alone["producer"].request_follows) == (True, False)
 
     chart = {"consumers": {"resources": {"requests": {"memory": "100Gi"}}, "sharedMemory": "400Gi"}}
     patch = {"spec": {"containers": [{"name": "main", "resources": {"limits": {"memory": "200Gi"}}}]}}
     found = told({"defaults": {"roles": chart}}, consumers={"gpus": 2, "podTemplate": patch})
-    assert found["consumer"] == PodMemory(request=100 * 2**30, limit=200 * 2**30, store=100 * 2**30)
+    assert found["consumer"] == PodMemory(
+        request=100 * 2**30, limit=200 * 2**30, store=100 * 2**30, largest_store=100 * 2**30
+    )
+
+
+def test_requests_that_nobody_has_set_follow_from_the_estimate():
+    def sized(settings=None, need=None, **sections):
+        needs = {"consumer": PodNeed(**need or {"memory": 200_000, "store": 150_000, "disk": 70_000})}
+        made = {child["kind"]: child for child in all_children(blueprint(settings, **sections).sized(needs))}
+        container = main(groups(made)["consumer"]["template"]["spec"])
+        requests = container["resources"]["requests"]
+        store = int(env(container)["RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES"]) // 2**20
+        return requests.get("memory"), store, requests.get("ephemeral-storage")
+
+    assert sized() == ("200000Mi", 150_000, "70000Mi")
+    assert sized(need={"memory": 900, "store": 100}) == ("1Gi", 1536, None)
+    own = {"resources": {"requests": {"memory": "5Gi", "ephemeral-storage": "6Gi"}}, "sharedMemory": "4Gi"}
+    assert sized(consumers=own) == sized({"defaults": {"roles": {"consumers": own}}}) == ("5Gi", 3072, "6Gi")
+    limited = {"spec": {"containers": [{"name": "main", "resources": {"limits": {"memory": "9Gi"}}}]}}
+    assert sized(podTemplate=limited)[0] is None
+    assert sized(storage={"uri": "s3://runs", "cache": "models"})[2] is None
+    assert sized(scheduling={"queue": "team"})[2] is None
+    assert sized({"defaults": {"queue": "team", "requestsFromEstimate": {"diskInQueues": True}}})[2] == "70000Mi"
+    assert sized({"defaults": {"requestsFromEstimate": {"memory": False, "disk": False}}}) == ("1Gi", 1536, None)
+
+
+def test_a_jobs_queue_is_its_own_or_its_labels_or_the_charts():
+    def queue(**options):
+        return children(**options)["RayCluster"]["metadata"]["labels"].get("kueue.x-k8s.io/queue-name")
+
+    chart = {"settings": {"defaults": {"queue": "charts"}}}
+    labelled = chart | {"metadata": {"labels": {"kueue.x-k8s.io/queue-name": "labels"}}}
+    found = [queue(), queue(**chart), queue(**labelled), queue(**labelled, scheduling={"queue": "own"})]
+    assert found == [None, "charts", "labels", "own"]
+    with pytest.raises(Fault, match="the queue 'charts', which admits a job at one size"):
+        queue(**chart, producers={"autoscale": {"maxReplicas": 2}})
+
+
+def test_a_pools_ray_pods_ask_for_its_topology_unless_a_template_has_chosen():
+    pools = [{"name": "rack", "topology": {"required": "example.com/rack"}}]
+    own = {"kueue.x-k8s.io/podset-preferred-topology": "example.com/block"}
+    roles = {role: {"pool": "rack"} for role in ("driver", "consumers")}
+    made = groups(
+        children(
+            nodePools=pools, producers={"pool": "rack", "podTemplate": {"metadata": {"annotations": own}}}, **roles
+        )
+    )
+    annotations = {role: group["template"]["metadata"]["annotations"] for role, group in made.items()}
+    asked = {role: {key: value for key, value in each.items() if "kueue" in key} for role, each in annotations.items()}
+    required = {"kueue.x-k8s.io/podset-required-topology": "example.com/rack"}
+    assert asked == {"driver": {}, "head": {}, "producer": own, "consumer": required}
 
 
 def test_a_job_with_no_producers_has_none_to_autoscale():
@@ -319,8 +371,8 @@ def test_schedulers_labels_reach_the_cluster_and_not_the_driver():
     scheduling = {"queue": "q", "priorityClassName": "high"}
     made = children(metadata={"labels": labels, "annotations": annotations}, scheduling=scheduling)
 
-    def foreign(part):
-        return {key: value for key, value in part["metadata"]["labels"].items() if not key.startswith("rljob.dev/")}
+    def foreign(part, kind="labels"):
+        return {key: value for key, value in part["metadata"][kind].items() if not key.startswith("rljob.dev/")}
 
     passed = {"volcano.sh/queue-name": "v", "kai.scheduler/queue": "k", "team": "t"}
     assert foreign(groups(made)["consumer"]["template"]) == passed
@@ -329,16 +381,16 @@ def test_schedulers_labels_reach_the_cluster_and_not_the_driver():
         "ray.io/priority-class-name": "high",
     }
     assert foreign(made["Job"]) == foreign(made["Job"]["spec"]["template"]) == {"team": "t"}
-    assert made["RayCluster"]["metadata"]["annotations"] == {"kueue.x-k8s.io/elastic-job": "true"}
+    assert foreign(made["RayCluster"], "annotations") == {"kueue.x-k8s.io/elastic-job": "true"}
     assert {group["template"]["spec"]["priorityClassName"] for group in groups(made).values()} == {"high"}
 
 
 def test_no_text_of_a_spec_reaches_a_command_line_but_the_run_folder():
     text = "x'; echo $(HOME) #"
-    made = children(model=text, data={"systemPrompt": text}, storage={"uri": "s3://runs", "path": text})
+    made = children(model=text, data={"systemPrompt": text}, storage={"uri": "s3://runs", "path": f"team/{text}"})
     assert text not in json.dumps(made["RayCluster"])
     driver = main(made["Job"]["spec"]["template"]["spec"])
-    assert driver["command"] == ["rljob", "run"] and "--output=s3://runs/x'; echo $$(HOME) #" in driver["args"]
+    assert driver["command"] == ["rljob", "run"] and "--output=s3://runs/team/x'; echo $$(HOME) #" in driver["args"]
 
 
 @given(st.text(st.characters(exclude_categories=["Cs"], max_codepoint=0x2100) | st.sampled_from("😀\ufeff\uffff")))

@@ -43,7 +43,8 @@ def release(admin, tmp_path_factory):
     home = admin.new_namespace("containers")
     off = {"enabled": False}
     containers = {"enabled": True, "maxPerJob": 2, "podTemplate": {"spec": {"nodeSelector": {"pool": "episodes"}}}}
-    home.helm("install", "rljob", values={"containers": containers, "crds": off, "userRoles": off})
+    values = {"containers": containers, "guardRails": {"images": ["image*"]}, "crds": off, "userRoles": off}
+    home.helm("install", "rljob", values=values)
     values = home.kubectl("get", "configmap", "rljob-operator", r"--output=jsonpath={.data.values\.yaml}")
     token = home.kubectl("create", "token", "rljob-containers").strip()
     path = tmp_path_factory.mktemp("containers") / "service.conf"
@@ -189,6 +190,12 @@ async def test_a_job_has_a_cap_of_its_own_and_cannot_act_as_another(bench):
     for task in waiting:
         task.cancel()
     await bench.pods(0)
+
+
+async def test_an_image_that_the_guard_rails_refuse_gets_no_pod(bench):
+    with pytest.raises(ContainerFailed, match=r"refuse the image other\. .* guardRails\.images"):
+        await bench.start("a", bench.producer("a"), image="other")[0]
+    assert not bench.kube.list(POD, labelSelector=kinds.EPISODE_LABEL)
 
 
 async def test_a_pod_waits_for_quota(bench, caplog):

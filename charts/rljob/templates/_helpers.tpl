@@ -24,7 +24,8 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
 {{- define "rljob.settings" -}}
-{{- $settings := pick .Values "namespaces" "nodePools" "allowJobNodePools" "defaults" "networkPolicy" "containers" "pollSeconds" -}}
+{{- $settings := pick .Values "namespaces" "nodePools" "allowJobNodePools" "guardRails" "networkPolicy" "containers" "pollSeconds" -}}
+{{- $_ := set $settings "defaults" (set (deepCopy .Values.defaults) "image" (include "rljob.runtimeImage" .)) -}}
 {{- $_ := set $settings "containerService" (printf "http://%s.%s.svc:8080" (include "rljob.containersName" .) .Release.Namespace) -}}
 {{- $_ := set $settings "networkPolicy" (include "rljob.networkPolicy" . | fromYaml) -}}
 {{ set $settings "operatorNamespace" .Release.Namespace | toYaml }}
@@ -36,20 +37,16 @@ volumes:
   - name: settings
     configMap:
       name: {{ include "rljob.name" . }}
-{{- range $field := list "imagePullSecrets" "nodeSelector" "tolerations" "priorityClassName" }}
+{{- range $field := list "imagePullSecrets" "nodeSelector" "tolerations" "priorityClassName" "affinity" }}
 {{- with get $.Values $field }}
 {{ $field }}: {{ toJson . }}
 {{- end }}
 {{- end }}
-securityContext:
-  runAsNonRoot: true
-  runAsUser: 1000
-  runAsGroup: 1000
-  seccompProfile: {type: RuntimeDefault}
+securityContext: {{ toJson .Values.podSecurityContext }}
 {{- end }}
 
 {{- define "rljob.containerSettings" -}}
-image: {{ .Values.image | quote }}
+image: {{ include "rljob.operatorImage" . | quote }}
 imagePullPolicy: {{ .Values.imagePullPolicy }}
 ports:
   - {name: http, containerPort: 8080}

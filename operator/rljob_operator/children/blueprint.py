@@ -82,6 +82,7 @@ class Blueprint:
         self.name: str = metadata["name"]
         self.namespace: str = metadata.get("namespace") or "default"
         self.uid: str = metadata.get("uid") or ""
+        self.guard_rails = settings.guard_rails.of(self.namespace)
         self.cache = spec.storage.cache or settings.defaults.hub.cache
         self.kind = kinds.RLPROFILE if isinstance(spec, ProfileSpec) else kinds.RLJOB
         self.label = job_label(self.kind, self.name)
@@ -93,13 +94,20 @@ class Blueprint:
         self.selector = {kinds.JOB_LABEL: self.label, kinds.UID_LABEL: self.uid}
         # The operator may not read Secrets, so it knows its own by a name that no earlier job of the same name had.
         self.own_name = f"{self.name}-{digest(self.uid)}"
-        self.needs: dict[str, PodNeed] = {}
+        self._needs: dict[str, PodNeed] = {}
 
     def sized(self, needs: dict[str, PodNeed] | None) -> "Blueprint":
         """The job with the preflight's estimates, by role, from which its pods' default requests follow."""
         job = copy.copy(self)
-        job.needs = needs or {}
+        job._needs = needs or {}
         return job
+
+    def need(self, role: Role) -> PodNeed:
+        """What a role's pods are to request at least, where neither the job nor the chart says."""
+        need = self._needs.get(role.name, PodNeed())
+        follow = self.settings.defaults.requests_from_estimate
+        has_disk = follow.disk and not self.cache and (follow.disk_in_queues or not self.queue)
+        return PodNeed(memory=need.memory * follow.memory, store=need.store * follow.memory, disk=need.disk * has_disk)
 
     def _role(self, name: str, pods: Pods, replicas: int = 1, gpus: int = 0) -> Role:
         sections = self.settings.defaults.roles
@@ -133,11 +141,6 @@ class Blueprint:
         """The Kueue LocalQueue that the job is submitted to."""
         labels = self.metadata.get("labels") or {}
         return self.spec.scheduling.queue or labels.get(kinds.QUEUE_LABEL) or self.settings.defaults.queue or None
-
-    @property
-    def has_templates(self) -> bool:
-        of_roles = (role.pods.pod_template or role.defaults.pod_template for role in self.roles.values())
-        return bool(self.spec.pod_template or self.settings.defaults.pod_template or any(of_roles))
 
     def pool(self, role: Role) -> NodePool:
         name = role.pods.pool or role.defaults.pool
@@ -182,6 +185,11 @@ class Blueprint:
         for section, name in ((spec.get("training"), "updatesPerStep"), (penalty, "factor")):
             if section is not None and section.setdefault(name, None) == 1:
                 del section[name]
+        # Likewise this, with 900.
+        if spec.get("checkpoint", {}).get("everySeconds") == 900:
+            del spec["checkpoint"]["everySeconds"]
+            if not spec["checkpoint"]:
+                del spec["checkpoint"]
         for field in (field for field, when in DEFINITIONS[self.kind.name].changes.items() if when == "always"):
             *parents, last = field.split(".")
             reduce(lambda section, name: section.setdefault(name, {}), parents, spec).pop(last, None)

@@ -2,10 +2,10 @@
 
 from contextlib import suppress
 
-from rljob_api.pods import PodMemory, bytes_of
+from rljob_api.pods import MAX_NEED, MIB, PodMemory, PodNeed, bytes_of
 from rljob_operator.children.blueprint import Blueprint
-from rljob_operator.children.pod import STORE_SIZE_ENV, pod_template
-from rljob_operator.kube.kinds import HEAD, Body
+from rljob_operator.children.pod import STORE_SIZE_ENV, TEMPLATE_ERRORS, draft_pod
+from rljob_operator.kube.kinds import DRIVER, HEAD, Body
 
 
 def accelerator_memory(job: Blueprint) -> dict[str, int]:
@@ -14,17 +14,24 @@ def accelerator_memory(job: Blueprint) -> dict[str, int]:
 
 
 def pod_memory(job: Blueprint) -> dict[str, Body]:
-    """Each role's `PodMemory`, read off its pod as that will be made."""
+    """Each role's `PodMemory`, read off its pod as that would be made for no need, and for the greatest."""
+    smallest = job.sized(None)
+    largest = job.sized(dict.fromkeys(job.workers, PodNeed(memory=MAX_NEED, store=MAX_NEED)))
     found = {}
     for name, role in job.roles.items():
         if name != HEAD:
-            pod = pod_template(job, role, {}, {})["spec"]
-            with suppress(ValueError, LookupError, TypeError):  # a template that the API server is to judge
-                found[name] = _memory_of(pod).model_dump()
+            ends = (job, job) if name == DRIVER else (smallest, largest)  # the driver's pod is made before its estimate
+            with suppress(*TEMPLATE_ERRORS):  # which making the pod reports, or else the API server
+                least, most = (memory_of(draft_pod(end, role)) for end in ends)
+                reach = {
+                    "request_follows": most.request > least.request,
+                    "largest_store": min(most.store, MAX_NEED * MIB),
+                }
+                found[name] = least.model_copy(update=reach).model_dump()
     return found
 
 
-def _memory_of(pod: Body) -> PodMemory:
+def memory_of(pod: Body) -> PodMemory:
     main = pod["containers"][0]
     stated = (main["resources"].get(kind, {}).get("memory") for kind in ("requests", "limits"))
     request, limit = (None if size is None else bytes_of(str(size)) for size in stated)

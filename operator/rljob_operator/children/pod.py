@@ -1,20 +1,36 @@
 """The pod template that every role starts from, and the sidecar in which model-written code runs."""
 
+import math
+import re
+from collections.abc import Mapping
+
 from rljob_api.driver import QUIET_ENV, RAY_ENV
-from rljob_api.pods import STORAGE_MOUNT, NodePool, default_memory_gibibytes, object_store_bytes, shared_memory_bytes
+from rljob_api.pods import (
+    CACHE_MOUNT,
+    MIB,
+    STORAGE_MOUNT,
+    NodePool,
+    Resources,
+    default_memory_gibibytes,
+    object_store_bytes,
+    shared_memory_bytes,
+)
 from rljob_operator.children.blueprint import Blueprint, Fault, Role
 from rljob_operator.children.containers import service_access
+from rljob_operator.children.devices import NO_GPUS, VISIBLE_DEVICES_ENV, accelerators, plugin_names_gpus
+from rljob_operator.children.grants import containers_of
+from rljob_operator.children.guard_rails import UNPRIVILEGED, check_pod, check_spec, confine_sidecars
 from rljob_operator.children.strategic_merge import merge
 from rljob_operator.kube.kinds import DRIVER, HEAD, MAIN_CONTAINER, ROLE_LABEL, Body
 
 HOME = "/home/rljob"
-CACHE_MOUNT = "/cache"
 CODE_MOUNT = "/etc/rljob-code"
 TOKEN_KEY = "token"
 USER_ID = 1000
 STORE_SIZE_ENV = "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES"
+TEMPLATE_ERRORS = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError)  # of one with the wrong shape
 
-_RESTRICTED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}, "readOnlyRootFilesystem": True}
+_RESTRICTED = UNPRIVILEGED | {"readOnlyRootFilesystem": True}
 # A small head on a node of its own is the first thing that a node autoscaler would move, at the cost of an attempt.
 _STAY = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false", "karpenter.sh/do-not-disrupt": "true"}
 _SPOT_TAINTS = ("cloud.google.com/gke-spot", "kubernetes.azure.com/scalesetpriority")
@@ -28,32 +44,82 @@ SANDBOX = "sandbox"
 _NOBODY = 65534
 # Both ends derive the name of their abstract Unix socket from this, so they share no volume.
 _SOCKET = {"name": "RLJOB_SANDBOX", "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}}
-_NO_GPUS = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}  # a CUDA image would see all of its node's
+# These webhooks mount a cloud's token in every container that is not named here, each with its separator.
+_SKIP_ANNOTATIONS = {"eks.amazonaws.com/skip-containers": ",", "azure.workload.identity/skip-containers": ";"}
 
 
 def pod_template(job: Blueprint, role: Role, labels: dict[str, str], own: Body) -> Body:
-    """Layers, each over the last: the base, `own`, the chart's templates, the job's, and what must hold regardless."""
-    template = merge(_base(job, role), own, role.field)
+    """Layers, each over the last: the base, `own`, the chart's templates, the job's, and what must hold regardless.
+
+    Raises Fault for a pod that cannot be made, or that the guard rails refuse.
+    """
+    if role.name == DRIVER:
+        check_spec(job)
+    try:
+        of_chart = _with_charts_layers(job, role, own)
+        baseline = _baseline(job, role, of_chart)
+        template = confine_sidecars(job, _with_jobs_layers(job, role, of_chart, labels), baseline)
+        _check_images(template["spec"])
+        check_pod(job, role, template, baseline)
+    except TEMPLATE_ERRORS as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise Fault("InvalidSpec", f"The pod template of spec.{role.field} cannot be used: {cause}.") from None
+    return template
+
+
+def draft_pod(job: Blueprint, role: Role) -> Body:
+    """A pod's spec to read sizes from. It lacks the role's own layer, and nothing has checked it."""
+    pod: Body = _with_jobs_layers(job, role, _with_charts_layers(job, role, {}), {})["spec"]
+    return pod
+
+
+def _with_charts_layers(job: Blueprint, role: Role, own: Body) -> Body:
     layers = {
+        role.field: own,
         "containers": service_access(job, role),
         "defaults.podTemplate": job.settings.defaults.pod_template,
         "defaults.roles.*.podTemplate": role.defaults.pod_template,
+    }
+    return _layered(_base(job, role), layers)
+
+
+def _with_jobs_layers(job: Blueprint, role: Role, of_chart: Body, labels: dict[str, str]) -> Body:
+    layers = {
         "spec": _from_spec(job, role),
         "spec.podTemplate": job.spec.pod_template,
         f"spec.{role.field}.podTemplate": role.pods.pod_template,
     }
-    try:
-        for path, patch in layers.items():
-            template = merge(template, patch or {}, path)
-        _put_main_first(template["spec"])
-        metadata = {"labels": labels | {ROLE_LABEL: role.name}, "annotations": _topology(job, role, template)}
-        return merge(template, {"metadata": metadata, "spec": _placement(job, role, template)}, "podTemplate")
-    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
-        raise Fault("InvalidSpec", f"The pod template of spec.{role.field} cannot be used: {error}.") from None
+    return _completed(job, role, _layered(of_chart, layers), labels)
 
 
-def _shared_memory_bytes(role: Role) -> int:
-    return shared_memory_bytes(role.pods.shared_memory or role.defaults.shared_memory, role.resources, role.gpus)
+def _baseline(job: Blueprint, role: Role, of_chart: Body) -> Body:
+    """The pod as the administrator alone would have it."""
+    pod = _main(envFrom=job.settings.defaults.env_from, resources=_resources(role.defaults.resources))
+    return _completed(job, role, merge(of_chart, {"spec": pod}, "defaults"), {})
+
+
+def _layered(template: Body, layers: Mapping[str, Body | None]) -> Body:
+    for path, patch in layers.items():
+        template = merge(template, patch or {}, path)
+    return template
+
+
+def _completed(job: Blueprint, role: Role, template: Body, labels: dict[str, str]) -> Body:
+    """The template with what no layer may change."""
+    template = template | {"spec": _with_main_first(template["spec"])}
+    annotations = template.get("metadata", {}).get("annotations", {})
+    metadata = {
+        "labels": labels | {ROLE_LABEL: role.name},
+        "annotations": _topology(job, role, annotations) | _without_cloud_tokens(template["spec"], annotations),
+    }
+    fixed = {"metadata": metadata, "spec": _placement(job, role, template["spec"])}
+    return _layered(template, {"podTemplate": fixed, "gpus": {"spec": accelerators(job, role)}})
+
+
+def _shared_memory_bytes(job: Blueprint, role: Role) -> int:
+    stated = role.pods.shared_memory or role.defaults.shared_memory
+    size = shared_memory_bytes(stated, role.resources, role.gpus)
+    return size if stated else max(size, math.ceil(job.need(role).store * 4 / 3) * MIB)
 
 
 def _base(job: Blueprint, role: Role) -> Body:
@@ -97,7 +163,7 @@ def _volumes(job: Blueprint, role: Role) -> tuple[list[Body], list[Body]]:
 
     mount("tmp", "/tmp", {"emptyDir": {}})
     mount("home", HOME, {"emptyDir": {}})
-    mount("shm", "/dev/shm", {"emptyDir": {"medium": "Memory", "sizeLimit": str(_shared_memory_bytes(role))}})
+    mount("shm", "/dev/shm", {"emptyDir": {"medium": "Memory", "sizeLimit": str(_shared_memory_bytes(job, role))}})
     claims = {name: {"persistentVolumeClaim": {"claimName": claim}} for name, claim in job.claims(role).items()}
     if "storage" in claims:
         mount("storage", STORAGE_MOUNT, claims["storage"], readOnly=not role.writes_run_folder)
@@ -117,15 +183,15 @@ def _environment(job: Blueprint, role: Role) -> list[Body]:
         "HOME": HOME,
         "USER": "rljob",  # torch asks for the user's name, which an image need not have for this id
         # Ray takes the lesser of these. Given a size instead, it would refuse to start on a node with less memory.
-        STORE_SIZE_ENV: str(object_store_bytes(_shared_memory_bytes(role))),
+        STORE_SIZE_ENV: str(object_store_bytes(_shared_memory_bytes(job, role))),
         "RAY_DEFAULT_OBJECT_STORE_MEMORY_PROPORTION": "0.5",
         "RAY_memory_monitor_refresh_ms": "0",  # Ray would kill a worker before the kernel does, unseen by Kubernetes
         # After SIGTERM Ray lets actors run on, which may save a checkpoint. A producer would only hold its GPU longer.
         "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": None if role.required else "0",
-        "HF_HOME": f"{CACHE_MOUNT}/.huggingface" if "cache" in job.claims(role) else None,
+        "HF_HOME": _hub_home(job) if "cache" in job.claims(role) else None,
         "HF_ENDPOINT": hub.mirror,
         "PYTHONPATH": CODE_MOUNT if job.spec.code.config_map else None,
-        "NVIDIA_VISIBLE_DEVICES": None if role.gpus else "void",  # a CUDA image would see all of its node's GPUs
+        VISIBLE_DEVICES_ENV: None if plugin_names_gpus(job, role) else NO_GPUS["value"],
     }
     secrets: dict[str, Body] = {"RAY_AUTH_TOKEN": {"name": job.own_name, "key": TOKEN_KEY}}
     if hub.token_secret and role.name != HEAD:
@@ -137,58 +203,89 @@ def _environment(job: Blueprint, role: Role) -> list[Body]:
     return list({variable["name"]: variable for variable in variables}.values())
 
 
+def _hub_home(job: Blueprint) -> str:
+    """Only the administrator's cache is shared by namespaces: whoever writes to one decides what its readers load."""
+    is_shared = job.cache == job.settings.defaults.hub.cache or job.guard_rails.allow_any_storage_path
+    return f"{CACHE_MOUNT}/.huggingface" if is_shared else f"{CACHE_MOUNT}/{job.namespace}/.huggingface"
+
+
 def _from_spec(job: Blueprint, role: Role) -> Body:
     spec = job.spec
-    container = {
-        "name": MAIN_CONTAINER,
-        "image": spec.image,
-        "env": [variable.model_dump() for variable in spec.env],  # a null removes a default's other kind of value
-        "envFrom": job.settings.defaults.env_from + spec.env_from,
-        "resources": role.resources.model_dump(exclude_defaults=True),
-    }
-    pod = {"containers": [_given(container)], "priorityClassName": spec.scheduling.priority_class_name}
-    return {"spec": _given(pod)}
+    pod = _main(
+        image=spec.image,
+        env=[variable.model_dump() for variable in spec.env],  # a null removes a default's other kind of value
+        envFrom=job.settings.defaults.env_from + spec.env_from,
+        resources=_resources(role.resources),
+    )
+    return {"spec": pod | _given({"priorityClassName": spec.scheduling.priority_class_name})}
+
+
+def _main(**fields: object) -> Body:
+    """A patch of a pod's spec, with those fields of the main container that are given."""
+    return {"containers": [{"name": MAIN_CONTAINER} | _given(fields)]}
+
+
+def _resources(resources: Resources | None) -> Body:
+    return resources.model_dump(exclude_defaults=True) if resources else {}
 
 
 def _given(fields: Body) -> Body:
     return {name: value for name, value in fields.items() if value}
 
 
-def _put_main_first(pod: Body) -> None:
+def _with_main_first(pod: Body) -> Body:
     """KubeRay takes the first container for Ray's."""
-    pod["containers"] = sorted(pod.get("containers", []), key=lambda container: container["name"] != MAIN_CONTAINER)
-    if not pod["containers"] or pod["containers"][0]["name"] != MAIN_CONTAINER:
+    containers = sorted(pod.get("containers", []), key=lambda container: container["name"] != MAIN_CONTAINER)
+    if not containers or containers[0]["name"] != MAIN_CONTAINER:
         raise ValueError(f"it removes the container '{MAIN_CONTAINER}'")
+    return pod | {"containers": containers}
+
+
+def _check_images(pod: Body) -> None:
     for container in pod["containers"]:
         if not container.get("image"):
             raise ValueError(f"container '{container['name']}' has no image. Ours is named '{MAIN_CONTAINER}'")
 
 
-def _placement(job: Blueprint, role: Role, template: Body) -> Body:
+def _placement(job: Blueprint, role: Role, pod: Body) -> Body:
     pool = job.pool(role)
-    pod = template["spec"]
     given = pod["containers"][0].get("resources", {})
     named = {*given.get("requests", {}), *given.get("limits", {})}
-    accelerators = {pool.accelerator: str(role.gpus)} if role.gpus else {}
-    # A request is a share of a busy node's CPUs, and the kubelet first evicts the pods that are furthest above theirs.
-    usual = {"cpu": str(2 * role.gpus or "250m"), "memory": f"{default_memory_gibibytes(role.gpus)}Gi"}
-    requests = {name: amount for name, amount in usual.items() if name not in named}
-    resources = _given({"requests": requests | accelerators, "limits": accelerators})
+    requests = {name: amount for name, amount in _default_requests(job, role).items() if name not in named}
     placement = {
-        "containers": [{"name": MAIN_CONTAINER, "resources": resources}],
         "nodeSelector": pool.node_selector,
         "tolerations": _tolerations(pool, role, pod.get("tolerations", [])),
     }
-    return _given(placement)
+    return _main(resources=_given({"requests": requests})) | _given(placement)
 
 
-def _topology(job: Blueprint, role: Role, template: Body) -> dict[str, str]:
+def _default_requests(job: Blueprint, role: Role) -> dict[str, str]:
+    """A request is a share of a busy node, and the kubelet first evicts the pods that are furthest above theirs."""
+    need = job.need(role)
+    least = default_memory_gibibytes(role.gpus)
+    memory = f"{need.memory}Mi" if need.memory > least * 1024 else f"{least}Gi"
+    disk = {"ephemeral-storage": f"{need.disk}Mi"} if need.disk else {}
+    return {"cpu": str(2 * role.gpus or "250m"), "memory": memory} | disk
+
+
+def _topology(job: Blueprint, role: Role, annotations: Body) -> dict[str, str]:
     """The pool's topology, unless a template has chosen one: Kueue refuses a pod with two."""
     topology = job.pool(role).topology
-    given = template.get("metadata", {}).get("annotations", {})
-    if not topology or role.name == DRIVER or any(key in given for key in _TOPOLOGY_ANNOTATIONS.values()):
+    if not topology or role.name == DRIVER or any(key in annotations for key in _TOPOLOGY_ANNOTATIONS.values()):
         return {}
     return {_TOPOLOGY_ANNOTATIONS[kind]: level for kind, level in topology.model_dump(exclude_none=True).items()}
+
+
+def _without_cloud_tokens(pod: Body, annotations: Body) -> dict[str, str]:
+    """The annotations that keep workload identity out of the sandbox, with the names that a template gave them."""
+    if all(container["name"] != SANDBOX for container in containers_of(pod)):
+        return {}
+    skipped = {}
+    for key, separator in _SKIP_ANNOTATIONS.items():
+        # Only well-formed names, since EKS's webhook skips no container if it cannot parse the list.
+        names = re.findall(r"[-a-z0-9]+", annotations.get(key, ""))
+        skipped[key] = separator.join(dict.fromkeys([*names, SANDBOX]))
+    return skipped
 
 
 def _tolerations(pool: NodePool, role: Role, given: list[Body]) -> list[Body]:
@@ -209,7 +306,7 @@ def with_sandbox(template: Body, image: str) -> Body:
         "image": image,
         "restartPolicy": "Always",
         "command": ["python", "-m", "rljob.sandbox.server", "$(RLJOB_SANDBOX)", "$(MEMORY_BYTES)"],
-        "env": [_SOCKET, memory, _NO_GPUS],
+        "env": [_SOCKET, memory, NO_GPUS],
         "resources": {"requests": {"cpu": "250m", "memory": "256Mi"}, "limits": {"memory": "2560Mi"}},
         "volumeMounts": [{"name": SANDBOX, "mountPath": "/tmp"}],
         "terminationMessagePolicy": "FallbackToLogsOnError",

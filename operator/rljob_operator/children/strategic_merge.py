@@ -13,6 +13,7 @@ _MERGE_KEYS = {
     "imagePullSecrets": "name",
     "schedulingGates": "name",
     "resourceClaims": "name",
+    "claims": "name",  # kubectl replaces this one, but a role's own claims must stay beside its pool's
     "volumeMounts": "mountPath",
     "volumeDevices": "devicePath",
     "ports": "containerPort",

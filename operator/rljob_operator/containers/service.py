@@ -108,6 +108,12 @@ class Service:
         except ValidationError as error:
             await _tell(socket, failed(f"the container service refused: {first_mistake(error)}", is_lasting=True))
             return socket
+        # A dataset's rows may name images, so the operator cannot have checked them all.
+        if not self._settings.guard_rails.of(owner["metadata"]["namespace"]).allows("images", request.image):
+            remedy = "Use another, or ask the administrator for the chart's guardRails.images"
+            message = f"the cluster's guard rails refuse the image {request.image}. {remedy}"
+            await _tell(socket, failed(message, is_lasting=True))
+            return socket
         lease = _Lease(owner, request, probe, NAME_PREFIX + secrets.token_hex(8))
         holder = asyncio.create_task(self._hold(lease, socket))
         try:
