@@ -24,6 +24,8 @@ IDLE_SECONDS = 120
 """The pod ends once nothing has touched ACTIVITY_FILE for this long, as when the plugin was killed."""
 ACTIVITY_FILE = "/tmp/rljob-transfer"
 
+POD_NAME_ENV = "RLJOB_POD_NAME"
+"""Tells the driver its pod's name, for that of its log. With `hostNetwork`, its host name is the node's."""
 LOGS = "logs"
 REPORT = "report.html"
 _TIME_FORMAT = "%Y%m%dT%H%M%SZ"
@@ -70,7 +72,7 @@ def uploads_folder(storage: Storage, namespace: str) -> str:
 
 
 def log_name(started: datetime, host: str, part: int) -> str:
-    """The name of a driver's log in LOGS. Names sort in the order of their text. A pod's host name is its own."""
+    """The name of a driver's log in LOGS. Names sort in the order of their text."""
     suffix = f".part-{part:05}" if part > 1 else ""
     return f"{started.strftime(_TIME_FORMAT)}-{host}{suffix}.log"
 

@@ -4,6 +4,7 @@ import json
 import os
 
 import pytest
+import yaml
 
 from rljob_operator.kube.kinds import POD
 from support.kube import until
@@ -16,7 +17,11 @@ def test_the_tutorial_trains_on_a_cluster(kube, tiny_model, tmp_path):
     smaller = f"--set model.name={tiny_model} --set training.steps=3"
     for role in ("producers", "consumers"):
         smaller += f" --set {role}.resources.requests.cpu=50m --set {role}.resources.requests.memory=512Mi"
-    kube.kubectl("create", "rolebinding", "reader", "--clusterrole=rljob-edit", "--user=reader")
+    # The tests' release may have no cluster-wide objects, so the role is made here.
+    roles = yaml.safe_load_all(kube.helm("template", "rljob", "--show-only=templates/user-roles.yaml"))
+    role = next(role for role in roles if role["metadata"]["name"] == "rljob-edit")
+    kube.apply(role | {"kind": "Role"})
+    kube.kubectl("create", "rolebinding", "reader", "--role=rljob-edit", "--user=reader")
     # The fixture has made the claim.
     prelude = f"""
         kubectl() {{

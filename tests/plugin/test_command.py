@@ -3,7 +3,10 @@ import sys
 
 import pytest
 
+from rljob import usercode
+from rljob.errors import UserError
 from rljob.plugin.kubectl import split_flags
+from rljob_api.driver import MANAGED_ENV
 
 
 @pytest.mark.parametrize(
@@ -29,3 +32,11 @@ def test_the_plugin_imports_nothing_heavy():
     code = f"import sys, {modules}, rljob.data.formats, rljob.data.images, rljob.profiler.setups; print(*sys.modules)"
     imported = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"torch", "transformers", "ray", "datasets", "kubernetes"}.intersection(imported)
+
+
+def test_a_pod_that_lacks_a_module_names_the_command_that_brings_it(monkeypatch):
+    with pytest.raises(UserError, match=r"Put left_behind\.py beside the manifest"):
+        usercode.load("left_behind:score", "rewards[0].function")
+    monkeypatch.setenv(MANAGED_ENV, "1")
+    with pytest.raises(UserError, match="kubectl rljob submit"):
+        usercode.load("left_behind:score", "rewards[0].function")

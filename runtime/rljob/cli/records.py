@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, TextIO, cast
 
 from rljob.errors import Interrupted, Superseded
 from rljob.redaction import redact, remember_secrets
-from rljob_api.transfer import LOGS, REPORT, log_name
+from rljob_api.transfer import LOGS, POD_NAME_ENV, REPORT, log_name
 
 if TYPE_CHECKING:
     from rljob.driver.run_folder import RunFolder
@@ -107,7 +107,7 @@ class Transcript:
         return redact(_TERMINAL_CODE.sub("", text)).encode(errors="backslashreplace")
 
     def _save(self, folder: "Folder") -> None:
-        name = log_name(self._started, socket.gethostname(), self._part)
+        name = log_name(self._started, os.environ.get(POD_NAME_ENV) or socket.gethostname(), self._part)
         if folder.is_local:
             Path(folder.path).mkdir(parents=True, exist_ok=True)
             with open(Path(folder.path, name), "ab", buffering=0) as file:

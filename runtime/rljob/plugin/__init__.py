@@ -29,8 +29,8 @@ OldManifest = Annotated[
 ]
 
 
-@app.command()
-def submit(
+@app.command("submit")
+def submit_job(
     context: typer.Context,
     manifest: Manifest,
     name: Annotated[str | None, typer.Option(help="The job's name, in place of the manifest's.")] = None,
@@ -44,8 +44,8 @@ def submit(
         submit_jobs(context.obj, manifest, name, overrides or [], sweeps or [])
 
 
-@app.command()
-def logs(
+@app.command("logs")
+def print_logs(
     context: typer.Context,
     name: Name,
     follow: Annotated[
@@ -66,8 +66,8 @@ def logs(
             log.print_all(follow)
 
 
-@app.command()
-def fetch(
+@app.command("fetch")
+def fetch_files(
     context: typer.Context,
     name: Name,
     items: Annotated[

@@ -1,21 +1,23 @@
 """`kubectl rljob logs`. An attempt's log comes from its driver's pod while that exists, or from the run folder."""
 
 import logging
+import os
 import re
+import select
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from datetime import datetime
 from functools import partial
 from pathlib import Path
 
 from rljob.errors import UserError
 from rljob.plugin.jobs import find_job, job_to_copy_for
-from rljob.plugin.kubectl import Body, Kubectl, failure
+from rljob.plugin.kubectl import Body, Kubectl, KubectlError, failure
 from rljob.plugin.transfer import connected
 from rljob_api.schema import GROUP
 from rljob_api.transfer import LOGS, log_origin
@@ -23,6 +25,7 @@ from rljob_api.transfer import LOGS, log_origin
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 1.0
+SILENCE_SECONDS = 15.0
 _AT_REST = ("Complete", "Failed", "Suspended")
 _STAMPED = re.compile(rb"(\d{4}-\S+(?:Z|[+-]\d\d:\d\d)) (.*)", re.DOTALL)
 
@@ -55,20 +58,24 @@ class JobLog:
             self.print_stored()
             return
         uid = job["metadata"]["uid"]
-        while job and job["metadata"]["uid"] == uid:
-            self._print_news(job, follow)
-            if not follow or _is_at_rest(job):
-                return
+        self._print_news(job, follow)
+        while follow and not _is_at_rest(job):
             time.sleep(POLL_SECONDS)
-            job = find_job(self._kubectl, self._label)
-        log.info("%s was deleted.", self._label)
+            try:
+                found = find_job(self._kubectl, self._label)
+                if found is None or found["metadata"]["uid"] != uid:
+                    log.info("%s was deleted.", self._label)
+                    return
+                self._print_news(found, follow)
+                job = found
+            except KubectlError as error:  # a job may run for days, and a laptop's network does not
+                self._tell("Trying again after: " + str(error).rpartition("\n")[2])
 
     def _print_news(self, job: Body, follow: bool) -> None:
         selector = f"{GROUP}/uid={job['metadata']['uid']},{GROUP}/role=driver"
         pods = self._kubectl.items("pods", f"--selector={selector}")
-        self._attempts.update(int(pod["metadata"]["labels"][f"{GROUP}/attempt"]) for pod in pods)
-        latest = job.get("status", {}).get("attempt", {}).get("number", 0)
-        ended = set(range(1, latest + _is_at_rest(job)))
+        self._attempts.update(map(_attempt_of, pods))
+        ended = set(range(1, _latest_attempt(job) + _is_at_rest(job)))
         printers: Printers = [
             (datetime.fromisoformat(pod["metadata"]["creationTimestamp"]), partial(self._print_pod, pod, follow))
             for pod in pods
@@ -120,23 +127,41 @@ class JobLog:
             arguments.append(f"--since-time={printed[0].replace(microsecond=0).isoformat()}")
         with tempfile.TemporaryFile() as errors, self._kubectl.start(*arguments, stderr=errors) as process:
             try:
-                self._print_new_lines(name, process)
+                self._print_new_lines(name, self._lines(pod, process))
                 process.wait()
             finally:
                 process.kill()
             errors.seek(0)
             if process.returncode and b"(Forbidden)" in (said := errors.read()):
-                raise failure(said)
-        if process.returncode and name not in self._last_line and (_state_of(pod) == "terminated" or not follow):
-            log.warning("The log of %s cannot be read from its node. Add --stored for the run folder's.", name)
+                raise UserError(str(failure(said)))
         if _state_of(pod) == "terminated":
             self._finished_pods.add(name)
+        if process.returncode and (name in self._finished_pods or not follow):
+            log.warning("The node of %s does not send all its log. Add --stored for the run folder's.", name)
 
-    def _print_new_lines(self, pod: str, process: subprocess.Popen[bytes]) -> None:
+    def _lines(self, pod: Body, process: subprocess.Popen[bytes]) -> Iterator[bytes]:
+        """A lost node's stream never ends, so a silent one is given up once the job has left its attempt behind."""
         assert process.stdout
+        rest = b""
+        while True:
+            if select.select([process.stdout], [], [], SILENCE_SECONDS)[0]:
+                if not (data := os.read(process.stdout.fileno(), 2**16)):
+                    return
+                *lines, rest = (rest + data).split(b"\n")
+                yield from lines
+                continue
+            job = find_job(self._kubectl, self._label)
+            if job is None or _is_at_rest(job) or _latest_attempt(job) != _attempt_of(pod):
+                self._finished_pods.add(pod["metadata"]["name"])
+                process.kill()
+                return
+            if job["status"]["phase"] != "Running":
+                self._tell_status(job)
+
+    def _print_new_lines(self, pod: str, lines: Iterator[bytes]) -> None:
         printed = self._last_line.get(pod)
         position: tuple[datetime, int] | None = None
-        for line in process.stdout:
+        for line in lines:
             if not (stamped := _STAMPED.fullmatch(line)):
                 continue  # the kubelet's own complaint
             stamp = datetime.fromisoformat(stamped[1].decode())
@@ -144,7 +169,7 @@ class JobLog:
             position = (position[0], position[1] + 1) if position and stamp <= position[0] else (stamp, 1)
             if printed is None or position > printed:
                 self._last_line[pod] = position
-                sys.stdout.buffer.write(stamped[2])
+                sys.stdout.buffer.write(stamped[2] + b"\n")
                 sys.stdout.buffer.flush()
 
     def _begin(self, host: str, where: str) -> None:
@@ -153,8 +178,10 @@ class JobLog:
 
     def _tell_status(self, job: Body) -> None:
         status = job.get("status", {})
-        conditions = (each for each in status.get("conditions", []) if each["type"] == "Progressing")
-        text = f"{self._label} is {status.get('phase', 'Pending')}. {next(conditions, {}).get('message', '')}".strip()
+        messages = (each["message"] for each in status.get("conditions", []) if each["type"] == "Progressing")
+        self._tell(f"{self._label} is {status.get('phase', 'Pending')}. {next(messages, '')}".strip())
+
+    def _tell(self, text: str) -> None:
         if text != self._told:
             log.info("%s", text)
             self._told = text
@@ -169,6 +196,14 @@ def _is_at_rest(job: Body) -> bool:
     """Whether no further attempt is coming. A job that was just resumed or extended still has its old phase."""
     status = job.get("status", {})
     return status.get("phase") in _AT_REST and status.get("observedGeneration") == job["metadata"]["generation"]
+
+
+def _latest_attempt(job: Body) -> int:
+    return job.get("status", {}).get("attempt", {}).get("number", 0)
+
+
+def _attempt_of(pod: Body) -> int:
+    return int(pod["metadata"]["labels"][f"{GROUP}/attempt"])
 
 
 def _state_of(pod: Body) -> str | None:
