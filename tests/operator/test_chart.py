@@ -44,10 +44,34 @@ def test_the_operators_pod_is_restricted(admin):
     assert admin.create(pod, POD, dryRun="All")
 
 
+def test_the_values_reach_the_operators_pods(admin):
+    own = {"affinity": {"nodeAffinity": {}}, "podAnnotations": {"a": "b"}, "podSecurityContext": {"runAsUser": None}}
+    objects = rendered(admin, replicas=1, image="mirror/operator@sha256:0", registry="unused", **own)
+    assert "PodDisruptionBudget" not in {each["kind"] for each in objects}
+    deployment = next(each["spec"] for each in objects if each["kind"] == "Deployment")
+    assert deployment["replicas"] == 1 and deployment["strategy"]["rollingUpdate"]["maxUnavailable"] == 0
+    pod = deployment["template"]
+    assert pod["metadata"]["annotations"].keys() == {"a", "checksum/settings"}
+    assert pod["spec"]["affinity"] == own["affinity"]
+    assert pod["spec"]["securityContext"].keys() == {"runAsNonRoot", "runAsGroup", "seccompProfile"}
+    assert pod["spec"]["containers"][0]["image"] == "mirror/operator@sha256:0"
+
+
+def test_a_cluster_of_one_node_gets_no_budget_that_would_block_its_drain(admin):
+    assert admin.kubectl("get", "pdb/rljob-operator", "-ojsonpath={.spec.maxUnavailable}") == "1"
+    admin.request("POST", "/api/v1/nodes", {"metadata": {"name": "only"}})
+    try:
+        assert "PodDisruptionBudget" not in admin.helm("template", "rljob", "--dry-run=server", "--is-upgrade")
+    finally:
+        admin.request("DELETE", "/api/v1/nodes/only")
+
+
 def test_the_operator_has_few_rights(kube):
     assert may(kube, OPERATOR, "create", "jobs", "batch")
-    for verb, resource in [("get", "secrets"), ("list", "secrets"), ("create", "pods"), ("create", "pods/exec")]:
+    for verb, resource in [("get", "secrets"), ("list", "secrets"), ("create", "pods/exec")]:
         assert not may(kube, OPERATOR, verb, resource)
+    assert not may(kube, OPERATOR, "create", "leases", "coordination.k8s.io")
+    assert not may(kube, OPERATOR, "update", "leases", "coordination.k8s.io", namespace="rljob")  # but for its own
     for resource in ("rljobs", "rljobs/scale", "rlprofiles"):
         assert not may(kube, OPERATOR, "patch", resource, "rljob.dev")
 
@@ -87,7 +111,8 @@ def test_a_confined_release_reaches_only_its_namespaces(kube):
 def test_the_crd_upgrades_and_survives_an_uninstall(kube, tmp_path):
     """On a copy of the chart whose kind has another group, since the other tests use the real one."""
     chart = shutil.copytree(CHART, tmp_path / "chart")
-    (chart / "files/crds/rlprofiles.yaml").unlink()
+    for other in ("rlprofiles", "rltransfers"):
+        (chart / f"files/crds/{other}.yaml").unlink()
     crd = chart / "files/crds/rljobs.yaml"
     crd.write_text(crd.read_text().replace("rljob.dev", "copy.test"))
     off = ("--set=userRoles.enabled=false", "--set=admissionPolicy.enabled=false", f"--namespace={kube.namespace}")

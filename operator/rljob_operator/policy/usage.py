@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 from typing import NamedTuple, TypeVar
 
 from rljob_api.driver import Progress
-from rljob_api.status import Attempt, Status
+from rljob_api.status import Attempt, ProfileStatus, Status
 from rljob_api.usage import Account, Meter, PoolAccount, Usage
 from rljob_operator.kube.kinds import DRIVER, HEAD
 from rljob_operator.kube.objects import Observed, Pod
@@ -46,7 +46,7 @@ def record_usage(decision: Decision, job: Job, seen: Observed) -> None:
     if cluster:
         new = _with_queue(new, cluster.queue or "", job.placements)
     new = accrue(new, pods, job.placements, now)
-    if not before.attempt.release_time:
+    if not before.attempt.release_time and not isinstance(before, ProfileStatus):  # a sweep keeps no steps
         new = _with_driver(new, before.attempt, after, seen)
     is_holding = any(_holding(new).values())
     is_due = is_holding and now >= old.update_time + HEARTBEAT
@@ -168,7 +168,7 @@ def _with_progress(usage: Usage, progress: Progress, is_complete: bool) -> Usage
     stepped = max(round(progress.step_seconds, 3), was_saved)
     saved = stepped if is_complete else min(max(round(progress.saved_step_seconds, 3), was_saved), stepped)
     gain = stepped - (meter.step_seconds or 0)
-    is_starting = not stepped and progress.stage in ("Checking", "Starting")
+    is_starting = progress.stage in ("Checking", "Starting")
 
     def booked(account: AnyAccount) -> AnyAccount:
         timed = account.timed + (account.since_step if meter.step_seconds is None else 0)
@@ -181,11 +181,11 @@ def _with_progress(usage: Usage, progress: Progress, is_complete: bool) -> Usage
         newly_saved = unsaved * (saved - was_saved) / (stepped - was_saved) if saved > was_saved else 0
         sums = {"timed": timed, "saved": account.saved + newly_saved, "unsaved": unsaved - newly_saved}
         since_step = 0 if gain or is_starting else account.since_step
-        return account.model_copy(update={key: round(sum, 3) for key, sum in sums.items()} | {"since_step": since_step})
+        return account.model_copy(update={key: round(value, 3) for key, value in sums.items()} | {"since_step": since_step})
 
-    meter = meter.model_copy(update={"step_seconds": stepped, "saved_step_seconds": saved})
+    new_meter = meter.model_copy(update={"step_seconds": stepped, "saved_step_seconds": saved})
     pools = [booked(account) for account in usage.pools]
-    return usage.model_copy(update={"pools": pools, "clock": booked(usage.clock), "meter": meter})
+    return usage.model_copy(update={"pools": pools, "clock": booked(usage.clock), "meter": new_meter})
 
 
 def _holding(usage: Usage) -> dict[tuple[str, ...], int]:
