@@ -11,8 +11,8 @@ from yarl import URL
 from rljob_api.driver import DRIVER_PORT, Progress
 from rljob_operator.kube.client import Api
 from rljob_operator.kube.informer import Cache
-from rljob_operator.kube.kinds import CLAIM, JOB, POD, RAYCLUSTER, WORKLOADS, Key, Kind
-from rljob_operator.kube.objects import Child, Note, Observed, Pod, conditions_of, note_of
+from rljob_operator.kube.kinds import CLAIM, JOB, POD, RAYCLUSTER, WORKLOADS, Body, Key, Kind
+from rljob_operator.kube.objects import Cluster, DriverJob, Note, Observed, Pod, conditions_of, note_of
 from rljob_operator.policy.job import Job
 
 TIMEOUT = aiohttp.ClientTimeout(total=5)
@@ -140,9 +140,16 @@ class Observer:
             self._claims[key] = claim["spec"]["accessModes"] if claim else None
         return self._claims[key]
 
-    async def _admission(self, key: Key, child: Child) -> Note | None:
+    async def _admission(self, key: Key, child: Cluster | DriverJob) -> Note | None:
         for kind in WORKLOADS:
             found = await self.api.find(kind.path(key.namespace), labelSelector=f"kueue.x-k8s.io/job-uid={child.uid}")
             if found is not None:
-                return next((note_of(conditions_of(each).get("QuotaReserved", {})) for each in found["items"]), None)
+                return next((_verdict(workload, child.queue) for workload in found["items"]), None)
         return None
+
+
+def _verdict(workload: Body, queue: str | None) -> Note:
+    """What Kueue says of a Workload, unless it said so before the Workload had this queue."""
+    condition = conditions_of(workload).get("QuotaReserved", {})
+    is_current = condition.get("observedGeneration") == workload["metadata"]["generation"]
+    return note_of(condition if is_current and workload["spec"].get("queueName") == queue else {})

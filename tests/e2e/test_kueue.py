@@ -78,9 +78,10 @@ def test_a_waiting_job_does_not_get_the_quota_of_one_that_restarts(kube):
         until(lambda: pods("consumer"))
 
     # A pod with no node is removed at once, so only one that runs is seen to be lost.
-    kube.create(queued("first", head={"pool": None}, backoffLimit=0))
-    kube.wait("first", lambda status: "head" in status.get("attempt", {}).get("pods", {}), 60)
+    kube.create(queued("first", head={"pool": None}, backoffLimit=0, terminationGracePeriodSeconds=30))
+    until(lambda: pods("head"), 60)
     kube.create(queued("second"))
+    kube.wait("first", lambda status: "head" in status["attempt"]["pods"], 60)
     kube.wait("second", lambda status: "insufficient unused quota" in status["message"], phase="Queued")
     (admission,) = admitted()
 
@@ -95,6 +96,8 @@ def test_a_waiting_job_does_not_get_the_quota_of_one_that_restarts(kube):
     consumer = pods("consumer")
     lose("driver", attempt=2)
     assert (pods("head"), pods("consumer")) == (head, consumer)
+    tell(kube, "first-driver-2", progress | {"lastCheckpoint": 9})  # or a second loss would back off
+    kube.wait("first", lastCheckpoint=9)
     lose("head", attempt=3)
     assert pods("head") != head and pods("consumer") != consumer
     assert "first-1-head-svc" in str(kube.pods("first", "driver")[-1]["spec"])
@@ -105,6 +108,7 @@ def test_a_waiting_job_does_not_get_the_quota_of_one_that_restarts(kube):
     until(lambda: kube.pods("second", "consumer"), 60)
     kube.wait("first", phase="Suspended")
     assert "told to stop" in kube.kubectl("logs", "job/first-driver-3")
+    assert "Inadmissible" not in [event["reason"] for event in kube.events("first")]
 
 
 def test_an_admitted_job_is_resized_only_if_it_is_elastic(kube):

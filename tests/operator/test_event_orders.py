@@ -206,7 +206,7 @@ def live_a_life(seed):
     for _ in range(400):  # once nothing more goes wrong, every job comes to rest or trains
         latest = world.job.status.attempt and world.job.status.attempt.recovery
         told = latest and Recovery(number=latest.number, cause="Lost", finished=True)
-        world.progress = Progress(stage="Training", recovery=told)
+        world.progress = Progress(stage="Training", producers=1, recovery=told)
         for step in (*calm, lambda: world.operator(reliability=1)):
             step()
             world.check()

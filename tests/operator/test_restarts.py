@@ -5,12 +5,17 @@ from dataclasses import replace
 import pytest
 
 from rljob_api.driver import Progress, Recovery
-from rljob_operator.children.blueprint import Fault
-from rljob_operator.kube.objects import Exit, Note, Observed
+from rljob_api.status import Attempt
+from rljob_operator.children.blueprint import Blueprint, Fault
+from rljob_operator.children.driver import before_preflight
+from rljob_operator.children.raycluster import ray_cluster
+from rljob_operator.kube.objects import Exit, Note, Observed, read_cluster, read_pod
 from rljob_operator.policy.actions import CreateDriver
 from rljob_operator.policy.decide import decide
+from rljob_operator.settings import Settings
 from support.observations import (
     CHECKED,
+    DIGESTS,
     DROP,
     HAND_OVER,
     NO_ROOM,
@@ -34,6 +39,7 @@ from support.observations import (
     summary,
     whole,
 )
+from support.tiny import make_spec
 
 # As the kubelet of Kubernetes 1.34 words them.
 LOW = "The node was low on resource: {0}. Threshold quantity: 100Mi, available: 9Mi. "
@@ -170,6 +176,24 @@ def test_an_eviction_that_the_job_caused_fails_it_in_the_end(words, recovers):
     assert remedy in story.status.condition("Failed").message
 
 
+def test_a_producers_own_eviction_is_named_and_counts_if_no_engine_ever_came_up():
+    evicted = pod("producer", name="old", phase="Failed", ready=False, gone=True, disruption=OVER.format("memory"))
+    assert Story(job(STARTING)).sees(whole(evicted)) == ("Stopping Evicted", STOP)
+    story = resumed()
+    assert story.sees(whole(evicted, progress=training())) == ("Running Evicted",)
+    assert "spec.producers.resources" in story.told("Evicted")[0]
+
+
+@pytest.mark.parametrize(
+    ("containers_ready", "spec", "silent"),
+    [("True", {}, True), ("False", {}, False), ("True", {"readinessGates": [{"conditionType": "mesh"}]}, False)],
+)
+def test_a_silent_node_shows_before_its_pods_are_evicted(containers_ready, spec, silent):
+    conditions = [{"type": "Ready", "status": "False"}, {"type": "ContainersReady", "status": containers_ready}]
+    body = {"metadata": {"name": "a", "uid": "a", "labels": {}}, "spec": spec, "status": {"conditions": conditions}}
+    assert read_pod(body).node_lost == silent
+
+
 def test_pods_that_would_hold_up_their_replacement_are_removed():
     story = resumed()
     silent = pod("consumer", ready=False, node_lost=True)
@@ -255,7 +279,43 @@ def test_a_long_back_off_is_cut_short_in_a_queue_and_spent_without_nodes_elsewhe
     ids=["the last failure", "a suspension", "an edit", "a new guard rail", "no room", "a preemption"],
 )
 def test_the_cluster_goes_if_no_attempt_is_to_use_it(before, held):
-    assert Story(before).sees(whole(exited(75), clusters=[held]))[1:] == (DROP,)
+    assert Story(before).sees(whole(exited(75), drivers=[driver(result="Failed")], clusters=[held]))[1:] == (DROP,)
+
+
+def test_an_admitted_cluster_outlasts_its_drivers_job_so_that_kueue_leaves_the_log():
+    story = Story(job(TRAINING))
+    done = whole(exited(0), clusters=[ADMITTED])
+    assert story.sees(done) == ("Stopping Completing",)
+    assert story.sees(replace(done, drivers=[driver(result="Complete")])) == ("Stopping Completing", DROP)
+
+
+def test_an_attempt_that_0_1_0_began_goes_on_and_hands_its_cluster_over():
+    stored = {"number": 3, "specDigest": "spec", "checked": True, "admitted": True, "training": True, "pods": DIGESTS}
+    story = Story(job(Attempt.model_validate(stored)))
+    pods = [pod(role, attempt=3) for role in ("driver", "head", "producer", "consumer")]
+    seen = Observed(drivers=[driver(3)], clusters=[replace(ADMITTED, attempt=3)], pods=pods)
+    assert story.sees(seen) == ("Running Running",)
+    assert story.sees(replace(seen, progress=Progress(stage="Training", producers=1))) == ("Running Running",)
+    assert story.sees(replace(seen, pods=pods[:-1])) == ("Stopping ConsumerLost", STOP)
+    assert story.sees(replace(seen, pods=pods[1:], drivers=[]))[1:] == ("HandOver 4",)
+
+
+def test_a_driver_runs_the_image_of_the_cluster_that_it_takes_over():
+    def blueprint(image):
+        spec = make_spec(storage={"persistentVolumeClaim": "runs"}, scheduling={"queue": "team"})
+        return Blueprint({"name": "job", "uid": "1"}, spec, Settings(defaults={"image": image}))
+
+    body = ray_cluster(blueprint("old"), 1, 1)
+    body["metadata"] |= {"uid": "2", "creationTimestamp": NOW.isoformat()}
+    as_0_1_0 = body | {"metadata": body["metadata"] | {"annotations": {}}}
+    for held in map(read_cluster, (body, as_0_1_0)):
+        made = before_preflight(blueprint("new"), 2, 1, "token", held)[-1]
+        (container,) = made["spec"]["template"]["spec"]["containers"]
+        assert container["image"] == "old" and "--address=job-1-head-svc.default.svc:6379" in container["args"]
+        owners = {each["kind"]: each["controller"] for each in made["metadata"]["ownerReferences"]}
+        assert owners == {"RLJob": False, "RayCluster": True}
+    templates = {group["groupName"]: group["template"]["spec"] for group in body["spec"]["workerGroupSpecs"]}
+    assert [templates[role]["terminationGracePeriodSeconds"] for role in ("producer", "consumer")] == [20, 300]
 
 
 def test_a_queued_job_keeps_its_place_and_its_next_driver_waits_for_the_admission():

@@ -14,6 +14,7 @@ from rljob_api.driver import (
 )
 from rljob_api.pods import ACCELERATOR_MEMORY_ENV, POD_MEMORY_ENV
 from rljob_api.roles import Autoscale
+from rljob_api.transfer import POD_NAME_ENV
 from rljob_operator.children.blueprint import Blueprint
 from rljob_operator.children.containers import episode_policies, token_secret
 from rljob_operator.children.memory import accelerator_memory, pod_memory
@@ -62,6 +63,7 @@ def _driver_job(job: Blueprint, attempt: int, producers: int, cluster: Cluster |
         ],
         "env": [
             {"name": MANAGED_ENV, "value": "1"},
+            {"name": POD_NAME_ENV, "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
             {"name": RECOVERY_ENV, "value": "1"},
             {"name": JOB_UID_ENV, "value": job.uid},
             {"name": OUTCOME_ENV, "value": "/dev/termination-log"},

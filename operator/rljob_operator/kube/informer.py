@@ -8,7 +8,6 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from rljob_api.roles import PRODUCER
 from rljob_operator.kube import kinds
 from rljob_operator.kube.client import FAILURES, Api
 from rljob_operator.kube.kinds import JOB_LABEL, OWNERS, Body, Key, Kind, job_label
@@ -45,8 +44,8 @@ class _Entry(NamedTuple):
     deleted: bool = False  # it is remembered for a while, so that a slower source cannot bring it back
 
     def as_deleted(self) -> "_Entry":
-        # The pods of a deleted node are marked and removed at once, and the mark is what makes their loss free.
-        marked = isinstance(self.value, Pod) and self.value.disruption and self.value.role != PRODUCER
+        # An evicted pod, or that of a deleted node, is marked and removed at once. The mark tells whose fault it was.
+        marked = isinstance(self.value, Pod) and self.value.disruption
         mark = replace(self.value, phase="Failed", ready=False, gone=True) if marked else None
         return self._replace(value=mark, deleted=True)
 

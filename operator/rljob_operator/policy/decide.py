@@ -71,9 +71,9 @@ def _is_edited(job: Job, status: Status, now: datetime) -> bool:
     """Whether a finished job has just been given a spec that it has not run."""
     if job.generation == status.observed_generation:
         return False
-    return (
-        job.spec_digest != status.attempt.spec_digest if status.attempt else not failure.out_of_time(job, status, now)
-    )
+    if not status.attempt:  # only its deadline can have ended it
+        return not failure.out_of_time(job, status, now)
+    return job.spec_digest != status.attempt.spec_digest
 
 
 def _reopen(status: Status, now: datetime) -> None:
@@ -291,7 +291,7 @@ def _leaving_pods(cluster: Cluster, producers: int, seen: ObservedAttempt) -> tu
 
     A pod stays listed until it is gone. KubeRay counts an unlisted one that is still ending, and would delete another.
     """
-    pods = seen.pods_of(PRODUCER)
+    pods = [pod for pod in seen.pods_of(PRODUCER) if not pod.gone]
     drained = seen.progress.drained_pods if seen.progress else []
     going = [pod for pod in pods if pod.name in drained or pod.name in cluster.leaving]
     if producers < (cluster.producers or 0):

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from rljob_api.driver import Outcome
 from rljob_api.errors import ExitCode
-from rljob_api.roles import CONSUMER, MODEL_SECTIONS, VISION
+from rljob_api.roles import CONSUMER, MODEL_SECTIONS, PRODUCER, VISION
 from rljob_api.status import Attempt, Ending, Status, Verdict
 from rljob_operator.children.blueprint import digest
 from rljob_operator.kube.kinds import DRIVER, HEAD
@@ -207,6 +207,8 @@ def _losses(job: Job, attempt: Attempt, seen: ObservedAttempt) -> Iterator[Cause
         yield from (_lost(pod) for pod in pods if pod.disruption or pod.deletion_time)
         if role in attempt.pods and attempt.pods[role] != pods_digest(pods):
             yield "Resume", f"{title(role)}Lost", f"A {role} pod was removed. {_RESUMES}"
+    if not attempt.generating:  # each new pod would download the model again, which looks like progress
+        yield from (_lost(pod) for pod in seen.pods_of(PRODUCER) if own_eviction(pod))
     pod = seen.driver_pod
     if pod and (pod.disruption or pod.deletion_time or (pod.exit and pod.exit.code == ExitCode.INTERRUPTED)):
         yield _lost(pod)

@@ -74,6 +74,9 @@ def _find(job: Job, attempt: Attempt, seen: ObservedAttempt, now: datetime) -> I
     for pod in sorted(pods, key=lambda pod: pod.name):
         if problem := claim_problem(pod, seen) or _of_pod(pod, now) or _of_joining(pod, pods, now):
             yield problem._replace(blocking=pod.role in job.required_pods or pod.role != PRODUCER or not has_producer)
+    for pod in seen.pods_of(PRODUCER):
+        if eviction := own_eviction(pod):
+            yield eviction._replace(blocking=not has_producer)
     if attempt.training and not has_producer and not awaits_first_engine(job, attempt, seen):
         yield Problem("NoProducers", "No producer is up, and the consumers are idle. Training goes on once one is.")
     if seen.unreachable:

@@ -43,11 +43,10 @@ def release(decision: Decision, job: Job, seen: Observed, now: datetime) -> bool
     for pod in live:
         decision.wake_at(pod.deletion_time and pod.deletion_time + OVERDUE)
 
-    driver = own.driver_pod
-    saving = driver in live and driver and driver.phase == "Running" and not driver.exit and now < grace_end
-    decision.wake_at(grace_end if saving else None)
+    needed = now < grace_end and _needs_cluster(own, now)
+    decision.wake_at(grace_end if needed else None)
     kept = kept_cluster(job, decision.status, seen, now)
-    spared = kept or (own.cluster if saving else None)
+    spared = kept or (own.cluster if needed else None)
     decision.actions += [
         Delete(RAYCLUSTER, each) for each in seen.clusters if each != spared and not each.deletion_time
     ]
@@ -85,6 +84,14 @@ def _expire_drivers(decision: Decision, seen: Observed, now: datetime) -> None:
                 decision.actions.append(Delete(JOB, driver))
 
 
+def _needs_cluster(seen: ObservedAttempt, now: datetime) -> bool:
+    """Whether the driver may be saving. Kueue would also suspend a Job that is just ending, and so lose its log."""
+    pod = seen.driver_pod
+    if pod and pod.exit:
+        return bool(seen.cluster and seen.cluster.queue and seen.driver and not seen.driver.result)
+    return pod is not None and pod.phase == "Running" and pod.live(now)
+
+
 def _can_keep_pods(job: Job, attempt: Attempt, seen: ObservedAttempt, now: datetime) -> bool:
     """Only if nothing but the driver was lost, and it is known to be dead. Its workers die with it.
 
@@ -93,7 +100,7 @@ def _can_keep_pods(job: Job, attempt: Attempt, seen: ObservedAttempt, now: datet
     only_driver = attempt.ending is not None and attempt.ending.reason == "DriverLost"
     in_doubt = seen.driver_pod is not None and seen.driver_pod.abandoned(now)
     harmed = any(pod.exit or pod.disruption or pod.deletion_time for pod in seen.pods_of(*job.required_pods))
-    return only_driver and not in_doubt and not harmed
+    return only_driver and not in_doubt and not harmed and not any(map(problems.own_eviction, seen.pods))
 
 
 def _replace_pods(decision: Decision, cluster: Cluster, attempt: int, live: list[Pod]) -> bool:
