@@ -23,8 +23,9 @@ class Checkpoint(Section):
 
     every_steps: int | None = Field(None, ge=1)
     """Saves after every this many steps."""
-    every_seconds: float = Field(900, gt=0)
-    """Saves after the first step that ends this long after the last save."""
+    every_seconds: float | None = Field(None, gt=0, exclude_if=is_unset)
+    """Saves after the first step that ends this long after the last save. If left out, saves as often as costs 1% of
+    the time, from every 2 to every 15 minutes."""
     keep: int = Field(2, ge=1)
     """How many of the latest checkpoints to keep."""
     keep_best: KeepBest | None = Field(None, exclude_if=is_unset)

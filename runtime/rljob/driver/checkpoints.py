@@ -12,12 +12,13 @@ import re
 import time
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from typing import ParamSpec
 
 from rljob.driver.buffer import LedgerEntry, LedgerState, TrainingStep
+from rljob.driver.checkpoint_interval import MEASURED_SAVES, interval_seconds
 from rljob.driver.keep_best import evaluated_every, ranked_steps, steps_to_keep
 from rljob.driver.metrics import LEDGER, METRICS, Logs
 from rljob.driver.preflight import Plan
@@ -48,6 +49,7 @@ class Checkpoint:
     step: int
     ledger_state: LedgerState
     folder: Folder
+    pauses: tuple[float, ...] = ()  # the seconds that training waited for the latest saves, ending with this one
 
     @property
     def home(self) -> Folder:
@@ -97,7 +99,8 @@ def read_checkpoint(root: Folder, step: int, damaged: dict[str, str]) -> Checkpo
         cut = [name for name, size in manifest["files"].items() if sizes.get(name) != size]
         if not cut:
             retired = frozenset((source, row) for source, rows in manifest.get("retired", {}).items() for row in rows)
-            return Checkpoint(step, LedgerState(manifest["cursor"], tuple(manifest["unsettled"]), retired), folder)
+            ledger_state = LedgerState(manifest["cursor"], tuple(manifest["unsettled"]), retired)
+            return Checkpoint(step, ledger_state, folder, tuple(map(float, manifest.get("pauseSeconds", ()))))
         cause = f"{cut[0]} is missing or cut off"
     except (ValueError, KeyError, TypeError):
         cause = f"{MANIFEST} is damaged"
@@ -146,6 +149,7 @@ def commit(run: RunFolder, draft: Checkpoint) -> None:
         "cursor": draft.ledger_state.cursor,
         "unsettled": draft.ledger_state.unsettled,
         "files": draft.folder.sizes(),
+        "pauseSeconds": draft.pauses,
     }
     if draft.ledger_state.retired:
         by_source = groupby(sorted(draft.ledger_state.retired), lambda each: each[0])
@@ -212,12 +216,23 @@ class Checkpointer:
         self._ledger_state = LedgerState()
         self._last_checkpoint = own_step(self.start, self.run)
         self._is_open = self.run.has_begun
-        self._due = time.monotonic() + self._settings.every_seconds
+        self._pauses = self.start.pauses if self.start else ()
+        self._last_save = time.monotonic()  # when it began
+        self._copied = self._last_save  # when training went on after it
+        self._retry = math.inf  # when one that failed is tried again
         self._deadline = math.inf  # for trying again
         self._committing: asyncio.Task[None] | None = None
+        self.monitor.expect_checkpoints(self._interval)
+
+    @property
+    def _interval(self) -> float:
+        return self._settings.every_seconds or interval_seconds(self._pauses)
 
     async def trained(self, step: TrainingStep) -> None:
         await self._open()
+        if self.plan.cache and not self.has_trained:
+            with suppress(OSError):  # it only saves the next attempt time
+                await asyncio.to_thread(self.plan.cache.save, self.run.root)
         self.has_trained = True
         self._step = step.number
         self._ledger_state = step.ledger_state
@@ -225,10 +240,13 @@ class Checkpointer:
     async def save_if_due(self) -> None:
         """Starts a checkpoint, and returns when training can go on."""
         is_ranked = self._is_at(evaluated_every(self.plan.spec))
-        if time.monotonic() >= self._due or self._is_at(self._settings.every_steps) or is_ranked:
+        is_writing = self._committing and not self._committing.done()
+        # Only a save that the user asked for is worth waiting for the one before.
+        may_start = self._settings.every_seconds or not is_writing
+        is_time = may_start and time.monotonic() >= min(self._last_save + self._interval, self._retry)
+        if is_time or self._is_at(self._settings.every_steps) or is_ranked:
             with self.stats.phase("checkpoint"):
                 await self._wait_for_commit()  # the ranks have room for one copy of their state
-                self._due = time.monotonic() + self._settings.every_seconds
                 self._committing = self.tasks.create_task(self._commit_or_warn(*await self._copy_state()))
 
     async def export_if_due(self) -> None:
@@ -367,13 +385,18 @@ class Checkpointer:
     async def _copy_state(self) -> tuple[Checkpoint, Awaitable[None]]:
         folder = self.run.root / f"checkpoints/step-{self._step}/attempt-{self.run.attempt}"
         draft = Checkpoint(self._step, self._ledger_state, folder)
-        return draft, await self.consumers.save(draft.shards)
+        self._last_save = time.monotonic()
+        self._retry = math.inf
+        writing = await self.consumers.save(draft.shards)
+        self._copied = time.monotonic()
+        return draft, writing
 
     async def _commit_or_warn(self, draft: Checkpoint, writing: Awaitable[None]) -> None:
         try:
             await self._commit(draft, writing)
+            self.monitor.expect_checkpoints(max(self._interval, time.monotonic() - self._last_save))
         except OSError as error:
-            self._due = min(self._due, time.monotonic() + CHECKPOINT_RETRY_SECONDS)
+            self._retry = time.monotonic() + CHECKPOINT_RETRY_SECONDS
             log.warning(
                 "Cannot write the checkpoint to %s: %s. %s Training goes on, and will try again.",
                 *(draft.home, _cause(error), self._what_is_saved()),
@@ -383,8 +406,9 @@ class Checkpointer:
         try:
             with self.logs.timeline.span("commit"):
                 await writing
+                self._note_pause()
                 await asyncio.to_thread(self.logs.copy_to, draft.folder, draft.step)
-                await asyncio.to_thread(commit, self.run, draft)
+                await asyncio.to_thread(commit, self.run, replace(draft, pauses=self._pauses))
         except OSError:
             with suppress(OSError):  # should the manifest be there after all, it names missing files and is skipped
                 await asyncio.to_thread(draft.home.remove, f"attempt-{self.run.attempt}")
@@ -398,6 +422,11 @@ class Checkpointer:
             log.warning("Cannot remove old checkpoints from %s: %s.", self.run.root, _cause(error))
         with suppress(OSError):  # the next checkpoint tries again
             await asyncio.to_thread(self.run.note_checkpoint, draft.step)
+
+    def _note_pause(self) -> None:
+        """Offloaded moments are written from where they are, so the next update may wait for all of the writing."""
+        ended = time.monotonic() if self.plan.spec.training.offload else self._copied
+        self._pauses = (*self._pauses, round(ended - self._last_save, 3))[-MEASURED_SAVES:]
 
     def _prune(self, latest: int) -> None:
         best = self._settings.keep_best

@@ -3129,7 +3129,7 @@ spec:
                     exclusiveMinimum: true
                     type: number
                     description: Saves after the first step that ends this long after the last save. If left out, saves as
-                      often as pauses training for 1% of the time, from every 2 to every 15 minutes.
+                      often as costs 1% of the time, from every 2 to every 15 minutes.
                     minimum: 0
                   keep:
                     default: 2
