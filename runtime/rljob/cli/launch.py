@@ -21,6 +21,7 @@ from rljob.errors import UserError
 from rljob_api.driver import MANAGED_ENV
 from rljob_api.job import RLJob, Spec
 from rljob_api.manifest import load_manifest
+from rljob_api.pods import CACHE_MOUNT
 from rljob_api.profile import RLProfile
 from rljob_api.roles import MODEL_SECTIONS
 
@@ -136,7 +137,7 @@ def only_producing(spec: Spec) -> Spec:
 def connected(plan: "Plan", address: str | None, managed: bool) -> Iterator["RayCluster"]:
     """The job's roles, on an embedded Ray or on the cluster at `address`."""
     from rljob.cluster.startup import embedded_ray, joined_ray
-    from rljob.models.resolve import model_folder
+    from rljob.models.download import downloading
 
     if not managed and not plan.spec.producers.replicas:
         raise UserError("producers.replicas is 0, so nothing would ever be generated here. Set it to 1 or more.")
@@ -150,9 +151,12 @@ def connected(plan: "Plan", address: str | None, managed: bool) -> Iterator["Ray
             )
         if asked and os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").total < 2**30:
             log.warning("/dev/shm has under 1 GiB, too little for Ray and NCCL. Start Docker with --ipc=host.")
-        model_folder(plan.spec.model)  # downloaded here, where the user sees the progress
         log.info("Starting Ray%s", f", and the {plan.engine} engine" * plan.spec.has_producers)
-    with embedded_ray(on_cpus=not asked) if address is None else joined_ray(address, patient=managed):
+    with ExitStack() as stack:
+        # With a cache claim, the download can be over before the job holds any accelerator.
+        if address is None or (managed and os.environ.get("HF_HOME", "").startswith(f"{CACHE_MOUNT}/")):
+            stack.enter_context(downloading(plan.spec, in_little_memory=managed))
+        stack.enter_context(embedded_ray(on_cpus=not asked) if address is None else joined_ray(address, managed))
         from rljob.cluster.actors import WorkerConfig
         from rljob.cluster.placement import check_room
         from rljob.cluster.producers import RayCluster

@@ -5,16 +5,18 @@ import math
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from rljob import usercode
-from rljob.data.dataset import Datasets, load_data
+from rljob.data.dataset import AnswerCheck, Datasets, load_data
 from rljob.driver.changes import Provenance, by_path
 from rljob.driver.container_checks import check_containers
 from rljob.driver.eval_results import check_group_by
 from rljob.driver.keep_best import check_keep_best
+from rljob.driver.preflight_cache import PreflightCache
 from rljob.driver.run_folder import RunFolder
 from rljob.driver.supervised import Demonstrations
 from rljob.errors import UserError
@@ -38,6 +40,7 @@ from rljob_api.rollout import Rollout
 log = logging.getLogger(__name__)
 
 _TRIED_ROWS = 200
+_FREE_TO_CHANGE = {"suspend", "producers.replicas"}
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ class Plan:
     provenance: Provenance = field(default_factory=Provenance)  # empty unless there is a run folder to keep it
     demonstrations: Demonstrations | None = None  # for sft
     rooms: dict[str, float] = field(default_factory=dict)  # by role: the bytes to plan for, once it has run out
+    cache: PreflightCache | None = None  # for the run folder
 
     @property
     def last_position(self) -> int | None:
@@ -86,13 +90,15 @@ def preflight(spec: Spec, code_folder: str | None, run: RunFolder | None = None)
     chat = Chat(spec.model)
     tools = check_agents(spec, chat)
     tool_tokens = {source: shown.tokens for source, shown in tools.items()}
+    cache = PreflightCache(run.root if run and run.record else None)
+    fingerprints = local_fingerprints(spec, cache.weights_digest) if run else {}
     with _outages_pass(spec, run):
         data = load_data(
             seeded,
-            chat.count_tokens,
+            cache.counting(chat.count_tokens, spec, fingerprints.get("model")) if run else chat.count_tokens,
             context - 1,
             tool_tokens,
-            lenient_answer_check if run and run.record and not _changes_rewards(spec, run) else answer_check,
+            _answer_check(spec, run),
             images=chat.image_tokens,
             begun_with=earlier["dataFingerprint"] if earlier else None,
         )
@@ -102,14 +108,16 @@ def preflight(spec: Spec, code_folder: str | None, run: RunFolder | None = None)
     provenance = Provenance()
     if run:
         modules = user_sources(spec, code_folder, imported=sys.modules.keys() - loaded_before)
-        provenance = Provenance(modules, local_fingerprints(spec), data.eval_fingerprint)
-    plan = Plan(spec, code_folder, context, engine, data, seed, provenance)
+        provenance = Provenance(modules, fingerprints, data.eval_fingerprint)
+    plan = Plan(spec, code_folder, context, engine, data, seed, provenance, cache=cache if run else None)
+    is_repeat = bool(run and _repeats(plan, run))
     if spec.is_supervised:
         schemas = {source: shown.schemas for source, shown in tools.items()}
         longest = min(spec.rollout.max_episode_tokens or context, context)
         plan = replace(plan, demonstrations=Demonstrations(chat, schemas, longest))
-        _try_demonstrations(plan)
-    if not (run and is_finished(plan, run)):
+        if not is_repeat:
+            _try_demonstrations(plan)
+    if not is_repeat and not (run and is_finished(plan, run)):
         first_prompts = {source.name: source[0] for source in data.train.sources if not spec.is_supervised}
         first_prompts |= {name: prompts[0] for name, prompts in data.eval.items()}
         try_rewards(spec, first_prompts, chat.encode, as_producers=_is_like_producers(spec, run))
@@ -143,8 +151,32 @@ def _began_on_text(record: dict) -> bool:
     return has_field and not fields["model"].get("images")
 
 
-def _changes_rewards(spec: Spec, run: RunFolder) -> bool:
-    return any(path.startswith("rewards.") for path in run.changes(spec))
+def _answer_check(spec: Spec, run: RunFolder | None) -> AnswerCheck:
+    """A run that has begun is not refused for its answers, and those of its training rows are checked only once.
+
+    It cannot go on with other training rows. So only other rewards, or another rljob, could judge them otherwise.
+    """
+    changes = run.changes(spec) if run else {}
+    if not (run and run.record) or any(path.startswith("rewards.") for path in changes):
+        return answer_check
+    if "code" not in run.record or "libraries.rljob" in changes:
+        return lenient_answer_check
+
+    def evaluation_only(spec: Spec, source: str) -> Callable[[Any], str | None]:
+        return lenient_answer_check(spec, source) if source in spec.data.eval_sets else lambda answer: None
+
+    return evaluation_only
+
+
+def _repeats(plan: Plan, run: RunFolder) -> bool:
+    """Whether this is a later attempt of an RLJob, with the settings, code, models, rows and libraries of the last.
+
+    Its trials of rewards and containers could only warn. On one machine they may refuse a shell that lacks a key.
+    """
+    if not (run.job and run.record and run.record.get("job") == run.job):
+        return False
+    has_same_rows = run.record["dataFingerprint"] == plan.data.train.fingerprint
+    return has_same_rows and not run.changes(plan.spec, plan.provenance).keys() - _FREE_TO_CHANGE
 
 
 def _is_like_producers(spec: Spec, run: RunFolder | None) -> bool:

@@ -1,7 +1,7 @@
 """Fingerprints of local models, which unlike the hub's have no commit that says whether they are still the same."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -29,8 +29,10 @@ _TOKENIZER_FILES = (
     "generation_config.json",
 )
 
+DigestWeights = Callable[[list[Path], dict], str]
 
-def local_fingerprints(spec: Spec) -> dict[str, dict[str, str]]:
+
+def local_fingerprints(spec: Spec, digest: DigestWeights | None = None) -> dict[str, dict[str, str]]:
     """The fingerprint of each resolved model and adapter that is a folder, by its field."""
     models = {"model": spec.model}
     models |= {f"rewards.{index}.model": reward.model for index, reward in enumerate(spec.rewards) if reward.model}
@@ -40,14 +42,15 @@ def local_fingerprints(spec: Spec) -> dict[str, dict[str, str]]:
             models[f"{name}.model"] = section.model
     found = {}
     for owner, model in models.items():
-        if fingerprint := model_fingerprint(model):
+        if fingerprint := model_fingerprint(model, digest):
             found[owner] = fingerprint
         if model.lora and model.lora.path and Path(model.lora.path).is_dir():
-            found[f"{owner}.lora"] = {"weights": _weights_digest([Path(model.lora.path, ADAPTER_WEIGHTS)], {})}
+            files = [Path(model.lora.path, ADAPTER_WEIGHTS)]
+            found[f"{owner}.lora"] = {"weights": (digest or weights_digest)(files, {})}
     return found
 
 
-def model_fingerprint(model: Model) -> dict[str, str] | None:
+def model_fingerprint(model: Model, digest: DigestWeights | None = None) -> dict[str, str] | None:
     """Digests of the `weights` with the config, and of the `tokenizer` with the chat template. None for the hub's."""
     folder = Path(model.name)
     if model.revision or not folder.is_dir():
@@ -62,10 +65,10 @@ def model_fingerprint(model: Model) -> dict[str, str] | None:
     tokenizer = xxhash.xxh3_128()
     for path in sorted({path for pattern in _TOKENIZER_FILES for path in folder.glob(pattern) if path.is_file()}):
         tokenizer.update(path.name.encode() + path.read_bytes())
-    return {"weights": _weights_digest(files, config), "tokenizer": tokenizer.hexdigest()}
+    return {"weights": (digest or weights_digest)(files, config), "tokenizer": tokenizer.hexdigest()}
 
 
-def _weights_digest(files: list[Path], config: dict) -> str:
+def weights_digest(files: list[Path], config: dict) -> str:
     """A digest that depends on neither the files' dates nor the division of the tensors among them."""
     tensors = [tensor for file in files for tensor in _tensors_in(file)]
     is_small = sum(end - start for _, _, start, end in tensors) <= WHOLE_BYTES

@@ -3,7 +3,9 @@
 import dataclasses
 import json
 import math
+import os
 import re
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from copy import deepcopy
@@ -19,7 +21,10 @@ from safetensors import SafetensorError, safe_open
 
 from rljob.errors import UserError
 from rljob.models.families import FAMILIES, sees_images
+from rljob.processes.heartbeat import beat
+from rljob_api.driver import MANAGED_ENV
 from rljob_api.model import Lora, Model
+from rljob_api.pods import STORAGE_MOUNT
 
 if TYPE_CHECKING:
     import torch
@@ -28,6 +33,7 @@ if TYPE_CHECKING:
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
+WATCH_SECONDS = 2.0  # between two looks at a download
 
 
 class _Silent(tqdm):
@@ -68,8 +74,30 @@ def model_folder(model: Model, *, weights: bool = True) -> str:
     with _explained(model):
         folder = fetch(revision=model.revision, allow_patterns=SMALL_FILES, ignore_patterns="*/*")
         if weights:
-            fetch(revision=Path(folder).name, allow_patterns=weight_files(Path(folder)))
+            with _beating_while_growing(Path(folder).parents[1] / "blobs"):
+                fetch(revision=Path(folder).name, allow_patterns=weight_files(Path(folder)))
     return folder
+
+
+@contextmanager
+def _beating_while_growing(blobs: Path) -> Iterator[None]:
+    """Counts a download as this process's progress, although it may only be waiting for another's lock."""
+    ended = threading.Event()
+
+    def watch() -> None:
+        last = 0
+        while not ended.wait(WATCH_SECONDS):
+            with suppress(OSError):  # a file that has been finished meanwhile
+                size = sum(file.stat().st_size for file in blobs.iterdir())
+                if size != last:
+                    beat()
+                last = size
+
+    threading.Thread(target=watch, name="download", daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -169,7 +197,10 @@ def _is_folder(model: Model) -> bool:
     if Path(model.name).is_dir():
         return True
     if model.name.startswith(("/", ".", "~")) or model.name.count("/") > 1:
-        raise UserError(f"model.name: there is no folder {model.name!r}. Give a model's folder or a hub id.")
+        remedy = "Give a model's folder or a hub id."
+        if os.environ.get(MANAGED_ENV):
+            remedy = f"Pods cannot see your own files. Give a hub id, or a folder on the claim at {STORAGE_MOUNT}."
+        raise UserError(f"model.name: there is no folder {model.name!r}. {remedy}")
     return False
 
 
