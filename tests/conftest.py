@@ -105,3 +105,30 @@ def s3_server(program, tmp_path_factory):
 def s3(s3_server):
     """The URL of an empty place on a real S3 server."""
     return f"s3://runs/{uuid.uuid4().hex}"
+
+
+@pytest.fixture(scope="session")
+def gcs_bucket(program, tmp_path_factory):
+    from support.object_stores import gcs_server
+
+    with gcs_server(program("fake-gcs-server"), tmp_path_factory.mktemp("gcs")) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def azure_bucket(program, tmp_path_factory):
+    from support.object_stores import azure_server
+
+    with azure_server(program("azurite-blob"), tmp_path_factory.mktemp("azure")) as url:
+        yield url
+
+
+@pytest.fixture
+def gcs(gcs_bucket):
+    """The URL of an empty place on an emulator of Google Cloud Storage. For nightly tests, as is `azure`."""
+    return f"{gcs_bucket}/{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def azure(azure_bucket):
+    return f"{azure_bucket}/{uuid.uuid4().hex}"

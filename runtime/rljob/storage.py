@@ -1,5 +1,6 @@
 """Files in a local folder or behind an fsspec URL, treated alike, and the version of what rljob stores in them."""
 
+import asyncio
 import io
 import json
 import os
@@ -7,16 +8,20 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 import fsspec
+from fsspec.asyn import sync
 
 from rljob.errors import UserError
 from rljob.redaction import public_url, remember_secrets
 
 # Raise it for any change that an earlier rljob would misread. Further keys and files are no such change.
 FORMAT_VERSION = 1
+
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure"}  # by a URL's scheme
 
 
 @contextmanager
@@ -27,7 +32,33 @@ def _as_os_error() -> Iterator[None]:
     except OSError:
         raise
     except Exception as error:
-        raise ConnectionError(f"The object store cannot be used: {error}") from error
+        status = getattr(error, "status_code", None) or getattr(error, "code", None)  # Azure's, or Google's
+        cause = str(error).partition("\nRequestId:")[0]  # Azure adds its whole reply
+        if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+            raise PermissionError(f"The object store refuses the credentials: {cause}") from error
+        kind = FileNotFoundError if status == HTTPStatus.NOT_FOUND else ConnectionError
+        raise kind(f"The object store cannot be used: {cause.rstrip('.')}") from error
+
+
+def filesystem_of(url: str, **options: Any) -> tuple[fsspec.AbstractFileSystem, str]:
+    """A URL's filesystem, and its path there. Raises UserError if there is no client for it."""
+    scheme = url.partition("://")[0]
+    extra = _EXTRAS.get(scheme)
+    try:
+        return fsspec.url_to_fs(url, **options)
+    except ImportError as error:
+        cause = f"{scheme}:// needs rljob's {extra} extra" if extra else _sentence(error)
+        remedy = "Install it here, or in the job's image"
+    except ValueError as error:
+        cause = _sentence(error)
+        remedy = "Give a folder, or a URL that begins with s3://, gs:// or az://"
+        if extra:
+            remedy = "Set AZURE_STORAGE_ACCOUNT_NAME, and credentials" if extra == "azure" else "Check the credentials"
+    raise UserError(f"Cannot open {public_url(url)}: {cause}. {remedy}.")
+
+
+def _sentence(error: Exception) -> str:
+    return " ".join(str(error).split()).rstrip(".")
 
 
 class Folder:
@@ -44,11 +75,7 @@ class Folder:
             self.url = location.rstrip("/")
             remember_secrets({"url": self.url})  # a store's client quotes parts of it in its errors
             # Other processes write here too, so a cached listing would lie.
-            try:
-                self.fs, self.path = fsspec.url_to_fs(self.url, use_listings_cache=False)
-            except (ImportError, ValueError) as error:
-                remedy = "Install rljob's s3 extra." if location.startswith("s3://") else "Give a folder or a URL."
-                raise UserError(f"Cannot open {self}: {str(error).rstrip('.')}. {remedy}") from None
+            self.fs, self.path = filesystem_of(self.url, use_listings_cache=False)
 
     def __str__(self) -> str:
         """The location without credentials, for people and stored files. `url` opens it, and may hold a password."""
@@ -89,7 +116,10 @@ class Folder:
     def write(self, name: str, content: bytes) -> None:
         """Replaces a file atomically: readers see the old one or the whole new one."""
         if not self.is_local:
-            self.fs.pipe_file(f"{self.path}/{name}", content)
+            try:
+                self.fs.pipe_file(f"{self.path}/{name}", content)
+            except FileNotFoundError as error:  # gcsfs gives only its request's address
+                raise FileNotFoundError(f"There is no bucket or folder for {self}") from error
             return
         target = Path(self.path, name)
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -114,6 +144,8 @@ class Folder:
                 shutil.move(old, new)
             else:
                 self.fs.cp_file(old, new)
+                if "abfs" in self.fs.protocol:
+                    sync(self.fs.loop, _azure_copy_ended, self.fs, new)
                 self.fs.rm_file(old)
         self.remove(name)
 
@@ -127,6 +159,16 @@ class Folder:
             return
         for file in self.fs.find(path):
             self.fs.rm_file(file)
+
+
+async def _azure_copy_ended(filesystem: Any, path: str) -> None:
+    """Azure may answer while it is still copying, and adlfs does not wait. Removing the source would end the copy."""
+    container, _, name = path.partition("/")
+    async with filesystem.service_client.get_blob_client(container, name) as blob:
+        while (copy := (await blob.get_blob_properties()).copy).status == "pending":
+            await asyncio.sleep(1)
+    if copy.status != "success":
+        raise OSError(f"The copy to {path} ended as {copy.status}: {copy.status_description}")
 
 
 def versioned(fields: dict[str, Any]) -> dict[str, Any]:

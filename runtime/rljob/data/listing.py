@@ -13,6 +13,7 @@ from rljob.data import Row
 from rljob.data.formats import Origin
 from rljob.errors import UserError
 from rljob.redaction import redact
+from rljob.usercode import local_file_remedy
 from rljob_api.manifest import COMPRESSIONS, TABLE_FORMATS
 
 TRAIN = "train"
@@ -63,7 +64,8 @@ class Listing:
             self.root, found = _matches(filesystem, path, is_url)
             self.names = sorted(name for name in found if filesystem.isfile(f"{self.root}/{name}"))
             if not self.names:
-                hint = "Check the URL and the credentials." if is_url else "Relative paths start at the manifest."
+                local_hint = local_file_remedy("Relative paths start at the manifest.")
+                hint = "Check the URL and the credentials." if is_url else local_hint
                 raise UserError(f"{field}.path: there is no file {self.shown}. {hint}")
         self._address = filesystem.unstrip_protocol(self.root) if is_url else self.root  # as a row's paths need it
 

@@ -18,6 +18,7 @@ from rljob.data.harbor import read_tasks, summary, task_folders
 from rljob.data.listing import TRAIN, Listing, is_held_out, listed, says
 from rljob.errors import UserError
 from rljob.redaction import redact
+from rljob.storage import filesystem_of
 from rljob_api.data import Source
 from rljob_api.manifest import is_hub_id
 
@@ -98,7 +99,7 @@ class _SourceReader:
         is_url = "://" in location
         where = f"{self.field}.path is {redact(location)!r}"
         try:
-            filesystem, path = fsspec.url_to_fs(location) if is_url else (fsspec.filesystem("file"), location)
+            filesystem, path = self._open(location) if is_url else (fsspec.filesystem("file"), location)
             if filesystem.isfile(path):  # first, because a file's own name may hold brackets
                 address = filesystem.unstrip_protocol(path).partition("?")[0] if is_url else os.path.abspath(path)
                 origin = Origin(redact(address) if is_url else path, posixpath.dirname(address))
@@ -115,8 +116,6 @@ class _SourceReader:
                     return self._from_disk(f"{location.rstrip('/')}/{inner}".rstrip("/"), pieces)
         except UserError:
             raise
-        except ImportError as error:
-            raise UserError(f"{where}: {_cause(error)}. S3 needs rljob's s3 extra.") from None
         except Exception as error:  # each store's client has errors of its own
             raise UserError(f"{where}, which cannot be reached: {_cause(error)}.") from None
         names = listing.data_files(self.source.subset)
@@ -126,6 +125,12 @@ class _SourceReader:
             self._of_one_split(partial(self._read, filesystem, listing.origins(own)), piece, own[0])
             for piece, own in zip(pieces, chosen, strict=True)
         ]
+
+    def _open(self, url: str) -> tuple[fsspec.AbstractFileSystem, str]:
+        try:
+            return filesystem_of(url)
+        except UserError as error:
+            raise UserError(f"{self.field}.path: {error}") from None
 
     def from_hub(self, name: str) -> Iterator[Placed]:
         import datasets
