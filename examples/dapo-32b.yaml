@@ -1,5 +1,6 @@
 # DAPO on a 32B model with 128 GPUs: eight pods generate and eight train.
-# The pool `h100` comes from the chart's values, and `runs` is a ReadWriteMany claim.
+# The pool `h100` and the consumers' RDMA devices come from the chart's values (docs/networking.md).
+# `runs` is a ReadWriteMany claim. As the cache, it lets the 16 pods share one download of 65 GB.
 apiVersion: rljob.dev/v1alpha1
 kind: RLJob
 metadata: {name: dapo-32b}
@@ -22,4 +23,4 @@ spec:
   # Each pod shards half of the model, so no weights travel between pods.
   consumers: {replicas: 8, gpus: 8, pool: h100, parallelism: {sequence: 2, pipeline: 2, replicate: 4}, resources: {requests: {cpu: 32, memory: 192Gi}}}
   driver: {resources: {requests: {cpu: 2, memory: 16Gi}}, sharedMemory: 8Gi}
-  storage: {persistentVolumeClaim: runs}
+  storage: {persistentVolumeClaim: runs, cache: runs}
