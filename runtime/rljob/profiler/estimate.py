@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import psutil
 
@@ -27,6 +27,7 @@ from rljob_api.job import Spec
 from rljob_api.roles import CONSUMER, PRODUCER, VISION, Consumers, Role, reward_role
 
 PROCESS_BYTES = 790 * MIB  # Python with torch, transformers and Ray
+_SPARE: Bytes = {"spare": PROCESS_BYTES}  # the process that waits to take a lost rank's place
 _ACCELERATOR_LIBRARY_BYTES = 2 * GIB  # an allowance for a process's share of CUDA and NCCL on the host
 _VLLM_WORK_BYTES = 4 * GIB  # and one for vLLM's CUDA graphs and the activations of a prefill, on the device
 _RAY_NODE_BYTES = 200 * MIB  # the driver's own
@@ -79,7 +80,8 @@ def estimate_roles(spec: Spec, prompt: int, answer: int, engine: str) -> dict[st
         if name in TRAINER_ROLES:
             estimates[name] = estimate_rank(spec, prompt, answer, name)
         elif name == VISION:
-            estimates[name] = _frozen(role, count(Shape.of(spec.model).towers) * number_bytes(spec.model, role))
+            tower = _frozen(role, count(Shape.of(spec.model).towers) * number_bytes(spec.model, role))
+            estimates[name] = replace(tower, host=tower.host | _SPARE)
     for index, reward in enumerate(spec.rewards):
         if reward.model and reward.role:
             weights = classifier_parameters(reward.model) * number_bytes(reward.model, reward.role)
@@ -93,6 +95,7 @@ def estimate_rank(spec: Spec, prompt: int, answer: int, name: str = CONSUMER, ro
     role = memory.role
     sizes = _step_sizes(spec, role, prompt, answer)
     device, host = _runtime(role)
+    host |= _SPARE
     device |= memory.state | memory.passes(memory.plan(room, sizes), sizes)
     copies = 1 if spec.training.weight_delta == "device" else 2  # of a version: the one that is sent, and the last
     saved = 4 if spec.training.offload else 12  # offloaded moments are written from where they are
