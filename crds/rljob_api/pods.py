@@ -39,7 +39,7 @@ Quantity = Annotated[
 
 def bytes_of(quantity: str) -> int:
     """The number of bytes that a `Quantity` stands for."""
-    match = re.fullmatch(r"(.*?)(?:([mkKMGTPE])(i?))?", quantity)
+    match = re.fullmatch(r"(.*?)(?:([mkKMGTPE])(i?))?", quantity, re.DOTALL)
     assert match
     number, prefix, is_binary = match.groups("")
     power = ["m", "", "k", "M", "G", "T", "P", "E"].index(prefix.replace("K", "k")) - 1

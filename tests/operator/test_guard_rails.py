@@ -2,10 +2,13 @@
 
 import copy
 import re
+from contextlib import suppress
 from typing import NamedTuple
 
 import pytest
 import yaml
+from hypothesis import given
+from hypothesis import strategies as st
 
 from rljob_api.manifest import load_document, validate
 from rljob_api.schema import DEFINITIONS
@@ -132,6 +135,7 @@ BREACHES = {
     "driver-gpus": Breach("allowDriverDevices", {"driver": {"resources": GPU}}, True),
     "head-gpus": Breach("allowDriverDevices", {"head": {"resources": GPU}}, True),
     "driver-gpus-by-template": Breach("allowDriverDevices", main(resources=GPU)),
+    "driver-gpus-by-rounding": Breach("allowDriverDevices", main(resources={"limits": {"nvidia.com/gpu": "0.9999"}})),
     "driver-gpus-in-sidecar": Breach("allowDriverDevices", {"driver": sidecar(resources=GPU)}),
     "driver-gpus-by-claim": Breach(
         "allowDriverDevices", {"driver": pod(resourceClaims=[{"name": "gpu", "resourceClaimTemplateName": "gpu"}])}
@@ -396,7 +400,7 @@ def test_a_container_sees_gpus_only_if_it_has_asked_for_some():
     assert visible("nvidia.com/gpu") is None and visible("rdma/ib") == "void"
     assert visible("rdma/ib", rails={"allowPrivileged": True}) is None
     assert visible("nvidia.com/gpu", 1, **sidecar()) == "void"
-    assert visible("nvidia.com/gpu", 1, **sidecar(resources={"limits": {"nvidia.com/gpu": 0}})) == "void"
+    assert visible("nvidia.com/gpu", 1, **sidecar(resources={"limits": {"nvidia.com/gpu": "0m"}})) == "void"
 
 
 @pytest.mark.parametrize("given", [None, "first", 'first, "second', "sandbox"])
@@ -408,6 +412,23 @@ def test_no_template_lets_a_cloud_token_into_the_sandbox(given):
     for key, separator in keys.items():
         assert sorted(made["producer"]["metadata"]["annotations"][key].split(separator)) == sorted(names)
         assert key not in made["consumer"]["metadata"]["annotations"]
+
+
+FIELDS = "name spec metadata annotations containers initContainers volumes volumeMounts mountPath env securityContext"
+FIELDS += " capabilities add resources limits a/b memory hostPath path projected sources secretRef ports $patch"
+JUNK = st.recursive(
+    st.sampled_from([None, True, 0, 1.5, "", "main", "sandbox", "replace", "delete", "1\n1"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(FIELDS.split()), inner, max_size=3),
+    max_leaves=6,
+)
+JUNK_FIELDS = st.dictionaries(st.sampled_from(FIELDS.split()), JUNK, max_size=2)
+
+
+@given(JUNK_FIELDS, JUNK_FIELDS, JUNK_FIELDS)
+def test_a_template_of_any_shape_gives_a_pod_or_a_fault(template, spec, container):
+    parts = {"spec": {"containers": [{"name": "main"} | container]} | spec}
+    with suppress(Fault):
+        assert render(rljob(rewards=[{"type": "code"}], podTemplate=parts | template))
 
 
 def shipped_specs():

@@ -1,6 +1,5 @@
 """How a role's pods get their accelerators: as a device plugin's resource, or by dynamic resource allocation (DRA)."""
 
-from rljob_api.pods import bytes_of
 from rljob_operator.children.blueprint import Blueprint, Role, digest
 from rljob_operator.kube.kinds import CLAIM_TEMPLATE, MAIN_CONTAINER, Body
 
@@ -54,14 +53,16 @@ def plugin_names_gpus(job: Blueprint, role: Role) -> bool:
 
 
 def has_accelerators(job: Blueprint, container: Body) -> bool:
-    return any(_is_accelerator(job, name) for name in devices_of(container))
+    """Whether it is sure to get one. `devices_of` errs the other way, since the API server rounds 0.9999 up."""
+    devices = devices_of(container).items()
+    return any(_is_accelerator(job, name) and amount.isdecimal() and int(amount) for name, amount in devices)
 
 
 def devices_of(container: Body) -> dict[str, str]:
     """The extended resources that a container asks for."""
     resources = container.get("resources", {})
     amounts = resources.get("requests", {}) | resources.get("limits", {})
-    return {name: str(amount) for name, amount in amounts.items() if "/" in name and bytes_of(str(amount))}
+    return {name: str(amount) for name, amount in amounts.items() if "/" in name and str(amount) != "0"}
 
 
 def _is_accelerator(job: Blueprint, resource: str) -> bool:

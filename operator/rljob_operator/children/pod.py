@@ -28,7 +28,8 @@ CODE_MOUNT = "/etc/rljob-code"
 TOKEN_KEY = "token"
 USER_ID = 1000
 STORE_SIZE_ENV = "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES"
-TEMPLATE_ERRORS = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError)  # of one with the wrong shape
+# What a template of the wrong shape raises.
+TEMPLATE_ERRORS = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 
 _RESTRICTED = UNPRIVILEGED | {"readOnlyRootFilesystem": True}
 # A small head on a node of its own is the first thing that a node autoscaler would move, at the cost of an attempt.
