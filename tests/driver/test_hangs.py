@@ -66,11 +66,6 @@ def download(done, folder):
         (folder / "file").write_bytes(bytes(2**17))
 
 
-def wait_for_a_download(done, folder):
-    while not done.wait(0.005):
-        (folder / "blobs/weights.incomplete").touch()
-
-
 def compile_in_a_child(done, folder):
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as child:
         done.wait()
@@ -84,14 +79,11 @@ def compile_in_a_child(done, folder):
         (spin, False),
         (run_microbatches, True),
         (download, True),
-        (wait_for_a_download, True),
         (compile_in_a_child, True),
     ],
 )
 def test_what_counts_as_moving(tmp_path, work, moves):
     heartbeat = Heartbeat()
-    heartbeat.downloads = [tmp_path / "blobs"]
-    heartbeat.downloads[0].mkdir()
     done = threading.Event()
 
     def run():

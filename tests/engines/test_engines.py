@@ -15,13 +15,13 @@ from safetensors.torch import save_file
 from transformers import AutoTokenizer, GenerationConfig, TopKLogitsWarper, TopPLogitsWarper
 
 from rljob.core.episode import SamplingParams, StopReason
-from rljob.errors import GroupFailed, ProducerCrashed, UserError, WorkerLost
+from rljob.errors import GroupFailed, ProducerCrashed, UserError, WeightsLost, WorkerLost
 from rljob.producer.engines.base import Request
 from rljob.producer.engines.vllm.internals import core_process, record_errors, recorded_errors
 from rljob.weights.sender import WeightSender
 from support.tiny import make_spec, write_model
 from support.vllm_weights import differing, start_open
-from support.weight_versions import Policy, gaps_to_trainer, put_copy
+from support.weight_versions import Policy, gaps_to_trainer, put_copy, whole_shards
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -137,6 +137,22 @@ async def test_50_differences_end_at_the_published_weights_and_so_does_a_catch_u
     assert set((await engine.generate(request)).versions) == {2} and not await holds(engine, policy)
     await engine.update(policy.version, chain)
     assert await holds(engine, policy) and await engine.generate(request) == followed
+
+
+async def test_an_update_whose_trainer_was_lost_leaves_the_engine_able_to_go_back(engine, folder):
+    def cut_short(chunks):
+        yield from chunks[: len(chunks) // 2]
+        raise WeightsLost
+
+    lost = Policy(folder, chunk_bytes=2**14)
+    await engine.update(1, lost.step())
+    with pytest.raises(WeightsLost):
+        await engine.update(2, cut_short(lost.step(share=0.2)))
+    base = Policy(folder)
+    await engine.update(0, base.publisher.capture(0, whole_shards(base.weights())).result().handles)
+    assert await holds(engine, base)
+    await publish(engine, base, share=0.1)
+    assert await holds(engine, base)
 
 
 async def test_a_running_request_goes_on_under_new_weights_and_each_token_keeps_its_version(engine, policy):

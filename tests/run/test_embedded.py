@@ -175,4 +175,4 @@ def test_an_exported_checkpoint_is_that_steps_model_and_evaluates_the_same(unbro
 def test_a_run_survives_a_kill_of_each_kind(tmp_path, tiny_model):
     kills = [(victim, 4 + 8 * index, 0) for index, victim in enumerate(VICTIMS)]
     struck = run_with_kills(tmp_path, tiny_model, 90, kills, random.Random(0), rollout={"maxStaleness": 2})
-    assert struck == list(VICTIMS)
+    assert [kill.victim for kill in struck] == list(VICTIMS)

@@ -10,6 +10,7 @@ import pytest
 
 import rljob
 from rljob.cluster import ray_internals
+from rljob.cluster.node import HEALTH_CHECKS
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # from Ray Serve, which its command imports
 
@@ -57,6 +58,9 @@ def test_what_we_wrap_begins_with_these_parameters(function, parameters):
         ("ray._private.services:start_raylet", "--node_id="),
         ("ray._private.services:start_raylet", "--dashboard_agent_command="),
         ("ray._private.services:start_raylet", "--runtime_env_agent_command="),
+        (f"{NODE}._register_shutdown_hooks", "self._drain_node_before_shutdown("),
+        (f"{NODE}._drain_node_before_shutdown", "self.get_gcs_client().drain_node("),
+        ("ray._private.state:GlobalState.get_draining_nodes", "accessor"),
         ("ray:init", '"_temp_dir"'),
         ("ray.scripts.scripts:start.callback", '"--no-monitor"'),
         ("ray.scripts.scripts:start.callback", ray_internals.NODE_STARTED.decode()),
@@ -69,6 +73,11 @@ def test_what_we_patch_is_still_on_rays_path(function, text):
 def test_the_raylet_can_still_follow_its_agents_by_a_pipe():
     raylet = Path(pkgutil.resolve_name("ray._private.services:RAYLET_EXECUTABLE"))
     assert b"enable_pipe_based_agent_to_parent_health_check" in raylet.read_bytes()
+
+
+def test_the_head_still_checks_its_nodes_by_these_settings():
+    head = Path(pkgutil.resolve_name("ray._private.services:GCS_SERVER_EXECUTABLE")).read_bytes()
+    assert [name for name in HEALTH_CHECKS if name.removeprefix("RAY_").encode() not in head] == []
 
 
 def test_ray_tells_the_machines_limits_and_the_devices_variables():

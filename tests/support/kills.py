@@ -1,7 +1,9 @@
 """Kills parts of a real run, and checks what is left when it has finished."""
 
 import contextlib
+import re
 import time
+from typing import NamedTuple
 
 import psutil
 
@@ -9,6 +11,20 @@ from support.runs import Command, assert_each_once, last_step, read_log, survivo
 
 TITLES = {"producer": "ray::ProducerActor", "consumer": "ray::ConsumerActor", "reward": "rljob.processes.child"}
 VICTIMS = (*TITLES, "run")
+
+
+class Kill(NamedTuple):
+    victim: str
+    in_recovery: bool
+
+
+def is_recovering(command):
+    return command.stderr.rfind("Replacing the trainers") > command.stderr.rfind("Recovered at step")
+
+
+def assert_only_killed_producers_restarted(command, kills):
+    lost = re.findall(r"Lost producer.*|A producer did not start.*|.*Starting a new attempt.*", command.stderr)
+    assert len(lost) <= sum(kill.victim == "producer" for kill in kills), lost
 
 
 def run_with_kills(folder, model, steps, kills, dice, **sections):
@@ -22,17 +38,21 @@ def run_with_kills(folder, model, steps, kills, dice, **sections):
         return Command(folder, "run", job, "--output", run)
 
     command = start()
+    earlier = 0  # the kills before this command
     try:
         for victim, step, seconds in kills:
-            if not _strike(command, run, victim, step, seconds, dice):
+            if not (kill := _strike(command, run, victim, step, seconds, dice)):
                 break
-            struck.append(victim)
+            struck.append(kill)
             if victim == "run":
+                assert_only_killed_producers_restarted(command, struck[earlier:])
+                earlier = len(struck)
                 assert not (left := survivors(folder)), left
                 command = start()
         command.finish()
     finally:
         command.process.kill()
+    assert_only_killed_producers_restarted(command, struck[earlier:])
     assert_each_once(run, steps, 2)
     bound = sections.get("rollout", {}).get("maxStaleness", 1)
     assert max(line.get("staleness/max", 0) for line in read_log(run)) <= bound
@@ -46,12 +66,13 @@ def _strike(command, run, victim, step, seconds, dice):
         time.sleep(0.05)
     time.sleep(seconds)
     while command.process.poll() is None:
+        kill = Kill(victim, is_recovering(command))
         if victim == "run":
             command.process.kill()
-            return command.process.wait() < 0
+            return kill if command.process.wait() < 0 else None
         if candidates := command.descendants(TITLES[victim]):
             with contextlib.suppress(psutil.NoSuchProcess):
                 dice.choice(candidates).kill()
-                return True
+                return kill
         time.sleep(0.05)
-    return False
+    return None

@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from datetime import timedelta
 from functools import partial
 
@@ -12,6 +13,7 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
+from rljob.cli.records import uncopied
 from rljob.driver.changes import breaks
 from rljob.driver.checkpoints import whole_steps
 from rljob.driver.keep_best import ranked_steps
@@ -25,7 +27,7 @@ from rljob_api.driver import Diagnosis
 
 def live_progress(monitor: Monitor) -> Live:
     """A context in which a line is shown below the log, on a terminal only."""
-    console = Console(stderr=True, highlight=False)
+    console = Console(file=uncopied(sys.stderr), highlight=False)
     line = partial(_progress_line, monitor, Spinner("dots"))
     return Live(console=console, transient=True, auto_refresh=console.is_terminal, get_renderable=line)
 

@@ -17,7 +17,6 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import ray
@@ -121,21 +120,12 @@ class Worker:
         logging.basicConfig(level=logging.WARNING, handlers=[handler])
         usercode.install(config.spec.code, config.code_folder)
 
-    def _start_download(self, config: WorkerConfig) -> None:
-        """Fetches the models while torch is imported. Another pod may be the one that fills a shared cache."""
-        from huggingface_hub.constants import HF_HUB_CACHE
-
-        from rljob.models.download import missing_models, start_download
-
-        models = missing_models(config.spec, config.role)
-        self._download = start_download(models)
-        names = [model.name.replace("/", "--") for model in models]
-        self._heartbeat.downloads = [Path(HF_HUB_CACHE, f"models--{name}", "blobs") for name in names]
-
     def _prepare(self, config: WorkerConfig) -> "torch.device":
         """Sets this process up for the job, and returns its device."""
         self._configure(config)
-        self._start_download(config)
+        from rljob.models.download import missing_models, start_download
+
+        self._download = start_download(missing_models(config.spec, config.role))  # while torch is imported
         import torch
 
         torch.set_num_threads(config.threads)

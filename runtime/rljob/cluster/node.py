@@ -21,7 +21,7 @@ _POLL_SECONDS = 0.2
 _TRAINERS = ("ray::ConsumerActor", "ray::EncoderActor")  # the titles that Ray gives these actors' processes
 _PRODUCERS = ("ray::ProducerActor",)
 # The head gives a node up after 3 s if it refuses connections, and 15 s if it is silent. Ray would take 15 s and 65 s.
-_HEALTH_CHECKS = {
+HEALTH_CHECKS = {
     "RAY_health_check_period_ms": "1000",
     "RAY_health_check_timeout_ms": "4000",
     "RAY_health_check_failure_threshold": "3",
@@ -53,7 +53,7 @@ def main() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # a node has sockets to every other, and a container may start with 1,024
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 2**16), most))
-    os.environ.update(_HEALTH_CHECKS | dict(os.environ))
+    os.environ.update(HEALTH_CHECKS | dict(os.environ))
     run_command(sys.argv[1:] or _pod_arguments(), _linger)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import ray
 
-from rljob.cluster.ray_internals import HEAD_RESOURCE, container_cores, draining_nodes, free_resources_by_node
+from rljob.cluster.ray_internals import container_cores, draining_nodes, free_resources_by_node
 from rljob.errors import UserError
 from rljob.processes.heartbeat import WorkerProcess
 from rljob.processes.pool import cores
@@ -97,12 +97,6 @@ class Placement:
                 return {role: [nodes[index]["NodeID"] for index in indices] for role, indices in found.items()}
         return {}
 
-    def leaving_nodes(self) -> set[str] | None:
-        """The nodes that have been told to stop. None if the head has: its own node may then be gone already."""
-        leaving = draining_nodes()
-        staying = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] not in leaving]
-        return leaving if any(HEAD_RESOURCE in node["Resources"] for node in staying) else None
-
     def pod_of(self, node_id: str) -> str:
         """The name of a node's pod, alive or not. Empty where there are no pods."""
         return next((node["NodeName"] for node in ray.nodes() if self.managed and node["NodeID"] == node_id), "")
@@ -142,7 +136,7 @@ def in_device_order(ranks: Sequence[DeviceInfo]) -> list[int]:
 def colocated_slots(spec: Spec, ranks: Sequence[DeviceInfo], threads: int) -> set[Slot]:
     """A slot for an engine on the accelerators of every few ranks. `threads` is each rank's."""
     size = spec.producers.parallelism.tensor
-    slots = set()
+    slots: set[Slot] = set()
     for index in range(len(ranks) // size):
         own = ranks[index * size : (index + 1) * size]
         env = tuple((name, ",".join(rank.devices[name] for rank in own)) for name in own[0].devices)

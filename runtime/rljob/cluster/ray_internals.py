@@ -15,7 +15,7 @@ from unittest import mock
 # a raylet that shuts down kills its agent and waits for the agent's children too.
 _IDLE_AGENT = '/bin/sh -c "exec cat"'
 
-HEAD_RESOURCE = "node:__internal_head__"
+_HEAD_LEAVES = b"rljob-head-leaves"  # a key in the head's store
 _HEAD_SECONDS = 3  # for its answer to a node that is told to stop
 
 NODE_STARTED = b"Ray runtime started"
@@ -34,7 +34,7 @@ def start_embedded(folder: str, **options: Any) -> None:
 def run_command(arguments: list[str], linger: Callable[[Callable[[], bool]], None]) -> None:
     """The `ray` command, less the processes that a job never uses.
 
-    At SIGTERM a node is marked as draining, and then lives until `linger` returns. That is given a function which says
+    At SIGTERM a node is marked as leaving, and then lives until `linger` returns. That is given a function which says
     whether this is the head of a cluster that has a driver.
     """
     # It can do without Serve, which is half of its start-up.
@@ -58,6 +58,13 @@ def draining_nodes() -> set[str]:
     from ray._private.state import state
 
     return set(state.get_draining_nodes())
+
+
+def is_head_leaving() -> bool:
+    """Whether the head has been told to stop."""
+    from ray.experimental.internal_kv import _internal_kv_exists
+
+    return _internal_kv_exists(_HEAD_LEAVES)
 
 
 def set_process_title(title: str) -> None:
@@ -157,7 +164,10 @@ def _with_own_drain(linger: Callable[[Callable[[], bool]], None]) -> Iterator[No
             return
         with suppress(RayError):  # with no head, nothing can be saved
             client = node.get_gcs_client()
-            client.drain_node(node.node_id, DRAIN_NODE_REASON_PREEMPTION, "SIGTERM", 0, timeout=_HEAD_SECONDS)
+            if node.head:  # a draining raylet ends once it has no worker, and a driver may be using this one
+                client.internal_kv_put(_HEAD_LEAVES, b"1", True, None, timeout=_HEAD_SECONDS)
+            else:
+                client.drain_node(node.node_id, DRAIN_NODE_REASON_PREEMPTION, "SIGTERM", 0, timeout=_HEAD_SECONDS)
             linger(leads_a_driver)
 
     with mock.patch.object(Node, "_drain_node_before_shutdown", drain):

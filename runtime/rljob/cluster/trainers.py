@@ -6,17 +6,19 @@ from collections.abc import AsyncIterator, Awaitable, Iterable, Mapping, Sequenc
 from contextlib import asynccontextmanager
 
 from numpy.typing import NDArray
+from ray.exceptions import RayError
 
 from rljob.cluster.actors import ConsumerActor, EncoderActor, WorkerConfig
 from rljob.cluster.colocation import ColocationLock
 from rljob.cluster.network import log_transports
 from rljob.cluster.placement import Placement, Slot, colocated_slots
 from rljob.cluster.ranks import ReplaceableGroup, place_all
+from rljob.cluster.ray_internals import draining_nodes, is_head_leaving
 from rljob.cluster.supervision import Rank, Supervisor
 from rljob.core.batching import Batch, ForwardResult, RankBatch
 from rljob.core.colocation import Residency, choose_residency
 from rljob.core.roles import learning_roles, trainer_roles
-from rljob.errors import Interrupted, TrainerLost, WorkerError
+from rljob.errors import Interrupted, TrainerLost, WorkerError, WorkerFailed, WorkerLost
 from rljob.stats.summary import Stats
 from rljob.weights.format import WeightShard
 from rljob_api.roles import CONSUMER, VISION
@@ -94,9 +96,11 @@ class RayConsumers:
         try:
             yield
         except WorkerError as error:
+            if not (isinstance(error, TrainerLost | WorkerFailed) or any(group.lost for group in self._groups)):
+                raise  # nothing points to a trainer, and the head may be what has gone
             ranks = self._ranks()
             lost = await asyncio.to_thread(self._placement.lost_nodes, {rank.location.node for rank in ranks})
-            gone = lost | (await asyncio.to_thread(self._placement.leaving_nodes) or set())
+            gone = lost | await asyncio.to_thread(draining_nodes)
             if loss := await self._loss_behind(error, [rank for rank in ranks if rank.location.node in lost]):
                 raise loss from error
             raise
@@ -160,14 +164,20 @@ class RayConsumers:
     async def drained(self) -> BaseException:
         if self._placement.embedded:
             await asyncio.Event().wait()
-        while (leaving := await asyncio.to_thread(self._placement.leaving_nodes)) is not None:
+        while True:
+            try:
+                leaving = await asyncio.to_thread(draining_nodes)
+                head_leaves = await asyncio.to_thread(is_head_leaving)
+            except RayError as error:
+                return WorkerLost(f"The Ray head does not answer: {error}")
+            if head_leaves:
+                log.info("The Ray head was told to stop. Stopping, once the last trained step is saved.")
+                return Interrupted()
             if rank := next((rank for rank in self._ranks() if rank.location.node in leaving), None):
                 message = f"The node of {rank.actor.name.lower()} was told to stop."
                 log.info("%s It stays until the last trained step is saved.", message)
                 return await self._loss_of(rank, "Drained", message)
             await asyncio.sleep(DRAIN_CHECK_SECONDS)
-        log.info("The Ray head was told to stop. Stopping, once the last trained step is saved.")
-        return Interrupted()
 
     def prepare_spares(self) -> None:
         for group in self._groups:

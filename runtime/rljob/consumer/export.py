@@ -35,6 +35,7 @@ from rljob.models.resolve import (
     overridden_values,
     without_quantization,
 )
+from rljob.processes.heartbeat import beat
 from rljob.storage import Folder
 from rljob_api.job import Spec
 from rljob_api.model import Model
@@ -210,6 +211,7 @@ def _write_weights(folder: Folder, files: ModelFiles, file: _WeightsFile) -> Wri
     # Views of one tensor, such as its experts, each need memory of their own.
     own = {name: tensor if tensor._base is None else tensor.clone() for name, tensor in stored.items()}
     folder.write(path, safetensors.torch.save(own, metadata={"format": "pt"}))
+    beat()
     return {name: (path, tensor.nbytes) for name, tensor in stored.items()}
 
 

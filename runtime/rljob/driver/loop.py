@@ -21,7 +21,8 @@ from rljob.driver import resuming
 from rljob.driver.attempts import Attempts, keeps_producers
 from rljob.driver.autoscaler import Autoscaler
 from rljob.driver.buffer import Buffer, Ledger, LedgerState, TrainingStep
-from rljob.driver.checkpoints import Checkpoint, Checkpointer, step_of
+from rljob.driver.checkpointer import Checkpointer
+from rljob.driver.checkpoints import Checkpoint, step_of
 from rljob.driver.dispatcher import Dispatcher
 from rljob.driver.evaluation import Evaluation, Evaluator
 from rljob.driver.metrics import Logs, Recorder

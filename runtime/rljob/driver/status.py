@@ -19,14 +19,13 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from rljob.driver.buffer import LedgerEntry
 from rljob.errors import TrainerLost, UserError
 from rljob.redaction import redact
-from rljob.stats.diagnosis import CAUSES, CHECKS, Line, diagnose, relevant
+from rljob.stats.diagnosis import CAUSES, CHECKS, Line, diagnose, relevant, usual_steps
 from rljob.stats.prometheus import Exporter, Series
 from rljob_api.driver import Diagnosis, Progress, Recovery, Stage
 from rljob_api.job import Spec
 
 log = logging.getLogger(__name__)
 
-RECENT_STEPS = 20  # that the time remaining is estimated from
 QUIET_STEPS = 10  # that a finding must be absent for before it is logged as gone, or again
 FIRST_SECONDS = 30.0  # of a wait, before the log tells of it
 LONGEST_SECONDS = 300.0  # between two lines
@@ -120,7 +119,7 @@ class Monitor:
         self._steps = relevant([*self._steps, values])
         self._gauges["step_timestamp_seconds"] = time.time()
         self.exporter.add_step(values, [entry.outcome for entry in entries])
-        pace = statistics.fmean(line["time/step"] or 0 for line in self._steps[-RECENT_STEPS:])
+        pace = statistics.fmean(line["time/step"] or 0 for line in usual_steps(self._steps))
         self._unsaved_seconds[step] = values["time/step"]
         self.update(
             step=step,
@@ -155,7 +154,7 @@ class Monitor:
         self.update()
 
     def _diagnose(self) -> dict[str, Any]:
-        found = diagnose(self._steps, self._spec)
+        found = diagnose(self._steps, self._spec, self._progress.diagnosis)
         bottleneck = found.bottleneck.text if found.bottleneck else None
         return {"diagnosis": found, "bottleneck": bottleneck, "warnings": [each.text for each in found.warnings]}
 

@@ -57,7 +57,7 @@ class WorkerProcess:
         return False
 
     def stack(self) -> str:
-        """The stacks of its threads that are in our code, or else of the main one. A stopped process is woken to write."""
+        """The stacks of its threads that are in our code, or else of the main one. It wakes a stopped process."""
         with suppress(psutil.NoSuchProcess, OSError):
             process = self._found()
             process.send_signal(_DUMP_SIGNAL)
@@ -89,8 +89,6 @@ class Heartbeat:
     """
 
     def __init__(self) -> None:
-        self.downloads: list[Path] = []  # folders that other processes fill for this one
-        self._last_download = 0.0
         self._own = psutil.Process()
         # The handler needs no interpreter lock, so it also serves a process that is stuck in C.
         self._stacks = tempfile.TemporaryFile()  # noqa: SIM115
@@ -124,15 +122,8 @@ class Heartbeat:
         key = hash(tuple(stack))
         is_new = bool(stack) and key not in self._seen
         self._seen.add(key)
-        has_moved = has_beaten or is_new or self._is_downloading() or self._is_working(is_busy=bool(stack))
+        has_moved = has_beaten or is_new or self._is_working(is_busy=bool(stack))
         return Pulse(has_moved, bool(stack), "{}:{}".format(*stack[0]) if stack else "")
-
-    def _is_downloading(self) -> bool:
-        before = self._last_download
-        with suppress(OSError):  # a file is renamed once it is whole
-            times = (file.stat().st_mtime for folder in self.downloads for file in folder.glob("*"))
-            self._last_download = max(times, default=0)
-        return self._last_download != before
 
     def _is_working(self, is_busy: bool) -> bool:
         before = self._usage
