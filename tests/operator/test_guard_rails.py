@@ -400,7 +400,8 @@ def test_a_container_sees_gpus_only_if_it_has_asked_for_some():
     assert visible("nvidia.com/gpu") is None and visible("rdma/ib") == "void"
     assert visible("rdma/ib", rails={"allowPrivileged": True}) is None
     assert visible("nvidia.com/gpu", 1, **sidecar()) == "void"
-    assert visible("nvidia.com/gpu", 1, **sidecar(resources={"limits": {"nvidia.com/gpu": "0m"}})) == "void"
+    none = sidecar(resources={"limits": {"nvidia.com/gpu": "0m"}})
+    assert visible("nvidia.com/gpu", 1, {"allowDriverDevices": True}, **none) == "void"
 
 
 @pytest.mark.parametrize("given", [None, "first", 'first, "second', "sandbox"])

@@ -64,6 +64,8 @@ def test_cel_and_python_agree(kube, path, rule):
         for part in itertools.combinations(fields, size):
             is_profiles = path[:1] == ("sweep",) or rule.holds.__qualname__.startswith("Profile")
             job = rlprofile() if is_profiles else rljob()
+            if path[-1:] == ("topology",):
+                job["spec"]["nodePools"] = [{"name": "own"}]
             job["spec"] = with_section(job["spec"], path, dict(part))
             try:
                 python = DEFINITIONS[job["kind"]].manifest.model_validate(job) and ""
