@@ -93,8 +93,9 @@ class ParallelDims:
 def _mesh_of(world: dist.ProcessGroup, device_type: str, **sizes: int) -> DeviceMesh:
     """Cached, as a sweep builds many trainers, and a group keeps its accelerator memory as long as `world` lives."""
     mesh = init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-    for group in mesh.get_all_groups():  # a new group has torch's default, and not that of `world`
-        group.set_timeout(COLLECTIVE_TIMEOUT)
+    if "fake" not in dist.get_backend(world):  # torch's stand-in for ranks, which has no time-out to set
+        for group in mesh.get_all_groups():  # a new group has torch's default, and not that of `world`
+            group.set_timeout(COLLECTIVE_TIMEOUT)
     return mesh
 
 
