@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rljob.driver import checkpoints
+from rljob.driver import checkpointer
 from rljob.driver.checkpoint_interval import interval_seconds
 from support.simulated_runs import job, kill, run
 from support.simulated_workers import Cluster, Consumers
@@ -29,7 +29,7 @@ def test_the_interval_costs_a_hundredth_within_its_bounds(pauses, seconds):
 def saved_steps(monkeypatch, tmp_path):
     """Runs a job whose saves pause it for `pause` seconds, and are written `writing` steps later."""
     clock = SimpleNamespace(now=0)
-    monkeypatch.setattr(checkpoints, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(checkpointer, "time", SimpleNamespace(monotonic=lambda: clock.now))
     save = Consumers.save
 
     async def saved_steps(steps, pause, writing=0, dies_at=None, **sections):

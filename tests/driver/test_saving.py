@@ -41,7 +41,7 @@ class FullDisk:
 
 @pytest.fixture
 def disk(monkeypatch):
-    monkeypatch.setattr("rljob.driver.checkpoints.RETRY_SECONDS", (0.005, 0.02))
+    monkeypatch.setattr("rljob.driver.checkpointer.RETRY_SECONDS", (0.005, 0.02))
     return FullDisk(monkeypatch)
 
 
@@ -104,7 +104,7 @@ async def test_a_checkpoint_that_failed_is_tried_again_soon_and_says_what_there_
     async def on_step(step, consumers):
         await asyncio.sleep(0.1)
 
-    monkeypatch.setattr("rljob.driver.checkpoints.CHECKPOINT_RETRY_SECONDS", 0)
+    monkeypatch.setattr("rljob.driver.checkpointer.CHECKPOINT_RETRY_SECONDS", 0)
     disk.fill("/shards/", 1)
     await run(job(7, checkpoint={"everySteps": 4, "keep": 9}), tmp_path, Cluster(on_step=on_step))
     assert (
