@@ -10,7 +10,7 @@ from rich.spinner import Spinner
 
 from rljob.cli.display import _progress_line, live_progress
 from rljob.driver.status import QUIET_STEPS, Monitor
-from rljob.stats.diagnosis import CAUSES, CHECKS, diagnose
+from rljob.stats.diagnosis import CAUSES, CHECKS, RECENT, diagnose
 from rljob_api.schema import crd
 from support.tiny import make_spec
 
@@ -97,6 +97,60 @@ def test_the_bottleneck_ignores_the_first_step(figures, sections, cause, words):
     assert_names_real_fields(found.bottleneck.text)
 
 
+def causes_over(lines, spec=None):
+    """The bottleneck after each step, as the driver would name it."""
+    found = None
+    return [(found := diagnose(lines[:end], spec, found)).bottleneck.title for end in range(1, len(lines) + 1)]
+
+
+ODD_STEPS = {
+    "a recovery": [{"time/step": 200, "time/consumer_idle": 190, "time/producer_idle": 180}],
+    "no producers": [
+        {"time/step": 90, "time/consumer_idle": 82, "time/score": 60, "time/load": 40},
+        {"time/step": 60, "time/consumer_idle": 50, "time/score": 50},
+    ],
+    "a new producer": [{"time/score": 90, "time/load": 40}, {"time/score": 50}],
+    "one export": [{"time/step": 300, "time/checkpoint": 290, "time/producer_idle": 280}],
+    "a compilation": [{"time/step": 400, "time/train": 399, "time/producer_idle": 390}],
+}
+
+
+@pytest.mark.parametrize("odd", ODD_STEPS)
+@pytest.mark.parametrize("usual", [{}, WAITING, {"time/producer_idle": 6}], ids=["none", "generation", "training"])
+@pytest.mark.parametrize("before", [6, 40])
+def test_odd_steps_do_not_move_the_bottleneck(odd, usual, before):
+    line = HEALTHY | usual
+    lines = [line] * before + [line | figures for figures in ODD_STEPS[odd]] + [line] * 25
+    assert len(set(causes_over(lines))) == 1
+
+
+def test_a_near_tie_does_not_flap():
+    dice = random.Random(0)
+    lines = [HEALTHY | WAITING | {"time/score": dice.uniform(3, 5)} for _ in range(150)]
+    without_memory = {diagnose(lines[:end]).bottleneck.title for end in range(RECENT, len(lines))}
+    assert without_memory == {"Rewards", "Generation"} and len(set(causes_over(lines)[RECENT:])) == 1
+
+
+@pytest.mark.parametrize(
+    ("every", "figures", "cause"),
+    [
+        (4, {"time/consumer_idle": 41}, "Generation"),
+        (8, {"time/consumer_idle": 41}, "Generation"),
+        (30, {"time/step": 210, "time/checkpoint": 200}, "Checkpoints"),
+    ],
+)
+def test_long_steps_that_recur_are_the_runs_pace(every, figures, cause):
+    lines = ([HEALTHY] * (every - 1) + [HEALTHY | {"time/step": 50} | figures]) * (150 // every)
+    assert set(causes_over(lines)[-RECENT:]) == {cause}
+
+
+def test_a_lasting_change_is_named_within_a_few_steps():
+    slow_reward = HEALTHY | {"time/step": 40, "time/consumer_idle": 31, "time/score": 30}
+    causes = causes_over([HEALTHY] * 60 + [slow_reward] * 15)
+    assert (causes[59], causes[-1]) == ("None", "Rewards")
+    assert set(causes) == {"None", "Rewards"}
+
+
 def warnings_of(lines):
     return {warning.code: warning.text for warning in diagnose(lines).warnings}
 
@@ -152,14 +206,14 @@ def test_findings_are_logged_when_they_change_and_shown_while_they_hold(caplog):
     assert "Generation: consumers wait" in shown.get() and "most of them of [b]judge" in shown.get()
     assert b'rljob_warning{check="failing_rewards",namespace="",rljob="job"} 1.0' in monitor.exporter.render()
 
-    for step in range(9, 15 + QUIET_STEPS):
+    for step in range(9, 10 + RECENT):
         monitor.step_done(step, 99, HEALTHY, [])
     told = [message.partition(":")[0] for message in caplog.messages if not message.startswith("Step")]
     assert told == [
         "Rewards are failing",
         "Bottleneck - Generation",
-        "Bottleneck - None",
         f'The warning "Rewards are failing" has not applied for {QUIET_STEPS} steps.',
+        "Bottleneck - None",
     ]
     assert monitor.progress.warnings == []
 

@@ -12,20 +12,27 @@ Words = tuple[str, str, str]  # a finding's title, figures and remedy
 
 WINDOW = 5  # steps that make a trend
 REMEMBERED = 200  # steps, besides the first window
+RECENT = 20  # steps that name the bottleneck
+COMPARED = 50  # steps among which one is odd
+MARGIN = 1.5  # by which a bottleneck must fall short of its threshold to be replaced
 CAUSES = ("generation", "rewards", "tools", "filter", "weights", "training", "checkpoints", "none")  # bottleneck codes
 _FEWER_UPDATES = "Raise training.promptsPerStep, or train with model.lora."
 
 
-def diagnose(lines: Sequence[Line], spec: Spec | None = None) -> Diagnosis:
-    """The bottleneck and the warnings of the recent steps. With the spec, remedies fit the job better."""
+def diagnose(lines: Sequence[Line], spec: Spec | None = None, last: Diagnosis | None = None) -> Diagnosis:
+    """The bottleneck and the warnings of the recent steps.
+
+    With the spec, remedies fit the job better. With the `last` diagnosis, a near-tie leaves its bottleneck in place.
+    """
     steps = relevant(lines)
     if not steps:
         return Diagnosis()
     warnings = [_finding(code, *words) for code, check in CHECKS.items() if (words := check(steps))]
     if spec and spec.is_supervised:  # nothing is sampled, and entropy follows the data's
         warnings = [each for each in warnings if not each.code.startswith("entropy_")]
+    held = last.bottleneck if last and len(steps) > WINDOW else None  # before that, it had little to go on
     # The first step also waits for the producers to start.
-    return Diagnosis(bottleneck=_bottleneck(steps[1:][-2 * WINDOW :] or steps, spec), warnings=warnings)
+    return Diagnosis(bottleneck=_bottleneck(steps[1:] or steps, spec, held), warnings=warnings)
 
 
 def relevant(lines: Sequence[Line]) -> list[Line]:
@@ -34,40 +41,58 @@ def relevant(lines: Sequence[Line]) -> list[Line]:
     return steps[:WINDOW] + steps[WINDOW:][-REMEMBERED:]
 
 
+def usual_steps(steps: Sequence[Line]) -> list[Line]:
+    """The recent steps, less the odd ones, such as those that waited for a recovery or for lost producers.
+
+    A step is odd if it took over twice as long as all but a tenth of the others. Long steps that come more often than
+    that, as when groups arrive in bursts, are the run's real pace.
+    """
+    compared = steps[-COMPARED:]
+    longest = sorted((line["time/step"] or 0 for line in compared), reverse=True)
+    odd_at_most = min(len(compared) // 3, max(2, len(compared) // 10))
+    return [line for line in compared if (line["time/step"] or 0) <= 2 * longest[odd_at_most]][-RECENT:]
+
+
 def _finding(code: str, title: str, figures: str, remedy: str) -> Finding:
     return Finding(code=code, title=title, figures=figures, remedy=remedy)
 
 
-def _bottleneck(steps: Sequence[Line], spec: Spec | None) -> Finding:
+def _bottleneck(history: Sequence[Line], spec: Spec | None, held: Finding | None) -> Finding:
+    """The first cause that applies. The `held` one applies until its figure is well below its threshold."""
+    steps = usual_steps(history)
+
     def share(key: str) -> float:
         return min(1, _sum(steps, key) / _sum(steps, "time/step"))
 
-    saving = share("time/checkpoint")
-    if saving > 0.25:
+    def over(title: str, figure: float, threshold: float) -> bool:
+        return figure * (MARGIN if held and held.title == title else 1) > threshold
+
+    saving = _saving_share(history)
+    if over("Checkpoints", saving, 0.25):
         remedy = "Save and export less often, or use faster storage."
         return _finding("checkpoints", "Checkpoints", f"saving takes {saving:.0%} of the time", remedy)
-    held = share("time/publish_wait")
-    if held > 0.25:
-        figures = f"publishing holds consumers up for {held:.0%} of the time"
+    publishing = share("time/publish_wait")
+    if over("Weight updates", publishing, 0.25):
+        figures = f"publishing holds consumers up for {publishing:.0%} of the time"
         return _finding("weights", "Weight updates", figures, _FEWER_UPDATES)
     waiting = share("time/consumer_idle")
     resting = share("time/producer_idle")
     training = share("time/train")
     if spec and spec.is_supervised:
-        if waiting > training:
+        if over("Waiting", waiting, training):
             figures = f"consumers wait for tokenising or an evaluation {waiting:.0%} of the time"
             return _finding("generation", "Waiting", figures, "Evaluate less often, or give the driver a faster CPU.")
         return _finding("training", "Training", f"it takes {training:.0%} of the time", "Add consumers.")
     colocated = bool(spec and spec.producers.colocate)
     synchronous = colocated or bool(spec and spec.staleness_bound == 0)
-    if not synchronous and max(waiting, resting) < 0.15:
+    if not synchronous and over("None", 0.15, max(waiting, resting)):
         figures = "neither consumers nor producers are idle for long"
         return _finding("none", "None", figures, "To go faster, add to both.")
     overlap = ""
     if synchronous and not colocated:
         overlap = " With rollout.maxStaleness: 1, training and generation would overlap."
     # Where both sides are idle for long, more consumers would only wait too.
-    if waiting < (training if synchronous else min(resting, training / 2)):
+    if over("Training", training if synchronous else min(resting, training / 2), waiting):
         idle = f", and producers are idle for {resting:.0%}" if resting and not colocated else ""
         remedy = "Add consumers." if colocated else "Add consumers, or save on producers."
         return _finding("training", "Training", f"it takes {training:.0%} of the time{idle}", remedy + overlap)
@@ -75,28 +100,34 @@ def _bottleneck(steps: Sequence[Line], spec: Spec | None) -> Finding:
     def late_groups(code: str, title: str, why: str, remedy: str) -> Finding:
         return _finding(code, title, f"consumers wait for groups {waiting:.0%} of the time{why}", remedy + overlap)
 
-    seconds = {phase: _mean(steps, f"time/{phase}") for phase in ("generate", "tools", "score", "publish", "load")}
+    seconds = {phase: _usual(steps, f"time/{phase}") for phase in ("generate", "tools", "score", "publish", "load")}
     more = "Add consumers, which also generate" if colocated else "Add producers"
     updating = seconds["publish"] + seconds["load"]
     slowest_phase = max(seconds["generate"], seconds["tools"], seconds["score"])
-    if updating > 0.5 * _mean(steps, "time/consumer_idle") and updating > slowest_phase:
+    if over("Weight updates", updating, max(0.5 * _mean(steps, "time/consumer_idle"), slowest_phase)):
         why = f", and each update takes {_duration(updating)}"
         return late_groups("weights", "Weight updates", why, _FEWER_UPDATES)
-    if seconds["score"] > max(seconds["generate"], seconds["tools"]):
+    if over("Rewards", seconds["score"], max(seconds["generate"], seconds["tools"])):
         remedy = "Make the slowest reward faster, or give it more concurrency or CPUs."
         why = f", and scoring an episode takes {_duration(seconds['score'])}"
         return late_groups("rewards", "Rewards", why, remedy)
-    if seconds["tools"] > seconds["generate"]:
+    if over("Tools", seconds["tools"], seconds["generate"]):
         remedy = "Make tools and the environment faster, or lower agent.maxTurns."
         return late_groups("tools", "Tools", f", and an episode waits {_duration(seconds['tools'])} for them", remedy)
     dropped = _ratio(steps, ["groups/filtered"], ["groups/filtered", "groups/trained"])
-    if dropped > 0.5:
+    if over("Filtering", dropped, 0.5):
         remedy = f"{more}, or use prompts that the model solves some of the time."
         return late_groups("filter", "Filtering", f", and {dropped:.0%} of groups are dropped", remedy)
-    if not synchronous and resting > 0.25:
+    if not synchronous and over("Long episodes", resting, 0.25):
         remedy = "Raise rollout.maxStaleness, set rollout.whenStale to mask, or lower rollout.maxNewTokens."
         return late_groups("generation", "Long episodes", f", while producers are idle for {resting:.0%}", remedy)
     return late_groups("generation", "Generation", "", f"{more}, or lower rollout.maxNewTokens.")
+
+
+def _saving_share(history: Sequence[Line]) -> float:
+    """Saves are too rare for the recent steps to tell. The longest is left out, as it may be a single export."""
+    steps = sorted(history, key=lambda line: _sum([line], "time/checkpoint"))[:-1] or history
+    return min(1, _ratio(steps, ["time/checkpoint"], ["time/step"]))
 
 
 def _non_finite(steps: Sequence[Line]) -> Words | None:
@@ -247,6 +278,12 @@ def _sum(steps: Sequence[Line], *keys: str) -> float:
 
 def _mean(steps: Sequence[Line], key: str) -> float:
     return statistics.fmean(_series(steps, key) or [0])
+
+
+def _usual(steps: Sequence[Line], key: str) -> float:
+    """The mean without the two highest: a new producer's first episodes also wait for its rewards to start."""
+    values = sorted(_series(steps, key))
+    return statistics.fmean(values[: len(values) - min(2, len(values) // 3)] or [0])
 
 
 def _ratio(steps: Sequence[Line], parts: list[str], whole: list[str]) -> float:
