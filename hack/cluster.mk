@@ -5,8 +5,9 @@ DOCKER ?= docker
 IMAGE = $(if $(REGISTRY),$(REGISTRY)/)rljob-$$target:$(VERSION)
 # `own` runs `make e2e` on kubectl's current cluster, with the images that `make images` pushed to REGISTRY.
 CLUSTER ?= private
+E2E = e2e and not nightly
 
-.PHONY: tools e2e e2e-images images chart
+.PHONY: tools e2e e2e-nightly e2e-images images chart
 
 tools:  ## Installs an API server, kubectl, helm and an S3 server into .tools
 	hack/tools.sh test
@@ -14,11 +15,14 @@ tools:  ## Installs an API server, kubectl, helm and an S3 server into .tools
 e2e: install  ## The cluster tests, on a private cluster or with CLUSTER=own
 ifeq ($(CLUSTER),own)
 	hack/tools.sh test
-	RLJOB_E2E_IMAGES='$(if $(REGISTRY),$(REGISTRY)/)rljob-{}:$(VERSION)' $(BIN)/pytest -m e2e tests/e2e $(ARGS)
+	RLJOB_E2E_IMAGES='$(if $(REGISTRY),$(REGISTRY)/)rljob-{}:$(VERSION)' $(BIN)/pytest -m '$(E2E)' tests/e2e $(ARGS)
 else
 	hack/tools.sh e2e
-	hack/e2e.sh thin $(ARGS)
+	hack/e2e.sh thin -m '$(E2E)' $(ARGS)
 endif
+
+e2e-nightly: E2E = e2e and nightly
+e2e-nightly: e2e  ## The cluster tests for which no change waits
 
 e2e-images: install  ## Builds both targets of the Dockerfile with buildah, and trains on them
 	hack/tools.sh images

@@ -3,12 +3,15 @@
 #   tools.sh test   for `make test`: an API server, kubectl, helm and an S3 server from conda-forge, Prometheus from Debian
 #   tools.sh e2e    for `make e2e` too: a node's programs from conda-forge and Debian, KubeRay and Kueue by `go install`
 #   tools.sh go     those two alone
+#   tools.sh stores for `make test-nightly`: emulators of Google's and Azure's stores, by `go install` and npm
 #   tools.sh images for `make e2e-images` too: buildah and mmdebstrap, from Debian
 set -euo pipefail
 TOOLS=$(realpath -m "$(dirname "$0")/../.tools")
 KUBERNETES=1.34
 KUBERAY=github.com/ray-project/kuberay/ray-operator@v1.5.0
 KUEUE=sigs.k8s.io/kueue@v0.17.0
+FAKE_GCS=github.com/fsouza/fake-gcs-server@v1.56.1
+AZURITE=azurite@3.35.0
 PROMETHEUS_OPERATOR=github.com/prometheus-operator/prometheus-operator@v0.93.1
 
 # retried COMMAND...: Go gives up at the first connection that fails. What it has fetched and compiled is kept.
@@ -90,6 +93,11 @@ go_programs() {
   go_module kueue $KUEUE /cmd/kueue /config/components
 }
 
+stores() {
+  [[ -x $TOOLS/bin/fake-gcs-server ]] || GOBIN=$TOOLS/bin retried go install -ldflags='-s -w' $FAKE_GCS
+  [[ -x $TOOLS/bin/azurite-blob ]] || npm install --global --prefix "$TOOLS" --no-audit --no-fund $AZURITE
+}
+
 for_e2e() {
   for_test
   conda kubelet=kubernetes-node=$KUBERNETES coredns=coredns
@@ -103,6 +111,7 @@ case ${1:-} in
     { prometheus && prometheus_crds; } || echo "Tests of the alerts and dashboards will be skipped." >&2 ;;
   e2e) for_e2e ;;
   go) go_programs ;;
+  stores) stores ;;
   images) for_e2e; debian buildah mmdebstrap ;;
-  *) sed -n '2,6s/^# //p' "$0" >&2; exit 2 ;;
+  *) sed -n '2,7s/^# //p' "$0" >&2; exit 2 ;;
 esac

@@ -17,6 +17,9 @@ jobs:
     defaults: {run: {shell: bash}}
     steps:
       - uses: actions/checkout@v4
+      - uses: actions/setup-go@v5
+        with: {go-version: stable, cache: false}
+      - uses: actions/setup-node@v4
       - uses: mamba-org/setup-micromamba@v2
         with: {init-shell: none}
       - run: .ci/run nightly

@@ -125,7 +125,7 @@ def kube(jobs, release):
     print(jobs.kubectl("get", "events", "--field-selector=involvedObject.kind=RLJob", "--sort-by=.lastTimestamp"))
     print(jobs.kubectl("get", "rljobs,rlprofiles,pods"))
     print(jobs.kubectl("logs", f"--selector={JOB_LABEL}", "--prefix", "--tail=40", check=False).stdout)
-    print(release.kubectl("logs", "deploy/rljob-operator", "--tail=30", check=False).stdout)
+    print(release.kubectl("logs", "--selector=app.kubernetes.io/name=rljob-operator", "--tail=30", check=False).stdout)
     for kind in OWNERS.values():
         jobs.request("DELETE", kind.path(jobs.namespace))
     jobs.request("DELETE", EVENT.path(jobs.namespace))
