@@ -42,7 +42,8 @@ def bucket(kube, private, request):
 
     with socket.create_server((node, 0)) as listener:
         threading.Thread(target=forward, args=[listener], daemon=True).start()
-        keys = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
+        keys = {name: os.environ[name] for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")}
+        keys["AWS_EC2_METADATA_DISABLED"] = "true"
         keys["AWS_ENDPOINT_URL"] = f"http://{node}:{listener.getsockname()[1]}"
         kube.apply({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "s3"}, "stringData": keys})
         yield url
@@ -85,10 +86,9 @@ def test_a_laptop_without_the_buckets_keys_follows_a_job_across_attempts(kube, b
 
     (driver,) = kube.pods("small", "driver")
     kube.request("DELETE", POD.path(kube.namespace, driver["metadata"]["name"]), {"gracePeriodSeconds": 0})
-    until(
-        lambda: [pod for pod in kube.pods("small", "driver") if pod["metadata"]["labels"]["rljob.dev/attempt"] == "2"]
+    kube.wait(
+        "small", lambda status: status["attempt"]["number"] == 2 and status["attempt"].get("checked"), seconds=300
     )
-    kube.wait("small", lambda status: status["attempt"].get("checked"), seconds=300)
     kube.edit("small", suspend=True)
     followed = finish(follower)
     assert (followed.count("==> small-driver-"), followed.count("Checking small")) == (2, 2)
