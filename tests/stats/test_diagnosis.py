@@ -1,8 +1,11 @@
 """The bottleneck and the health warnings."""
 
+import csv
 import logging
 import random
 import re
+from itertools import groupby
+from pathlib import Path
 
 import pytest
 from rich.console import Console
@@ -122,6 +125,24 @@ def test_odd_steps_do_not_move_the_bottleneck(odd, usual, before):
     line = HEALTHY | usual
     lines = [line] * before + [line | figures for figures in ODD_STEPS[odd]] + [line] * 25
     assert len(set(causes_over(lines))) == 1
+
+
+def test_a_real_run_in_a_near_tie_keeps_its_bottleneck_through_two_losses():
+    """The times of a two-layer model on two cores. Step 52 waited for a killed producer, and 101 follows a restart."""
+    with Path(__file__).with_name("recorded_steps.csv").open() as file:
+        lines = [{key: float(value) for key, value in row.items() if value} for row in csv.DictReader(file)]
+    monitor = Monitor("", "job")
+    causes = []
+    seconds_per_step = []
+    for step, line in enumerate(lines, 1):
+        monitor.step_done(step, step + 1000, line | {"length/avg": 8, "grad_norm": 1}, [])
+        causes.append(monitor.progress.diagnosis.bottleneck.title)
+        seconds_per_step.append(monitor.progress.remaining_seconds / 1000)
+    assert [cause for cause, _ in groupby(causes)] == ["Training", "Generation"]
+    assert set(causes[30:]) == {"Generation"}
+    assert (
+        lines[51]["time/step"] > 50 * seconds_per_step[50] and max(seconds_per_step[51:]) < 1.5 * seconds_per_step[50]
+    )
 
 
 def test_a_near_tie_does_not_flap():

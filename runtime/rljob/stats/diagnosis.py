@@ -14,7 +14,7 @@ WINDOW = 5  # steps that make a trend
 REMEMBERED = 200  # steps, besides the first window
 RECENT = 20  # steps that name the bottleneck
 COMPARED = 50  # steps among which one is odd
-MARGIN = 1.5  # by which a bottleneck must fall short of its threshold to be replaced
+MARGIN = 1.5  # the factor within which a figure ties with its threshold
 CAUSES = ("generation", "rewards", "tools", "filter", "weights", "training", "checkpoints", "none")  # bottleneck codes
 _FEWER_UPDATES = "Raise training.promptsPerStep, or train with model.lora."
 
@@ -30,9 +30,13 @@ def diagnose(lines: Sequence[Line], spec: Spec | None = None, last: Diagnosis | 
     warnings = [_finding(code, *words) for code, check in CHECKS.items() if (words := check(steps))]
     if spec and spec.is_supervised:  # nothing is sampled, and entropy follows the data's
         warnings = [each for each in warnings if not each.code.startswith("entropy_")]
-    held = last.bottleneck if last and len(steps) > WINDOW else None  # before that, it had little to go on
-    # The first step also waits for the producers to start.
-    return Diagnosis(bottleneck=_bottleneck(steps[1:] or steps, spec, held), warnings=warnings)
+    # The first step also waits for the producers to start, so what it alone has said is not held.
+    history = steps[1:] or steps
+    held = last.bottleneck.title if last and last.bottleneck and len(history) > 1 else None
+    bottleneck = _bottleneck(history, spec, held)
+    if held and bottleneck.title != held:
+        bottleneck = _bottleneck(history, spec, None)
+    return Diagnosis(bottleneck=bottleneck, warnings=warnings)
 
 
 def relevant(lines: Sequence[Line]) -> list[Line]:
@@ -57,22 +61,26 @@ def _finding(code: str, title: str, figures: str, remedy: str) -> Finding:
     return Finding(code=code, title=title, figures=figures, remedy=remedy)
 
 
-def _bottleneck(history: Sequence[Line], spec: Spec | None, held: Finding | None) -> Finding:
-    """The first cause that applies. The `held` one applies until its figure is well below its threshold."""
+def _bottleneck(history: Sequence[Line], spec: Spec | None, favoured: str | None) -> Finding:
+    """The first cause that applies. A near-tie goes to the one whose title is `favoured`."""
     steps = usual_steps(history)
 
     def share(key: str) -> float:
         return min(1, _sum(steps, key) / _sum(steps, "time/step"))
 
+    def holds(title: str, figure: float, threshold: float) -> bool:
+        """For a cause that does not compete with the later ones, and so is named as soon as it applies."""
+        return figure * (MARGIN if title == favoured else 1) > threshold
+
     def over(title: str, figure: float, threshold: float) -> bool:
-        return figure * (MARGIN if held and held.title == title else 1) > threshold
+        return holds(title, figure, threshold * (1 if favoured in (None, title) else MARGIN))
 
     saving = _saving_share(history)
-    if over("Checkpoints", saving, 0.25):
+    if holds("Checkpoints", saving, 0.25):
         remedy = "Save and export less often, or use faster storage."
         return _finding("checkpoints", "Checkpoints", f"saving takes {saving:.0%} of the time", remedy)
     publishing = share("time/publish_wait")
-    if over("Weight updates", publishing, 0.25):
+    if holds("Weight updates", publishing, 0.25):
         figures = f"publishing holds consumers up for {publishing:.0%} of the time"
         return _finding("weights", "Weight updates", figures, _FEWER_UPDATES)
     waiting = share("time/consumer_idle")
@@ -85,7 +93,7 @@ def _bottleneck(history: Sequence[Line], spec: Spec | None, held: Finding | None
         return _finding("training", "Training", f"it takes {training:.0%} of the time", "Add consumers.")
     colocated = bool(spec and spec.producers.colocate)
     synchronous = colocated or bool(spec and spec.staleness_bound == 0)
-    if not synchronous and over("None", 0.15, max(waiting, resting)):
+    if not synchronous and holds("None", 0.15, max(waiting, resting)):
         figures = "neither consumers nor producers are idle for long"
         return _finding("none", "None", figures, "To go faster, add to both.")
     overlap = ""
