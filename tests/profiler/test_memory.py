@@ -1,5 +1,8 @@
 import json
+import shutil
+from dataclasses import replace
 
+import huggingface_hub
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -7,13 +10,17 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from rljob.cli.manifest import check_job
 from rljob.driver.preflight import preflight
 from rljob.models.shape import Shape
-from rljob.profiler.capacity import needs
+from rljob.profiler.capacity import needs, warn_of_memory
 from rljob.profiler.estimate import LIVE_VERSIONS, estimate_rank
 from rljob.profiler.gauge import GIB, Gauge
 from rljob.weights.format import WeightShard
 from rljob.weights.store import BASE_MODEL, WeightStore
 from rljob_api.model import Model
 from rljob_api.pods import ACCELERATOR_MEMORY_ENV, POD_MEMORY_ENV, bytes_of
+from rljob_operator.children.blueprint import Blueprint
+from rljob_operator.children.memory import memory_of, pod_memory
+from rljob_operator.children.pod import pod_template
+from rljob_operator.settings import Settings
 from support.runs import write_job
 from support.tiny import make_spec, write_model
 from support.weight_versions import Policy
@@ -94,6 +101,57 @@ def test_a_pod_is_held_to_what_the_operator_says_it_has(tiny_model, monkeypatch,
     monkeypatch.setenv(POD_MEMORY_ENV, json.dumps({role: {name: size * GIB for name, size in pod.items()}}))
     warnings = [warning for need in needs(plan, local=False) for warning in need.warnings]
     assert remedy in warnings[0] if remedy else not warnings
+
+
+def test_pods_that_request_what_the_driver_reports_get_no_warning(tiny_model, monkeypatch, caplog):
+    """From the operator to the driver and back, for pods that nobody has sized."""
+    sections = {"consumers": {"gpus": 1}, "producers": {"gpus": 1}, "storage": {"persistentVolumeClaim": "runs"}}
+    spec = large(
+        tiny_model,
+        training={"promptsPerStep": 2048},
+        rollout={"samplesPerPrompt": 128, "maxNewTokens": 1000},
+        **sections,
+    )
+    plan = preflight(spec, None)
+    job = Blueprint({"name": "job"}, spec, Settings())
+
+    def report(told):
+        monkeypatch.setenv(POD_MEMORY_ENV, json.dumps(told))
+        caplog.clear()
+        found = warn_of_memory(plan, local=False)
+        return found, " ".join(message for message in caplog.messages if not message.startswith("driver"))
+
+    fixed = {"requestFollows": False, "largestStore": 0}  # as from an operator that sizes nothing
+    _, warnings = report({role: pod | fixed for role, pod in pod_memory(job).items()})
+    assert "Raise producers.resources.requests.memory" in warnings and "Raise consumers.sharedMemory" in warnings
+    reported, warnings = report(pod_memory(job))
+    assert not warnings and reported["consumer"].disk == 0  # the model is a folder
+
+    sized = job.sized(reported)
+    made = {name: pod_template(sized, role, {}, {})["spec"] for name, role in sized.workers.items()}
+    assert not report({name: memory_of(pod).model_dump() for name, pod in made.items()})[1]
+
+
+@pytest.mark.parametrize("is_sharded", [True, False])
+def test_a_pod_needs_disk_for_each_hub_model_that_it_loads(tiny_model, tmp_path, monkeypatch, is_sharded):
+    """The hub's cache is made by hand, with all but the weights, as the preflight leaves it."""
+    commit = "a" * 40
+    for name in ("policy", "teacher"):
+        folder = tmp_path / f"models--org--{name}/snapshots/{commit}"
+        shutil.copytree(tiny_model, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+        config = json.loads((folder / "config.json").read_text()) | LARGE | {"dtype": "bfloat16", "layer_types": None}
+        (folder / "config.json").write_text(json.dumps(config))
+        if is_sharded:
+            index = {"metadata": {"total_size": 16_060_000_000}, "weight_map": {"weight": "model-1.safetensors"}}
+            (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    plan = preflight(make_spec(tiny_model), None)
+    models = {name: {"name": f"org/{name}", "revision": commit} for name in ("policy", "teacher")}
+    fields = plan.spec.model_dump() | {"model": models["policy"], "teacher": {"model": models["teacher"]}}
+    reported = warn_of_memory(replace(plan, spec=type(plan.spec).model_validate(fields)), local=False)
+    gigabytes = {role: max(need.disk - 2048, 0) * 2**20 / 1e9 for role, need in reported.items()}
+    assert gigabytes == pytest.approx({"producer": 16.06, "consumer": 32.12, "driver": 0}, rel=0.01)
 
 
 def test_the_store_holds_no_more_versions_than_are_counted(tiny_model):

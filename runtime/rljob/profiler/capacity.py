@@ -1,16 +1,24 @@
-"""Compares each role's estimate with the memory that it will have: on an accelerator, in a pod and in its store."""
+"""Compares each role's estimate with the memory that it will have: on an accelerator, in a pod and in its store.
+
+Where nobody has set a pod's requests, the operator takes them from here.
+"""
 
 import json
 import logging
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import psutil
 
 from rljob.core.colocation import choose_residency
 from rljob.core.roles import TRAINER_ROLES
 from rljob.driver.preflight import Plan
+from rljob.models.download import missing_models
+from rljob.models.resolve import WEIGHTS_INDEX, load_config, model_folder
+from rljob.models.shape import Shape, classifier_parameters
 from rljob.producer.engines.vllm.launch import VLLM_SHARE
 from rljob.profiler.estimate import (
     Estimate,
@@ -20,15 +28,19 @@ from rljob.profiler.estimate import (
     estimate_rank,
     estimate_roles,
 )
-from rljob.profiler.gauge import GIB, gib
+from rljob.profiler.gauge import GIB, MIB, gib
 from rljob_api.job import Spec, role_field
-from rljob_api.pods import ACCELERATOR_MEMORY_ENV, POD_MEMORY_ENV, PodMemory, Pods, bytes_of
+from rljob_api.model import Model
+from rljob_api.pods import ACCELERATOR_MEMORY_ENV, MAX_NEED, POD_MEMORY_ENV, PodMemory, PodNeed, Pods, bytes_of
 from rljob_api.roles import CONSUMER, PRODUCER
 
 log = logging.getLogger(__name__)
 
 DRIVER = "driver"
 _REQUEST_SLACK = GIB  # the estimate is not exact enough to warn of less
+_SPILLING_THRESHOLD = 0.8  # Ray begins to spill when its store is this full
+_SMALL_DOWNLOAD = 4 * GIB  # any node has room for less
+_SCRATCH_BYTES = 2 * GIB  # an allowance for compilers' caches and logs
 _TRAINING_REMEDIES = {
     "activations": "Add sequence ranks, or leave out training.maxTokensPerMicrobatch and activationCheckpointing.",
     "optimiser": "Add ranks, lower parallelism.replicate, set training.offload or use model.lora.",
@@ -45,6 +57,7 @@ class Need:
     room: int | None  # of one accelerator, if the role has them and their size is known
     pod_bytes: int  # the peak of a pod's host memory. 0 for colocated producers, which the consumers' includes
     warnings: list[str]
+    store_bytes: int = 0  # the smallest object store in which a pod spills nothing
 
     def __str__(self) -> str:
         estimate = self.estimate
@@ -77,10 +90,13 @@ def needs(plan: Plan, local: bool, on_pods: bool = False) -> list[Need]:
     found = []
     for role, estimate in estimates.items():
         warnings = list(_accelerator_warnings(plan, role, estimate, rooms.get(role)))
-        pod_bytes = 0
+        pod_bytes = store_bytes = 0
         if not (role == PRODUCER and spec.producers.colocate):
             sharing = [estimate, *([estimates[PRODUCER]] if role == CONSUMER and spec.takes_turns else [])]
+            store_bytes = round(_pinned_bytes(sharing) / _SPILLING_THRESHOLD)
             pod = _pod_memory(spec, role, on_pods)
+            if pod:
+                pod = pod.model_copy(update={"store": max(pod.store, min(store_bytes, pod.largest_store))})
             pod_bytes = _pod_bytes(sharing, pod)
             if pod:
                 warnings += _pod_warnings(role, pod_bytes, _pinned_bytes(sharing), pod)
@@ -89,14 +105,40 @@ def needs(plan: Plan, local: bool, on_pods: bool = False) -> list[Need]:
                     f"{_field(role)} will probably not fit on this machine: about {gib(pod_bytes)} of its "
                     f"{gib(total)}. {_remedy(plan, role, estimate)}"
                 )
-        found.append(Need(role, estimate, rooms.get(role), pod_bytes, warnings))
+        found.append(Need(role, estimate, rooms.get(role), pod_bytes, warnings, store_bytes))
     return found
 
 
-def warn_of_memory(plan: Plan, local: bool) -> None:
-    for need in needs(plan, local):
+def warn_of_memory(plan: Plan, local: bool) -> dict[str, PodNeed]:
+    """Logs each role's warnings. Returns what each role's pods need, for the operator, unless the run is local."""
+    found = needs(plan, local)
+    for need in found:
         for warning in need.warnings:
             log.warning("%s", warning)
+    return {need.role: _pod_need(plan.spec, need) for need in found if need.pod_bytes and not local}
+
+
+def _pod_need(spec: Spec, need: Need) -> PodNeed:
+    sizes = {"memory": need.pod_bytes, "store": need.store_bytes, "disk": _disk_bytes(spec, need.role)}
+    return PodNeed(**{name: min(math.ceil(size / MIB), MAX_NEED) for name, size in sizes.items()})
+
+
+def _disk_bytes(spec: Spec, role: str) -> int:
+    """What a pod writes to its node's disk if the job has no cache, or 0 if that is too little to ask for."""
+    roles = [role, PRODUCER] if role == CONSUMER and spec.takes_turns else [role]
+    models = {(model.name, model.revision): model for each in roles for model in missing_models(spec, each)}
+    downloads = sum(_stored_bytes(spec, model) for model in models.values())
+    return downloads + _SCRATCH_BYTES if downloads > _SMALL_DOWNLOAD else 0
+
+
+def _stored_bytes(spec: Spec, model: Model) -> int:
+    """The size of a model's weights on the hub. Only a model in several files states it."""
+    index = Path(model_folder(model, weights=False), WEIGHTS_INDEX)
+    if index.is_file() and (size := json.loads(index.read_bytes()).get("metadata", {}).get("total_size")):
+        return int(size)
+    is_classifier = any(reward.model == model for reward in spec.rewards)
+    parameters = classifier_parameters(model) if is_classifier else Shape.of(model).parameters
+    return parameters * getattr(load_config(model).dtype, "itemsize", 4)
 
 
 def _colocated_rank(plan: Plan, prompt: int, answer: int, room: int) -> Estimate:
@@ -152,7 +194,7 @@ def _pod_warnings(role: str, peak: int, pinned: int, pod: PodMemory) -> Iterator
             f"{field} will probably not fit: about {gib(peak)} in a pod. "
             f"Raise {field}.resources.limits.memory from {gib(pod.limit)}."
         )
-    elif peak > pod.request + _REQUEST_SLACK:
+    elif peak > pod.request + _REQUEST_SLACK and not pod.request_follows:
         yield (
             f"{field} may be evicted, or land on too small a node: about {gib(peak)} in a pod. "
             f"Raise {field}.resources.requests.memory from {gib(pod.request)}."
@@ -172,7 +214,11 @@ def _pod_memory(spec: Spec, role: str, on_pods: bool) -> PodMemory | None:
         return PodMemory.model_validate(told[role])
     pods, gpus = (spec.driver, 0) if role == DRIVER else (spec.worker_roles[role], spec.worker_roles[role].gpus)
     is_limited = pods.resources and "memory" in pods.resources.limits
-    return PodMemory.of(pods, gpus) if on_pods or is_limited else None
+    if not (on_pods or is_limited):
+        return None
+    pod = PodMemory.of(pods, gpus)
+    # The driver's pod is made before there is an estimate.
+    return PodMemory.within(pod.request, pod.limit, pod.store) if role == DRIVER else pod
 
 
 def _accelerator_bytes(spec: Spec, role: str, pods: Pods, local: bool) -> int | None:
