@@ -33,7 +33,7 @@ _RESTART_CAUSES = [
     "Evicted",
 ]
 _RESTART_CAUSES += [f"{role}{how}" for role in _ROLES for how in ("Lost", "Crashed")]
-_RECOVERY_CAUSES = ["Preempted", "OOMKilled", "DiskLimitExceeded", "Evicted"]
+_RECOVERY_CAUSES = ["OOMKilled", "DiskLimitExceeded", "Evicted"]
 _RECOVERY_CAUSES += [f"{role}{how}" for role in _ROLES[2:] for how in ("Lost", "Crashed", "Hung")]
 _JOB = ("namespace", "rljob")
 _FINISHED = (*_JOB, "phase")
