@@ -2,29 +2,20 @@
 {{- $tests := .Values.tests | default dict }}
 {{- $namespace := $tests.namespace | default (first (.Values.namespaces | default (list .Release.Namespace))) }}
 {{- $name := printf "%s-test" (include "rljob.name" . | trimSuffix "-operator") }}
-{{- define "rljob.testMetadata" }}
-  # Not the operator's labels, by which its Service and each job's NetworkPolicy choose pods.
-  labels:
-    app.kubernetes.io/name: rljob-test
-    app.kubernetes.io/instance: {{ .Release.Name | quote }}
-  annotations:
-    helm.sh/hook: test
-{{- end }}
+{{- /* Only the pod is a hook, since `helm test --logs` takes every hook for a pod. */}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: {{ $name }}
   namespace: {{ .Release.Namespace | quote }}
-  {{- include "rljob.testMetadata" . }}
-    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+  labels: {{- include "rljob.labels" . | nindent 4 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   name: {{ $name }}.{{ .Release.Namespace }}
   namespace: {{ quote $namespace }}
-  {{- include "rljob.testMetadata" . }}
-    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+  labels: {{- include "rljob.labels" . | nindent 4 }}
 rules:
   - {apiGroups: [rljob.dev], resources: [rljobs], verbs: [get, create, delete]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [create]}
@@ -34,8 +25,7 @@ kind: RoleBinding
 metadata:
   name: {{ $name }}.{{ .Release.Namespace }}
   namespace: {{ quote $namespace }}
-  {{- include "rljob.testMetadata" . }}
-    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+  labels: {{- include "rljob.labels" . | nindent 4 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}.{{ .Release.Namespace }}}
 subjects:
   - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace | quote }}}
@@ -45,8 +35,12 @@ kind: Pod
 metadata:
   name: {{ $name }}
   namespace: {{ .Release.Namespace | quote }}
-  {{- include "rljob.testMetadata" . }}
-    helm.sh/hook-weight: "1"
+  # Not the operator's labels, by which its Service and each job's NetworkPolicy choose pods.
+  labels:
+    app.kubernetes.io/name: rljob-test
+    app.kubernetes.io/instance: {{ .Release.Name | quote }}
+  annotations:
+    helm.sh/hook: test
 spec:
   restartPolicy: Never
   serviceAccountName: {{ $name }}
