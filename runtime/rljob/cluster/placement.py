@@ -3,7 +3,7 @@
 import socket
 import time
 from collections import defaultdict
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import compress
@@ -96,6 +96,16 @@ class Placement:
             if not isinstance(found, str):
                 return {role: [nodes[index]["NodeID"] for index in indices] for role, indices in found.items()}
         return {}
+
+    def nodes_for(self, pod: Mapping[str, float]) -> list[str]:
+        """A node's id for each time that it could hold these resources, were it empty."""
+        nodes = sorted(_live_nodes(), key=lambda node: node["NodeName"])
+        counts = (min(int(node["Resources"].get(name, 0) // pod[name]) for name in pod) for node in nodes)
+        return [node["NodeID"] for node, count in zip(nodes, counts, strict=True) for _ in range(count)]
+
+    def counts_on(self, node_ids: Set[str]) -> bool:
+        """Whether the head would still place a worker on one of these nodes."""
+        return any(node["NodeID"] in node_ids for node in _live_nodes())
 
     def pod_of(self, node_id: str) -> str:
         """The name of a node's pod, alive or not. Empty where there are no pods."""

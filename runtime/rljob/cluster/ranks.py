@@ -27,6 +27,7 @@ R = TypeVar("R", bound=RankActor, covariant=True)
 
 PATIENCE_SECONDS = 15  # before we say that we are waiting for room
 DEATH_NOTICE_SECONDS = 3
+NODE_CHECK_SECONDS = 0.5  # Ray tells a driver nothing when a node joins, drains or dies
 _RANKS_NAMED = 8
 
 
@@ -51,16 +52,14 @@ class RankGroup(Generic[W]):
     async def place(self, nodes: Sequence[str] = ()) -> None:
         """Reserves the pods and starts the actors. `nodes` has one for each pod, or leaves the choice to Ray."""
         while not (found := await asyncio.to_thread(self._placement.rank_resources, self.role)):
-            await asyncio.sleep(1)
+            await asyncio.sleep(NODE_CHECK_SECONDS)
         rank_resources, rank_threads = found
         size, actor_resources, pod_resources = self._demands(rank_resources)
         self.threads = rank_threads * size
-        if pod_resources:
-            await self._reserve(pod_resources, nodes)
+        strategies = await self._reserve(pod_resources, nodes) if pod_resources else ["DEFAULT"] * self.pods.replicas
         for index in range(self.pods.ranks // size):
             pod = index * size // self.pods.ranks_per_pod
-            strategy = PlacementGroupSchedulingStrategy(self._reservation, pod) if pod_resources else "DEFAULT"
-            self.actors.append(Handle(self._kind, self._name(index), actor_resources, strategy))
+            self.actors.append(Handle(self._kind, self._name(index), actor_resources, strategies[pod]))
         if self.pods.gpus and len(self.actors) > 1:
             await self.locate()
             order = in_device_order(self.locations)
@@ -150,16 +149,27 @@ class RankGroup(Generic[W]):
             for call in calls:
                 call.cancel()
 
-    async def _reserve(self, pod: dict[str, float], nodes: Sequence[str]) -> None:
+    async def _reserve(self, pod: dict[str, float], nodes: Sequence[str]) -> list[Any]:
+        """Waits until there is room for all the pods. Returns the scheduling strategy of each."""
+        notice = asyncio.get_running_loop().call_later(PATIENCE_SECONDS, self._say_what_is_awaited, pod)
+        try:
+            return await (self._own_nodes(pod) if self._placement.managed else self._bundles(pod, nodes))
+        finally:
+            notice.cancel()
+
+    async def _own_nodes(self, pod: dict[str, float]) -> list[NodeAffinitySchedulingStrategy]:
+        """The operator's pods are this role's alone, so they need no placement group, which a lost node can jam."""
+        while len(nodes := await asyncio.to_thread(self._placement.nodes_for, pod)) < self.pods.replicas:
+            await asyncio.sleep(NODE_CHECK_SECONDS)
+        return [NodeAffinitySchedulingStrategy(node, soft=False) for node in nodes]
+
+    async def _bundles(self, pod: dict[str, float], nodes: Sequence[str]) -> list[PlacementGroupSchedulingStrategy]:
         # A sweep's nodes were chosen for the job's engines, and one that holds an engine may not hold a whole pod.
         selectors = [{"ray.io/node-id": node} for node in nodes] if len(nodes) == self.pods.replicas else None
         bundles = [pod] * self.pods.replicas
         self._reservation = ray.util.placement_group(bundles, "PACK", bundle_label_selector=selectors)
-        notice = asyncio.get_running_loop().call_later(PATIENCE_SECONDS, self._say_what_is_awaited, pod)
-        try:
-            await self._reservation.ready()
-        finally:
-            notice.cancel()
+        await self._reservation.ready()
+        return [PlacementGroupSchedulingStrategy(self._reservation, index) for index in range(len(bundles))]
 
     def _say_what_is_awaited(self, pod: dict[str, float]) -> None:
         free = {name: ray.available_resources().get(name, 0) for name in pod}
@@ -169,7 +179,7 @@ class RankGroup(Generic[W]):
 class ReplaceableGroup(RankGroup[R]):
     """A group whose ranks can be dismissed, and placed again on the same accelerators.
 
-    Its reservation outlasts them. So a successor asks Ray for nothing but the node, and is told its predecessor's
+    Their pods stay the group's. So a successor asks Ray for nothing but the node, and is told its predecessor's
     accelerator. That lets it start early, as a spare.
     """
 

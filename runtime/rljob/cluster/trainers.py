@@ -3,16 +3,16 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from numpy.typing import NDArray
-from ray.exceptions import RayError
+from ray.exceptions import ActorUnschedulableError, RayError
 
 from rljob.cluster.actors import ConsumerActor, EncoderActor, WorkerConfig
 from rljob.cluster.colocation import ColocationLock
 from rljob.cluster.network import log_transports
 from rljob.cluster.placement import Placement, Slot, colocated_slots
-from rljob.cluster.ranks import ReplaceableGroup, place_all
+from rljob.cluster.ranks import NODE_CHECK_SECONDS, ReplaceableGroup, place_all
 from rljob.cluster.ray_internals import draining_nodes, is_head_leaving
 from rljob.cluster.supervision import Rank, Supervisor
 from rljob.core.batching import Batch, ForwardResult, RankBatch
@@ -25,7 +25,7 @@ from rljob_api.roles import CONSUMER, VISION
 
 log = logging.getLogger(__name__)
 
-DRAIN_CHECK_SECONDS = 0.5  # Ray tells a driver nothing when a node drains
+GIVE_UP_SECONDS = 70  # that a head with Ray's own settings takes over a silent node
 
 
 class RayTrainers(ReplaceableGroup[ConsumerActor]):
@@ -85,6 +85,7 @@ class RayConsumers:
         self._lock = lock
         self._supervisor = supervisor
         self._located = asyncio.Event()
+        self._lost_nodes: set[str] = set()  # of which the head may not know yet
         self._vision = ReplaceableGroup(EncoderActor, VISION, placement) if VISION in job.spec.worker_roles else None
         self._groups: list[ReplaceableGroup] = [*self.trainers.values(), *filter(None, [self._vision])]
         self._learners = [self.trainers[role] for role in learning_roles(job.spec)]
@@ -100,6 +101,7 @@ class RayConsumers:
                 raise  # nothing points to a trainer, and the head may be what has gone
             ranks = self._ranks()
             lost = await asyncio.to_thread(self._placement.lost_nodes, {rank.location.node for rank in ranks})
+            self._lost_nodes |= lost
             gone = lost | await asyncio.to_thread(draining_nodes)
             if loss := await self._loss_behind(error, [rank for rank in ranks if rank.location.node in lost]):
                 raise loss from error
@@ -114,6 +116,7 @@ class RayConsumers:
                     group.dismiss()
 
     async def start(self, shards: str | None) -> list[str]:
+        await self._until_the_head_knows()
         await place_all(self._groups, self._nodes)
         self.placed.set()
         await asyncio.gather(*(group.locate() for group in self._groups))
@@ -177,7 +180,7 @@ class RayConsumers:
                 message = f"The node of {rank.actor.name.lower()} was told to stop."
                 log.info("%s It stays until the last trained step is saved.", message)
                 return await self._loss_of(rank, "Drained", message)
-            await asyncio.sleep(DRAIN_CHECK_SECONDS)
+            await asyncio.sleep(NODE_CHECK_SECONDS)
 
     def prepare_spares(self) -> None:
         for group in self._groups:
@@ -194,6 +197,14 @@ class RayConsumers:
             for group in self._groups
             for actor, location in zip(group.actors, group.locations, strict=False)
         ]
+
+    async def _until_the_head_knows(self) -> None:
+        """Waits until it has given the lost nodes up, or new ranks could be sent there. We may have been wrong."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(GIVE_UP_SECONDS):
+                while self._lost_nodes and await asyncio.to_thread(self._placement.counts_on, self._lost_nodes):
+                    await asyncio.sleep(NODE_CHECK_SECONDS)
+        self._lost_nodes = set()
 
     async def _watch_for_hangs(self) -> None:
         await self._located.wait()
@@ -212,7 +223,8 @@ class RayConsumers:
                 continue
             index, death = group.lost
             if not group.locations:
-                return TrainerLost(death, "Crashed", group.role)
+                cause = "Lost" if isinstance(death.__cause__, ActorUnschedulableError) else "Crashed"
+                return TrainerLost(death, cause, group.role)
             rank = Rank(group.role, group.actors[index], group.locations[index])
             message = str(death) if death.out_of_memory else f"{rank.actor.name} died."
             return await self._loss_of(rank, "Crashed", message)
