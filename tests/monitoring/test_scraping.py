@@ -21,7 +21,7 @@ from rljob.stats.catalogue import STATS
 from rljob_api.driver import DRIVER_PORT, OUTCOME_ENV
 from rljob_api.errors import ExitCode
 from rljob_api.status import Phase
-from rljob_operator.kube.kinds import CONFIGMAP, NETWORKPOLICY, POD, Kind
+from rljob_operator.kube.kinds import CONFIGMAP, NETWORKPOLICY, POD, RLJOB, ROLE_LABEL, Kind
 from support.kube import (
     CONTROL_PLANE,
     control_plane,
@@ -67,6 +67,7 @@ def one() -> int:
     """Gives 1."""
     return 1
 '''
+VARIABLES = {"$namespace": "(team|rljob)", "$rljob": ".*", "$__rate_interval": "1m", "$__range": "1h"}
 SELECTOR = re.compile(r"\b(?:rljob_\w+|up\b)(?:\{[^}]*\})?")
 
 
@@ -175,9 +176,11 @@ def seen(program, missing, tiny_model, tmp_path_factory):
 
         team = admin.new_namespace("team")
         team.claim()
-        team.create(rljob("small")), team.create(rljob("lost"))
+        team.create(rljob("small", consumers={"gpus": 4})), team.create(rljob("lost"))
         [small], [lost] = until(lambda: team.pods("small")), until(lambda: team.pods("lost"))
         set_status(team, small, phase="Running", conditions=[{"type": "Ready", "status": "True"}])
+        # The pod has no address, so this stands in for the preflight's answer.
+        team.request("PATCH", RLJOB.path("team", "small", "status"), {"status": {"attempt": {"needs": {}}}})
         [policy] = until(lambda: team.list(NETWORKPOLICY))
         own = json.loads(admin.kubectl("get", "deployment/rljob-operator", "-ojson"))["spec"]["template"]
         own["metadata"] |= {"namespace": "rljob", "name": "operator"}
@@ -194,18 +197,25 @@ def seen(program, missing, tiny_model, tmp_path_factory):
         stack.enter_context(running(folder / "prometheus.log", "prometheus", *flags))
 
         prometheus.wait("rljob_step > 0 and on () rljob_job_phase")
+        labels = {key: text for key, text in small["metadata"]["labels"].items() if key.startswith("rljob.dev/")}
+        consumer = {"name": "consumer", "labels": labels | {ROLE_LABEL: "consumer"}}
+        team.create({"metadata": consumer, "spec": small["spec"] | {"nodeName": "absent"}}, POD)
         end_pod(team, lost, ExitCode.INTERRUPTED)
+        team.request("PATCH", RLJOB.path("team", "lost", "status"), {"status": {"recoveries": 1}})
         (work / "first").unlink()
         prometheus.wait("rljob_step >= 5 and on () rljob_eval_reward_avg and on () rljob_job_restarts > 0")
         outputs = {"driver": get(driver_port, "metrics").data}
         (work / "second").unlink()
         run.finish()
         end_pod(team, small, ExitCode.DONE, (work / "outcome").read_text())
+        prometheus.wait("rljob_job_kept_ratio")
+        team.request("DELETE", POD.path("team", "consumer"), {"gracePeriodSeconds": 0})
         prometheus.wait("rljob_finished_step")
         outputs["operator"] = get(operator_port, "metrics").data
         yield SimpleNamespace(
             admin=admin,
             policy=policy,
+            status=team.status("small"),
             prometheus=prometheus,
             outputs=outputs,
             rules=rule["spec"]["groups"][0]["rules"],
@@ -219,13 +229,15 @@ def dashboards(seen):
     """As Grafana's sidecar finds them, with the variables filled in."""
     maps = seen.admin.list(CONFIGMAP, labelSelector="grafana_dashboard=1")
     texts = [text for each in maps for text in each["data"].values()]
-    for variable, value in {"$namespace": "(team|other)", "$rljob": ".*", "$__rate_interval": "1m"}.items():
+    for variable, value in VARIABLES.items():
         texts = [text.replace(variable, value) for text in texts]
     return [json.loads(text) for text in texts]
 
 
 def targets_of(dashboards):
-    return [(panel["title"], target) for each in dashboards for panel in each["panels"] for target in panel["targets"]]
+    for each in dashboards:
+        yield from ((panel["title"], target) for panel in each["panels"] for target in panel.get("targets", []))
+        yield from ((mark["name"], mark) for mark in each["annotations"].get("list", []))
 
 
 @pytest.mark.parametrize("source", ["driver", "operator"])
@@ -248,17 +260,39 @@ def test_a_jobs_series_are_named_after_the_job_alone(seen):
     [driver] = seen.prometheus.ever("rljob_step")
     del driver["metric"]["job"], driver["metric"]["__name__"]
     assert driver["metric"] == {"namespace": "team", "rljob": "small", "instance": "small"}
-    assert {series["metric"]["namespace"] for series in seen.prometheus.ever("rljob_job_phase")} == {"team"}
+    operators = [series["metric"] for series in seen.prometheus.ever('rljob_job_phase{rljob="small"}')]
+    assert {(each["namespace"], each["instance"], each.get("pod")) for each in operators} == {("team", "small", None)}
+
+
+def test_the_fleet_shows_what_the_status_has_and_the_steps_took(seen, dashboards):
+    usage = seen.status["usage"]
+    stepped = sum(line["time/step"] for line in read_log(seen.run) if "time/step" in line)
+    assert usage["acceleratorSeconds"] == 4 * usage["clock"]["held"] > 0
+    assert usage["clock"]["saved"] == pytest.approx(min(stepped, usage["clock"]["held"]), abs=0.01)
+    queries = (target["expr"] for title, target in targets_of(dashboards) if title == "Held in this period")
+    [hours], [kept] = (seen.prometheus.ask("query", query=query)["result"] for query in queries)
+    assert hours["metric"] == kept["metric"] == {"namespace": "team", "pool": "any"}
+    assert float(hours["value"][1]) * 3600 == pytest.approx(usage["acceleratorSeconds"], rel=0.3)
+    assert 0 < float(kept["value"][1]) <= 1
+
+
+def test_every_panel_follows_the_namespace_and_every_link_leads_to_a_dashboard(dashboards):
+    for title, target in targets_of(dashboards):
+        assert all(VARIABLES["$namespace"] in selector for selector in SELECTOR.findall(target["expr"])), title
+    assert set(re.findall(r'"/d/([\w-]+)', json.dumps(dashboards))) == {each["uid"] for each in dashboards}
 
 
 def test_every_query_of_every_dashboard_returns_data(seen, dashboards):
-    assert [each["uid"] for each in dashboards] == ["rljob-fleet", "rljob-learning", "rljob-throughput"]
-    assert [
-        (title, each["expr"]) for title, each in targets_of(dashboards) if not seen.prometheus.ever(each["expr"])
-    ] == []
+    assert [each["uid"] for each in dashboards] == [
+        f"rljob-{name}" for name in ("fleet", "learning", "operator", "throughput")
+    ]
+    # With no node, no job recovers before the operator's eyes, so its count of them stays at 0.
+    queries = [(title, each["expr"]) for title, each in targets_of(dashboards)]
+    queries = [(title, text.removesuffix(" > 0") if "recoveries_total" in text else text) for title, text in queries]
+    assert [(title, text) for title, text in queries if not seen.prometheus.ever(text)] == []
     for variable in (variable for each in dashboards for variable in each["templating"]["list"][1:]):
         series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
-        assert {"team", "small"} & {*seen.prometheus.ask(f"label/{label}/values", **{"match[]": series})}
+        assert {"team", "small", "rljob"} & {*seen.prometheus.ask(f"label/{label}/values", **{"match[]": series})}
 
 
 def test_alerts_and_dashboards_ask_only_for_series_that_exist(seen, dashboards):
@@ -286,7 +320,7 @@ def test_the_chart_follows_the_cluster(seen):
 
 def test_the_charts_values_are_honoured_and_pass_the_real_crds(seen):
     overrides = {"RLJobStalled": {"for": "2h", "labels": {"severity": "page"}}, "RLJobNotScraped": {"enabled": False}}
-    alerts = {"labels": {"team": "rl"}, "overrides": overrides}
+    alerts = {"labels": {"team": "rl"}, "overrides": overrides, "runbookUrl": "https://example.com/runbook.md"}
     monitoring = {"enabled": True, "labels": {"release": "kps"}, "alerts": alerts, "dashboards": {"namespace": "team"}}
     templates = [f"--show-only=templates/{name}.yaml" for name in ("monitors", "alerts", "dashboards")]
     text = seen.admin.helm("template", "other", *templates, values={"namespaces": ["team"], "monitoring": monitoring})
@@ -294,8 +328,9 @@ def test_the_charts_values_are_honoured_and_pass_the_real_crds(seen):
     drivers, own, rule, *maps = yaml.safe_load_all(text)
     assert {each["metadata"]["labels"]["release"] for each in (drivers, own, rule)} == {"kps"}
     assert drivers["spec"]["namespaceSelector"] == {"matchNames": ["team"]}
-    assert [each["metadata"]["namespace"] for each in maps] == ["team"] * 3
+    assert [each["metadata"]["namespace"] for each in maps] == ["team"] * 4
     rules = {each["alert"]: each for each in rule["spec"]["groups"][0]["rules"]}
+    assert rules["RLJobStalled"]["annotations"].pop("runbook_url") == "https://example.com/runbook.md#rljobstalled"
     assert rules["RLJobStalled"] == seen.rules[0] | {"for": "2h", "labels": {"severity": "page", "team": "rl"}}
     assert rules["RLJobRewardCollapsed"]["labels"] == {"severity": "warning", "team": "rl"}
     assert len(rules) == len(seen.rules) - 1
