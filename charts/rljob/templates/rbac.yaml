@@ -65,6 +65,9 @@ rules:
   - {apiGroups: [rljob.dev], resources: [rltransfers/status], verbs: [patch]}
   - {apiGroups: [""], resources: [pods], verbs: [get, create]}
   - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [list]}
+  - {apiGroups: [kueue.x-k8s.io], resources: [localqueues], resourceNames: [default], verbs: [get]}
+  # For the requests that follow from the estimate.
+  - {apiGroups: [""], resources: [limitranges], verbs: [list]}
   {{- if or $.Values.networkPolicy.enabled ($.Values.containers).enabled }}
   - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [create]}
   {{- end }}
