@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import yaml
-from pydantic import ConfigDict, Field, ValidationError, model_validator
+from pydantic import ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from rljob_api.errors import UserError
 from rljob_api.pods import EnvVar, Label, NodePool, ObjectName, Pods
@@ -95,6 +95,12 @@ class GuardRails(Section):
     images: list[str] = Field(default_factory=lambda: ["*"])
     secrets: list[str] = Field(default_factory=lambda: ["*"])
     exempt_namespaces: list[str] = Field(default_factory=list)
+
+    @field_validator("host_paths", "storage_uris")
+    @classmethod
+    def _without_last_slash(cls, patterns: list[str]) -> list[str]:
+        """As the paths and URLs that they are compared with are."""
+        return [re.sub(r"(?<=[^/:])/$", "", pattern) for pattern in patterns]
 
     def of(self, namespace: str) -> "GuardRails":
         """The rails that hold in a namespace."""

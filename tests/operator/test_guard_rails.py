@@ -21,7 +21,7 @@ from support.kube import ROOT, Kube, operator, rljob, rlprofile, until, write_ku
 
 STRICT = "rails-strict"
 # The rails that are open by default, closed.
-LIMITS = {"images": ["registry.test/team/*"], "secrets": ["team-*"], "storageUris": ["s3://runs"]}
+LIMITS = {"images": ["registry.test/team/*"], "secrets": ["team-*"], "storageUris": ["s3://runs/"]}
 IMAGE = "registry.test/team/tool:1"
 OFF = {"enabled": False}
 
@@ -56,6 +56,11 @@ def remount(**mount):
 
 def on_claim(**storage):
     return {"storage": {"persistentVolumeClaim": "runs"} | storage}
+
+
+def other_claim(place, **mount):
+    container = {"name": "main", "volumeMounts": [{"name": "extra", "mountPath": place} | mount]}
+    return pod(volumes=[{"name": "extra", "persistentVolumeClaim": {"claimName": "data"}}], containers=[container])
 
 
 class Breach(NamedTuple):
@@ -146,6 +151,7 @@ BREACHES = {
     "path-by-sub-path": Breach("allowAnyStoragePath", remount(mountPath=f"/storage/{STRICT}", subPath="team-b")),
     "path-by-expression": Breach("allowAnyStoragePath", remount(mountPath="/storage", subPathExpr="$(TEAM)")),
     "path-by-deeper-mount": Breach("allowAnyStoragePath", remount(mountPath=f"/storage/{STRICT}")),
+    "path-by-other-claim": Breach("allowAnyStoragePath", {"driver": other_claim(f"/storage/{STRICT}", subPath="b")}),
     "path-of-cache": Breach("allowAnyStoragePath", {"env": [{"name": "HF_HOME", "value": "/storage/team-b"}]}),
     "path-of-events": Breach("allowAnyStoragePath", {"tracking": {"tensorboard": {"path": "/storage/team-b/board"}}}),
     "uri": Breach("storageUris", {"storage": {"uri": "s3://runs/team-b/theirs"}}, True),
@@ -179,9 +185,15 @@ HARMLESS = {
     | {"producers": pod(initContainers=[{"name": "sandbox", "resources": {"limits": {"memory": "8Gi"}}}])},
     "own-sub-path": remount(mountPath="/data", subPath=f"{STRICT}/data"),
     "others-to-read": remount(mountPath="/data", subPath="team-b", readOnly=True),
-    "other-claim": volume(persistentVolumeClaim={"claimName": "data"})
-    | {"consumers": main(volumeMounts=[{"name": "extra", "mountPath": "/data"}])},
+    "other-claim": other_claim("/data"),
+    "other-claim-as-cache": other_claim("/cache") | {"env": [{"name": "HF_HOME", "value": "/cache"}]},
+    "other-claim-in-storage": other_claim("/storage/datasets"),
+    "other-claim-beside-uri": other_claim("/storage") | {"storage": {"uri": "s3://runs"}},
+    "no-identity": marked("labels", "azure.workload.identity/use", "false"),
 }
+# One breach of each value goes through the API server on every run, and the others at night.
+EVERY_RUN = {"account", "token", "host-path", "nfs", "capability", "root", "host-network", "privileged", "driver-gpus"}
+EVERY_RUN |= {"path", "uri", "image", "secret-in-env"}
 EACH_VALUE = {GuardRails.model_fields[name].alias: value for name, value in GuardRails(exemptNamespaces=["*"]).of("a")}
 del EACH_VALUE["exemptNamespaces"]
 
@@ -229,18 +241,20 @@ def install(kube, rails, namespaces, **values):
 
 
 @pytest.fixture(scope="module")
-def cluster(admin, tmp_path_factory):
+def cluster(admin, tmp_path_factory, request):
     """A namespace with rails and an exempt one. The first one's breaches are older than the rails, as at an upgrade."""
     folder = tmp_path_factory.mktemp("rails")
     strict, exempt = (tenant(admin, name, folder) for name in (STRICT, "rails-exempt"))
-    for name, breach in BREACHES.items():
+    selected = (item.callspec.params.get("breach_name") for item in request.session.items if hasattr(item, "callspec"))
+    breaches = {name: BREACHES[name] for name in EVERY_RUN.union(filter(None, selected))}
+    for name, breach in breaches.items():
         strict.user.create(breach.job(name))
     install(strict, LIMITS | {"exemptNamespaces": ["*-exempt"]}, [STRICT, exempt.namespace])
     until(lambda: refusal(strict.user, BREACHES["account"].job("new")))
     with operator(strict, folder):
         for name, sections in HARMLESS.items():
             strict.user.create(rljob(name, **sections))
-        for name, breach in BREACHES.items():
+        for name, breach in breaches.items():
             exempt.user.create(breach.job(name))
         yield strict, exempt
     for kube in (strict, exempt):
@@ -256,16 +270,23 @@ def outcome(kube, name):
     return status["reason"], status["message"]
 
 
-@pytest.mark.parametrize("name", BREACHES)
-def test_a_breach_is_refused_with_the_value_that_allows_it(cluster, name):
+@pytest.mark.parametrize(
+    "breach_name", [pytest.param(name, marks=() if name in EVERY_RUN else pytest.mark.nightly) for name in BREACHES]
+)
+def test_a_breach_is_refused_with_the_value_that_allows_it(cluster, breach_name):
     strict, exempt = cluster
-    breach = BREACHES[name]
-    reason, message = outcome(strict, name)
+    breach = BREACHES[breach_name]
+    reason, message = outcome(strict, breach_name)
     assert reason == "GuardRail" and f"guardRails.{breach.value}." in message
     at_apply = refusal(strict.user, breach.job("new"))
     assert f"guardRails.{breach.value}." in at_apply if breach.at_apply else not at_apply
-    assert outcome(exempt, name)[0] == "KubeRayMissing"
+    assert outcome(exempt, breach_name)[0] == "KubeRayMissing"
 
+
+@pytest.mark.parametrize("name", BREACHES)
+def test_one_value_allows_a_breach_and_no_other_does(name):
+    assert {BREACHES[each].value for each in EVERY_RUN} == set(EACH_VALUE)
+    breach = BREACHES[name]
     assert render(breach.job(name), {breach.value: EACH_VALUE[breach.value]})
     with pytest.raises(Fault, match=breach.value):
         render(breach.job(name), {key: value for key, value in EACH_VALUE.items() if key != breach.value})
@@ -303,6 +324,7 @@ def test_a_job_from_before_the_rails_can_be_scaled_suspended_and_deleted(cluster
     assert not strict.answers(RLJOB.path(STRICT, "path"))
 
 
+@pytest.mark.nightly
 def test_the_policy_refuses_nothing_that_a_value_or_a_default_allows(admin, tmp_path):
     kube = tenant(admin, "rails-each", tmp_path)
     rails = EACH_VALUE | {"images": ["*.test/*"], "serviceAccounts": ["oth*"], "allowHostNetwork": False}
@@ -356,6 +378,21 @@ def test_a_job_cannot_widen_what_the_administrator_gave(sections, words):
         render(rljob(**sections), defaults=ADMINS)
 
 
+def test_a_job_may_resize_a_plain_sidecar_of_the_administrators():
+    resized = pod(containers=[{"name": "side", "resources": {"limits": {"memory": "1Gi"}}}])
+    before, after = (render(rljob(**each), defaults=sidecar())["driver"]["spec"] for each in ({}, resized))
+    assert "securityContext" not in before["containers"][1]
+    assert after["containers"][1]["securityContext"]["capabilities"] == {"drop": ["ALL"]}
+
+
+def test_events_at_an_allowed_url_are_refused_for_their_folder():
+    job = rljob(tracking={"tensorboard": {"path": "s3://boards/mine"}})
+    rails = {"storageUris": ["s3://boards/*"]}
+    with pytest.raises(Fault, match="allowAnyStoragePath"):
+        render(job, rails)
+    assert render(job, rails | {"allowAnyStoragePath": True})
+
+
 def test_a_list_allows_only_what_it_matches():
     rails = {"serviceAccounts": ["rl-*"], "hostPaths": ["/mnt/fast/*"], "capabilities": ["IPC_LOCK"]}
     azure = marked("labels", "azure.workload.identity/use", "true")
@@ -363,6 +400,7 @@ def test_a_list_allows_only_what_it_matches():
     assert render(
         rljob(driver=secure(capabilities={"add": ["IPC_LOCK"]}), **volume(hostPath={"path": "/mnt/fast/a"})), rails
     )
+    assert render(rljob(**volume(hostPath={"path": "/mnt/fast/"})), {"hostPaths": ["/mnt/fast/"]})
     for sections in (
         pod(serviceAccountName="not-rl-s3"),
         pod(serviceAccountName="rl-s3", automountServiceAccountToken=True),
@@ -390,6 +428,10 @@ def test_only_the_administrators_cache_is_shared_by_namespaces():
     assert variable(render(job)["producer"], "HF_HOME") == f"/cache/{STRICT}/.huggingface"
     for shared in (render(job, defaults={"hub": {"cache": "models"}}), render(job, {"allowAnyStoragePath": True})):
         assert variable(shared["producer"], "HF_HOME") == "/cache/.huggingface"
+    datasets = rljob(env=[{"name": "HF_DATASETS_CACHE", "value": "/cache/datasets"}])
+    assert render(datasets, defaults={"hub": {"cache": "models"}})
+    with pytest.raises(Fault, match="HF_DATASETS_CACHE"):
+        render(datasets, defaults={"hub": {"cache": "runs"}})
 
 
 def test_a_container_sees_gpus_only_if_it_has_asked_for_some():

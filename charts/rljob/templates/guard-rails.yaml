@@ -82,7 +82,9 @@ spec:
         object.spec.storage.path.startsWith(request.namespace + "/")
       messageExpression: >-
         "spec.storage.path does not begin with " + request.namespace + "/. {{ include "rljob.refusal" "allowAnyStoragePath" }}"
-    - expression: {{ printf "oldObject != null || !has(object.spec.storage.uri) || object.spec.storage.uri.find('.*[^/]').%s" (include "rljob.matches" $rails.storageUris) | quote }}
+    {{- $uris := list }}
+    {{- range $rails.storageUris }}{{ $uris = append $uris (trimSuffix "/" .) }}{{ end }}
+    - expression: {{ printf "oldObject != null || !has(object.spec.storage.uri) || object.spec.storage.uri.find('.*[^/]').%s" (include "rljob.matches" $uris) | quote }}
       message: {{ printf "spec.storage.uri is none of: %s. %s" (join ", " $rails.storageUris) (include "rljob.refusal" "storageUris") | quote }}
     {{- $images := append $rails.images (include "rljob.runtimeImage" .) }}
     - expression: {{ printf "!has(object.spec.image) || oldObject != null && oldObject.spec.?image == object.spec.?image || object.spec.image.%s" (include "rljob.matches" $images) | quote }}

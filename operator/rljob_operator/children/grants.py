@@ -30,7 +30,7 @@ _SAFE_SYSCTLS = [
 ]
 # Labels and annotations for which a webhook or a node's agent hands out credentials.
 _IDENTITY_KEYS = ["iam.amazonaws.com/*", "aadpodidbinding", "vault.hashicorp.com/*"]
-_AZURE_IDENTITY_LABEL = "azure.workload.identity/use"
+_AZURE_IDENTITY_LABEL = ("azure.workload.identity/use", "true")
 # Those for which a container runtime passes in devices, a webhook adds privileges, or a NetworkPolicy opens.
 _PRIVILEGE_KEYS = [
     "cdi.k8s.io/*",
@@ -106,7 +106,7 @@ def _metadata_grants(metadata: Body, account: str) -> Iterator[Grant]:
         for key, value in metadata.get(f"{kind}s", {}).items():
             words = f"have the {kind} {key}: {value}"
             # Azure's webhook mounts a token of the pod's account. Whoever may name an account may have its identity.
-            if matches(_IDENTITY_KEYS, key) or (key == _AZURE_IDENTITY_LABEL and account == "default"):
+            if matches(_IDENTITY_KEYS, key) or ((key, value) == _AZURE_IDENTITY_LABEL and account == "default"):
                 yield Grant("allow_tokens", words)
             elif matches(_PRIVILEGE_KEYS, key) or (matches(_PROFILE_KEYS, key) and value == "unconfined"):
                 yield Grant("allow_privileged", words)
@@ -168,7 +168,8 @@ def container_grants(job: Blueprint, role: Role, pod: Body, container: Body) -> 
         yield from _mount_grants(job, mount, volume)
     for variable in container.get("env", []):
         if variable["name"] in _CACHE_VARIABLES and leaves_namespace(job, variable.get("value", "")):
-            yield Grant("allow_any_storage_path", f"keep downloads in {variable['value']}")
+            where = f"{variable['value']} by {variable['name']}, and not in the claim's folder {job.namespace}/"
+            yield Grant("allow_any_storage_path", f"keep downloads in {where}")
 
 
 def _privileges(context: Body) -> Iterator[Grant]:
@@ -241,7 +242,10 @@ def _mount_grants(job: Blueprint, mount: Body, volume: Body) -> Iterator[Grant]:
         return
     name = claim["claimName"]
     run_claim = job.spec.storage.persistent_volume_claim
-    is_storage = name in (run_claim, job.cache) or f"{place}/".startswith((f"{STORAGE_MOUNT}/", f"{CACHE_MOUNT}/"))
+    # Another claim counts where it would take the place of ours, or of the namespace's folder on it.
+    divided = _divided_claims(job)
+    folders = [f"{root}/{job.namespace}" for root in divided]
+    is_storage = name in divided.values() or any(_is_in(place, each) or _is_in(each, place) for each in folders)
     is_as_the_drivers = (name, place, part) == (run_claim, STORAGE_MOUNT, "")
     # The kubelet refuses '..' in a subPath, also after it has expanded a subPathExpr.
     if is_storage and not is_as_the_drivers and not f"{part}/".startswith(f"{job.namespace}/"):
@@ -251,9 +255,19 @@ def _mount_grants(job: Blueprint, mount: Body, volume: Body) -> Iterator[Grant]:
 
 def leaves_namespace(job: Blueprint, path: str) -> bool:
     """Whether a path in a pod lies on the run folder's or the cache's claim, but outside the namespace's folder."""
-    path = f"{_absolute(path)}/"
-    roots = (f"{STORAGE_MOUNT}/", f"{CACHE_MOUNT}/")
-    return any(path.startswith(root) and not path.startswith(f"{root}{job.namespace}/") for root in roots)
+    return any(_is_in(path, root) and not _is_in(path, f"{root}/{job.namespace}") for root in _divided_claims(job))
+
+
+def _divided_claims(job: Blueprint) -> dict[str, str]:
+    """The job's claims on which each namespace has a folder, by their mounts. The chart's cache is shared whole."""
+    run_claim = job.spec.storage.persistent_volume_claim
+    is_shared = job.cache == job.settings.defaults.hub.cache and job.cache != run_claim
+    claims = {STORAGE_MOUNT: run_claim, CACHE_MOUNT: None if is_shared else job.cache}
+    return {place: claim for place, claim in claims.items() if claim}
+
+
+def _is_in(path: str, folder: str) -> bool:
+    return f"{_absolute(path)}/".startswith(f"{folder}/")
 
 
 def _absolute(path: str) -> str:

@@ -15,7 +15,7 @@ from rljob_operator.children.grants import (
     pod_grants,
 )
 from rljob_operator.children.strategic_merge import merge
-from rljob_operator.kube.kinds import Body
+from rljob_operator.kube.kinds import MAIN_CONTAINER, Body
 from rljob_operator.settings import matches
 
 UNPRIVILEGED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
@@ -54,8 +54,9 @@ def _folder_grants(job: Blueprint, folder: str) -> Iterable[Grant]:
         yield Grant("allow_any_storage_path", f"write to {folder}, which is not in the folder {job.namespace}/")
     own_folders = [f"{root}/{job.namespace}/*" for root in job.guard_rails.storage_uris]
     if "://" in path and not matches(own_folders, folder):
-        subject = folder if job.guard_rails.allow_any_storage_path else ""  # which only the pattern * matches
-        yield Grant("storage_uris", f"write to {folder}", subject)
+        yield Grant("storage_uris", f"write to {folder}", folder)
+        if not job.guard_rails.allows("storage_uris", ""):  # which only the pattern * does
+            yield Grant("allow_any_storage_path", f"write to {folder}, which is in no folder {job.namespace}/")
 
 
 def _is_indirect(location: str) -> bool:
@@ -64,20 +65,19 @@ def _is_indirect(location: str) -> bool:
 
 
 def confine_sidecars(job: Blueprint, template: Body, baseline: Body) -> Body:
-    """Gives the containers that the job has added what they must have, unless they say otherwise."""
+    """Gives the sidecars that the job has added or changed what they must have, unless they say otherwise."""
     if job.guard_rails.allow_privileged:
         return template
-    known = {container["name"] for container in containers_of(baseline["spec"])}
+    pod = template["spec"]
 
     def confined(container: Body) -> Body:
-        if container["name"] in known:
+        if container["name"] == MAIN_CONTAINER or _is_untouched(container, pod, baseline["spec"]):
             return container
         defaults: Body = {} if has_accelerators(job, container) else {"env": [NO_GPUS]}
         if not container.get("securityContext", {}).get("privileged"):  # which the API server refuses beside these
             defaults["securityContext"] = UNPRIVILEGED
         return merge(defaults, container, container["name"])
 
-    pod = template["spec"]
     lists = {
         field: [confined(each) for each in pod[field]] for field in ("initContainers", "containers") if field in pod
     }
@@ -99,11 +99,15 @@ def check_pod(job: Blueprint, role: Role, template: Body, baseline: Body) -> Non
     # The job's code runs in the main container, so that one's grants are the job's. Any other container of the
     # administrator's keeps its own only while the job leaves it as it is.
     allowed = set(container_grants(job, role, plain, plain["containers"][0]))
-    untouched = [_surroundings(plain, container) for container in containers_of(plain)]
     for container in containers_of(pod):
-        kept = set(container_grants(job, role, plain, container)) if _surroundings(pod, container) in untouched else ()
+        kept = set(container_grants(job, role, plain, container)) if _is_untouched(container, pod, plain) else ()
         grants = (each for each in container_grants(job, role, pod, container) if each not in allowed)
         _refuse(job, f"Container '{container['name']}' in the {where}", (each for each in grants if each not in kept))
+
+
+def _is_untouched(container: Body, pod: Body, plain: Body) -> bool:
+    """Whether a container of `pod` is one of the administrator's, as it is in `plain`."""
+    return any(_surroundings(pod, container) == _surroundings(plain, each) for each in containers_of(plain))
 
 
 def _surroundings(pod: Body, container: Body) -> object:
