@@ -1439,8 +1439,8 @@ spec:
                           pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
                           x-kubernetes-int-or-string: true
                           description: 'The size of `/dev/shm`, which holds Ray''s object store. If left out: half of the
-                            memory limit, or else 64Gi for each accelerator, or else 2Gi, and more where the preflight estimates
-                            more.'
+                            memory limit, or else 64Gi for each accelerator, or else 2Gi. It grows with the preflight''s estimate
+                            if `resources` has no memory.'
                         podTemplate:
                           type: object
                           description: A strategic merge patch for these pods, applied last. Our container is named `main`.
@@ -2187,7 +2187,8 @@ spec:
                         pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
                         x-kubernetes-int-or-string: true
                         description: 'The size of `/dev/shm`, which holds Ray''s object store. If left out: half of the memory
-                          limit, or else 64Gi for each accelerator, or else 2Gi, and more where the preflight estimates more.'
+                          limit, or else 64Gi for each accelerator, or else 2Gi. It grows with the preflight''s estimate if
+                          `resources` has no memory.'
                       podTemplate:
                         type: object
                         description: A strategic merge patch for these pods, applied last. Our container is named `main`.
@@ -2424,7 +2425,8 @@ spec:
                         pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
                         x-kubernetes-int-or-string: true
                         description: 'The size of `/dev/shm`, which holds Ray''s object store. If left out: half of the memory
-                          limit, or else 64Gi for each accelerator, or else 2Gi, and more where the preflight estimates more.'
+                          limit, or else 64Gi for each accelerator, or else 2Gi. It grows with the preflight''s estimate if
+                          `resources` has no memory.'
                       podTemplate:
                         type: object
                         description: A strategic merge patch for these pods, applied last. Our container is named `main`.
@@ -2651,7 +2653,8 @@ spec:
                         pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
                         x-kubernetes-int-or-string: true
                         description: 'The size of `/dev/shm`, which holds Ray''s object store. If left out: half of the memory
-                          limit, or else 64Gi for each accelerator, or else 2Gi, and more where the preflight estimates more.'
+                          limit, or else 64Gi for each accelerator, or else 2Gi. It grows with the preflight''s estimate if
+                          `resources` has no memory.'
                       podTemplate:
                         type: object
                         description: A strategic merge patch for these pods, applied last. Our container is named `main`.
@@ -2778,7 +2781,8 @@ spec:
                         pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
                         x-kubernetes-int-or-string: true
                         description: 'The size of `/dev/shm`, which holds Ray''s object store. If left out: half of the memory
-                          limit, or else 64Gi for each accelerator, or else 2Gi, and more where the preflight estimates more.'
+                          limit, or else 64Gi for each accelerator, or else 2Gi. It grows with the preflight''s estimate if
+                          `resources` has no memory.'
                       podTemplate:
                         type: object
                         description: A strategic merge patch for these pods, applied last. Our container is named `main`.
@@ -3329,7 +3333,8 @@ spec:
                     pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
                     x-kubernetes-int-or-string: true
                     description: 'The size of `/dev/shm`, which holds Ray''s object store. If left out: half of the memory
-                      limit, or else 64Gi for each accelerator, or else 2Gi, and more where the preflight estimates more.'
+                      limit, or else 64Gi for each accelerator, or else 2Gi. It grows with the preflight''s estimate if `resources`
+                      has no memory.'
                   podTemplate:
                     type: object
                     description: A strategic merge patch for these pods, applied last. Our container is named `main`.
@@ -3444,7 +3449,8 @@ spec:
                     pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
                     x-kubernetes-int-or-string: true
                     description: 'The size of `/dev/shm`, which holds Ray''s object store. If left out: half of the memory
-                      limit, or else 64Gi for each accelerator, or else 2Gi, and more where the preflight estimates more.'
+                      limit, or else 64Gi for each accelerator, or else 2Gi. It grows with the preflight''s estimate if `resources`
+                      has no memory.'
                   podTemplate:
                     type: object
                     description: A strategic merge patch for these pods, applied last. Our container is named `main`.
@@ -3562,7 +3568,8 @@ spec:
                     pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
                     x-kubernetes-int-or-string: true
                     description: 'The size of `/dev/shm`, which holds Ray''s object store. If left out: half of the memory
-                      limit, or else 64Gi for each accelerator, or else 2Gi, and more where the preflight estimates more.'
+                      limit, or else 64Gi for each accelerator, or else 2Gi. It grows with the preflight''s estimate if `resources`
+                      has no memory.'
                   podTemplate:
                     type: object
                     description: A strategic merge patch for these pods, applied last. Our container is named `main`.
@@ -3607,7 +3614,8 @@ spec:
                     pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
                     x-kubernetes-int-or-string: true
                     description: 'The size of `/dev/shm`, which holds Ray''s object store. If left out: half of the memory
-                      limit, or else 64Gi for each accelerator, or else 2Gi, and more where the preflight estimates more.'
+                      limit, or else 64Gi for each accelerator, or else 2Gi. It grows with the preflight''s estimate if `resources`
+                      has no memory.'
                   podTemplate:
                     type: object
                     description: A strategic merge patch for these pods, applied last. Our container is named `main`.
@@ -4080,7 +4088,7 @@ spec:
                       description: What the preflight estimates that one pod of a role needs, in MiB.
                       properties:
                         memory:
-                          description: Host memory at its peak, with what the object store holds.
+                          description: Host memory at its peak, with the least that the object store must hold.
                           maximum: 2147483647
                           minimum: 0
                           type: integer

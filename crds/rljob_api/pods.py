@@ -77,7 +77,7 @@ class Pods(Section):
     and more memory and disk where the preflight estimates more. Accelerators come from `gpus`."""
     shared_memory: Quantity | None = None
     """The size of `/dev/shm`, which holds Ray's object store. If left out: half of the memory limit, or else 64Gi for
-    each accelerator, or else 2Gi, and more where the preflight estimates more."""
+    each accelerator, or else 2Gi. It grows with the preflight's estimate if `resources` has no memory."""
     pod_template: dict[str, Any] | None = None
     """A strategic merge patch for these pods, applied last. Our container is named `main`."""
 
@@ -105,7 +105,7 @@ class PodNeed(Record):
     """What the preflight estimates that one pod of a role needs, in MiB."""
 
     memory: int = Field(0, ge=0, le=MAX_NEED)
-    """Host memory at its peak, with what the object store holds."""
+    """Host memory at its peak, with the least that the object store must hold."""
     store: int = Field(0, ge=0, le=MAX_NEED)
     """The least that Ray's object store must hold."""
     disk: int = Field(0, ge=0, le=MAX_NEED)
@@ -133,8 +133,9 @@ class PodMemory(Record):
         request, limit = (bytes_of(each.get("memory", "0")) for each in (resources.requests, resources.limits))
         store = object_store_bytes(shared_memory_bytes(pods.shared_memory, resources, gpus))
         pod = cls.within(request or limit or default_memory_gibibytes(gpus) * _GIB, limit or None, store)
-        largest = pod.store if pods.shared_memory else limit // 2 or MAX_NEED * MIB
-        return pod.model_copy(update={"request_follows": not (request or limit), "largest_store": largest})
+        follows = not (request or limit)
+        largest = MAX_NEED * MIB if follows and not pods.shared_memory else pod.store
+        return pod.model_copy(update={"request_follows": follows, "largest_store": largest})
 
 
 class Toleration(Section):

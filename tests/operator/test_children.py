@@ -269,7 +269,16 @@ def test_requests_that_nobody_has_set_follow_from_the_estimate():
     own = {"resources": {"requests": {"memory": "5Gi", "ephemeral-storage": "6Gi"}}, "sharedMemory": "4Gi"}
     assert sized(consumers=own) == sized({"defaults": {"roles": {"consumers": own}}}) == ("5Gi", 3072, "6Gi")
     limited = {"spec": {"containers": [{"name": "main", "resources": {"limits": {"memory": "9Gi"}}}]}}
-    assert sized(podTemplate=limited)[0] is None
+    assert sized(podTemplate=limited)[:2] == (None, 1536)  # a larger store would take the limit from the workers
+    assert sized(consumers={"resources": {"limits": {"memory": "8Gi"}}})[:2] == (None, 3072)
+    assert sized(podTemplate={"spec": {"resources": {"limits": {"memory": "9Gi"}}}})[:2] == ("1Gi", 1536)
+    models = {"name": "models", "persistentVolumeClaim": {"claimName": "models"}}
+    mounted = {"name": "main", "volumeMounts": [{"name": "models", "mountPath": "/models"}]}
+    template = {"spec": {"volumes": [models], "containers": [mounted]}}
+    for variable, path, disk in (("HF_HOME", "/models", None), ("HF_HUB_CACHE", "/tmp/hub", "70000Mi")):
+        assert sized(podTemplate=template, env=[{"name": variable, "value": path}])[2] == disk
+    home = {"name": "home", "emptyDir": None, "ephemeral": {"volumeClaimTemplate": {}}}
+    assert sized(podTemplate={"spec": {"volumes": [home]}})[2] is None
     assert sized(storage={"uri": "s3://runs", "cache": "models"})[2] is None
     assert sized(scheduling={"queue": "team"})[2] is None
     assert sized({"defaults": {"queue": "team", "requestsFromEstimate": {"diskInQueues": True}}})[2] == "70000Mi"

@@ -129,7 +129,17 @@ def test_pods_that_request_what_the_driver_reports_get_no_warning(tiny_model, mo
 
     sized = job.sized(reported)
     made = {name: pod_template(sized, role, {}, {})["spec"] for name, role in sized.workers.items()}
-    assert not report({name: memory_of(pod).model_dump() for name, pod in made.items()})[1]
+    assert not report({name: memory_of(pod).model_dump() for name, pod in made.items() if name != "producer"})[1]
+
+
+def test_a_producer_requests_no_memory_for_copies_that_ray_can_drop(tiny_model, monkeypatch):
+    spec = large(tiny_model, consumers={"gpus": 8}, producers={"gpus": 1})
+    monkeypatch.setenv(POD_MEMORY_ENV, json.dumps(pod_memory(Blueprint({"name": "job"}, spec, Settings()))))
+    plan = preflight(spec, None)
+    (need,) = (each for each in needs(plan, local=False) if each.role == "producer")
+    requested = warn_of_memory(plan, local=False)["producer"].memory * 2**20
+    assert requested == pytest.approx(need.estimate.outside_store + need.estimate.pinned, abs=2**20)
+    assert requested < need.pod_bytes - 4 * GIB
 
 
 @pytest.mark.parametrize("is_sharded", [True, False])

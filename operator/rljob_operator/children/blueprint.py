@@ -94,19 +94,19 @@ class Blueprint:
         self.selector = {kinds.JOB_LABEL: self.label, kinds.UID_LABEL: self.uid}
         # The operator may not read Secrets, so it knows its own by a name that no earlier job of the same name had.
         self.own_name = f"{self.name}-{digest(self.uid)}"
-        self._needs: dict[str, PodNeed] = {}
+        self.needs: dict[str, PodNeed] = {}
 
     def sized(self, needs: dict[str, PodNeed] | None) -> "Blueprint":
         """The job with the preflight's estimates, by role, from which its pods' default requests follow."""
         job = copy.copy(self)
-        job._needs = needs or {}
+        job.needs = needs or {}
         return job
 
     def need(self, role: Role) -> PodNeed:
         """What a role's pods are to request at least, where neither the job nor the chart says."""
-        need = self._needs.get(role.name, PodNeed())
+        need = self.needs.get(role.name, PodNeed())
         follow = self.settings.defaults.requests_from_estimate
-        has_disk = follow.disk and not self.cache and (follow.disk_in_queues or not self.queue)
+        has_disk = follow.disk and (follow.disk_in_queues or not self.queue)
         return PodNeed(memory=need.memory * follow.memory, store=need.store * follow.memory, disk=need.disk * has_disk)
 
     def _role(self, name: str, pods: Pods, replicas: int = 1, gpus: int = 0) -> Role:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
+from pathlib import PurePosixPath
 
 from rljob_api.driver import QUIET_ENV, RAY_ENV
 from rljob_api.pods import (
@@ -10,6 +11,7 @@ from rljob_api.pods import (
     MIB,
     STORAGE_MOUNT,
     NodePool,
+    PodNeed,
     Resources,
     default_memory_gibibytes,
     object_store_bytes,
@@ -18,7 +20,7 @@ from rljob_api.pods import (
 from rljob_operator.children.blueprint import Blueprint, Fault, Role
 from rljob_operator.children.containers import service_access
 from rljob_operator.children.devices import NO_GPUS, VISIBLE_DEVICES_ENV, accelerators, plugin_names_gpus
-from rljob_operator.children.grants import containers_of
+from rljob_operator.children.grants import containers_of, mounted_volumes
 from rljob_operator.children.guard_rails import UNPRIVILEGED, check_pod, check_spec, confine_sidecars
 from rljob_operator.children.strategic_merge import merge
 from rljob_operator.kube.kinds import DRIVER, HEAD, MAIN_CONTAINER, ROLE_LABEL, Body
@@ -57,9 +59,11 @@ def pod_template(job: Blueprint, role: Role, labels: dict[str, str], own: Body) 
     if role.name == DRIVER:
         check_spec(job)
     try:
+        job = _with_unmet_need(job, role)
         of_chart = _with_charts_layers(job, role, own)
         baseline = _baseline(job, role, of_chart)
-        template = confine_sidecars(job, _with_jobs_layers(job, role, of_chart, labels), baseline)
+        template = _completed(job, role, _with_jobs_layers(job, role, of_chart), labels)
+        template = confine_sidecars(job, template, baseline)
         _check_images(template["spec"])
         check_pod(job, role, template, baseline)
     except TEMPLATE_ERRORS as error:
@@ -70,8 +74,41 @@ def pod_template(job: Blueprint, role: Role, labels: dict[str, str], own: Body) 
 
 def draft_pod(job: Blueprint, role: Role) -> Body:
     """A pod's spec to read sizes from. It lacks the role's own layer, and nothing has checked it."""
-    pod: Body = _with_jobs_layers(job, role, _with_charts_layers(job, role, {}), {})["spec"]
+    job = _with_unmet_need(job, role)
+    pod: Body = _completed(job, role, _with_jobs_layers(job, role, _with_charts_layers(job, role, {})), {})["spec"]
     return pod
+
+
+def _with_unmet_need(job: Blueprint, role: Role) -> Blueprint:
+    """The job with those parts of the role's need that no layer has seen to."""
+    need = job.need(role)
+    if need == PodNeed():
+        return job
+    pod = _with_main_first(_with_jobs_layers(job, role, _with_charts_layers(job, role, {}))["spec"])
+    stated = _stated_resources(pod) | _stated_resources(pod["containers"][0])
+    if "memory" in stated:  # a larger store could outgrow it
+        need = PodNeed(disk=need.disk)
+    if not _downloads_to_node(pod):
+        need = need.model_copy(update={"disk": 0})
+    return job.sized({role.name: need})
+
+
+def _stated_resources(owner: Body) -> set[str]:
+    """What a pod or a container has a request or a limit for."""
+    resources = owner.get("resources", {})
+    return {*resources.get("requests", {}), *resources.get("limits", {})}
+
+
+def _downloads_to_node(pod: Body) -> bool:
+    """Whether the hub's cache lies on a volume that counts as ephemeral storage."""
+    main = pod["containers"][0]
+    values = {variable["name"]: variable.get("value") for variable in main.get("env", [])}
+    hub_home = values.get("HF_HOME") or f"{values.get('XDG_CACHE_HOME') or f'{HOME}/.cache'}/huggingface"
+    cache = PurePosixPath(values.get("HF_HUB_CACHE") or f"{hub_home}/hub")
+    volumes = {PurePosixPath(mount["mountPath"]): volume for mount, volume in mounted_volumes(pod, main)}
+    found = (volumes[folder] for folder in (cache, *cache.parents) if folder in volumes)
+    volume: Body = next(found, {"emptyDir": {}})  # or else the container's own layer
+    return "emptyDir" in volume and not volume["emptyDir"].get("medium")
 
 
 def _with_charts_layers(job: Blueprint, role: Role, own: Body) -> Body:
@@ -84,13 +121,13 @@ def _with_charts_layers(job: Blueprint, role: Role, own: Body) -> Body:
     return _layered(_base(job, role), layers)
 
 
-def _with_jobs_layers(job: Blueprint, role: Role, of_chart: Body, labels: dict[str, str]) -> Body:
+def _with_jobs_layers(job: Blueprint, role: Role, of_chart: Body) -> Body:
     layers = {
         "spec": _from_spec(job, role),
         "spec.podTemplate": job.spec.pod_template,
         f"spec.{role.field}.podTemplate": role.pods.pod_template,
     }
-    return _completed(job, role, _layered(of_chart, layers), labels)
+    return _layered(of_chart, layers)
 
 
 def _baseline(job: Blueprint, role: Role, of_chart: Body) -> Body:
@@ -250,8 +287,7 @@ def _check_images(pod: Body) -> None:
 
 def _placement(job: Blueprint, role: Role, pod: Body) -> Body:
     pool = job.pool(role)
-    given = pod["containers"][0].get("resources", {})
-    named = {*given.get("requests", {}), *given.get("limits", {})}
+    named = _stated_resources(pod["containers"][0])
     requests = {name: amount for name, amount in _default_requests(job, role).items() if name not in named}
     placement = {
         "nodeSelector": pool.node_selector,

@@ -58,6 +58,7 @@ class Need:
     pod_bytes: int  # the peak of a pod's host memory. 0 for colocated producers, which the consumers' includes
     warnings: list[str]
     store_bytes: int = 0  # the smallest object store in which a pod spills nothing
+    least_pod_bytes: int = 0  # `pod_bytes` without the copies that Ray drops on a smaller node
 
     def __str__(self) -> str:
         estimate = self.estimate
@@ -90,7 +91,7 @@ def needs(plan: Plan, local: bool, on_pods: bool = False) -> list[Need]:
     found = []
     for role, estimate in estimates.items():
         warnings = list(_accelerator_warnings(plan, role, estimate, rooms.get(role)))
-        pod_bytes = store_bytes = 0
+        pod_bytes = store_bytes = least_bytes = 0
         if not (role == PRODUCER and spec.producers.colocate):
             sharing = [estimate, *([estimates[PRODUCER]] if role == CONSUMER and spec.takes_turns else [])]
             store_bytes = round(_pinned_bytes(sharing) / _SPILLING_THRESHOLD)
@@ -98,6 +99,7 @@ def needs(plan: Plan, local: bool, on_pods: bool = False) -> list[Need]:
             if pod:
                 pod = pod.model_copy(update={"store": max(pod.store, min(store_bytes, pod.largest_store))})
             pod_bytes = _pod_bytes(sharing, pod)
+            least_bytes = round(sum(each.outside_store + each.pinned for each in sharing))
             if pod:
                 warnings += _pod_warnings(role, pod_bytes, _pinned_bytes(sharing), pod)
             elif local and not estimate.pods.gpus and pod_bytes > (total := psutil.virtual_memory().total):
@@ -105,7 +107,7 @@ def needs(plan: Plan, local: bool, on_pods: bool = False) -> list[Need]:
                     f"{_field(role)} will probably not fit on this machine: about {gib(pod_bytes)} of its "
                     f"{gib(total)}. {_remedy(plan, role, estimate)}"
                 )
-        found.append(Need(role, estimate, rooms.get(role), pod_bytes, warnings, store_bytes))
+        found.append(Need(role, estimate, rooms.get(role), pod_bytes, warnings, store_bytes, least_bytes))
     return found
 
 
@@ -119,7 +121,7 @@ def warn_of_memory(plan: Plan, local: bool) -> dict[str, PodNeed]:
 
 
 def _pod_need(spec: Spec, need: Need) -> PodNeed:
-    sizes = {"memory": need.pod_bytes, "store": need.store_bytes, "disk": _disk_bytes(spec, need.role)}
+    sizes = {"memory": need.least_pod_bytes, "store": need.store_bytes, "disk": _disk_bytes(spec, need.role)}
     return PodNeed(**{name: min(math.ceil(size / MIB), MAX_NEED) for name, size in sizes.items()})
 
 

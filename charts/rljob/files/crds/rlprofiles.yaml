@@ -1384,8 +1384,8 @@ spec:
                           pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
                           x-kubernetes-int-or-string: true
                           description: 'The size of `/dev/shm`, which holds Ray''s object store. If left out: half of the
-                            memory limit, or else 64Gi for each accelerator, or else 2Gi, and more where the preflight estimates
-                            more.'
+                            memory limit, or else 64Gi for each accelerator, or else 2Gi. It grows with the preflight''s estimate
+                            if `resources` has no memory.'
                         podTemplate:
                           type: object
                           description: A strategic merge patch for these pods, applied last. Our container is named `main`.
@@ -2132,7 +2132,8 @@ spec:
                         pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
                         x-kubernetes-int-or-string: true
                         description: 'The size of `/dev/shm`, which holds Ray''s object store. If left out: half of the memory
-                          limit, or else 64Gi for each accelerator, or else 2Gi, and more where the preflight estimates more.'
+                          limit, or else 64Gi for each accelerator, or else 2Gi. It grows with the preflight''s estimate if
+                          `resources` has no memory.'
                       podTemplate:
                         type: object
                         description: A strategic merge patch for these pods, applied last. Our container is named `main`.
@@ -2369,7 +2370,8 @@ spec:
                         pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
                         x-kubernetes-int-or-string: true
                         description: 'The size of `/dev/shm`, which holds Ray''s object store. If left out: half of the memory
-                          limit, or else 64Gi for each accelerator, or else 2Gi, and more where the preflight estimates more.'
+                          limit, or else 64Gi for each accelerator, or else 2Gi. It grows with the preflight''s estimate if
+                          `resources` has no memory.'
                       podTemplate:
                         type: object
                         description: A strategic merge patch for these pods, applied last. Our container is named `main`.
@@ -2596,7 +2598,8 @@ spec:
                         pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
                         x-kubernetes-int-or-string: true
                         description: 'The size of `/dev/shm`, which holds Ray''s object store. If left out: half of the memory
-                          limit, or else 64Gi for each accelerator, or else 2Gi, and more where the preflight estimates more.'
+                          limit, or else 64Gi for each accelerator, or else 2Gi. It grows with the preflight''s estimate if
+                          `resources` has no memory.'
                       podTemplate:
                         type: object
                         description: A strategic merge patch for these pods, applied last. Our container is named `main`.
@@ -2723,7 +2726,8 @@ spec:
                         pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
                         x-kubernetes-int-or-string: true
                         description: 'The size of `/dev/shm`, which holds Ray''s object store. If left out: half of the memory
-                          limit, or else 64Gi for each accelerator, or else 2Gi, and more where the preflight estimates more.'
+                          limit, or else 64Gi for each accelerator, or else 2Gi. It grows with the preflight''s estimate if
+                          `resources` has no memory.'
                       podTemplate:
                         type: object
                         description: A strategic merge patch for these pods, applied last. Our container is named `main`.
@@ -3291,7 +3295,8 @@ spec:
                     pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
                     x-kubernetes-int-or-string: true
                     description: 'The size of `/dev/shm`, which holds Ray''s object store. If left out: half of the memory
-                      limit, or else 64Gi for each accelerator, or else 2Gi, and more where the preflight estimates more.'
+                      limit, or else 64Gi for each accelerator, or else 2Gi. It grows with the preflight''s estimate if `resources`
+                      has no memory.'
                   podTemplate:
                     type: object
                     description: A strategic merge patch for these pods, applied last. Our container is named `main`.
@@ -3406,7 +3411,8 @@ spec:
                     pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
                     x-kubernetes-int-or-string: true
                     description: 'The size of `/dev/shm`, which holds Ray''s object store. If left out: half of the memory
-                      limit, or else 64Gi for each accelerator, or else 2Gi, and more where the preflight estimates more.'
+                      limit, or else 64Gi for each accelerator, or else 2Gi. It grows with the preflight''s estimate if `resources`
+                      has no memory.'
                   podTemplate:
                     type: object
                     description: A strategic merge patch for these pods, applied last. Our container is named `main`.
@@ -3524,7 +3530,8 @@ spec:
                     pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
                     x-kubernetes-int-or-string: true
                     description: 'The size of `/dev/shm`, which holds Ray''s object store. If left out: half of the memory
-                      limit, or else 64Gi for each accelerator, or else 2Gi, and more where the preflight estimates more.'
+                      limit, or else 64Gi for each accelerator, or else 2Gi. It grows with the preflight''s estimate if `resources`
+                      has no memory.'
                   podTemplate:
                     type: object
                     description: A strategic merge patch for these pods, applied last. Our container is named `main`.
@@ -3569,7 +3576,8 @@ spec:
                     pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
                     x-kubernetes-int-or-string: true
                     description: 'The size of `/dev/shm`, which holds Ray''s object store. If left out: half of the memory
-                      limit, or else 64Gi for each accelerator, or else 2Gi, and more where the preflight estimates more.'
+                      limit, or else 64Gi for each accelerator, or else 2Gi. It grows with the preflight''s estimate if `resources`
+                      has no memory.'
                   podTemplate:
                     type: object
                     description: A strategic merge patch for these pods, applied last. Our container is named `main`.
@@ -4962,7 +4970,7 @@ spec:
                       description: What the preflight estimates that one pod of a role needs, in MiB.
                       properties:
                         memory:
-                          description: Host memory at its peak, with what the object store holds.
+                          description: Host memory at its peak, with the least that the object store must hold.
                           maximum: 2147483647
                           minimum: 0
                           type: integer

@@ -133,7 +133,8 @@ spec:
                     pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
                     x-kubernetes-int-or-string: true
                     description: 'The size of `/dev/shm`, which holds Ray''s object store. If left out: half of the memory
-                      limit, or else 64Gi for each accelerator, or else 2Gi, and more where the preflight estimates more.'
+                      limit, or else 64Gi for each accelerator, or else 2Gi. It grows with the preflight''s estimate if `resources`
+                      has no memory.'
                   podTemplate:
                     type: object
                     description: A strategic merge patch for these pods, applied last. Our container is named `main`.
