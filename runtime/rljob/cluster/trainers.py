@@ -200,9 +200,11 @@ class RayConsumers:
 
     async def _until_the_head_knows(self) -> None:
         """Waits until it has given the lost nodes up, or new ranks could be sent there. We may have been wrong."""
+        if not self._lost_nodes:
+            return
         with suppress(TimeoutError):
             async with asyncio.timeout(GIVE_UP_SECONDS):
-                while self._lost_nodes and await asyncio.to_thread(self._placement.counts_on, self._lost_nodes):
+                while await asyncio.to_thread(self._placement.counts_on, self._lost_nodes):
                     await asyncio.sleep(NODE_CHECK_SECONDS)
         self._lost_nodes = set()
 
