@@ -32,9 +32,10 @@ def test_what_stops_a_driver_is_named_within_ten_seconds(kube):
             "ReadWriteOnce",
             stand_in("rwo", storage={"persistentVolumeClaim": "single"}, consumers={"replicas": 2}),
         ),
+        ("Refused", "no PriorityClass", stand_in("class", scheduling={"priorityClassName": "absent"})),
         (
-            "Refused",
-            "PodSecurity",
+            "GuardRail",
+            "seccomp",
             stand_in("policy", podTemplate={"spec": {"securityContext": {"seccompProfile": None}}}),
         ),
         (
