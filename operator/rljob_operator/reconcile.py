@@ -35,6 +35,7 @@ from rljob_operator.policy.decide import decide
 from rljob_operator.policy.job import Job, read_job, read_status
 from rljob_operator.policy.usage import record_usage
 from rljob_operator.settings import Settings
+from rljob_operator.sizing import within_namespace
 
 logger = logging.getLogger(__name__)
 
@@ -192,7 +193,8 @@ class Executor:
         match action:
             case CreateDriver(attempt, producers, joined):
                 assert self._blueprint
-                await self._create(before_preflight(self._blueprint, attempt, producers, secrets.token_hex(32), joined))
+                job = await within_namespace(self._api, self._blueprint)
+                await self._create(before_preflight(job, attempt, producers, secrets.token_hex(32), joined))
             case QueueDriver(held):
                 assert self._blueprint
                 labels = self._blueprint.labels(without=()) | {kinds.QUEUE_LABEL: self._blueprint.queue}
@@ -206,7 +208,8 @@ class Executor:
                 await self._patch(kinds.RAYCLUSTER, patch, cluster.name)
             case CreateCluster(attempt, producers):
                 assert self._blueprint
-                await self._create(after_preflight(self._blueprint, attempt, producers))
+                job = await within_namespace(self._api, self._blueprint)
+                await self._create(after_preflight(job, attempt, producers))
             case Resize(cluster, producers, leaving):
                 # The list of groups is atomic, so applying the whole spec would undo what Kueue wrote into it.
                 group = f"/spec/workerGroupSpecs/{cluster.producer_group}"

@@ -4,12 +4,18 @@ import pytest
 import urllib3
 from kubernetes.aio import client, config
 
+from rljob_api.pods import PodNeed
+from rljob_operator.children.blueprint import Blueprint
 from rljob_operator.kube.client import Api
+from rljob_operator.kube.informer import Cache
 from rljob_operator.kube.kinds import JOB, JOB_LABEL, POD, RLJOB, ROLE_LABEL
 from rljob_operator.kube.objects import read_pod
-from rljob_operator.policy.actions import Delete
+from rljob_operator.policy.actions import CreateDriver, Delete
 from rljob_operator.reconcile import Executor
+from rljob_operator.settings import Settings
+from rljob_operator.sizing import LIMIT_RANGE
 from support.kube import operator, rljob, rlprofile, until
+from support.tiny import make_spec
 
 SECURITY = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
 CONFINED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
@@ -65,16 +71,21 @@ def test_suspend_resume_and_delete(served):
     assert not served.answers(RLJOB.path(served.namespace, "life"))  # no finalizer holds it
 
 
-async def test_a_pod_that_no_kubelet_will_end_is_removed_with_the_charts_rights(served):
-    served.create({"metadata": {"name": "stuck", "labels": {"role": "producer"}}, "spec": UNTENDED}, POD)
-    stuck = read_pod(served.request("DELETE", POD.path(served.namespace, "stuck")))
-    assert stuck.deletion_time and served.list(POD)
+async def execute(served, action, blueprint=None):
+    """With the operator's rights."""
     configuration = client.Configuration()
     await config.load_kube_config(str(served.folder / "operator.conf"), client_configuration=configuration)
     api = Api(configuration)
     job = {"kind": RLJOB.name, "metadata": {"namespace": served.namespace}}
-    await Executor(api, None, job, None).execute(Delete(POD, stuck))
+    await Executor(api, Cache(lambda key: None), job, blueprint).execute(action)
     await api.aclose()
+
+
+async def test_a_pod_that_no_kubelet_will_end_is_removed_with_the_charts_rights(served):
+    served.create({"metadata": {"name": "stuck", "labels": {"role": "producer"}}, "spec": UNTENDED}, POD)
+    stuck = read_pod(served.request("DELETE", POD.path(served.namespace, "stuck")))
+    assert stuck.deletion_time and served.list(POD)
+    await execute(served, Delete(POD, stuck))
     assert not served.list(POD)
 
 
@@ -83,3 +94,14 @@ def test_a_deleted_jobs_pod_that_never_ran_does_not_wait_out_its_grace_period(se
     served.create({"metadata": {"name": "joining", "labels": labels}, "spec": UNTENDED}, POD)
     assert read_pod(served.request("DELETE", POD.path(served.namespace, "joining"))).deletion_time
     until(lambda: not served.list(POD), 20)
+
+
+async def test_an_estimated_request_is_kept_within_the_namespaces_limit(served):
+    limits = [{"type": "Container", "default": {"memory": "3Gi"}}]
+    served.create({"metadata": {"name": "limits"}, "spec": {"limits": limits}}, LIMIT_RANGE)
+    spec = make_spec(storage={"persistentVolumeClaim": "runs"})
+    blueprint = Blueprint({"name": "sized", "namespace": served.namespace}, spec, Settings())
+    await execute(served, CreateDriver(2, 1), blueprint.sized({"driver": PodNeed(memory=9000)}))
+    (container,) = served.list(JOB)[0]["spec"]["template"]["spec"]["containers"]
+    served.request("DELETE", JOB.path(served.namespace), {"propagationPolicy": "Background"})
+    assert container["resources"]["requests"]["memory"] == "3Gi"
