@@ -1,6 +1,7 @@
 """Real training on a two-layer model, in a namespace that enforces `restricted`, under the chart's own rights."""
 
 import json
+import re
 import subprocess
 import sys
 from statistics import median
@@ -9,11 +10,11 @@ import pytest
 import yaml
 
 from rljob_operator.kube.kinds import CONFIGMAP, RAYCLUSTER
+from support.cluster_jobs import START, finish, paced, read_log, recovers, trains, uids
 from support.kube import ROOT, rljob, until
 
 pytestmark = [pytest.mark.e2e, pytest.mark.timeout(1200)]
 
-START = 360  # seconds for an attempt to begin training, on a busy machine
 STEPS = 45
 # Waits until a field of the driver's status passes a test, and prints the field.
 WATCH_STATUS = """
@@ -28,15 +29,6 @@ raise SystemExit(f"{field} is still {{value}}")
 READ_BOUNDS = "import os; print(open(os.environ['RLJOB_AUTOSCALE_FILE']).read())"
 LIST_PROCESSES = "import psutil; print([each.cmdline()[:1] for each in psutil.process_iter()])"
 LOOK_AROUND = "import os; print(os.getuid(), 'RAY_AUTH_TOKEN' in os.environ, os.path.exists('/storage'))"
-# Holds the run to a step every two seconds, until the test has seen enough and makes the file.
-REWARD = """
-import asyncio, os, zlib
-
-async def score(completion):
-    if not os.path.exists("/storage/hurry-chaos"):
-        await asyncio.sleep(2)
-    return zlib.crc32(completion.encode()) % 100 / 100
-"""
 # One producer takes four seconds a step and the consumer one, whatever else the machine is doing. Once the test makes
 # the file, the consumer is the slow one.
 SLOW = """
@@ -60,33 +52,12 @@ def example(path, *overrides):
     return yaml.safe_load(subprocess.check_output(command + [f"--set={override}" for override in overrides]))
 
 
-def read_log(kube, job, file="metrics.jsonl"):
-    text = kube.kubectl("exec", "shell", "--", "cat", f"/storage/{kube.namespace}/{job}/{file}")
-    return [json.loads(line) for line in text.split("\n")[:-1]]
-
-
 def in_driver(kube, driver, program):
     return kube.kubectl("exec", f"job/{driver}", "--", "python", "-c", program)
 
 
 def watch(kube, driver, field, test):
     return json.loads(in_driver(kube, driver, WATCH_STATUS.format(seconds=START, field=field, test=test)))
-
-
-def trains(kube, job, attempt):
-    """Waits until this attempt has trained a step beyond what the job showed before."""
-    first = kube.wait(job, lambda status: status.get("attempt", {}).get("number", 0) >= attempt, START, phase="Running")
-    assert first["attempt"]["number"] == attempt, "an attempt ended that nothing was done to"
-    return kube.wait(job, lambda status: status["step"] > first["step"], START)
-
-
-def finish(kube, job, steps=STEPS):
-    """Returns the status, having checked that each step is in the log once."""
-    kube.kubectl("exec", "shell", "--", "touch", f"/storage/hurry-{job}")
-    status = kube.wait(job, phase="Complete", seconds=START)
-    assert [line["step"] for line in read_log(kube, job) if line["step"]] == list(range(1, steps + 1))
-    assert not kube.list(RAYCLUSTER)
-    return status
 
 
 def assert_only_the_driver_is_left(kube, job):
@@ -117,7 +88,8 @@ def test_a_job_trains_and_releases_its_cluster(kube, model):
     assert seen.split() == ["65534", "False", "False"]
 
     def row():
-        return dict(zip(*(line.split() for line in kube.kubectl("get", "rljobs").splitlines()), strict=True))
+        names, values = kube.kubectl("get", "rljobs").splitlines()
+        return {name[0]: values[name.start() :].partition(" ")[0] for name in re.finditer(r"\S+", names)}
 
     first = row()
     assert (first["PHASE"], first["TOTAL"]) == ("Running", str(steps)) and 0 < float(first["REWARD"]) < 1
@@ -143,6 +115,7 @@ def test_a_job_trains_and_releases_its_cluster(kube, model):
     status = finish(kube, "code", steps)
     kube.kubectl("wait", "rljob/code", "--for=condition=Complete")
     assert (status["step"], status["restarts"]) == (steps, 0)
+    assert 0 < status["usage"]["keptPercent"] < 100
     assert ".safetensors" in kube.kubectl("exec", "shell", "--", "ls", status["modelPath"])
     assert [line["outcome"] for line in read_log(kube, "code", "ledger.jsonl")] == ["trained"] * 2 * steps
     assert_only_the_driver_is_left(kube, "code")
@@ -164,10 +137,14 @@ def test_a_job_trains_and_releases_its_cluster(kube, model):
 def test_ppo_is_suspended_resized_and_scaled_and_survives_the_loss_of_every_part(kube, model, judge, release):
     """All in one job's life, since an attempt takes most of a minute to start."""
     shared = "ReadWriteMany" in kube.kubectl("get", "pvc/runs", "-ojsonpath={.spec.accessModes}")
-    paced, judged = {"type": "python", "function": "paced:score"}, {"type": "model", "model": {"name": judge}}
-    sections = {"code": {"files": {"paced.py": REWARD}}, "training": {"steps": STEPS}, "rollout": {"maxStaleness": 0}}
+    pace, judged = {"type": "python", "function": "paced:score"}, {"type": "model", "model": {"name": judge}}
+    sections = {
+        "code": {"files": {"paced.py": paced("chaos", 2)}},
+        "training": {"steps": STEPS},
+        "rollout": {"maxStaleness": 0},
+    }
     sections |= {"algorithm": {"name": "ppo", "kl": {"coefficient": 0.01}}, "backoffLimit": 0}
-    apart = {"rewards": [paced, judged | {"role": {}}], "reference": {"role": {}}, "critic": {"role": {}}}
+    apart = {"rewards": [pace, judged | {"role": {}}], "reference": {"role": {}}, "critic": {"role": {}}}
     kube.apply(rljob("chaos", model, consumers={"replicas": 1 + shared}, **sections, **apart))
     trains(kube, "chaos", attempt=1)
     assert len(kube.pods("chaos", "consumer")) == 1 + shared
@@ -175,14 +152,20 @@ def test_ppo_is_suspended_resized_and_scaled_and_survives_the_loss_of_every_part
         (pod,) = kube.pods("chaos", role)
         assert "Actor" in kube.kubectl("exec", pod["metadata"]["name"], "--", "python", "-c", LIST_PROCESSES)
 
+    others = ("driver", "head", "producer", "consumer", "reference", "reward-1")
+    kept = uids(kube, "chaos", *others)
+    kube.kubectl("delete", "pod", "--selector=rljob.dev/role=critic", "--force")
+    assert recovers(kube, "chaos", 1)["attempt"]["number"] == 1
+    assert uids(kube, "chaos", *others) == kept
+
     kube.edit("chaos", suspend=True)
     kube.kubectl("wait", "rljob/chaos", "--for=condition=Suspended", "--timeout=120s")
     paused = kube.status("chaos")
-    assert paused["lastCheckpoint"] == paused["step"] > 0  # no checkpoint was due, so SIGTERM made this one
+    assert paused["lastCheckpoint"] == paused["step"] > 0  # SIGTERM has saved the last step
     assert not kube.list(RAYCLUSTER)
     assert_only_the_driver_is_left(kube, "chaos")
 
-    kube.edit("chaos", rewards=[paced, judged], reference=None, critic=None)
+    kube.edit("chaos", rewards=[pace, judged], reference=None, critic=None)
     kube.edit("chaos", consumers={"replicas": 1, "resources": {"requests": {"cpu": "60m"}}})
     kube.edit("chaos", suspend=False, checkpoint={"everySteps": 2}, terminationGracePeriodSeconds=4)
     assert trains(kube, "chaos", attempt=2)["step"] > paused["step"]
@@ -199,14 +182,16 @@ def test_ppo_is_suspended_resized_and_scaled_and_survives_the_loss_of_every_part
         watch(kube, "chaos-driver-2", "producers", f"value == {replicas}")
     assert trains(kube, "chaos", attempt=2)["restarts"] == 0
 
-    for attempt, role in enumerate(("consumer", "head", "driver"), start=3):
+    (cluster,) = kube.list(RAYCLUSTER)
+    for attempt, role in enumerate(("head", "driver"), start=3):
         saved = kube.status("chaos")["lastCheckpoint"]
         delete(kube, "chaos", role)
         assert trains(kube, "chaos", attempt)["step"] > saved
+        assert [each["metadata"]["uid"] for each in kube.list(RAYCLUSTER)] == [cluster["metadata"]["uid"]]
 
-    status = finish(kube, "chaos")
-    assert (status["restarts"], status["failures"]) == (3, 0)
-    assert {"ConsumerLost", "HeadLost", "DriverLost"} <= {event["reason"] for event in kube.events("chaos")}
+    status = finish(kube, "chaos", STEPS)
+    assert (status["restarts"], status["recoveries"], status["failures"]) == (2, 1, 0)
+    assert {"CriticLost", "HeadLost", "DriverLost"} <= {event["reason"] for event in kube.events("chaos")}
     steps = [line for line in read_log(kube, "chaos") if line["step"]]
     assert all({"critic/grad_norm", "kl/avg", "reward/model/avg"} <= line.keys() for line in steps)
 
