@@ -44,6 +44,7 @@ def blueprint_of(request: Body, settings: Settings) -> Blueprint:
     except ValidationError as error:
         raise Fault("InvalidSpec", f"The transfer's spec is invalid: {error}") from None
     blueprint = Blueprint(request["metadata"] | {"name": spec.job, "labels": spec.labels}, job, settings)
+    blueprint.cache = None  # a copy does not need it, and it might tie the pod to another node
     blueprint.check()
     return blueprint
 
@@ -59,8 +60,15 @@ def transfer_pod(request: Body, job: Blueprint, holder: Body | None = None) -> B
         main.pop(field, None)
     main["command"] = ["python", "-c", _IDLE]
     main["env"] = [variable for variable in main["env"] if variable["name"] != "RAY_AUTH_TOKEN"]  # it has no Secret
-    limits = main.get("resources", {}).get("limits", {})  # a ResourceQuota may demand them
-    main["resources"] = {"requests": _REQUESTS, "limits": {name: limits[name] for name in _REQUESTS if name in limits}}
+    main["resources"] = {"requests": _REQUESTS, "limits": _cpu_and_memory(main, "limits")}  # a quota may demand limits
+    # An init container of the job's might prepare its data again, under a running job. A sidecar may be its proxy.
+    patches = (job.spec.pod_template or {}, job.spec.driver.pod_template or {})
+    jobs_own = {each.get("name") for patch in patches for each in (patch.get("spec") or {}).get("initContainers") or []}
+    first = pod.get("initContainers", [])
+    pod["initContainers"] = [each for each in first if each["name"] not in jobs_own or "restartPolicy" in each]
+    pod.pop("resourceClaims", None)
+    pod["initContainers"] = [_without_devices(each) for each in pod["initContainers"]]
+    pod["containers"] = [_without_devices(each) for each in pod["containers"]]
     if holder:
         node = {"key": "metadata.name", "operator": "In", "values": [holder["spec"]["nodeName"]]}
         required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [{"matchFields": [node]}]}}
@@ -78,6 +86,14 @@ def transfer_pod(request: Body, job: Blueprint, holder: Body | None = None) -> B
         "ownerReferences": [owner | {"controller": True}],
     }
     return {"apiVersion": POD.api_version, "kind": POD.name, "metadata": metadata, "spec": pod}
+
+
+def _without_devices(container: Body) -> Body:
+    return container | {"resources": {kind: _cpu_and_memory(container, kind) for kind in ("requests", "limits")}}
+
+
+def _cpu_and_memory(container: Body, kind: str) -> Body:
+    return {name: amount for name, amount in container.get("resources", {}).get(kind, {}).items() if name in _REQUESTS}
 
 
 def status_of(pod: Body, job: Blueprint) -> TransferStatus:

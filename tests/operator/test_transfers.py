@@ -80,6 +80,13 @@ def test_the_pod_has_the_drivers_access_but_neither_its_size_nor_its_place_in_th
     assert "secretKeyRef" not in json.dumps(container["env"])
 
 
+def test_the_pod_has_no_cache_and_does_not_repeat_the_jobs_preparations():
+    first = [{"name": "prepare", "image": "a"}, {"name": "proxy", "image": "b", "restartPolicy": "Always"}]
+    pod, _ = pod_of(storage=STORAGE | {"cache": "models"}, podTemplate={"spec": {"initContainers": first}})
+    assert [container["name"] for container in pod["spec"]["initContainers"]] == ["proxy"]
+    assert "models" not in json.dumps(pod["spec"]["volumes"])
+
+
 @pytest.mark.parametrize(
     ("state", "phase"),
     [
