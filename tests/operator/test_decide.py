@@ -645,12 +645,36 @@ def test_a_finished_job_goes_on_when_its_spec_is_edited(code, phase):
     finished = decide(job(TRAINING, status={"failures": 3}), seen, NOW).status
     assert finished.phase == phase
     edited = replace(job(digest="more steps"), status=finished)
-    assert decide(edited, seen, NOW).status == finished, "0.1.0 took edits that did nothing, and they stay so"
     decision = decide(replace(edited, generation=2), seen, NOW)
     status = decision.status
     assert (outlook(decision), decision.actions) == ("Checking Checking", [CreateDriver(2, 1)])
     assert (status.step, status.failures, status.restarts) == (8, 0, 0)
     assert not (status.completion_time or status.model_path or status.condition(phase))
+
+
+@pytest.mark.parametrize(
+    "other",
+    [job(digest="edited under 0.1.0"), job(digest="", fault=Fault("InvalidSpec", "No longer allowed."))],
+    ids=["an edit that did nothing", "a spec that an upgrade refuses"],
+)
+def test_a_ttl_reopens_no_job_whose_spec_already_differs_from_the_one_that_it_ran(other):
+    seen = checking(exited(0, stage="Done", modelPath="/storage/model"))
+    finished = decide(job(TRAINING), seen, NOW).status
+    found = replace(other, status=decide(replace(other, status=finished), seen, NOW).status)
+    decision = decide(replace(found, generation=2, lifecycle=Lifecycle(ttlSecondsAfterFinished=0)), seen, NOW)
+    assert (outlook(decision), decision.actions) == ("Complete Complete", [DeleteJob()])
+    assert decision.status.model_path == "/storage/model"
+    edited = replace(job(digest="more steps"), generation=2, status=found.status)
+    assert decide(edited, seen, NOW).actions == [CreateDriver(2, 1)]
+
+
+@pytest.mark.parametrize("code", [0, 1, 2], ids=["complete", "the last crash", "a mistake"])
+def test_an_edit_made_while_a_job_finishes_is_run(code):
+    seen = checking(exited(code))
+    stopping = job(ended("Retry", "DriverCrashed"), digest="more steps", suspend=True, backoffLimit=0)
+    status = decide(stopping, seen, NOW).status
+    assert (status.phase, status.failures) == ("Suspended", 0)
+    assert decide(replace(job(digest="more steps"), status=status), seen, NOW).actions == [CreateDriver(2, 1)]
 
 
 @pytest.mark.parametrize(("failures", "seconds"), [(0, 10), (1, 20), (2, 40), (50, 300)])

@@ -18,6 +18,8 @@ from rljob_operator.policy.actions import CreateCluster, CreateDriver, Delete, H
 from rljob_operator.policy.decide import decide
 from rljob_operator.policy.job import Job
 
+SPEC_MEMORY = {"attempt": {"spec_digest", "needs"}}
+
 
 class World:
     def __init__(self, seed):
@@ -139,7 +141,8 @@ class World:
     def operator(self, reliability=0.8):
         lists = {name: list(getattr(self, name).values()) for name in ("drivers", "clusters", "pods")}
         decision = decide(self.job, Observed(**lists, progress=self.progress), self.now)
-        assert not self.job.status.finished or decision.status == self.job.status, "a finished job changed"
+        before, after = (each.model_dump(exclude=SPEC_MEMORY) for each in (self.job.status, decision.status))
+        assert not self.job.status.finished or after == before, "a finished job changed"
         self.job = replace(self.job, status=decision.status)
         for action in decision.actions:
             if isinstance(action, Delete) and action.kind is RAYCLUSTER:

@@ -39,6 +39,7 @@ def decide(job: Job, seen: Observed, now: datetime) -> Decision:
         _reopen(status, now)
     if status.finished:
         record_generation(status, job)
+        _settle_spec(job, status)
         release(decision, job, seen, now)
         tidy(decision, seen, now)
         _expire(decision, job, now)
@@ -61,6 +62,7 @@ def decide(job: Job, seen: Observed, now: datetime) -> Decision:
     decision.events += record_report(status, job, report, seen, now)
     tidy(decision, seen, now)
     if status.finished:
+        _settle_spec(job, status)
         _expire(decision, job, now)
     elif status.active_since:
         decision.wake_at(failure.deadline(job, status, now))
@@ -74,6 +76,14 @@ def _is_edited(job: Job, status: Status, now: datetime) -> bool:
     if not status.attempt:  # only its deadline can have ended it
         return not failure.out_of_time(job, status, now)
     return job.spec_digest != status.attempt.spec_digest
+
+
+def _settle_spec(job: Job, status: Status) -> None:
+    """Takes a finished job's spec as the one that it ended with, so that only a further change counts as an edit."""
+    attempt = status.attempt
+    if attempt and attempt.spec_digest != job.spec_digest:
+        attempt.spec_digest = job.spec_digest
+        attempt.needs = None  # no preflight has passed it
 
 
 def _reopen(status: Status, now: datetime) -> None:
@@ -196,14 +206,11 @@ def _between_attempts(decision: Decision, job: Job, seen: Observed, now: datetim
     if last and just_ended:
         last.release_time = now
         status.failures += failure.counts_as_failure(status, last)
+    if last and last.ending and (final := _final_report(job, status, last.ending)):
+        if job.spec_digest == last.spec_digest or job.fault:
+            return final
+        _reopen(status, now)  # it was edited while it ended
     ending = last.ending if last else None
-    if ending and ending.verdict == "Complete":
-        return Report("Complete", "Complete", _result(status))
-    if ending and ending.verdict == "Fail":
-        return Report.of_ending("Failed", ending)
-    if ending and ending.verdict == "Retry" and status.failures > job.lifecycle.backoff_limit:
-        _, reason, message = failure.too_many_failures(status.failures, f"{ending.reason}. {ending.message}")
-        return Report("Failed", reason, message, warning=True)
     if last and just_ended:
         _tell_of_loss(decision, job, last)
     if job.lifecycle.suspend:
@@ -222,6 +229,18 @@ def _between_attempts(decision: Decision, job: Job, seen: Observed, now: datetim
     attempt = _begin_attempt(decision, job, kept, now)
     own = replace(seen, progress=None, unreachable=False).of(attempt)  # those were the last driver's
     return _advance(decision, job, attempt, own, now)
+
+
+def _final_report(job: Job, status: Status, ending: Ending) -> Report | None:
+    """How the job finishes, if this ending finishes it."""
+    if ending.verdict == "Complete":
+        return Report("Complete", "Complete", _result(status))
+    if ending.verdict == "Fail":
+        return Report.of_ending("Failed", ending)
+    if ending.verdict == "Retry" and status.failures > job.lifecycle.backoff_limit:
+        _, reason, message = failure.too_many_failures(status.failures, f"{ending.reason}. {ending.message}")
+        return Report("Failed", reason, message, warning=True)
+    return None
 
 
 def _tell_of_loss(decision: Decision, job: Job, last: Attempt) -> None:
