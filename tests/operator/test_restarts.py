@@ -282,6 +282,19 @@ def test_the_cluster_goes_if_no_attempt_is_to_use_it(before, held):
     assert Story(before).sees(whole(exited(75), drivers=[driver(result="Failed")], clusters=[held]))[1:] == (DROP,)
 
 
+def test_a_driver_that_is_lost_at_every_start_does_not_hold_the_admission_for_ever():
+    story = Story(job(TRAINING))
+    for number in range(1, 12):
+        turned_away = pod("driver", attempt=number, phase="Failed", ready=False, disruption="OutOfcpu")
+        seen = whole(turned_away, drivers=[driver(number, result="Failed")], clusters=[ADMITTED])
+        actions = story.sees(seen)[1:]
+        assert (DROP in actions) == (number == 11)
+        if story.status.attempt.ending:
+            story.sees(seen, after=60)
+    assert story.sees(replace(seen, clusters=[], pods=[turned_away])) == ("Restarting DriverLost",)
+    assert story.wake_time == ago(-story.seconds - 300) and story.status.failures == 0
+
+
 def test_an_admitted_cluster_outlasts_its_drivers_job_so_that_kueue_leaves_the_log():
     story = Story(job(TRAINING))
     done = whole(exited(0), clusters=[ADMITTED])

@@ -30,6 +30,7 @@ Cause = tuple[Verdict, str, str]
 TRAINERS = (CONSUMER, *MODEL_SECTIONS, VISION)
 MAX_BACKOFF = timedelta(minutes=5)
 MAX_HELD = timedelta(minutes=1)  # the longest back-off during which the job holds its nodes
+MAX_HELD_LOSSES = 10  # in a row with no checkpoint. They count as no failure, so nothing else would free the nodes
 # How long a partly scheduled job holds its nodes after the last pod found one. An autoscaler needs minutes for a node,
 # and a job that trains has more to lose. kube-prometheus's KubePodNotReady fires after 15.
 GANG_WAIT = timedelta(minutes=5)
@@ -133,7 +134,8 @@ def restarts_soon(job: Job, status: Status, attempt: Attempt, now: datetime) -> 
         return False
     failures = status.failures + (not attempt.release_time and counts_as_failure(status, attempt))
     gives_up = ending.verdict == "Retry" and failures > job.lifecycle.backoff_limit
-    lets_go = ending.verdict == "Resume" and ending.reason in ("PartlyScheduled", "Stalled")
+    is_futile = ending.reason in ("PartlyScheduled", "Stalled") or fruitless(status, attempt) > MAX_HELD_LOSSES
+    lets_go = ending.verdict == "Resume" and is_futile
     interrupted = job.lifecycle.suspend or job.spec_digest != attempt.spec_digest or out_of_time(job, status, now)
     return not (gives_up or lets_go or interrupted)
 
