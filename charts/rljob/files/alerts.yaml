@@ -201,7 +201,7 @@ groups:
         annotations:
           summary: No rljob operator is leading, or Prometheus cannot reach it.
           description: >-
-            Running jobs train on, but none starts, recovers or gives its accelerators back. Look at
+            Running jobs train on, but none starts, restarts or gives its accelerators back. Look at
             `kubectl get pods -A -l app.kubernetes.io/name=rljob-operator`, and at those pods' logs.
 
       # A job whose pass fails is tried again every 30 seconds.

@@ -181,7 +181,8 @@ def _with_progress(usage: Usage, progress: Progress, is_complete: bool) -> Usage
         newly_saved = unsaved * (saved - was_saved) / (stepped - was_saved) if saved > was_saved else 0
         sums = {"timed": timed, "saved": account.saved + newly_saved, "unsaved": unsaved - newly_saved}
         since_step = 0 if gain or is_starting else account.since_step
-        return account.model_copy(update={key: round(value, 3) for key, value in sums.items()} | {"since_step": since_step})
+        rounded = {key: round(value, 3) for key, value in sums.items()}
+        return account.model_copy(update=rounded | {"since_step": since_step})
 
     new_meter = meter.model_copy(update={"step_seconds": stepped, "saved_step_seconds": saved})
     pools = [booked(account) for account in usage.pools]
