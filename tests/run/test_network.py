@@ -73,6 +73,12 @@ def test_nccl_takes_gloos_interface_unless_it_is_told_otherwise(given, gloo, ncc
     assert "NCCL_DEBUG" not in os.environ
 
 
+def test_a_rank_that_is_killed_would_leave_no_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    rank = RankNetwork("127.0.0.1", uses_nccl_between_pods=True)
+    assert rank.transport().name == "" and not list(tmp_path.iterdir())
+
+
 def test_nccl_itself_takes_the_interface_and_writes_to_the_file():
     package = find_spec("nvidia") and find_spec("nvidia.nccl")
     if not package:

@@ -226,6 +226,12 @@ RewardModelCopies = Mapping[int, Sequence[Handle[RewardModelActor]]]
 class ProducerActor(Worker):
     """One engine with its agents and rewards. A group under way is known by the key that the driver gave its task."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._groups: dict[int, asyncio.Task[Group]] = {}
+        self._running: set[asyncio.Task[Group]] = set()  # with those that were abandoned, until they have ended
+        self._switching = asyncio.Lock()  # a recovery may ask for sleep while the engine is still waking
+
     async def warm_up(self, config: WorkerConfig) -> None:
         """Imports torch and transformers, which needs no turn on the accelerator."""
         self._configure(config)
@@ -240,8 +246,6 @@ class ProducerActor(Worker):
         with malloc_inherited():
             self._engine = await start_engine(config.spec, device)
         self._producer = Producer(config.spec, self._engine, config.context_length, device, clients)
-        self._groups: dict[int, asyncio.Task[Group]] = {}
-        self._running: set[asyncio.Task[Group]] = set()  # with those that were abandoned, until they have ended
 
     async def submit(self, tasks: dict[int, Task]) -> None:
         for key, task in tasks.items():
@@ -265,14 +269,16 @@ class ProducerActor(Worker):
         trim_now_and_then()
 
     async def sleep(self, keep_weights: bool) -> None:
-        for group in self._running:  # they were for trainers that have been lost
-            if not group.cancelling():
-                group.cancel()
-        await asyncio.gather(*self._running, return_exceptions=True)
-        await self._producer.sleep(keep_weights)
+        async with self._switching:
+            for group in self._running:  # they were for trainers that have been lost
+                if not group.cancelling():
+                    group.cancel()
+            await asyncio.gather(*self._running, return_exceptions=True)
+            await self._producer.sleep(keep_weights)
 
     async def wake(self) -> None:
-        await self._producer.wake()
+        async with self._switching:
+            await self._producer.wake()
 
     async def close(self) -> None:
         await self._producer.close()

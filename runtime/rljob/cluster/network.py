@@ -42,13 +42,15 @@ class RankNetwork:
         _choose_interface(address)
         _, most = resource.getrlimit(resource.RLIMIT_MEMLOCK)
         resource.setrlimit(resource.RLIMIT_MEMLOCK, (most, most))
-        self._nccl_log = tempfile.NamedTemporaryFile("r", prefix="nccl-", errors="replace")  # noqa: SIM115
+        # It has no name, since a rank is ended by a kill and could not remove it.
+        self._nccl_log = tempfile.TemporaryFile("r", errors="replace")  # noqa: SIM115
         if not uses_nccl_between_pods:
             return
         _warn_of_locked_memory(most)
         # NCCL tells its choice only in its log. A user who has asked for that log keeps it.
         if os.environ.get("NCCL_DEBUG", "").upper() in ("", "VERSION"):
-            os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT", NCCL_DEBUG_FILE=self._nccl_log.name)
+            path = f"/proc/{os.getpid()}/fd/{self._nccl_log.fileno()}"
+            os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT", NCCL_DEBUG_FILE=path)
 
     def transport(self) -> Transport:
         """NCCL chooses at the first collective."""

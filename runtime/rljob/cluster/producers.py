@@ -129,6 +129,7 @@ class ProducerPool:
         self._watchers: list[asyncio.Task[None]] = []
         self._up: set[Any] = lock.producers if lock else set()
         self._any_started = False
+        self._last_start_failed = False  # in any slot
         self._arrivals: asyncio.Queue[RayProducer | Exception] = asyncio.Queue()
         self._numbers = itertools.count()
 
@@ -201,7 +202,8 @@ class ProducerPool:
             actor = Handle(ProducerActor, name, self._placement.producer_resources(slot), strategy)
             producer = RayProducer(actor, slot.pod, self._lock)
             try:
-                async with self._supervisor.following([actor]):
+                # Starts that die again and again must not hold the job's progress deadline off.
+                async with self._supervisor.following([] if self._last_start_failed else [actor]):
                     await producer.start(config, reward_models)
                 failures = 0
                 await self._serve(producer)
@@ -209,6 +211,7 @@ class ProducerPool:
                 producer.has_left = True
                 raise
             except (UserError, WorkerLost, RuntimeError) as error:
+                self._last_start_failed = True
                 if slot.pod:  # if that was being removed, this task is cancelled meanwhile
                     await asyncio.sleep(2 * SLOT_CHECK_SECONDS)
                 failures += 1
@@ -231,6 +234,7 @@ class ProducerPool:
 
     async def _serve(self, producer: RayProducer) -> None:
         self._any_started = True
+        self._last_start_failed = False
         self._up.add(producer)
         self._arrivals.put_nowait(producer)
         try:

@@ -139,10 +139,11 @@ class RankGroup(Generic[W]):
 
     async def _results(self, calls: Sequence[asyncio.Future[T]]) -> list[T]:
         """Takes a call for each rank. It notes a rank that dies, and gives up the other calls at an error."""
+        called = self.actors  # a call may outlast them, and their dismissal is no loss of their successors
         try:
             return await asyncio.gather(*calls)
         except WorkerLost as error:
-            if isinstance(error.__cause__, RayError) and not self.lost:
+            if isinstance(error.__cause__, RayError) and called is self.actors and not self.lost:
                 self.lost = next(i for i, call in enumerate(calls) if call.done() and call.exception() is error), error
             raise
         finally:
@@ -207,12 +208,9 @@ class ReplaceableGroup(RankGroup[R]):
             spare.send(RankActor.stand_by, self.configured(job, rank))
 
     def dismiss(self) -> None:
-        """Ends the ranks, and keeps their places."""
-        if self.locations:
-            self._vacancies = self.locations
-            self._end_actors()
-        else:
-            self.close()
+        """Ends the ranks, which must have been located, and keeps their places."""
+        self._vacancies = self.locations
+        self._end_actors()
 
     def close(self) -> None:
         super().close()

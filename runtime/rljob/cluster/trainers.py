@@ -109,11 +109,11 @@ class RayConsumers:
         finally:
             self._located.clear()
             for group in self._groups:
-                if any(location.node in gone for location in group.locations):
-                    group.close()
-                    self._nodes.pop(group.role, None)
-                else:
+                if group.locations and gone.isdisjoint(location.node for location in group.locations):
                     group.dismiss()
+                else:
+                    group.close()
+                    self._nodes.pop(group.role, None)  # a reservation on one that has gone would wait for ever
 
     async def start(self, shards: str | None) -> list[str]:
         await self._until_the_head_knows()
