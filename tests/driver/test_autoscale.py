@@ -133,3 +133,29 @@ async def test_only_pods_with_no_work_are_named_and_no_prompt_is_lost(tmp_path, 
     assert sum(len(producer.tasks) for producer in cluster.started) == 30 * 4
     assert_each_once(tmp_path / "run", 30, 4)
     assert "Lost producer" not in caplog.text
+
+
+async def test_a_recovery_keeps_the_size_that_was_found(tmp_path, monkeypatch):
+    bounds, monitor = tmp_path / "bounds", Monitor("team", "job")
+    bounds.write_text(json.dumps({"minReplicas": 1, "maxReplicas": 4}))
+    monkeypatch.setenv(AUTOSCALE_ENV, str(bounds))
+    monkeypatch.setattr(autoscaler, "LEAST_SECONDS", 0)
+    monkeypatch.setattr(ScalingPolicy, "_decide", lambda *_: 2)
+    wishes = set()
+
+    async def operate(step, consumers):
+        progress = monitor.progress
+        if progress.recovery:
+            wishes.add(progress.wanted_producers)
+        elif step == 20:
+            consumers.dead.set()
+        for producer in cluster.started:
+            if producer.pod in progress.drained_pods:
+                producer.dead.set()
+        await asyncio.sleep(0.002)
+
+    monkeypatch.setattr(autoscaler, "IDLE_SHARE", 0)  # pods that were asked for are waited for
+    cluster = Cluster(producers=4, replaces=False, on_step=operate)
+    plan = plan_of(make_spec(training={"steps": 21, "promptsPerStep": 4}, producers={"replicas": 4}))
+    await train(plan, RunFolder(str(tmp_path / "run")), cluster, monitor, asyncio.Event(), 1)
+    assert wishes == {2}

@@ -169,9 +169,10 @@ async def train_generation(
     run: RunFolder,
     cluster: Cluster,
     dispatcher: Dispatcher,
+    autoscaler: Autoscaler,
     monitor: Monitor,
     stop: asyncio.Event,
-    wants_spares: bool = False,
+    wants_spares: bool,
 ) -> None:
     """The inner lifetime: builds all that training changes, from a checkpoint if any, and trains to the end."""
     spec = plan.spec
@@ -201,7 +202,7 @@ async def train_generation(
                     consumers=consumers,
                     prefetcher=Prefetcher(spec, run.root.url, plan.rooms, source, consumers, tasks),
                     recorder=Recorder(spec, dispatcher, logs, monitor, stats),
-                    autoscaler=Autoscaler(spec, dispatcher, monitor),
+                    autoscaler=autoscaler,
                     evaluator=Evaluator(spec, plan.data.eval, evaluated, dispatcher, logs, monitor, tasks),
                     publisher=Publisher(dispatcher.weights, consumers.publish, dispatcher.published, stats, tasks),
                     checkpointer=checkpointer,
@@ -232,7 +233,9 @@ async def train(
                 plan = attempts.plan
                 if not dispatcher:
                     dispatcher = await producers.enter_async_context(run_producers(plan, cluster, monitor, alone=False))
-                return await train_generation(start, plan, run, cluster, dispatcher, monitor, stop, retries != 0)
+                    autoscaler = Autoscaler(plan.spec, dispatcher, monitor)  # what it knows is of these producers
+                await train_generation(start, plan, run, cluster, dispatcher, autoscaler, monitor, stop, retries != 0)
+                return
             except (DamagedCheckpoint, WorkerLost) as error:
                 await attempts.go_on_after(error)
                 if not keeps_producers(error):
