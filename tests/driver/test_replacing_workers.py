@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 from ray.exceptions import RayError
 
+from rljob.cluster import placement as placing
 from rljob.cluster.actors import ProducerActor, Worker, WorkerConfig
 from rljob.cluster.calls import Handle
 from rljob.cluster.placement import DeviceInfo, Slot
@@ -45,6 +46,9 @@ class Placement:
 
     def lost_nodes(self, nodes):
         return set()
+
+    def may_choose_a_lost_node(self):
+        return False
 
     def pod_of(self, node):
         return ""
@@ -93,6 +97,19 @@ async def test_ranks_that_were_lost_before_they_were_located_may_go_to_other_nod
             async with consumers.generation():
                 await consumers.start(None)
     assert asked == [["chosen"], []]
+
+
+def test_a_lost_node_is_shunned_before_the_head_knows_but_not_for_ever(monkeypatch):
+    nodes = [{"NodeID": name, "NodeName": name, "Alive": True, "Resources": {"mark": 1}} for name in ("a", "b")]
+    monkeypatch.setattr("ray.nodes", lambda: nodes)
+    monkeypatch.setattr(placing, "draining_nodes", set)
+    monkeypatch.setattr(placing, "_answers", lambda node: node["NodeID"] == "b")
+    ours, foreign = (placing.Placement(make_spec(), embedded=False, managed=each) for each in (True, False))
+    assert ours.lost_nodes({"a", "b"}) == foreign.lost_nodes({"a", "b"}) == {"a"}
+    assert ours.nodes_for({"mark": 1}) == ["b"]
+    assert foreign.may_choose_a_lost_node() and not ours.may_choose_a_lost_node()
+    monkeypatch.setattr(placing, "GIVE_UP_SECONDS", 0)
+    assert ours.nodes_for({"mark": 1}) == ["a", "b"] and not foreign.may_choose_a_lost_node()
 
 
 async def test_producers_that_die_in_every_start_make_no_progress(monkeypatch):

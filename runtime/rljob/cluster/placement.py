@@ -5,8 +5,8 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from itertools import compress
+from dataclasses import dataclass, field
+from itertools import compress, filterfalse
 from typing import Any
 
 import ray
@@ -21,6 +21,7 @@ from rljob_api.roles import PRODUCER
 
 ROOM_SECONDS = 30
 CONNECT_SECONDS = 3
+GIVE_UP_SECONDS = 70  # that a head with Ray's own settings takes over a silent node
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Placement:
     spec: Spec
     embedded: bool
     managed: bool  # the operator has made pods for each role, and marked them with a Ray resource
+    _lost: dict[str, float] = field(default_factory=dict, init=False)  # nodes, and when we last found them dead
 
     def slots(self) -> set[Slot]:
         """The producers' slots."""
@@ -99,13 +101,13 @@ class Placement:
 
     def nodes_for(self, pod: Mapping[str, float]) -> list[str]:
         """A node's id for each time that it could hold these resources, were it empty."""
-        nodes = sorted(_live_nodes(), key=lambda node: node["NodeName"])
+        nodes = sorted(filterfalse(self._seems_lost, _live_nodes()), key=lambda node: node["NodeName"])
         counts = (min(int(node["Resources"].get(name, 0) // pod[name]) for name in pod) for node in nodes)
         return [node["NodeID"] for node, count in zip(nodes, counts, strict=True) for _ in range(count)]
 
-    def counts_on(self, node_ids: Set[str]) -> bool:
-        """Whether the head would still place a worker on one of these nodes."""
-        return any(node["NodeID"] in node_ids for node in _live_nodes())
+    def may_choose_a_lost_node(self) -> bool:
+        """Whether Ray, left to choose, could still place a worker on a node that we have found dead."""
+        return bool(self._lost) and not self.managed and any(map(self._seems_lost, _live_nodes()))
 
     def pod_of(self, node_id: str) -> str:
         """The name of a node's pod, alive or not. Empty where there are no pods."""
@@ -117,7 +119,9 @@ class Placement:
             return set()
         alive = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] in node_ids]
         with ThreadPoolExecutor(64) as threads:
-            return set(node_ids) - {node["NodeID"] for node in compress(alive, threads.map(_answers, alive))}
+            lost = set(node_ids) - {node["NodeID"] for node in compress(alive, threads.map(_answers, alive))}
+        self._lost.update(dict.fromkeys(lost, time.monotonic()))
+        return lost
 
     def shared_threads(self, workers_of_role: int) -> int:
         """Each worker's threads where roles share machines. A role may use all cores, since the other often waits."""
@@ -125,6 +129,11 @@ class Placement:
             return max(1, min(cores(), container_cores()) // workers_of_role)
         counts = [node["Resources"]["CPU"] for node in _live_nodes() if node["Resources"].get("CPU")] or [1]
         return max(1, int(min(min(counts), sum(counts) // workers_of_role)))
+
+    def _seems_lost(self, node: dict[str, Any]) -> bool:
+        """If the head still lists it after its own checks, we were wrong."""
+        found = self._lost.get(node["NodeID"])
+        return found is not None and time.monotonic() < found + GIVE_UP_SECONDS
 
 
 def in_device_order(ranks: Sequence[DeviceInfo]) -> list[int]:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 
 from numpy.typing import NDArray
 from ray.exceptions import ActorUnschedulableError, RayError
@@ -24,8 +24,6 @@ from rljob.weights.format import WeightShard
 from rljob_api.roles import CONSUMER, VISION
 
 log = logging.getLogger(__name__)
-
-GIVE_UP_SECONDS = 70  # that a head with Ray's own settings takes over a silent node
 
 
 class RayTrainers(ReplaceableGroup[ConsumerActor]):
@@ -85,7 +83,6 @@ class RayConsumers:
         self._lock = lock
         self._supervisor = supervisor
         self._located = asyncio.Event()
-        self._lost_nodes: set[str] = set()  # of which the head may not know yet
         self._vision = ReplaceableGroup(EncoderActor, VISION, placement) if VISION in job.spec.worker_roles else None
         self._groups: list[ReplaceableGroup] = [*self.trainers.values(), *filter(None, [self._vision])]
         self._learners = [self.trainers[role] for role in learning_roles(job.spec)]
@@ -101,7 +98,6 @@ class RayConsumers:
                 raise  # nothing points to a trainer, and the head may be what has gone
             ranks = self._ranks()
             lost = await asyncio.to_thread(self._placement.lost_nodes, {rank.location.node for rank in ranks})
-            self._lost_nodes |= lost
             gone = lost | await asyncio.to_thread(draining_nodes)
             if loss := await self._loss_behind(error, [rank for rank in ranks if rank.location.node in lost]):
                 raise loss from error
@@ -116,7 +112,8 @@ class RayConsumers:
                     self._nodes.pop(group.role, None)  # a reservation on one that has gone would wait for ever
 
     async def start(self, shards: str | None) -> list[str]:
-        await self._until_the_head_knows()
+        while await asyncio.to_thread(self._placement.may_choose_a_lost_node):
+            await asyncio.sleep(NODE_CHECK_SECONDS)
         await place_all(self._groups, self._nodes)
         self.placed.set()
         await asyncio.gather(*(group.locate() for group in self._groups))
@@ -197,16 +194,6 @@ class RayConsumers:
             for group in self._groups
             for actor, location in zip(group.actors, group.locations, strict=False)
         ]
-
-    async def _until_the_head_knows(self) -> None:
-        """Waits until it has given the lost nodes up, or new ranks could be sent there. We may have been wrong."""
-        if not self._lost_nodes:
-            return
-        with suppress(TimeoutError):
-            async with asyncio.timeout(GIVE_UP_SECONDS):
-                while await asyncio.to_thread(self._placement.counts_on, self._lost_nodes):
-                    await asyncio.sleep(NODE_CHECK_SECONDS)
-        self._lost_nodes = set()
 
     async def _watch_for_hangs(self) -> None:
         await self._located.wait()
