@@ -7,6 +7,7 @@ from collections import defaultdict
 
 import pytest
 
+from rljob.driver.attempts import UNCOUNTED_CRASHES
 from rljob.driver.loop import train
 from rljob.driver.run_folder import RunFolder
 from rljob.driver.status import Monitor
@@ -231,6 +232,13 @@ async def test_what_is_not_recovered_from_is_left_to_the_operator(tmp_path, erro
 
     with pytest.raises(type(error)):
         await run(job(), tmp_path, at_step(2, fail), retries=retries)
+
+
+async def test_crashes_end_a_driver_whose_operator_does_not_count_them(tmp_path):
+    plan = job(backoffLimit=1)
+    await run(plan, tmp_path / "fewer", at_step(1, kill, times=UNCOUNTED_CRASHES + 1), retries=None)
+    with pytest.raises(TrainerLost):
+        await run(plan, tmp_path / "more", at_step(1, kill, times=UNCOUNTED_CRASHES + 2), retries=None)
 
 
 async def test_a_producer_that_leaves_with_its_pod_is_no_warning(tmp_path, monkeypatch, caplog):

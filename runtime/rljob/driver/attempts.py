@@ -16,6 +16,9 @@ from rljob.usercode import user_sources
 
 log = logging.getLogger(__name__)
 
+# Beyond `backoffLimit`. Some of a driver's crashes are evictions, but an operator that cannot reach it counts none.
+UNCOUNTED_CRASHES = 10
+
 
 def keeps_producers(error: DamagedCheckpoint | WorkerLost) -> bool:
     """Whether new trainers are enough. Ranks that ask for no leaner plan of their own need leaner engines."""
@@ -29,7 +32,7 @@ class Attempts:
     """Begins attempts, and counts those that were lost with no checkpoint committed.
 
     `retries` limits these. With 0, any loss is left to whoever started us. With None, the operator counts lost
-    trainers, and any other loss is left to it.
+    trainers, and any other loss is left to it, as is a long row of crashes.
     """
 
     plan: Plan
@@ -82,12 +85,13 @@ class Attempts:
         await self._wait_for_threads()
 
     def _may_retry(self, error: WorkerLost) -> bool:
-        if self.retries is None:
-            return isinstance(error, TrainerLost)
         saved = step_of(latest_checkpoint(self.run.root, self.run.damaged))
-        is_drain = isinstance(error, TrainerLost) and error.cause == "Drained"
-        if not is_drain and saved == (own_step(self._start, self.run) or 0):
-            self._failures += 1
+        is_fruitless = saved == (own_step(self._start, self.run) or 0)
+        cause = error.cause if isinstance(error, TrainerLost) else None
+        if self.retries is None:
+            self._failures = self._failures + (cause in ("Crashed", "Hung")) if is_fruitless else 0
+            return cause is not None and self._failures <= self.plan.spec.backoff_limit + UNCOUNTED_CRASHES
+        self._failures += is_fruitless and cause != "Drained"
         return bool(self.retries) and self._failures <= self.retries
 
     async def _wait_for_threads(self) -> None:
