@@ -62,6 +62,13 @@ def test_the_operator_carries_on_with_a_stored_object(path):
         assert decide(job, Observed(), datetime.now(UTC)).status == job.status
 
 
+def test_a_sweep_of_length_penalties_keeps_the_digest_that_its_release_gave_it():
+    old = json.loads((RELEASES / "0.1.0/objects/rlprofile-sweep.json").read_text())
+    old["spec"]["sweep"]["algorithms"] = [{"name": "grpo", "lengthPenalty": {"bufferTokens": 2, "factor": 1}}]
+    job, _ = read_job(old, Settings())
+    assert job.spec_digest == "d2064a5a"
+
+
 def labels_of(group):
     return group["template"]["metadata"]["labels"]
 

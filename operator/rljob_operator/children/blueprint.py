@@ -181,8 +181,9 @@ class Blueprint:
         """Changes exactly when a running attempt would be out of date."""
         spec = self.spec.model_dump(mode="json", exclude_defaults=True)
         # The API server used to fill these in with 1, which a running job's digest leaves out as a default.
-        penalty = spec.get("algorithm", {}).get("lengthPenalty")
-        for section, name in ((spec.get("training"), "updatesPerStep"), (penalty, "factor")):
+        algorithms = [spec.get("algorithm", {}), *spec.get("sweep", {}).get("algorithms", [])]
+        penalties = [(algorithm.get("lengthPenalty"), "factor") for algorithm in algorithms]
+        for section, name in ((spec.get("training"), "updatesPerStep"), *penalties):
             if section is not None and section.setdefault(name, None) == 1:
                 del section[name]
         # Likewise this, with 900.
