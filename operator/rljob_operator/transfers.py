@@ -10,6 +10,8 @@ from rljob_api.job import Spec
 from rljob_api.schema import GROUP, VERSION
 from rljob_api.transfer import TransferSpec, TransferStatus
 from rljob_operator.children.blueprint import Blueprint, Fault
+from rljob_operator.children.grants import container_grants
+from rljob_operator.children.guard_rails import confine_sidecars
 from rljob_operator.children.pod import pod_template
 from rljob_operator.kube import kinds
 from rljob_operator.kube.client import Api, ApiError
@@ -53,6 +55,7 @@ def transfer_pod(request: Body, job: Blueprint, holder: Body | None = None) -> B
     """The driver's pod, made small and idle. `holder` is a pod whose node has the only access to the claim."""
     own = {"spec": {"containers": [{"name": kinds.MAIN_CONTAINER}]}}
     template = pod_template(job, job.roles[DRIVER], job.labels(), own)
+    template = confine_sidecars(job, template, baseline={"spec": {"containers": []}})  # the chart's too
     pod = template["spec"] | {"restartPolicy": "Never", "terminationGracePeriodSeconds": 1}
     pod.pop("priorityClassName", None)  # a copy is no reason to preempt
     main = pod["containers"][0]
@@ -67,8 +70,8 @@ def transfer_pod(request: Body, job: Blueprint, holder: Body | None = None) -> B
     first = pod.get("initContainers", [])
     pod["initContainers"] = [each for each in first if each["name"] not in jobs_own or "restartPolicy" in each]
     pod.pop("resourceClaims", None)
-    pod["initContainers"] = [_without_devices(each) for each in pod["initContainers"]]
-    pod["containers"] = [_without_devices(each) for each in pod["containers"]]
+    for field in ("initContainers", "containers"):
+        pod[field] = [_without_devices(each) for each in pod[field] if _may_be_entered(job, template["spec"], each)]
     if holder:
         node = {"key": "metadata.name", "operator": "In", "values": [holder["spec"]["nodeName"]]}
         required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [{"matchFields": [node]}]}}
@@ -86,6 +89,13 @@ def transfer_pod(request: Body, job: Blueprint, holder: Body | None = None) -> B
         "ownerReferences": [owner | {"controller": True}],
     }
     return {"apiVersion": POD.api_version, "kind": POD.name, "metadata": metadata, "spec": pod}
+
+
+def _may_be_entered(job: Blueprint, pod: Body, container: Body) -> bool:
+    """`exec` reaches every container of a pod, so the chart's own may have no more than the job could give one."""
+    own = set(container_grants(job, job.roles[DRIVER], pod, pod["containers"][0]))
+    further = set(container_grants(job, job.roles[DRIVER], pod, container)) - own
+    return all(grant.rail == "images" or job.guard_rails.allows(grant.rail, grant.subject) for grant in further)
 
 
 def _without_devices(container: Body) -> Body:

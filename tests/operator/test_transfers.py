@@ -23,10 +23,10 @@ def request(name=NAME, **spec):
     return {"apiVersion": RLTRANSFER.api_version, "kind": RLTRANSFER.name, "metadata": {"name": name}, "spec": spec}
 
 
-def pod_of(**spec):
+def pod_of(values=None, **spec):
     body = request(**spec)
     body["metadata"] |= {"namespace": "team", "uid": "1"}
-    job = blueprint_of(body, Settings())
+    job = blueprint_of(body, Settings.model_validate(values or {}))
     return transfer_pod(body, job), job
 
 
@@ -85,6 +85,22 @@ def test_the_pod_has_no_cache_and_does_not_repeat_the_jobs_preparations():
     pod, _ = pod_of(storage=STORAGE | {"cache": "models"}, podTemplate={"spec": {"initContainers": first}})
     assert [container["name"] for container in pod["spec"]["initContainers"]] == ["proxy"]
     assert "models" not in json.dumps(pod["spec"]["volumes"])
+
+
+@pytest.mark.parametrize("field", ["containers", "initContainers"])
+def test_no_container_that_a_user_could_enter_has_the_administrators_privileges(field):
+    charts = [
+        {"name": "plain", "image": "a"},
+        {"name": "root", "image": "a", "securityContext": {"runAsUser": 0}},
+        {"name": "privileged", "image": "a", "securityContext": {"privileged": True}},
+        {"name": "host", "image": "a", "volumeMounts": [{"name": "host", "mountPath": "/host"}]},
+    ]
+    template = {"spec": {field: charts, "volumes": [{"name": "host", "hostPath": {"path": "/var/log"}}]}}
+    for rails, names in (({"images": ["b"]}, {"plain"}), ({"allowRoot": True}, {"plain", "root"})):
+        pod, _ = pod_of({"defaults": {"podTemplate": template}, "guardRails": rails})
+        kept = {each["name"]: each for each in pod["spec"][field]}
+        assert kept.keys() - {"main"} == names
+        assert kept["plain"]["securityContext"]["allowPrivilegeEscalation"] is False
 
 
 @pytest.mark.parametrize(
