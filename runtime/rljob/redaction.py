@@ -18,7 +18,7 @@ _ONLY_A_VARIABLE = re.compile(r"([A-Za-z]+ )?\$\{\w+\}")  # as in `Bearer ${TOKE
 _SECRET_NAME = re.compile(
     r"(?!(answer|label|prompt|score|reward|stop|start|end|eos|bos|pad|sep|think)[_-]?(key|token)$)"
     r".*((api|access|secret|private)[_-]?key|(^|[_-])(key|auth|pwd)|token|secret|passw(or)?d|passphrase|credentials?"
-    r"|authorization|bearer|cookie)",
+    r"|authorization|bearer|cookie|connection[_-]?string)",
     re.IGNORECASE,
 )
 _SECRET_PARAMETER = re.compile(r"sig|key|token|secret|credential|pass|auth|code", re.IGNORECASE)

@@ -21,6 +21,6 @@ def session(tmp_path):
     return lambda folder: transfer.session(LocalPod((str(tmp_path / "activity"),)), "pod", str(folder))
 
 
-@pytest.fixture(params=["disk", "s3"])
+@pytest.fixture(params=["disk", pytest.param("s3", marks=pytest.mark.nightly)])
 def store(request, tmp_path):
     return str(tmp_path / "claim") if request.param == "disk" else request.getfixturevalue("s3")

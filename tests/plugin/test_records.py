@@ -3,6 +3,7 @@
 import asyncio
 import io
 import sys
+import threading
 from contextlib import redirect_stderr
 
 import pytest
@@ -37,22 +38,28 @@ def trained(run):
     asyncio.run(train(job(steps=2), run, Cluster(), Monitor("team", "job"), asyncio.Event(), 0))
 
 
-@pytest.mark.parametrize("store", ["disk", "s3"])
-def test_the_log_is_written_as_it_goes_and_without_secrets(store, tmp_path, request, monkeypatch):
-    location = str(tmp_path) if store == "disk" else request.getfixturevalue("s3")
+def test_the_log_is_written_as_it_goes_and_without_secrets(store, monkeypatch):
     monkeypatch.setattr(records, "PART_BYTES", 30)
     monkeypatch.setenv("JUDGE_API_KEY", "hunter2hunter2")
     with transcribing():
         print("before the folder: https://me:password@host/x", file=sys.stderr)
-        with keeping_log_and_report(RunFolder(location)):
-            until(lambda: stored_log(location))
+        with keeping_log_and_report(RunFolder(store)):
+            until(lambda: stored_log(store))
             print("\x1b[36mkey\x1b[0m hunter2", end="")
             print("10%\r50%\r100%", file=sys.stderr)
-            until(lambda: "100%" in stored_log(location))
+            until(lambda: "100%" in stored_log(store))
             print("hunter2 \ud800")
         print("the end", end="")
-    assert stored_log(location) == "before the folder: https://***@host/x\n100%\nkey *** \\ud800\nthe end\n"
-    assert len((Folder(location) / "logs").names()) == (1 if store == "disk" else 2)
+    assert stored_log(store) == "before the folder: https://***@host/x\n100%\nkey *** \\ud800\nthe end\n"
+    assert len((Folder(store) / "logs").names()) == (1 if Folder(store).is_local else 2)
+
+
+@pytest.mark.parametrize("name", ["JUDGE_API_KEY", "AZURE_STORAGE_CONNECTION_STRING"])
+def test_a_secret_that_ends_in_a_newline_is_hidden(tmp_path, monkeypatch, name):
+    monkeypatch.setenv(name, f"AccountName=a;AccountKey={name}\n")  # as `echo | base64` makes it
+    with transcribing(), keeping_log_and_report(RunFolder(str(tmp_path))):
+        print(f"AccountName=a;AccountKey={name} is refused")
+    assert stored_log(tmp_path) == "*** is refused\n"
 
 
 def test_a_terminals_live_line_stays_out_of_the_log(tmp_path):
@@ -90,6 +97,18 @@ def test_a_failed_run_leaves_its_error_and_its_report(tmp_path, monkeypatch):
         raise UserError("the reward broke")
     assert stored_log(tmp_path).endswith("Error: the reward broke\n")
     assert "Does it learn?" in (tmp_path / "report.html").read_text()
+
+
+def test_a_report_that_hangs_does_not_hold_the_run(tmp_path, monkeypatch):
+    answered = threading.Event()
+    monkeypatch.setattr(records, "REPORT_SECONDS", 0.01)
+    monkeypatch.setattr("rljob.report.page.page_of", lambda _: answered.wait(20) and b"")
+    run = RunFolder(str(tmp_path))
+    with transcribing(), keeping_log_and_report(run):
+        run.attempt = 1
+    assert not (tmp_path / "report.html").exists()
+    answered.set()
+    until((tmp_path / "report.html").exists)
 
 
 @pytest.mark.parametrize(("owner", "newcomer"), [("a/job", "a/job"), ("a/job", "a/other"), (None, None)])

@@ -27,6 +27,7 @@ APPEND_SECONDS = 1.0
 UPLOAD_SECONDS = 5.0
 PART_BYTES = 2**18  # an object store cannot append, so each upload repeats the last part
 LAST_WRITE_SECONDS = 20.0
+REPORT_SECONDS = 30.0
 _MOST_WRITES = 200_000  # that wait in memory for a folder, or for the end of its outage
 _MOST_BYTES = 2**24
 _TERMINAL_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
@@ -70,7 +71,7 @@ class Transcript:
     def keep_in(self, folder: "Folder") -> None:
         if self._writer is None:
             # Users' code may print a key that came from `envFrom` or the shell, of which the spec knows nothing.
-            remember_secrets({"args": {name: value for name, value in os.environ.items() if name != "PWD"}})
+            remember_secrets({"args": {name: value.strip() for name, value in os.environ.items() if name != "PWD"}})
             self._writer = threading.Thread(target=self._keep_writing, args=[folder / LOGS], name="log", daemon=True)
             self._writer.start()
 
@@ -165,16 +166,26 @@ def keeping_log_and_report(run: "RunFolder") -> Iterator[None]:
         yield
     finally:
         if run.attempt:
-            _write_report(run)
+            # Signals are ignored by now, and the storage that has ended the run may never answer.
+            writer = threading.Thread(target=_write_report, args=[run], name="report", daemon=True)
+            writer.start()
+            writer.join(REPORT_SECONDS)
+            if writer.is_alive():
+                _warn_of_report(run, f"it takes over {REPORT_SECONDS:.0f} s")
 
 
 def _write_report(run: "RunFolder") -> None:
     from rljob.report.page import page_of
 
     try:
+        page = page_of([run.root.url])
         run.fence()
-        run.root.write(REPORT, page_of([run.root.url]))
+        run.root.write(REPORT, page)
     except Superseded:
         pass  # the report is the later attempt's to write
     except Exception as error:  # it must not hide how the run ended
-        log.warning("Could not write %s/%s (%s). `rljob report` makes one.", run.root, REPORT, error)
+        _warn_of_report(run, error)
+
+
+def _warn_of_report(run: "RunFolder", cause: object) -> None:
+    log.warning("Could not write %s/%s (%s). `rljob report` makes one.", run.root, REPORT, cause)
