@@ -256,15 +256,15 @@ def _short(value: Any) -> str:
 
 def _typed(overrides: Sequence[str]) -> set[str]:
     values = (manifest_yaml.parse(override.partition("=")[2], "--set") for override in overrides)
-    return {text for value in values for text in _texts(value)}
+    return {text for value in values for text in texts_in(value)}
 
 
-def _texts(value: Any) -> Iterator[str]:
+def texts_in(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
+            yield from texts_in(item)
 
 
 def _start_of(path: str, folder: str) -> str:

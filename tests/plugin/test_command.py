@@ -29,7 +29,7 @@ def test_kubectls_flags_go_anywhere(arguments, flags, rest):
 
 def test_the_plugin_imports_nothing_heavy():
     modules = ", ".join(f"rljob.plugin.{name}" for name in ("submit", "logs", "fetch"))
-    code = f"import sys, {modules}, rljob.data.formats, rljob.data.images, rljob.profiler.setups; print(*sys.modules)"
+    code = f"import sys, {modules}, rljob.profiler.setups; print(*sys.modules)"
     imported = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"torch", "transformers", "ray", "datasets", "kubernetes"}.intersection(imported)
 

@@ -4,9 +4,12 @@ import io
 import json
 import os
 import random
+from pathlib import Path
 
 import pytest
 
+from rljob.data.images import as_image
+from rljob.data.sources import read_rows
 from rljob.errors import Interrupted, UserError
 from rljob.plugin import remote
 from rljob.plugin.fetch import STATE, Fetcher
@@ -14,13 +17,14 @@ from rljob.plugin.submit import send
 from rljob.plugin.transfer import Connection
 from rljob.plugin.uploads import _described, upload_of
 from rljob.storage import Folder
-from rljob_api.manifest import LocalPath
+from rljob_api.data import Source
+from rljob_api.manifest import LocalPath, texts_in
 from support.kube import ROOT
 
 ODD_NAMES = ["-rf", "a b;$(c)'\".txt", "naïve [1]*.bin", "deep/er/empty"]
 LARGE = random.Random(0).randbytes(3 * remote.CHUNK_BYTES + 1)
 RUN = {
-    "run.json": b"{}",
+    "run.json": b'{"started": "Monday", "finished": {"step": 1}}',
     "model/a.safetensors": b"a" * 10,
     "model/b.safetensors": LARGE,
     "model/config.json": b"{}",
@@ -41,10 +45,10 @@ def read(folder):
     return {name: folder.read(name) for name in folder.sizes() if not name.startswith(STATE)}
 
 
-def upload(path, holds="data", **spec):
+def upload(path, holds="data", source=(), **spec):
     _described.cache_clear()
     spec = {"storage": {"persistentVolumeClaim": "runs"}} | spec
-    return upload_of(LocalPath({"path": os.path.relpath(path)}, "path", holds, str(path)), spec)
+    return upload_of(LocalPath(dict(source, path=os.path.relpath(path)), "path", holds, str(path)), spec)
 
 
 def test_odd_names_and_large_files_go_there_and_back(session, store, tmp_path):
@@ -112,6 +116,50 @@ def test_what_an_input_takes_along(tmp_path):
         assert (set(found.files), found.inner_path) == (files, path)
 
 
+def row(**columns):
+    return json.dumps({"prompt": "?"} | columns).encode()
+
+
+@pytest.mark.parametrize(
+    ("files", "links", "source"),
+    [
+        ({"rows/a.jsonl": row(), "old/b.jsonl": row(old=1)}, {"rows/old": "old"}, {"path": "rows"}),
+        ({"hard/a.jsonl": row()}, {}, {"path": "hard/a.jsonl", "split": "hard[:1]"}),
+        ({"main/data/a.jsonl": row()}, {}, {"path": "main/data", "subset": "main"}),
+        ({"rows/a.jsonl": row(image="../p/a.png"), "p/a.png": b"1"}, {}, {"path": "rows"}),
+        ({"rows/a.jsonl": row(image="p/a.png"), "p/a.png": b"1"}, {"rows/p": "p"}, {"path": "rows"}),
+        ({"far/r/a.jsonl": row(image="../a.png"), "far/a.png": b"1"}, {"r": "far/r"}, {"path": "r/*.jsonl"}),
+        ({"a.jsonl": row(prompt=[{"content": [{"image": "a.png"}]}]), "a.png": b"1"}, {}, {"path": "a.jsonl"}),
+        ({"a.jsonl": row() + row(Image="a"), "a": b"1"}, {}, {"path": "a.jsonl", "imagesField": "image"}),
+        (
+            {"a.csv": "prompt,image\n?,я.png".encode("koi8-r"), "я.png": b"1"},
+            {},
+            {"path": "a.csv", "encoding": "koi8-r"},
+        ),
+    ],
+)
+def test_the_job_reads_from_an_upload_what_it_reads_here(tmp_path, files, links, source):
+    def rows_and_images(path):
+        found = [*read_rows(Source.model_validate(source | {"path": str(path)}), "data.train[0]", ["prompt"], [])]
+        paths = [Path(as_image(text, origin.folder)) for origin, _, each in found for text in texts_in(each)]
+        return [each for _, _, each in found], [path.read_bytes() for path in paths if path.is_file()]
+
+    write(tmp_path / "here", files)
+    for name, target in links.items():
+        (tmp_path / "here" / name).symlink_to(tmp_path / "here" / target)
+    sent = upload(tmp_path / "here" / source["path"], source=source)
+    write(tmp_path / "there", {name: file.path.read_bytes() for name, file in sent.files.items()})
+    assert rows_and_images(tmp_path / "there" / sent.inner_path) == rows_and_images(tmp_path / "here" / source["path"])
+
+
+def test_a_broken_link_among_the_rows_is_refused_and_a_damaged_file_is_left_to_the_preflight(tmp_path):
+    write(tmp_path, {"rows/a.parquet": b"PAR1 and no more"})
+    assert list(upload(tmp_path / "rows/a.parquet").files) == ["a.parquet"]
+    (tmp_path / "rows/b.parquet").symlink_to("nowhere")
+    with pytest.raises(UserError, match=r"b\.parquet: it is a link to nothing"):
+        upload(tmp_path / "rows")
+
+
 def test_which_paths_stay_and_which_are_refused(tmp_path):
     write(tmp_path, {"model/config.json": b"{}"})
     mounted = {
@@ -137,16 +185,19 @@ def test_a_fetch_takes_a_released_run_folder_but_for_its_checkpoints_and_makes_t
 
 def test_only_whole_models_and_checkpoints_are_fetched(session, store, tmp_path):
     write(store, {name: data for name, data in RUN.items() if name != "model/config.json"})
+    write(store, {"adapter/adapter_config.json": b"{}"})
     with session(store) as connection:
         fetcher = Fetcher(connection, tmp_path / "out")
         with pytest.raises(UserError, match="It is written when the job finishes"):
             fetcher.fetch(["model"])
+        with pytest.raises(UserError, match="has no adapter"):
+            fetcher.fetch(["adapter"])
         fetcher.fetch(["checkpoints"])
     assert list(read(tmp_path / "out")) == ["checkpoints/step-1/manifest.json"]
 
 
 def test_an_interrupted_fetch_leaves_the_old_model_and_goes_on(session, tmp_path, monkeypatch):
-    write(tmp_path / "run", {"model/config.json": b"old", "model/stale": b""})
+    write(tmp_path / "run", {"run.json": RUN["run.json"], "model/config.json": b"old", "model/stale": b""})
     with session(tmp_path / "run") as connection:
         Fetcher(connection, tmp_path / "out").fetch(["model"])
     (tmp_path / "run/model/stale").unlink()
@@ -178,13 +229,44 @@ def test_a_fetch_replaces_only_what_it_brought_from_the_same_run(session, tmp_pa
     write(tmp_path / "other", RUN)
     write(tmp_path / "out", {"model/mine": b"precious"})
     with session(tmp_path / "run") as connection:
-        with pytest.raises(UserError, match="model exists, and was not fetched from this run"):
+        with pytest.raises(UserError, match=r"would remove .*model/mine, which has changed or did not come from"):
             Fetcher(connection, tmp_path / "out").fetch(["episodes", "model"])
         assert read(tmp_path / "out") == {"model/mine": b"precious"}
         for item in ("episodes/step-1.jsonl", "episodes"):
             Fetcher(connection, tmp_path / "out").fetch([item])
-    with pytest.raises(UserError, match="episodes exists"), session(tmp_path / "other") as connection:
+    with pytest.raises(UserError, match="Fetching episodes"), session(tmp_path / "other") as connection:
         Fetcher(connection, tmp_path / "out").fetch(["episodes"])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"out/model/README.md": b"mine"},
+        {"out/model/config.json": b"edited"},
+        {"run/run.json": b'{"started": "Friday"}'},
+    ],
+    ids=["a file was added", "a file was edited", "another run has the same path"],
+)
+def test_a_later_fetch_loses_nothing_that_cannot_be_fetched_again(session, tmp_path, change):
+    write(tmp_path / "run", RUN)
+    with session(tmp_path / "run") as connection:
+        Fetcher(connection, tmp_path / "out").fetch(["model"])
+        write(tmp_path, change | {"run/model/a.safetensors": b"newer"})
+        before = read(tmp_path / "out")
+        with pytest.raises(UserError, match="Fetching model would remove"):
+            Fetcher(connection, tmp_path / "out").fetch(["model"])
+    assert read(tmp_path / "out") == before
+
+
+def test_the_model_of_a_job_that_trains_on_is_said_to_be_old(session, tmp_path, monkeypatch):
+    warnings = []
+    monkeypatch.setattr("rljob.plugin.fetch.log.warning", lambda *message: warnings.append(message))
+    write(tmp_path / "run", RUN)
+    with session(tmp_path / "run") as connection:
+        Fetcher(connection, tmp_path / "out").fetch(["model"])
+        write(tmp_path, {"run/run.json": b'{"started": "Monday", "finished": null}', "out/model/README.md": b""})
+        Fetcher(connection, tmp_path / "out").fetch(["model"])  # which has nothing to replace
+    assert len(warnings) == 1
 
 
 def test_names_that_would_leave_the_folder_are_left_out():

@@ -56,3 +56,18 @@ def test_each_line_comes_once_through_an_outage_a_broken_stream_and_a_lost_node(
     logs.JobLog(cluster, "job", None, None).print_all(follow=True)
     expected = ["==> job-driver-1 <==", "one", "same", "same", "same", "late", "two", "==> job-driver-2 <==", "three"]
     assert capfd.readouterr().out.splitlines() == expected
+
+
+def test_pods_that_come_and_go_during_an_outage_are_not_passed_over(monkeypatch):
+    cluster = Cluster((lines(("1", "one")) + "exit 1", 2, "Complete"))
+    cluster.attempt = 2
+    running, pending = cluster.items()
+    listings = [[running, pending | {"status": {}}], []]
+    cluster.items = lambda *_: listings.pop(0)
+    said = []
+    monkeypatch.setattr(logs, "POLL_SECONDS", 0)
+    monkeypatch.setattr(logs.log, "warning", lambda text, *values: said.append(text % values))
+    monkeypatch.setattr(logs.JobLog, "_stored", lambda *_: said.append("the run folder is read") or [])
+    logs.JobLog(cluster, "job", None, None).print_all(follow=True)
+    cut_off = "job-driver-1 was deleted while its log was cut off. Add --stored for the rest."
+    assert said == [cut_off, "the run folder is read"]

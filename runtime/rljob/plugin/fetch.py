@@ -5,8 +5,11 @@ import json
 import logging
 import re
 import shutil
+import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from rljob.errors import UserError
 from rljob.plugin.kubectl import Body, Kubectl
@@ -17,12 +20,17 @@ from rljob_api.transfer import REPORT
 log = logging.getLogger(__name__)
 
 STATE = ".rljob-fetch"
-"""In the output folder: which items were fetched from where, and the whole files of those that were cut short."""
+"""In the output folder: which files were fetched, and the whole files of items that were cut short."""
 
 _ONLY_IF_ASKED = ("checkpoints", "exports", "replaced", "attempts")
-_RECORDS = ("run.json", "profile.json")
-# The folders that are of no use in part, each with the file that its writer adds last.
-_LAST_FILES = {r"model|exports/step-\d+": "config.json", r"checkpoints/step-\d+": "manifest.json"}
+_RUN = "run.json"
+_RECORDS = (_RUN, "profile.json")
+# The folders that are of no use in part, each with the files that its writer adds last.
+_LAST_FILES = {
+    r"model|exports/step-\d+": ["config.json"],
+    "adapter": ["adapter_config.json", "adapter_model.safetensors"],
+    r"checkpoints/step-\d+": ["manifest.json"],
+}
 _WEIGHTS = ("model", "adapter", "exports", "checkpoints")
 
 Files = dict[str, StoredFile]
@@ -39,15 +47,17 @@ def fetch_items(kubectl: Kubectl, job: Body, items: Sequence[str], output: Path)
 
 
 class Fetcher:
-    """Copies items of one run folder into one local folder. It replaces only what it has put there itself."""
+    """Copies items of one run folder into one local folder. It replaces only files that are as it left them."""
 
     def __init__(self, connection: Connection, output: Path) -> None:
         self._connection = connection
         self._folder = connection.run_folder
         self._shown = public_url(self._folder)
         self._output = output
-        self._record = output / STATE / "items.json"
-        self._fetched: dict[str, list[str]] = json.loads(self._record.read_text()) if self._record.exists() else {}
+        self._run: dict[str, Any] = {}  # its run.json
+        self._record = output / STATE / "files.json"
+        # By the mark of each local file, the version of the stored one.
+        self._fetched: dict[str, str] = json.loads(self._record.read_text()) if self._record.exists() else {}
 
     def fetch(self, items: Sequence[str]) -> None:
         files = _usable(self._connection.list(self._folder))
@@ -55,30 +65,59 @@ class Fetcher:
             raise UserError(
                 f"{self._shown} holds nothing. A job makes its run folder once it has passed its preflight."
             )
+        if _RUN in files:
+            self._run = self._read_run(files[_RUN])
         names = {name.partition("/")[0] for name in files} | ({REPORT} if files.keys() & _RECORDS else set())
         # The report comes last, since a run that has only begun may not have one.
         items = items or sorted(names.difference(_ONLY_IF_ASKED), key=lambda name: (name == REPORT, name))
         for item in items:
             if not (item in names or _files_of(item, files)):
                 raise UserError(f"{self._shown} has no {item}. {_remedy(item, names)}")
-            self._check_ours(item)
+            if not self._is_up_to_date(item, _files_of(item, files)):
+                self._replaced_marks(item)  # so that a refusal comes before any copy
         for item in items:
             self._fetch_item(item, _files_of(item, files))
+            if item in ("model", "adapter") and not self._run.get("finished"):
+                log.warning("The job has trained on since it wrote this %s. Fetch it again once it is complete.", item)
 
-    def _check_ours(self, item: str) -> None:
-        target = self._output / item
-        ours = {self._output / name for name, (folder, _) in self._fetched.items() if folder == self._shown}
-        inside = target.rglob("*") if target.is_dir() else [target] if target.exists() else []
-        if any(ours.isdisjoint((path, *path.parents)) for path in inside if not path.is_dir()):
-            raise UserError(f"{target} exists, and was not fetched from this run. Remove it, or give another --output.")
+    def _read_run(self, file: StoredFile) -> dict[str, Any]:
+        with tempfile.TemporaryDirectory() as scratch, suppress(ValueError):  # a damaged run may still have a model
+            self._connection.download(self._folder, {_RUN: Path(scratch, _RUN)}, file.size)
+            return json.loads(Path(scratch, _RUN).read_bytes())
+        return {}
+
+    def _mark(self, root: Path, path: Path) -> str:
+        """Changes with a local file, and with the run. Another claim or cluster has run folders of the same names."""
+        found = path.lstat()
+        name = path.relative_to(root).as_posix()
+        return _digest([self._shown, self._run.get("started"), name, found.st_size, found.st_mtime_ns])
+
+    def _local_marks(self, item: str) -> dict[Path, str]:
+        """Of all that would be lost with the item's local file or folder."""
+        paths = [self._output / item, *sorted((self._output / item).rglob("*"))]
+        return {path: self._mark(self._output, path) for path in paths if path.is_symlink() or path.is_file()}
+
+    def _is_up_to_date(self, item: str, files: Files) -> bool:
+        marks = self._local_marks(item)
+        here = {path: self._fetched[mark] for path, mark in marks.items() if mark in self._fetched}
+        return item != REPORT and here == {self._output / name: file.version for name, file in files.items()}
+
+    def _replaced_marks(self, item: str) -> list[str]:
+        """Of the files that fetching the item would replace. Raises UserError if one is the user's own."""
+        marks = self._local_marks(item)
+        if own := [path for path, mark in marks.items() if mark not in self._fetched]:
+            raise UserError(
+                f"Fetching {item} would remove {own[0]}, which has changed or did not come from this run. "
+                "Move it, or give another --output."
+            )
+        return [*marks.values()]
 
     def _fetch_item(self, item: str, files: Files) -> None:
         target = self._output / item
-        version = _digest([self._shown, sorted(files.items())])
-        is_here = all((self._output / name).is_file() for name in files)
-        if item != REPORT and is_here and self._fetched.get(item) == [self._shown, version]:
+        if self._is_up_to_date(item, files):
             log.info("%s is up to date", target)
             return
+        version = _digest([self._shown, sorted(files.items())])
         drafts = self._output / STATE / _digest(item)
         for stale in drafts.glob("*"):
             if stale.name != version:
@@ -86,25 +125,27 @@ class Fetcher:
         draft = drafts / version
         if item == REPORT:
             self._connection.download_report(self._folder, draft / item)
-            sizes = [(draft / item).stat().st_size]
+            files = {item: StoredFile((draft / item).stat().st_size, "")}
         else:
             missing = {name: draft / name for name in files if not (draft / name).exists()}
             self._connection.download(self._folder, missing, sum(files[name].size for name in missing))
-            sizes = [file.size for file in files.values()]
         if item.partition("/")[0] in _WEIGHTS:
             now = self._connection.list(self._folder)
             if any(now.get(name) != file for name, file in files.items()):
                 raise OSError(f"The job changed {item} while it was copied. Fetch it again.")
-        self._fetched[item] = [self._shown, ""]
+        old = self._replaced_marks(item)
+        new = {self._mark(draft, draft / name): file.version for name, file in files.items()}
+        self._fetched |= new
         self._save_record()
         target.parent.mkdir(parents=True, exist_ok=True)
         if target.is_dir():
             target.rename(drafts / "old")
         (draft / item).replace(target)
-        self._fetched[item] = [self._shown, version]
+        for mark in set(old).difference(new):
+            del self._fetched[mark]
         self._save_record()
         shutil.rmtree(drafts)
-        log.info("Fetched %s (%s)", target, amount(sizes))
+        log.info("Fetched %s (%s)", target, amount([file.size for file in files.values()]))
 
     def _save_record(self) -> None:
         draft = self._record.with_suffix(".draft")
@@ -117,7 +158,7 @@ def _usable(files: Files) -> Files:
     usable = {}
     for name, file in files.items():
         folders = ((re.match(f"({pattern})/", name), last) for pattern, last in _LAST_FILES.items())
-        is_whole = all(f"{folder[0]}{last}" in files for folder, last in folders if folder)
+        is_whole = all(f"{folder[0]}{each}" in files for folder, last in folders if folder for each in last)
         if is_whole and "/." not in f"/{name}":
             usable[name] = file
     return usable

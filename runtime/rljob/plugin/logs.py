@@ -42,6 +42,7 @@ class JobLog:
         self._attempts: set[int] = set()  # that need no more looking for
         self._hosts: set[str] = set()  # whose log has been begun
         self._finished_pods: set[str] = set()
+        self._cut_off: set[str] = set()  # the pods whose last stream broke
         self._last_line: dict[str, tuple[datetime, int]] = {}  # by pod: its time, and how many lines had that time
         self._told = ""
 
@@ -74,18 +75,23 @@ class JobLog:
     def _print_news(self, job: Body, follow: bool) -> None:
         selector = f"{GROUP}/uid={job['metadata']['uid']},{GROUP}/role=driver"
         pods = self._kubectl.items("pods", f"--selector={selector}")
-        self._attempts.update(map(_attempt_of, pods))
+        names = {pod["metadata"]["name"] for pod in pods}
+        for name in sorted(self._cut_off - names):
+            log.warning("%s was deleted while its log was cut off. Add --stored for the rest.", name)
+        self._cut_off &= names
+        started = [pod for pod in pods if _state_of(pod) in ("running", "terminated")]
+        self._attempts.update(map(_attempt_of, started))
         ended = set(range(1, _latest_attempt(job) + _is_at_rest(job)))
         printers: Printers = [
             (datetime.fromisoformat(pod["metadata"]["creationTimestamp"]), partial(self._print_pod, pod, follow))
-            for pod in pods
-            if _state_of(pod) in ("running", "terminated") and pod["metadata"]["name"] not in self._finished_pods
+            for pod in started
+            if pod["metadata"]["name"] not in self._finished_pods
         ]
         with tempfile.TemporaryDirectory() as scratch:
-            if gone := ended - self._attempts:
+            if gone := ended.difference(self._attempts, map(_attempt_of, pods)):
                 self._attempts |= gone
                 try:
-                    printers += self._stored(job, {pod["metadata"]["name"] for pod in pods}, Path(scratch))
+                    printers += self._stored(job, names, Path(scratch))
                 except (UserError, ConnectionError) as error:
                     numbers = ", ".join(map(str, sorted(gone)))
                     log.warning("Attempt %s has no pod, and the run folder cannot be read: %s", numbers, error)
@@ -125,6 +131,7 @@ class JobLog:
         printed = self._last_line.get(name)
         if printed:
             arguments.append(f"--since-time={printed[0].replace(microsecond=0).isoformat()}")
+        self._cut_off.add(name)
         with tempfile.TemporaryFile() as errors, self._kubectl.start(*arguments, stderr=errors) as process:
             try:
                 self._print_new_lines(name, self._lines(pod, process))
@@ -136,6 +143,8 @@ class JobLog:
                 raise UserError(str(failure(said)))
         if _state_of(pod) == "terminated":
             self._finished_pods.add(name)
+        if not process.returncode or name in self._finished_pods:
+            self._cut_off.remove(name)
         if process.returncode and (name in self._finished_pods or not follow):
             log.warning("The node of %s does not send all its log. Add --stored for the run folder's.", name)
 
