@@ -81,7 +81,7 @@ def s3_server(program, tmp_path_factory):
     folder = tmp_path_factory.mktemp("seaweedfs")
     command = [program("weed"), "server", "-s3", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
     command += ["-master.raftHashicorp", "-master.volumeSizeLimitMB=256", "-volume.max=200"]
-    command += ["-master.telemetry=false", "-s3.port.iceberg=0"]
+    command += ["-master.telemetry=false", "-master.electionTimeout=1s", "-s3.port.iceberg=0"]
     command += [f"-{name}={port}" for name, port in zip(names, ports, strict=True)]
     with pytest.MonkeyPatch.context() as patch, (folder / "log").open("w") as log:
         patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{ports[0]}")

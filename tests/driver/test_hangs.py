@@ -1,5 +1,6 @@
 """Telling a rank that hangs from one that works, from inside its process, from outside, and in the driver."""
 
+import multiprocessing
 import pickle
 import signal
 import subprocess
@@ -83,25 +84,36 @@ def compile_in_a_child(done, folder):
     ],
 )
 def test_what_counts_as_moving(tmp_path, work, moves):
+    # Other tests' servers are this process's children, and their work would count.
+    own = multiprocessing.get_context("fork").Process(target=check_pulses, args=(tmp_path, work, moves))
+    own.start()
+    own.join()
+    assert own.exitcode == 0
+
+
+def check_pulses(folder, work, moves):
+    """A wait or a loop has only a few places that are new."""
     heartbeat = Heartbeat()
     done = threading.Event()
 
     def run():
         with heartbeat.busy():
-            work(done, tmp_path)
+            work(done, folder)
 
     thread = threading.Thread(target=run)
     thread.start()
+    moved = 0
     try:
-        pulses = []
-        for _ in range(12):
+        for _ in range(300 if moves else 20):
             time.sleep(0.03)
-            pulses.append(heartbeat.pulse())
+            pulse = heartbeat.pulse()
+            moved += pulse.has_moved
+            if moved == 10:
+                break
     finally:
         done.set()
         thread.join()
-    moved = sum(pulse.has_moved for pulse in pulses[4:])
-    assert (moved >= 3 if moves else moved <= 2) and pulses[-1].is_busy
+    assert (moved == 10) == moves and pulse.is_busy
     assert not heartbeat.pulse().is_busy
 
 

@@ -150,7 +150,7 @@ def test_an_interrupted_run_ends_with_the_weights_of_an_unbroken_one(unbroken):
 
 def test_a_finished_run_starts_no_worker(unbroken):
     Command(unbroken.folder, "run", unbroken.job).finish()
-    assert [path.name for path in (unbroken.run / "attempts").iterdir()] == ["1"]
+    assert sorted(path.name for path in (unbroken.run / "attempts").iterdir()) == ["1", "preflight.json"]
 
 
 def test_the_check_for_room_knows_the_sizes(unbroken):

@@ -34,6 +34,7 @@ def test_every_stat_is_a_metric_of_its_own_that_promtool_passes(program):
 
     monitor = Monitor("team", "job")
     monitor.begin(make_spec(), [])
+    monitor.expect_checkpoints(120)
     monitor.update(last_checkpoint=1)
     monitor.step_done(1, 2, {key: 1 for key in keys if not key.startswith("eval/")}, [])
     monitor.evaluation_done(1, {key: math.nan for key in keys if key.startswith("eval/")})
