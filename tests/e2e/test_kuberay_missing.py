@@ -2,7 +2,7 @@
 
 import pytest
 
-from rljob_operator.kube.kinds import POD
+from rljob_operator.kube.kinds import POD, RLJOB
 from support.kube import CONTROL_PLANE, control_plane, install_crds, operator, rljob, until
 
 pytestmark = pytest.mark.e2e
@@ -23,4 +23,6 @@ def test_a_job_waits_for_kuberays_kinds_and_then_for_its_operator(program, priva
             (driver,) = until(lambda: kube.pods("early"), 60)
             ready = {"status": {"conditions": [{"type": "Ready", "status": "True"}]}}  # there is no kubelet to say so
             kube.request("PATCH", POD.path(kube.namespace, driver["metadata"]["name"], "status"), ready)
+            # The pod has no address, so this stands in for the preflight's answer.
+            kube.request("PATCH", RLJOB.path(kube.namespace, "early", "status"), {"status": {"attempt": {"needs": {}}}})
             assert "KubeRay operator is running" in kube.told("early", "KubeRayNotResponding")
