@@ -206,7 +206,6 @@ def _transition_rules(spec: Schema, changes: Mapping[str, str]) -> Iterator[Sche
 def crd(kind: str) -> Schema:
     """The CustomResourceDefinition of RLJob or RLProfile."""
     definition = DEFINITIONS[kind]
-    plural = f"{kind.lower()}s"
     spec = structural_schema(definition.spec)
     status = structural_schema(definition.status, defaults=False)
     for field in definition.unused_status:
@@ -233,16 +232,22 @@ def crd(kind: str) -> Schema:
             "statusReplicasPath": ".status.producers",
             "labelSelectorPath": ".status.selector",
         }
+    columns = [
+        _column("Phase", "string", "phase"),
+        *definition.columns,
+        _column("Message", "string", f"{_PROGRESSING}.message", wide=True),
+    ]
+    return custom_resource_definition(kind, schema, columns, subresources)
+
+
+def custom_resource_definition(kind: str, schema: Schema, columns: list[Schema], subresources: Schema) -> Schema:
+    plural = f"{kind.lower()}s"
     version = {
         "name": VERSION,
         "served": True,
         "storage": True,
         "subresources": subresources,
-        "additionalPrinterColumns": [
-            _column("Phase", "string", "phase"),
-            *definition.columns,
-            _column("Message", "string", f"{_PROGRESSING}.message", wide=True),
-        ],
+        "additionalPrinterColumns": columns,
         "schema": {"openAPIV3Schema": schema},
     }
     return {

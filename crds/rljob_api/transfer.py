@@ -11,7 +11,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from rljob_api.pods import STORAGE_MOUNT, EnvVar, NodePool, ObjectName, Pods, Scheduling, Storage
-from rljob_api.schema import GROUP, VERSION, Schema, structural_schema
+from rljob_api.schema import Schema, custom_resource_definition, structural_schema
 from rljob_api.section import Record, Section
 
 KIND = "RLTransfer"
@@ -107,22 +107,4 @@ def transfer_crd() -> Schema:
         {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
         {"name": "Message", "type": "string", "jsonPath": ".status.message"},
     ]
-    version = {
-        "name": VERSION,
-        "served": True,
-        "storage": True,
-        "subresources": {"status": {}},
-        "additionalPrinterColumns": columns,
-        "schema": {"openAPIV3Schema": schema},
-    }
-    return {
-        "apiVersion": "apiextensions.k8s.io/v1",
-        "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{PLURAL}.{GROUP}", "annotations": {"helm.sh/resource-policy": "keep"}},
-        "spec": {
-            "group": GROUP,
-            "scope": "Namespaced",
-            "names": {"kind": KIND, "listKind": f"{KIND}List", "plural": PLURAL, "singular": KIND.lower()},
-            "versions": [version],
-        },
-    }
+    return custom_resource_definition(KIND, schema, columns, {"status": {}})
